@@ -1,0 +1,5 @@
+import sys
+
+from instep.cli import main
+
+sys.exit(main())

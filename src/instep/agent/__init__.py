@@ -1,0 +1,1 @@
+"""The entry points inside each of the user's processes."""

@@ -1,0 +1,68 @@
+"""The report, exactly as `--json` writes it."""
+
+import os
+from typing import Literal, get_args
+
+from msgspec import Struct
+
+from instep.records.places import Place
+
+FORMAT = 1
+
+Kind = Literal["hang", "drift", "data", "rng", "unrepeatable", "scaling", "rounding"]
+KINDS: tuple[Kind, ...] = get_args(Kind)
+
+
+class Location(Struct, frozen=True):
+    file: str
+    line: int
+    note: str = ""
+    source: str = ""  # the line's text
+    columns: tuple[int, int] | None = None  # the characters of `source` to underline
+
+    @classmethod
+    def at(cls, place: Place, note: str = "") -> "Location":
+        """Paths below the working folder are shown relative to it."""
+        return cls(place.file.removeprefix(os.getcwd() + os.sep), place.line, note, place.source, place.columns)
+
+
+class Finding(Struct, kw_only=True):
+    kind: Kind
+    slug: str
+    severity: Literal["error", "note"] = "error"
+    ranks: list[int] = []
+    step: int | None = None  # finished optimizer steps
+    message: str
+    fix: str = ""
+    locations: list[Location] = []  # the user's line that is most to blame comes first
+    details: list[str] = []
+
+
+class NotChecked(Struct):
+    kind: Kind
+    reason: str
+    waived: bool = False
+
+
+class Report(Struct, kw_only=True):
+    format: int = FORMAT
+    command: str = ""  # the subcommand that made it
+    findings: list[Finding] = []
+    passed: list[Kind] = []
+    not_checked: list[NotChecked] = []
+    remarks: list[str] = []  # facts about the run that are no finding
+
+    @property
+    def errors(self) -> list[Finding]:
+        return [finding for finding in self.findings if finding.severity == "error"]
+
+    @property
+    def exit_status(self) -> int:
+        if self.errors:
+            return 1
+        return 3 if any(not question.waived for question in self.not_checked) else 0
+
+    @property
+    def ok(self) -> bool:
+        """No error was found, and every question was answered or waived."""
+        return self.exit_status == 0

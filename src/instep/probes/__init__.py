@@ -1,0 +1,1 @@
+"""Observers inside the user's processes. They record, and never judge."""

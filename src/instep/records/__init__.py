@@ -1,0 +1,1 @@
+"""What probes write and analyses read."""

@@ -1,0 +1,19 @@
+"""A place in source code, as records hold it."""
+
+from msgspec import Struct
+
+
+class Place(Struct, frozen=True, array_like=True):
+    """It carries its line's text, so that a report needs no source file."""
+
+    file: str
+    line: int
+    function: str = ""
+    source: str = ""
+    columns: tuple[int, int] | None = None  # the characters of `source` that were running
+
+
+def char_columns(source: str, start: int, end: int | None) -> tuple[int, int]:
+    """Python counts columns in UTF-8 bytes. An `end` of None is the end of the line."""
+    encoded = source.encode()
+    return len(encoded[:start].decode(errors="ignore")), len(encoded[:end].decode(errors="ignore"))

@@ -1,0 +1,75 @@
+"""Reports as text, in colour on a terminal."""
+
+import re
+from typing import TextIO
+
+from rich.cells import cell_len
+from rich.console import Console
+from rich.text import Text
+
+from instep.findings import Finding, Location, Report, phrases
+
+_CONTROL = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f\u202a-\u202e\u2066-\u2069]")
+_COLOURS = {"error": "bold red", "note": "bold yellow"}
+_GUTTER = "bold blue"
+
+
+def plain(text: str) -> str:
+    """Users' text with its control characters spelled out, so that it cannot steer the terminal."""
+    return _CONTROL.sub(lambda match: ascii(match[0])[1:-1], text)
+
+
+def show(report: Report, file: TextIO) -> None:
+    _print(report_text(report), file)
+
+
+def show_finding(finding: Finding, file: TextIO) -> None:
+    _print(Text("\n") + finding_text(finding), file)
+
+
+def report_text(report: Report) -> Text:
+    lines = [finding_text(finding) for finding in report.findings]
+    lines += [Text(plain(remark)) for remark in report.remarks]
+    if report.passed:
+        lines.append(Text.assemble(("passed", "bold green"), ": ", ", ".join(report.passed)))
+    for question in report.not_checked:
+        label = "skipped" if question.waived else "not checked"
+        lines.append(Text.assemble((label, "bold yellow"), f": {question.kind}: ", plain(question.reason)))
+    errors = len(report.errors)
+    lines.append(Text(f"{phrases.count(errors, 'error')} found" if errors else "no error found", "bold"))
+    return Text("\n").join(lines)
+
+
+def finding_text(finding: Finding) -> Text:
+    colour = _COLOURS[finding.severity]
+    title = f"{finding.severity}[{finding.kind}/{finding.slug}]"
+    text = Text.assemble((plain(title), colour), (f": {plain(finding.message)}\n", "bold"))
+    width = max((len(str(location.line)) for location in finding.locations), default=1)
+    for index, location in enumerate(finding.locations):
+        text += _excerpt(location, width, *(("^", colour) if index == 0 else ("-", _GUTTER)))
+    for detail in finding.details:
+        text += Text.assemble((" " * width + " = ", _GUTTER), plain(detail), "\n")
+    if finding.fix:
+        text += Text.assemble((" " * width + "fix", "bold green"), ": ", plain(finding.fix), "\n")
+    return text
+
+
+def _excerpt(location: Location, width: int, underline: str, colour: str) -> Text:
+    text = Text.assemble((" " * width + "--> ", _GUTTER), f"{plain(location.file)}:{location.line}")
+    source, note = location.source, plain(location.note)
+    if not source:
+        return text + Text(f"  {note}".rstrip() + "\n", colour)
+    start, end = location.columns or (len(source) - len(source.lstrip()), len(source))
+    before, through, whole = (plain(part).expandtabs(4) for part in (source[:start], source[:end], source))
+    marks = " " * cell_len(before) + underline * max(cell_len(through) - cell_len(before), 1)
+    text += Text.assemble("\n", (f"{location.line:>{width}} | ", _GUTTER), whole, "\n")
+    return text + Text.assemble((" " * width + " | ", _GUTTER), (f"{marks} {note}".rstrip(), colour), "\n")
+
+
+def _print(text: Text, file: TextIO) -> None:
+    encoding = file.encoding or "utf-8"
+    console = Console(file=file, soft_wrap=True)
+    with console.capture() as captured:
+        console.print(text)
+    file.write(captured.get().encode(encoding, "backslashreplace").decode(encoding))
+    file.flush()

@@ -1,0 +1,27 @@
+"""Keeping instep's code out of torch.compile's way, without importing torch._dynamo."""
+
+from collections.abc import Callable
+from typing import Any, TypeVar
+
+import torch
+from torch._C._dynamo import eval_frame
+
+F = TypeVar("F", bound=Callable[..., Any])
+
+is_tracing = torch.compiler.is_dynamo_compiling
+
+
+def never_compile(function: F) -> F:
+    """Dynamo leaves this function's frames, and all below them, alone.
+
+    It still inlines the function where compiled code calls it, so that must begin by asking `is_tracing()`.
+    """
+    skip = eval_frame._FrameAction.SKIP
+    eval_frame.set_code_exec_strategy(function.__code__, eval_frame._FrameExecStrategy(skip, skip))
+    return function
+
+
+def runs_while_tracing(function: F) -> F:
+    """Dynamo calls this function for real as it traces, and takes its result as a constant."""
+    function._dynamo_marked_constant = True  # type: ignore[attr-defined]
+    return function

@@ -1,0 +1,15 @@
+import pytest
+from hypothesis import settings
+
+settings.register_profile("instep", derandomize=True, deadline=None, database=None, max_examples=60)
+settings.load_profile("instep")
+
+collect_ignore = ["cases"]
+
+
+def pytest_runtest_setup(item):
+    if item.get_closest_marker("gpu"):
+        import torch
+
+        if not torch.cuda.is_available():
+            pytest.skip("needs a CUDA device")
