@@ -6,6 +6,7 @@ from typing import Literal, get_args
 from msgspec import Struct
 
 from instep.records.places import Place
+from instep.records.seen import Lane
 
 FORMAT = 1
 
@@ -19,11 +20,38 @@ class Location(Struct, frozen=True):
     note: str = ""
     source: str = ""  # the line's text
     columns: tuple[int, int] | None = None  # the characters of `source` to underline
+    before: tuple[str, ...] = ()  # the lines around it, added when the report is delivered
+    after: tuple[str, ...] = ()
 
     @classmethod
     def at(cls, place: Place, note: str = "") -> "Location":
         """Paths below the working folder are shown relative to it."""
         return cls(place.file.removeprefix(os.getcwd() + os.sep), place.line, note, place.source, place.columns)
+
+
+class Mark(Struct, frozen=True):
+    """One thing that a rank did."""
+
+    label: str  # short, such as "all_reduce" or "if: False"
+    kind: Literal["call", "branch", "step", "wait", "end"] = "call"
+    note: str = ""  # the long form, such as the payload and the line
+
+
+class Track(Struct):
+    """What some ranks did around the moment when the ranks parted. Ranks that did the same share a track."""
+
+    ranks: list[int]
+    shared: list[Mark]  # the last things on which all tracks agree, oldest first
+    own: list[Mark]  # from the split on
+    name: str = ""  # shown in place of the ranks
+
+
+class LayerError(Struct, frozen=True):
+    """How far one layer is from the reference, relatively. None was not measured, or was not finite."""
+
+    name: str
+    float32: float | None
+    float64: float | None
 
 
 class Finding(Struct, kw_only=True):
@@ -36,6 +64,9 @@ class Finding(Struct, kw_only=True):
     fix: str = ""
     locations: list[Location] = []  # the user's line that is most to blame comes first
     details: list[str] = []
+    accepted: str = ""  # what turned this error into a note, if the user did
+    tracks: list[Track] = []
+    layers: list[LayerError] = []  # in the model's order
 
 
 class NotChecked(Struct):
@@ -51,6 +82,7 @@ class Report(Struct, kw_only=True):
     passed: list[Kind] = []
     not_checked: list[NotChecked] = []
     remarks: list[str] = []  # facts about the run that are no finding
+    seen: list[Lane] = []
 
     @property
     def errors(self) -> list[Finding]:

@@ -1,0 +1,46 @@
+"""Reports as GitHub Actions' workflow commands, which become annotations on the blamed lines."""
+
+import os
+from collections.abc import Iterator
+from typing import TextIO
+
+from instep.findings import Finding, Location, Report
+from instep.render.text import plain, write
+
+_DATA = str.maketrans({"%": "%25", "\r": "%0D", "\n": "%0A"})
+_PROPERTY = {**_DATA, **str.maketrans({":": "%3A", ",": "%2C"})}
+
+
+def show(report: Report, file: TextIO) -> None:
+    write("".join(f"{line}\n" for line in annotations(report)), file)
+
+
+def annotations(report: Report) -> Iterator[str]:
+    for finding in report.findings:
+        if not finding.accepted:
+            yield _annotation(finding)
+    for question in report.not_checked:
+        if not question.waived:
+            yield _command("warning", {"title": f"instep: {question.kind} was not checked"}, question.reason)
+
+
+def _annotation(finding: Finding) -> str:
+    properties = _position(finding.locations[0]) if finding.locations else {}
+    lines = [finding.message, *(f"{each.file}:{each.line}: {each.note}" for each in finding.locations if each.note)]
+    lines += [*finding.details, f"fix: {finding.fix}"] if finding.fix else finding.details
+    level = "error" if finding.severity == "error" else "notice"
+    return _command(level, {**properties, "title": f"instep: {finding.kind}/{finding.slug}"}, "\n".join(lines))
+
+
+def _position(location: Location) -> dict[str, object]:
+    """GitHub finds a file by its path from the root of the checkout, wherever the job ran."""
+    path = os.path.relpath(location.file or os.curdir, os.environ.get("GITHUB_WORKSPACE") or os.curdir)
+    position: dict[str, object] = {"file": path, "line": location.line}
+    if location.columns:
+        position |= {"col": location.columns[0] + 1, "endColumn": location.columns[1]}
+    return position
+
+
+def _command(level: str, properties: dict[str, object], message: str) -> str:
+    fields = ",".join(f"{key}={plain(str(value)).translate(_PROPERTY)}" for key, value in properties.items())
+    return f"::{level} {fields}::{plain(message).translate(_DATA)}"

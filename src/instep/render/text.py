@@ -1,0 +1,25 @@
+"""What every renderer does to keep the user's text as text, and the words that they share."""
+
+import re
+from typing import TextIO
+
+from instep.findings import Report, phrases
+
+_CONTROL = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f\u2028-\u202e\u2066-\u2069\ud800-\udfff]")
+
+
+def plain(text: str) -> str:
+    """Users' text with its control characters spelled out, so that it cannot steer the terminal."""
+    return _CONTROL.sub(lambda match: ascii(match[0])[1:-1], text)
+
+
+def write(text: str, file: TextIO) -> None:
+    encoding = file.encoding or "utf-8"
+    file.write(text.encode(encoding, "backslashreplace").decode(encoding))
+    file.flush()
+
+
+def verdict(report: Report) -> str:
+    if report.errors:
+        return f"{phrases.count(len(report.errors), 'error')} found"
+    return "no error found" if report.ok else "no error found, but not everything could be checked"
