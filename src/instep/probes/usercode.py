@@ -25,6 +25,11 @@ def adopt(path: str) -> None:
     is_user_file.cache_clear()
 
 
+def is_script(path: str) -> bool:
+    """Whether a child of multiprocessing, which takes over its parent's argv, is loading the parent's script."""
+    return bool(sys.argv) and os.path.abspath(sys.argv[0]) == os.path.abspath(path)
+
+
 @cache
 def is_user_file(path: str) -> bool:
     """Everything outside the standard library, site-packages, torch and instep; so editable installs count."""
@@ -65,6 +70,17 @@ def user_stack(frame: FrameType | None = None) -> tuple[Place, ...]:
 def user_place(frame: FrameType | None = None) -> Place | None:
     """The innermost frame that is the user's."""
     return next((place_of(each) for each in frames(frame) if is_user_file(each.f_code.co_filename)), None)
+
+
+def raised_from(error: BaseException) -> tuple[Place, ...]:
+    """The user's frames in a traceback, innermost first."""
+    places, entry = [], error.__traceback__
+    while entry:
+        code = entry.tb_frame.f_code
+        if is_user_file(code.co_filename):
+            places.append(_place(code, code.co_filename, entry.tb_lasti, entry.tb_lineno or 0))
+        entry = entry.tb_next
+    return tuple(places[::-1])
 
 
 @lru_cache(maxsize=16384)
