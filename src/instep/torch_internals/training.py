@@ -1,0 +1,136 @@
+"""What the training library needs of torch's private side."""
+
+import sys
+import threading
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from functools import cache
+from typing import Any
+
+import numpy as np
+import torch
+from torch.nn.modules.batchnorm import _BatchNorm, _NormBase
+from torch.nn.utils.parametrizations import _SpectralNorm
+from torch.utils.data import BatchSampler
+from torch.utils.data.dataloader import _MultiProcessingDataLoaderIter
+
+from instep.torch_internals import patch
+from instep.torch_internals.dynamo import is_tracing
+
+__all__ = ["is_tracing"]
+
+BatchNorm, Norm = _BatchNorm, _NormBase
+copy_all = torch._foreach_copy_
+
+_TWISTER_WORDS = 624
+TWISTER_BYTES = 8 + 4 * _TWISTER_WORDS
+
+
+@cache
+def _twister() -> tuple[torch.Tensor, np.ndarray]:
+    """A freshly seeded CPU state, and its 64-bit fields: the seed, two of bookkeeping, then one for each word."""
+    state = torch.Generator().manual_seed(0).get_state()
+    return state, state.numpy().view(np.uint64)
+
+
+def set_twister(generator: torch.Generator, data: bytes) -> None:
+    """Set a CPU generator's reported seed and its whole state. `manual_seed` would keep only 32 bits."""
+    state, fields = _twister()
+    fields[0] = int.from_bytes(data[:8], "little") >> 1
+    fields[3 : 3 + _TWISTER_WORDS] = np.frombuffer(data, "<u4", _TWISTER_WORDS, 8)
+    generator.set_state(state)
+
+
+class Consumer:
+    """A DataLoader iteration with workers. Its count stays readable after it is gone, and this does not keep it."""
+
+    def __init__(self, iteration: _MultiProcessingDataLoaderIter, sampler: object) -> None:
+        self._fields = vars(iteration)
+        batches = iteration._index_sampler
+        plain = type(batches) is BatchSampler and batches.sampler is sampler
+        self.batch_size: int | None = 1 if batches is sampler else batches.batch_size if plain else None
+
+    def batches(self) -> int:
+        """How many the script has received."""
+        return self._fields["_num_yielded"]
+
+
+def prefetching_consumer(sampler: object) -> Consumer | None:
+    """The DataLoader iteration that is asking the sampler for an index right now, if it has workers."""
+    frame: Any = sys._getframe(1)
+    while frame:
+        if frame.f_code.co_name == "_try_put_index":
+            iteration = frame.f_locals.get("self")
+            return Consumer(iteration, sampler) if isinstance(iteration, _MultiProcessingDataLoaderIter) else None
+        frame = frame.f_back
+    return None
+
+
+def power_iteration_buffers(module: torch.nn.Module) -> list[str]:
+    """The names of the module's own buffers that spectral norm updates in forward, in either of its forms."""
+    if isinstance(module, _SpectralNorm):
+        return [name for name, _ in module.named_buffers(recurse=False)]
+    weights = [name.removesuffix("_orig") for name in module._parameters if name.endswith("_orig")]
+    return [name for weight in weights for name in (f"{weight}_u", f"{weight}_v") if name in module._buffers]
+
+
+def own_buffers(module: torch.nn.Module) -> dict[str, torch.Tensor | None]:
+    """The live table, so that reading it again shows buffers that were replaced or added."""
+    return module._buffers
+
+
+@contextmanager
+def steady_compilation() -> Iterator[None]:
+    """Make the kernel that torch.compile runs for an input independent of the inputs that a rank saw before."""
+    from torch._dynamo import config
+
+    wanted = {"fail_on_recompile_limit_hit": not config.suppress_errors, "automatic_dynamic_shapes": False}
+    before = {name: getattr(config, name) for name in wanted}
+    try:
+        for name, value in wanted.items():
+            setattr(config, name, value)
+        yield
+    finally:
+        for name, value in before.items():
+            setattr(config, name, value)
+
+
+# Some exist only in some versions of torch.
+COLLECTIVES = (
+    *("allreduce", "allreduce_coalesced", "reduce", "broadcast", "barrier", "gather", "scatter", "send", "recv"),
+    *("allgather", "allgather_coalesced", "_allgather_base", "all_gather_single", "all_gather_single_coalesced"),
+    *("reduce_scatter", "_reduce_scatter_base", "reduce_scatter_single", "reduce_scatter_single_coalesced"),
+    *("alltoall", "alltoall_base", "all_to_all_single"),
+)
+
+
+def before_collectives(listener: Callable[[Any, str], None]) -> None:
+    """From now on call `listener(group, name)` before each collective that Python issues."""
+
+    def around(name: str) -> Callable[..., Any]:
+        def call(original: Callable[..., Any], group: Any, *args: Any, **kwargs: Any) -> Any:
+            listener(group, name)
+            return original(group, *args, **kwargs)
+
+        return call
+
+    for name in COLLECTIVES:
+        if hasattr(torch.distributed.ProcessGroup, name):
+            patch.wrap(torch.distributed.ProcessGroup, name, around(name))
+
+
+def works_for(thread: int) -> bool:
+    """Whether this is that thread, or one that runs a backward pass, as each GPU's does."""
+    return threading.get_ident() == thread or torch._C._current_graph_task_id() != -1
+
+
+@cache
+def let_scalers_start_late() -> None:
+    """A GradScaler creates its scale in `scale()`, which a rank without shards never calls before `step()`."""
+
+    def start(original: Callable[..., Any], scaler: torch.amp.GradScaler, *args: Any) -> Any:
+        if scaler._scale is None:
+            scaler.scale(torch.zeros((), device=scaler._device))
+        return original(scaler, *args)
+
+    patch.wrap(torch.amp.GradScaler, "_check_scale_growth_tracker", start)

@@ -1,0 +1,92 @@
+"""Seeding: once for a script, and as a function of position for everything that must not depend on the rank."""
+
+import hashlib
+import operator
+import random
+from collections.abc import Iterator, Sequence
+from types import FunctionType, ModuleType
+from typing import Any
+
+import numpy as np
+import torch
+
+from instep.torch_internals import training as internals
+from instep.training import ranks
+
+Key = tuple[int | str, ...]
+Generator = torch.Generator | np.random.Generator | np.random.RandomState | random.Random
+
+_WORD = 1 << 32
+_SEARCH_DEPTH = 6
+_SEARCH_WIDTH = 64  # a longer list holds samples, not transforms
+
+
+def seed(value: int, *, per_rank: bool = False) -> None:
+    """Seed Python's, numpy's and torch's generators, on every device.
+
+    By default all ranks get the same streams, for building the model. With `per_rank`, each gets its own, for dropout
+    and noise; no rank of one seed repeats a rank of the next, as they do with `seed + rank`.
+    """
+    value = operator.index(value)
+    if per_rank:
+        # torch's CPU generator keeps 32 bits. An odd stride is a bijection on those, so two ranks never collide.
+        stride = ranks.rank() * 0x9E3779B9
+        seeds = [(mix(value, "rank", library) + stride) % (1 << 63) for library in range(3)]
+    else:
+        seeds = [value if 0 <= value < _WORD else mix(value) >> 1] * 3
+    random.seed(seeds[0])
+    np.random.seed(seeds[1] % _WORD)
+    torch.manual_seed(seeds[2])
+
+
+def mix(*parts: int | str) -> int:
+    """64 bits that depend on every part and on their order."""
+    return int.from_bytes(_stream(parts, 8), "little")
+
+
+def reseed(key: Key, others: Sequence[Generator] = ()) -> None:
+    """Make the host's global generators, and `others`, a function of the key alone.
+
+    Each gets far more than 32 bits of it, since a run has enough keys for 32 bits to collide.
+    """
+    data = _stream(key, 32 + internals.TWISTER_BYTES)
+    random.seed(int.from_bytes(data[:16], "little"))
+    np.random.seed(np.frombuffer(data, "<u4", 4, 16))
+    internals.set_twister(torch.default_generator, data[32:])
+    for index, generator in enumerate(others):
+        _reseed_one(generator, (*key, "own", index))
+
+
+def _reseed_one(generator: Generator, key: Key) -> None:
+    if isinstance(generator, np.random.Generator):
+        generator.bit_generator.state = type(generator.bit_generator)(mix(*key)).state
+    elif isinstance(generator, np.random.RandomState):
+        generator.seed(np.frombuffer(_stream(key, 16), "<u4"))
+    elif isinstance(generator, random.Random):
+        generator.seed(mix(*key))
+    elif generator.device.type == "cpu":
+        internals.set_twister(generator, _stream(key, internals.TWISTER_BYTES))
+    else:
+        generator.manual_seed(mix(*key))
+
+
+def _stream(key: Key, size: int) -> bytes:
+    return hashlib.shake_128(repr(key).encode()).digest(size)
+
+
+def owned_generators(*owners: object) -> list[Generator]:
+    """The generators that these objects keep in their attributes, at any modest depth, in a fixed order."""
+    found, seen, level = [], set(), list(owners)
+    for _ in range(_SEARCH_DEPTH):
+        level = [each for each in level if id(each) not in seen and not seen.add(id(each))]  # type: ignore[func-returns-value]
+        found += [each for each in level if isinstance(each, Generator) and not isinstance(each, random.SystemRandom)]
+        level = [part for each in level for part in _parts(each)]
+    return found
+
+
+def _parts(owner: Any) -> Iterator[object]:
+    if isinstance(owner, list | tuple | dict):
+        if len(owner) <= _SEARCH_WIDTH:
+            yield from owner.values() if isinstance(owner, dict) else owner
+    elif not isinstance(owner, torch.Tensor | type | ModuleType | FunctionType):
+        yield from getattr(owner, "__dict__", {}).values()
