@@ -1,1 +1,22 @@
-"""Plays CUDA on a CPU. It alters the job, so `instep run` never loads it."""
+"""Plays CUDA on a CPU, or several GPUs on fewer. It alters the job, so `instep run` never loads it."""
+
+import importlib
+
+from instep.rehearsal.stage import NoGpu, Notify, Stage
+
+__all__ = ["NoGpu", "Stage", "install", "preload"]
+
+
+def preload() -> None:
+    """Import what `install` needs, and change nothing. This is for a parent that forks ranks."""
+    importlib.import_module("instep.rehearsal.cast")
+
+
+def install(stage: Stage, notify: Notify = lambda key, text: None) -> None:
+    """Set the stage in this process, for good. `notify` hears of each substitution when it is first used.
+
+    A forked child may call it again, to change all but `stage.device` and to draw fresh seeds for the devices.
+    """
+    from instep.rehearsal import cast
+
+    cast.install(stage, notify)

@@ -1,0 +1,58 @@
+"""Chooses the stand-ins that this machine needs, and puts them in place."""
+
+import torch
+
+from instep.rehearsal import (
+    data_parallel,
+    frameworks,
+    generators,
+    groups,
+    interception,
+    placement,
+    precision,
+    runtime,
+    shared_gpus,
+    stage,
+    substitutions,
+    sync_batch_norm,
+    tensors,
+    wrappers,
+)
+from instep.torch_internals import pretend
+
+_installed = False
+
+
+def install(asked: stage.Stage, notify: stage.Notify) -> None:
+    global _installed
+    stage.current = asked
+    substitutions.report_to(notify)
+    if not _installed:
+        _put_in_place(asked)
+        _installed = True
+    if pretend.installed:
+        generators.start_afresh()
+
+
+def _put_in_place(asked: stage.Stage) -> None:
+    gpus = 0 if asked.device == "cpu" else torch.cuda.device_count()
+    if asked.device == "cuda" and not gpus:
+        raise stage.NoGpu("--device cuda needs a GPU, and torch sees none; --device cpu plays CUDA on the CPU")
+    if gpus:
+        interception.install(shared_gpus.install(gpus))
+    else:
+        _pretend()
+    groups.install(gpus)
+    precision.install()
+    data_parallel.install()
+    frameworks.install()
+
+
+def _pretend() -> None:
+    pretend.installed = True
+    runtime.install()
+    generators.install()
+    tensors.install()
+    wrappers.install()
+    sync_batch_norm.install()
+    interception.install(placement.call)

@@ -1,0 +1,169 @@
+"""The pretend devices' generators, which are to the CPU's as CUDA's are: seeded with it, and drawn apart from it."""
+
+import ctypes
+import os
+import sys
+import threading
+from collections.abc import Callable
+from typing import Any
+
+import torch
+import xxhash
+
+from instep.rehearsal import audience, stage
+from instep.torch_internals import patch, pretend
+
+# The functions that may draw. Those written in Python are listed too, since a mode does not see inside them.
+DRAWS = frozenset(
+    """
+    rand rand_like randn randn_like randint randint_like randperm random_ normal normal_ uniform_ bernoulli bernoulli_
+    binomial multinomial poisson cauchy_ exponential_ geometric_ log_normal_ _standard_gamma _sample_dirichlet
+    dropout dropout_ dropout1d dropout2d dropout3d native_dropout alpha_dropout alpha_dropout_ feature_dropout
+    feature_dropout_ feature_alpha_dropout feature_alpha_dropout_ rrelu rrelu_ gumbel_softmax
+    scaled_dot_product_attention multi_head_attention_forward lstm gru rnn_tanh rnn_relu
+    fractional_max_pool2d fractional_max_pool3d fractional_max_pool2d_with_indices fractional_max_pool3d_with_indices
+    kaiming_uniform_ svd_lowrank pca_lowrank lobpcg
+    """.split()  # noqa: SIM905
+)
+
+_SEED_BYTES = 8  # a CPU generator's state begins with its initial seed
+_CUDA_STATE_BYTES = 16
+_Real = torch.Generator
+_defaults: list["_CudaGenerator"] = []
+_lock = threading.RLock()
+
+
+class _CudaGenerator(_Real):
+    """A CPU generator whose stream for a seed is not the CPU's stream for that seed."""
+
+    index = 0
+
+    @property
+    def device(self) -> torch.device:  # type: ignore[override]
+        told = audience.is_told(sys._getframe(1))
+        return torch.device("cuda", self.index) if told else pretend.STAND_INS[self.index]
+
+    def manual_seed(self, seed: int) -> "_CudaGenerator":
+        stated = super().manual_seed(seed).initial_seed().to_bytes(_SEED_BYTES, sys.byteorder)
+        state = super().manual_seed(xxhash.xxh3_64_intdigest(stated)).get_state()
+        super().set_state(_with_head(state, stated))
+        return self
+
+    def set_state(self, new_state: torch.Tensor) -> "_CudaGenerator":
+        if new_state.numel() == _CUDA_STATE_BYTES:  # saved on a real GPU
+            return self.manual_seed(xxhash.xxh3_64_intdigest(bytes(new_state.tolist())))
+        super().set_state(new_state)
+        return self
+
+
+def _with_head(state: torch.Tensor, head: bytes) -> torch.Tensor:
+    # Through memory and not through operations, which the probes would take for the script's.
+    ctypes.memmove(state.data_ptr(), head, len(head))
+    return state
+
+
+def install() -> None:
+    _defaults.extend(_on(index) for index in range(pretend.MAX_DEVICES))
+    patch.replace(torch.cuda, "default_generators", tuple(_defaults))
+    for name, function in _FUNCTIONS.items():
+        for owner in torch.cuda, torch.cuda.random:
+            patch.replace(owner, name, function)
+    patch.replace(torch, "Generator", _generator_class(torch.Generator))
+    os.register_at_fork(before=_lock.acquire, after_in_parent=_lock.release, after_in_child=_lock.release)
+
+
+def start_afresh() -> None:
+    """Unseeded, a real device's generator begins from entropy."""
+    for generator in _defaults:
+        generator.seed()
+
+
+def draw(index: int | None, function: Callable[..., Any], args: Any, kwargs: Any) -> Any:
+    """Run a function that may draw. Not all take a generator, so the device's state is lent to the CPU's."""
+    with _lock:  # also for the host's draws, which another thread must not make from the lent state
+        if index is None or pretend.thread.drawing:
+            return function(*args, **kwargs)
+        host, device = torch.default_generator, _defaults[index]
+        host_state = host.get_state()
+        host.set_state(device.get_state())
+        pretend.thread.drawing = True
+        try:
+            return function(*args, **kwargs)
+        finally:
+            pretend.thread.drawing = False
+            _Real.set_state(device, host.get_state())
+            host.set_state(host_state)
+
+
+def _on(index: int) -> _CudaGenerator:
+    generator = _CudaGenerator()
+    generator.index = index
+    return generator
+
+
+def _generator_class(base: Any) -> type:
+    class Meta(type(base)):  # type: ignore[misc]
+        def __instancecheck__(cls, value: Any) -> bool:
+            return isinstance(value, _Real) if cls is Generator else super().__instancecheck__(value)
+
+    class Generator(base, metaclass=Meta):
+        def __new__(cls, device: Any = "cpu") -> Any:
+            index = pretend.index_named(device)
+            if index is not None:
+                return _on(index).manual_seed(_Real().initial_seed())
+            return base(device) if cls is Generator else base.__new__(cls, device)
+
+    Generator.__module__, Generator.__qualname__ = "torch", "Generator"
+    return Generator
+
+
+def _default(device: Any = "cuda") -> _CudaGenerator:
+    return _defaults[pretend.index_named(device) or 0]
+
+
+def manual_seed(seed: int) -> None:
+    _default().manual_seed(int(seed))
+
+
+def manual_seed_all(seed: int) -> None:
+    state = _defaults[0].manual_seed(int(seed)).get_state()
+    for generator in _defaults[1:]:
+        _Real.set_state(generator, state)
+
+
+def seed() -> None:
+    _default().seed()
+
+
+def seed_all() -> None:
+    manual_seed_all(_defaults[0].seed())
+
+
+def initial_seed() -> int:
+    return _default().initial_seed()
+
+
+def get_rng_state(device: Any = "cuda") -> torch.Tensor:
+    return _default(device).get_state()
+
+
+def set_rng_state(new_state: torch.Tensor, device: Any = "cuda") -> None:
+    _default(device).set_state(new_state)
+
+
+def get_rng_state_all() -> list[torch.Tensor]:
+    return [generator.get_state() for generator in _defaults[: stage.current.devices]]
+
+
+def set_rng_state_all(new_states: Any) -> None:
+    for index, state in enumerate(new_states):
+        set_rng_state(state, index)
+
+
+_FUNCTIONS: dict[str, Callable[..., Any]] = {
+    function.__name__: function
+    for function in (
+        manual_seed, manual_seed_all, seed, seed_all, initial_seed,
+        get_rng_state, set_rng_state, get_rng_state_all, set_rng_state_all,
+    )
+}  # fmt: skip

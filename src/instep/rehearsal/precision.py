@@ -1,0 +1,65 @@
+"""Autocast and GradScaler: moved to the CPU, or turned off so that verdicts are reached in full precision."""
+
+import functools
+from typing import Any
+
+import torch
+
+from instep.rehearsal import stage, substitutions
+from instep.rehearsal.arguments import edit_arguments
+from instep.torch_internals import cuda_seams, pretend
+
+# The functions that refuse mixed precisions unless autocast reconciles them.
+_STRICT = """
+    linear bilinear matmul __matmul__ __rmatmul__ mm bmm mv addmm addmv addbmm baddbmm dot einsum tensordot cross
+    conv1d conv2d conv3d conv_transpose1d conv_transpose2d conv_transpose3d prelu grid_sample cdist
+    scaled_dot_product_attention multi_head_attention_forward layer_norm group_norm batch_norm instance_norm rms_norm
+    lstm gru rnn_tanh rnn_relu lstm_cell gru_cell mse_loss smooth_l1_loss huber_loss cross_entropy nll_loss
+    binary_cross_entropy_with_logits index_put scatter_add
+""".split()  # noqa: SIM905
+_HALVES = {torch.float16, torch.bfloat16}
+
+widened: set[str] = set()  # empty until an autocast has been turned off
+
+
+def install() -> None:
+    edit_arguments(torch.autocast, "__init__", _autocast)
+    edit_arguments(torch.amp.GradScaler, "__init__", _scaler)
+
+
+def widen(args: Any, kwargs: Any) -> tuple[Any, Any]:
+    """Where half-precision weights meet wider inputs, cast up, as the autocast that was turned off would cast down."""
+    dtypes = {tensor.dtype for tensor in pretend.tensors_in(args, kwargs) if tensor.is_floating_point()}
+    if len(dtypes) < 2 or not dtypes & _HALVES:
+        return args, kwargs
+    widest = functools.reduce(torch.promote_types, dtypes)
+
+    def cast(tensor: torch.Tensor) -> torch.Tensor:
+        if tensor.dtype not in _HALVES:
+            return tensor
+        wide = tensor.to(widest)
+        if (index := pretend.index_of(tensor)) is not None:
+            pretend.mark(wide, index)
+        return wide
+
+    return cuda_seams.map_only(torch.Tensor, cast, (args, kwargs))
+
+
+def _autocast(given: dict[str, Any]) -> None:
+    if not stage.current.autocast:
+        if given["enabled"]:
+            substitutions.used("autocast-off")
+            widened.update(_STRICT)
+        given["enabled"] = False
+    elif pretend.installed and given["device_type"] == "cuda":
+        if given["enabled"]:
+            substitutions.used("autocast-cpu")
+        given.update(device_type="cpu", dtype=given["dtype"] or torch.get_autocast_dtype("cuda"))
+
+
+def _scaler(given: dict[str, Any]) -> None:
+    if given["enabled"] and not stage.current.grad_scaler:
+        substitutions.used("grad-scaler-off")
+        given["enabled"] = False
+    if pretend.installed and pretend.index_named(given["device"]) is not None:
+        given["device"] = "cpu"

@@ -1,0 +1,22 @@
+"""What a rehearsal is asked to play."""
+
+from collections.abc import Callable
+from typing import Literal
+
+from msgspec import Struct
+
+Notify = Callable[[str, str], None]  # a substitution's key, and its sentence for the report
+
+
+class Stage(Struct, frozen=True):
+    devices: int  # how many GPUs the script is told of
+    device: Literal["auto", "cpu", "cuda"] = "auto"
+    autocast: bool = False  # off, autocast regions compute in the precision of their inputs
+    grad_scaler: bool = True
+
+
+current = Stage(devices=1)  # read at each use, since a rank may change it after its fork
+
+
+class NoGpu(Exception):
+    """Real GPUs were asked for, and torch sees none."""

@@ -1,0 +1,108 @@
+"""Where a launch has no network of its own, a thread of the driver lets its processes connect only to one another."""
+
+import contextlib
+import errno
+import fcntl
+import ipaddress
+import os
+import select
+import socket
+import struct
+import sys
+import threading
+
+from instep.sandbox import seccomp
+
+_RECEIVE, _SEND = 0xC0502100, 0xC0182101
+_REQUEST = struct.Struct("QIIiIQ6Q")
+_GO_ON = 1
+_LISTENING = "0A"
+
+
+class Gate:
+    """Answers the calls that `seccomp.restrict` holds up. Once it is closed, they all fail."""
+
+    def __init__(self, path: str) -> None:
+        self._server = socket.socket(socket.AF_UNIX)
+        self._server.bind(path)
+        self._server.listen()
+        self._stopped, self._stop = socket.socketpair()
+        self._own: set[str] = set()  # the sockets on which the launch listens
+        self._thread = threading.Thread(target=self._serve, name="instep-gate", daemon=True)
+        self._thread.start()
+
+    def close(self) -> None:
+        self._stop.close()
+        self._thread.join()
+        self._server.close()
+        self._stopped.close()
+
+    def _serve(self) -> None:
+        poller = select.poll()
+        for each in self._server, self._stopped:
+            poller.register(each, select.POLLIN)
+        listeners: set[int] = set()
+        while self._stopped.fileno() not in (ready := dict(poller.poll())):
+            for handle, events in ready.items():
+                if handle == self._server.fileno():
+                    with self._server.accept()[0] as rank:
+                        for listener in socket.recv_fds(rank, 1, 1)[1]:
+                            listeners.add(listener)
+                            poller.register(listener, select.POLLIN)
+                elif events & select.POLLIN:
+                    with contextlib.suppress(OSError):  # the caller was interrupted, or has ended
+                        self._answer(handle)
+                else:
+                    poller.unregister(handle)
+        for listener in listeners:
+            os.close(listener)
+
+    def _answer(self, listener: int) -> None:
+        request = bytearray(_REQUEST.size)
+        fcntl.ioctl(listener, _RECEIVE, request)
+        identity, pid, _, number, _, _, handle, address, length, *_ = _REQUEST.unpack(request)
+        try:
+            if number == seccomp.calls().listen:
+                self._own.add(os.readlink(f"/proc/{pid}/fd/{handle}"))
+                error = 0
+            else:
+                error = self._judge(_read_memory(pid, address, min(length, 128)))
+        except (OSError, ValueError):
+            error = errno.EACCES
+        fcntl.ioctl(listener, _SEND, struct.pack("QqiI", identity, 0, -error, 0 if error else _GO_ON))
+
+    def _judge(self, address: bytes) -> int:
+        destination = parse(address)
+        if destination is None:
+            return 0
+        host, port = destination
+        if not (host.is_loopback or host.is_unspecified):
+            return errno.ENETUNREACH
+        servers = _listening_on(port)
+        return 0 if servers and servers <= self._own else errno.ECONNREFUSED
+
+
+def parse(address: bytes) -> tuple[ipaddress.IPv4Address | ipaddress.IPv6Address, int] | None:
+    """The host and port of a `struct sockaddr`, or None if it is no internet address."""
+    family, port = int.from_bytes(address[:2], sys.byteorder), int.from_bytes(address[2:4], "big")
+    if family == socket.AF_INET:
+        return ipaddress.IPv4Address(address[4:8]), port
+    if family == socket.AF_INET6:
+        host = ipaddress.IPv6Address(address[8:24])
+        return host.ipv4_mapped or host, port
+    return None
+
+
+def _read_memory(pid: int, address: int, length: int) -> bytes:
+    with open(f"/proc/{pid}/mem", "rb", buffering=0) as memory:
+        return os.pread(memory.fileno(), length, address)
+
+
+def _listening_on(port: int) -> set[str]:
+    found = set()
+    for table in filter(os.path.exists, ["/proc/net/tcp", "/proc/net/tcp6"]):
+        with open(table) as lines:
+            for fields in map(str.split, lines):
+                if fields[3] == _LISTENING and fields[1].endswith(f":{port:04X}"):
+                    found.add(f"socket:[{fields[9]}]")
+    return found

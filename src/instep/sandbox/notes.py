@@ -1,0 +1,44 @@
+"""What the processes of a launch tell the driver."""
+
+import contextlib
+import os
+import time
+from pathlib import Path
+
+from msgspec import Struct
+
+from instep.records import log
+from instep.records.places import Place
+
+
+class Resumed(Struct, frozen=True, tag=True):
+    """A model or an optimizer took its state from a file that was there before the launch."""
+
+    path: str
+    place: Place | None
+
+
+class Refused(Struct, frozen=True, tag=True):
+    host: str
+
+
+class Downloaded(Struct, frozen=True, tag=True):
+    path: str
+
+
+Note = Resumed | Refused | Downloaded
+
+_writers: dict[int, log.Writer] = {}
+
+
+def write(folder: str, note: Note) -> None:
+    # A note that cannot be written, as for a name that is not UTF-8, must not fail the script.
+    with contextlib.suppress(OSError, UnicodeError):
+        if os.getpid() not in _writers:
+            _writers[os.getpid()] = log.Writer(Path(folder, f"{time.time_ns()}-{os.getpid()}"))
+        _writers[os.getpid()].write(note)
+
+
+def read(folder: str) -> list[Note]:
+    """Each note once, however many processes wrote it."""
+    return list(dict.fromkeys(note for path in sorted(Path(folder).iterdir()) for note in log.Reader(path, Note)))

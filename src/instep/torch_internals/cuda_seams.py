@@ -1,0 +1,55 @@
+"""The private places in torch where a rehearsal steps in. Those given as pairs are `(owner, attribute)`."""
+
+import importlib
+from typing import Any
+
+import torch
+from torch import overrides
+from torch.distributed import distributed_c10d as c10d
+from torch.nn.parallel import _functions as parallel_functions
+from torch.utils import _device, _pytree
+
+# Parts of torch that hold no kernel and must take their GPU paths, so they are told what the script is told.
+TOLD_MODULES = frozenset(
+    {
+        "torch._utils",
+        "torch.cuda.amp.common",
+        "torch.nn.modules.batchnorm",
+        "torch.nn.modules.module",
+        "torch.nn.parallel.data_parallel",
+        "torch.random",
+        "torch.utils.checkpoint",
+    }
+)
+# This one compares devices that it read before and after a result was marked.
+UNTOLD_FUNCTIONS = frozenset({"_default_meta_extractor"})
+
+# `torch.nn.parallel.data_parallel` and `torch.multiprocessing.spawn` are functions that hide their modules.
+data_parallel_module = importlib.import_module("torch.nn.parallel.data_parallel")
+spawn_module = importlib.import_module("torch.multiprocessing.spawn")
+
+RUN_BACKWARD = torch.autograd, "_engine_run_backward"
+BUILT_ACCELERATOR = torch._C, "_get_accelerator"
+CUDA_STARTED = torch.cuda, "_initialized"
+NEW_GROUP = c10d, "_new_process_group_helper"
+REFUSE_SYNC_BATCH_NORM = torch.nn.parallel.DistributedDataParallel, "_passing_sync_batchnorm_handle"
+CHECK_BALANCE = data_parallel_module, "_check_balance"
+SCATTER = parallel_functions.Scatter, "apply"
+GATHER = parallel_functions.Gather, "apply"
+BROADCAST = parallel_functions.Broadcast, "apply"
+PARSE_TO = "_parse_to"  # the function with which Module.to reads its arguments
+BEFORE_TORCHS_DESERIALIZERS = 5  # a priority for `register_package`; torch's own begin at 10
+
+TensorBase = torch._C.TensorBase
+map_only = _pytree.tree_map_only
+leaves = _pytree.tree_leaves
+
+
+def default_device_for(function: Any) -> torch.device | None:
+    """The device that `torch.set_default_device` or `with torch.device(...)` would give this function."""
+    device = _device.CURRENT_DEVICE
+    return device if device is not None and function in _device._device_constructors() else None
+
+
+def is_active(mode: overrides.TorchFunctionMode) -> bool:
+    return mode in overrides._get_current_function_mode_stack()
