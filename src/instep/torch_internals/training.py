@@ -9,17 +9,15 @@ from typing import Any
 
 import numpy as np
 import torch
-from torch.nn.modules.batchnorm import _BatchNorm, _NormBase
+from torch.nn.modules.batchnorm import _NormBase
 from torch.nn.utils.parametrizations import _SpectralNorm
 from torch.utils.data import BatchSampler
 from torch.utils.data.dataloader import _MultiProcessingDataLoaderIter
 
 from instep.torch_internals import patch
-from instep.torch_internals.dynamo import is_tracing
+from instep.torch_internals.dynamo import is_tracing as is_tracing
 
-__all__ = ["is_tracing"]
-
-BatchNorm, Norm = _BatchNorm, _NormBase
+Norm = _NormBase
 copy_all = torch._foreach_copy_
 
 _TWISTER_WORDS = 624
@@ -74,7 +72,12 @@ def power_iteration_buffers(module: torch.nn.Module) -> list[str]:
     return [name for weight in weights for name in (f"{weight}_u", f"{weight}_v") if name in module._buffers]
 
 
-def own_buffers(module: torch.nn.Module) -> dict[str, torch.Tensor | None]:
+def writes(tensor: torch.Tensor | None) -> int:
+    """How often it was changed in place, not counting writes through `.data`."""
+    return 0 if tensor is None or tensor.is_inference() else tensor._version
+
+
+def own_buffers(module: torch.nn.Module) -> dict[str, Any]:
     """The live table, so that reading it again shows buffers that were replaced or added."""
     return module._buffers
 

@@ -1,0 +1,18 @@
+"""How a run refuses."""
+
+
+class ExactError(RuntimeError):
+    """Going on would make the result depend on the number of ranks, or another rank has failed."""
+
+
+class SharedError(ExactError):
+    """Every rank is raising this, so none needs to be told."""
+
+
+def describe(error: BaseException) -> str:
+    return f"{type(error).__name__}: {error}"
+
+
+def some(names: list[str], most: int = 3) -> str:
+    shown = ", ".join(f"`{name}`" for name in names[:most])
+    return shown if len(names) <= most else f"{shown} and {len(names) - most} more"

@@ -1,0 +1,190 @@
+"""The ranks' line to one another. Every exchange begins with a meeting of one fixed size, so any two of them match.
+
+That is how a failure reaches ranks that expected something else, and how ranks that have parted ways find out.
+"""
+
+import atexit
+import os
+import sys
+import threading
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
+from datetime import timedelta
+from typing import Any
+
+import numpy as np
+import torch
+import torch.distributed as dist
+
+from instep.training import ranks
+from instep.training.exact.errors import ExactError, SharedError, describe
+from instep.training.exact.shared import Board, Segment
+
+GROUP_NAME = "instep"
+_PLACE, _HEAD = 192, 1024  # a row holds the place, then a failure's text up to _HEAD, then the payload
+_FAREWELL_SECONDS = 10
+
+
+class Link:
+    def __init__(self, device: torch.device, timeout: timedelta | None) -> None:
+        self._own_world = _join(device, timeout)
+        self._world = dist.group.WORLD
+        self.rank, self.size = dist.get_rank(), dist.get_world_size()
+        self.host: Any = None  # gloo, so that no meeting waits for a GPU
+        self.wire: Any = None  # carries tensors of the model's device
+        if self.size > 1:
+            self.host = self.wire = dist.new_group(backend="gloo", timeout=timeout, group_desc=GROUP_NAME)
+            if device.type == "cuda":
+                self.wire = dist.new_group(backend="nccl", timeout=timeout, group_desc=GROUP_NAME)
+        self._row = np.zeros(_HEAD, np.uint8)
+        self._board: Board | None = None
+        self._farewell: threading.Thread | None = None
+
+    def widen(self, payload: int, shared_memory: bool) -> None:
+        """Fix the size of all later meetings, and move them into shared memory if all ranks are on one host."""
+        width = _HEAD + -(-payload // 8) * 8
+        self._row = np.zeros(width, np.uint8)
+        if shared_memory and self.size > 1:
+            sizes = [Board.bytes_needed(self.size, width)] + [0] * (self.size - 1)
+            if segment := Segment.open(sizes, self.rank, self.collect):
+                self._board = Board(segment, self.rank, self.size, width, self._barrier)
+
+    def segment(self, sizes: list[int]) -> Segment | None:
+        return Segment.open(sizes, self.rank, self.collect) if self._board else None
+
+    def meet(self, place: str, payload: np.ndarray | None = None) -> np.ndarray:
+        """Every rank's payload. Raises on all ranks unless all are at the same place and none has failed."""
+        self._await_farewell()
+        rows = self._gather(place, "", payload)
+        heads = rows[:, :_HEAD].tobytes()
+        if heads != heads[:_HEAD] * self.size:
+            raise SharedError(_disagreement(rows, self.rank))
+        return rows[:, _HEAD:]
+
+    def barrier(self) -> None:
+        """After a meeting, on one host."""
+        if self._board:
+            self._board.gather(self._row[:0])
+
+    def collect(self, value: Any) -> list[Any]:
+        """After a meeting: every rank's value."""
+        values = [value] * self.size
+        if self.size > 1:
+            with _contact():
+                dist.all_gather_object(values, value, group=self.host)
+        return values
+
+    def share(self, value: Any) -> Any:
+        """After a meeting: rank 0's value."""
+        box = [value]
+        if self.size > 1:
+            with _contact():
+                dist.broadcast_object_list(box, 0, group=self.host)
+        return box[0]
+
+    def abandon(self, failure: str) -> None:
+        """Make the others' next meeting raise. It does not wait for them, so this rank's traceback shows at once."""
+        if self.size > 1 and not (self._farewell and self._farewell.is_alive()) and not sys.is_finalizing():
+            self._farewell = threading.Thread(target=self._send_failure, args=[failure], daemon=True)
+            self._farewell.start()
+
+    @contextmanager
+    def telling(self) -> Iterator[None]:
+        """An exception inside reaches the other ranks."""
+        try:
+            yield
+        except Exception as error:
+            if not isinstance(error, SharedError):
+                self.abandon(f"raised {describe(error)}")
+            raise
+
+    @property
+    def told(self) -> bool:
+        """Whether this rank has reported a failure since its last meeting."""
+        return self._farewell is not None
+
+    def linger(self) -> bool:
+        """Give the others a while to hear of a failure, and say whether they still have not."""
+        if self._farewell:
+            self._farewell.join(_FAREWELL_SECONDS)
+        return self._farewell is not None and self._farewell.is_alive()
+
+    def close(self) -> None:
+        waiting = self.linger()
+        if ranks.joined() and dist.group.WORLD is self._world and not waiting:
+            for group in dict.fromkeys([self.wire, self.host] if self.size > 1 else []):
+                dist.destroy_process_group(group)
+            if self._own_world and self.size == 1:
+                dist.destroy_process_group()
+        self.host = self.wire = self._world = self._board = self._farewell = None
+
+    def _send_failure(self, failure: str) -> None:
+        with suppress(ExactError):  # the others are gone, and this rank is raising already
+            self._gather("", failure, None)
+
+    def _await_farewell(self) -> None:
+        if self._farewell:
+            self._farewell.join()
+            self._farewell = None
+
+    def _gather(self, place: str, failure: str, payload: np.ndarray | None) -> np.ndarray:
+        head = place.encode()[:_PLACE].ljust(_PLACE, b"\0") + failure.encode(errors="replace")[: _HEAD - _PLACE]
+        end = _HEAD + (0 if payload is None else len(payload))
+        self._row[:_HEAD] = np.frombuffer(head.ljust(_HEAD, b"\0"), np.uint8)
+        if payload is not None:
+            self._row[_HEAD:end] = payload
+        if self.size == 1:
+            return self._row[None]
+        if self._board:
+            return self._board.gather(self._row[:end])
+        rows = torch.empty(self.size, len(self._row), dtype=torch.uint8, device="cpu")
+        with _contact():
+            dist.all_gather(list(rows), torch.from_numpy(self._row), group=self.host)
+        return rows.numpy()
+
+    def _barrier(self) -> None:
+        with _contact():
+            dist.all_reduce(torch.zeros(1, device="cpu"), group=self.host)
+
+
+@contextmanager
+def _contact() -> Iterator[None]:
+    try:
+        yield
+    except RuntimeError as error:
+        raise SharedError(f"another rank has ended or stopped answering; see its output ({error})") from error
+
+
+def _disagreement(rows: np.ndarray, own: int) -> str:
+    def text(part: np.ndarray) -> str:
+        return part.tobytes().rstrip(b"\0").decode(errors="replace")
+
+    for rank, row in enumerate(rows):
+        if failure := text(row[_PLACE:_HEAD]):
+            return f"rank {rank} {failure}"
+    places = [text(row[:_PLACE]) for row in rows]
+    other = next(rank for rank, place in enumerate(places) if place != places[own])
+    return (
+        f"the ranks have parted: rank {own} is at {places[own]}, and rank {other} at {places[other]}. Every rank must "
+        "load the same state, see the same data, and make the same steps and calls of run.map and run.verify; decide "
+        "branches by step.loss or instep.agree"
+    )
+
+
+def _join(device: torch.device, timeout: timedelta | None) -> bool:
+    """Whether this had to start the default group."""
+    if ranks.joined():
+        return False
+    backend = "cpu:gloo,cuda:nccl" if device.type == "cuda" else "gloo"
+    if ranks.world_size() > 1:
+        dist.init_process_group(backend, timeout=timeout)
+    else:
+        dist.init_process_group(backend, store=dist.HashStore(), rank=0, world_size=1)
+    atexit.register(_leave, os.getpid())
+    return True
+
+
+def _leave(process: int) -> None:
+    # After an uncaught exception the others may be anywhere, and NCCL's teardown would wait for them.
+    if os.getpid() == process and ranks.joined() and not hasattr(sys, "last_value"):
+        dist.destroy_process_group()

@@ -1,0 +1,66 @@
+"""Loading and collating shards, in a worker or in the rank itself, with the same result."""
+
+from collections.abc import Callable
+from typing import Any, NamedTuple
+
+import torch
+from torch.utils.data import DataLoader, Dataset, IterableDataset, default_collate, get_worker_info
+
+from instep.training import seeds
+
+Piece = tuple[seeds.Key, list[Any]]  # a shard: the key of its random streams, and its indices
+
+
+class Job(NamedTuple):
+    label: Any  # comes back with the batches
+    pieces: list[Piece]
+
+
+class Shards(Dataset[Any]):
+    """Indexed by jobs. Each shard is collated by itself, so its padding and alignment depend on no other."""
+
+    def __init__(self, dataset: Any, collate: Callable[[Any], Any], start_worker: Callable[[int], None] | None) -> None:
+        self.dataset, self.collate, self._start_worker = dataset, collate, start_worker
+        self._owned = seeds.owned_generators(dataset, collate)
+
+    def __getitem__(self, job: Job) -> tuple[Any, list[Any]]:
+        return job.label, [self.load(piece) for piece in job.pieces]
+
+    def load(self, piece: Piece) -> Any:
+        key, indices = piece
+        threads = torch.get_num_threads()
+        if threads > 1:
+            torch.set_num_threads(1)  # as in a worker
+        try:
+            seeds.reseed(key, self._owned)
+            return self.collate(self._samples(indices))
+        finally:
+            if threads > 1:
+                torch.set_num_threads(threads)
+
+    def _samples(self, indices: list[Any]) -> Any:
+        if isinstance(self.dataset, IterableDataset):
+            return indices
+        if fetch_many := getattr(self.dataset, "__getitems__", None):
+            return fetch_many(indices)
+        return [self.dataset[index] for index in indices]
+
+    def start_worker(self, worker: int) -> None:
+        object.__setattr__(get_worker_info(), "dataset", self.dataset)  # the script expects its own there
+        if self._start_worker:
+            self._start_worker(worker)
+
+
+def data_loader(dataset: Any, jobs: Any, options: dict[str, Any]) -> DataLoader[Any]:
+    """`options` are DataLoader's, less those that choose the batches."""
+    if not options.get("in_order", True):
+        raise ValueError("in_order=False makes the order of steps depend on the workers' speed: leave it out")
+    if options.get("generator") is not None:
+        raise ValueError("the run's seed decides the order and the workers' streams: leave out generator=")
+    shards = Shards(dataset, options.get("collate_fn") or default_collate, options.get("worker_init_fn"))
+    own = {"collate_fn": _unchanged, "worker_init_fn": shards.start_worker, "generator": torch.Generator()}
+    return DataLoader(shards, batch_size=None, sampler=jobs, **options | own)
+
+
+def _unchanged(item: Any) -> Any:
+    return item

@@ -1,0 +1,142 @@
+"""What a run asks of the model: at the start, and while shards run."""
+
+from collections.abc import Iterable
+from fnmatch import fnmatchcase
+
+import torch
+import torch.distributed as dist
+from torch import Tensor, nn
+
+from instep.torch_internals import training as internals
+from instep.training.exact.errors import ExactError, SharedError, some
+from instep.training.exact.link import Link
+from instep.training.fingerprint import fingerprint
+
+_AUDIT_EVERY = 1024
+
+
+def device_of(model: nn.Module) -> torch.device:
+    """The one device of a model that can be trained exactly."""
+    for name, module in model.named_modules():
+        if reason := _objection(module):
+            raise ExactError(f"{f'`{name}`' if name else 'the model'} ({type(module).__name__}) {reason}")
+    devices = {parameter.device for parameter in model.parameters()}
+    if not devices:
+        raise ExactError("the model has no parameters")
+    if len(devices) > 1 or next(iter(devices)).type not in ("cpu", "cuda"):
+        found = " and ".join(sorted(map(str, devices)))
+        raise ExactError(f"the model is on {found}, but must be on the CPU or on one CUDA device: pass device=...")
+    return devices.pop()
+
+
+def _objection(module: nn.Module) -> str | None:
+    parameters = list(module.parameters(recurse=False))
+    if isinstance(module, nn.parallel.DistributedDataParallel | nn.DataParallel):
+        return "sums gradients in an order of its own. Exact takes its place: pass the module inside"
+    if isinstance(module, nn.SyncBatchNorm):
+        return "mixes the shards that happen to run at one time, which depends on the ranks: use BatchNorm or GroupNorm"
+    if isinstance(module, nn.Embedding | nn.EmbeddingBag) and module.sparse:
+        return "has sparse gradients, which have no fixed order of summing: use sparse=False"
+    if isinstance(module, nn.Embedding | nn.EmbeddingBag) and module.max_norm is not None:
+        return "changes its weight in forward, on one rank only: drop max_norm, and renormalise after optimizer.step()"
+    if any(nn.parameter.is_lazy(each) for each in parameters):
+        return "has no shape yet: run one forward pass before Exact"
+    if any(hasattr(each, "full_tensor") for each in parameters):
+        return "is sharded, and Exact needs the whole model on each rank: leave out FSDP and tensor parallelism"
+    return None
+
+
+def layout(model: nn.Module) -> list[str]:
+    """What must be equal on all ranks before any bytes can be exchanged."""
+    return [
+        f"`{name}` {tuple(each.shape)} {each.dtype} strides {each.stride()}{' trainable' * each.requires_grad}"
+        for name, each in _tensors(model)
+    ]
+
+
+def broadcast(model: nn.Module, device: torch.device, link: Link) -> None:
+    """Give every rank the values of rank 0, as DDP does."""
+    for _, tensor in _tensors(model) if link.size > 1 else ():
+        dense = tensor.detach().to(device).contiguous()
+        dist.broadcast(dense.view(-1).view(torch.uint8), 0, group=link.wire)
+        if dense.data_ptr() != tensor.data_ptr() and link.rank:
+            tensor.detach().copy_(dense)
+
+
+def _tensors(model: nn.Module) -> list[tuple[str, Tensor]]:
+    named = [*model.named_parameters(), *model.named_buffers()]
+    return [
+        (name, each) for name, each in named if each.layout == torch.strided and each.numel() and 0 not in each.stride()
+    ]
+
+
+class Watch:
+    """Notices shards that change the model, and replicas that differ.
+
+    Every sweep compares write counters. Writes through `.data` leave those alone, so values are compared too, but in
+    ever fewer sweeps, since that reads the whole model.
+    """
+
+    def __init__(self, model: nn.Module, known: set[tuple[nn.Module, str]], ignored: Iterable[str]) -> None:
+        self._modules = [
+            (f"{name}." * bool(name), each, internals.own_buffers(each)) for name, each in model.named_modules()
+        ]
+        self._parameters = list(model.named_parameters())
+        self._known, self._ignored = known, list(ignored)
+        self._sweeps = 0
+        self.auditing = False
+
+    def restart(self) -> None:
+        self._sweeps = 0
+
+    def is_due(self) -> bool:
+        """Count a sweep, and say whether it should compare values."""
+        self._sweeps += 1
+        return self._sweeps.bit_count() == 1 or self._sweeps % _AUDIT_EVERY == 0
+
+    def begin(self, audit: bool) -> None:
+        self.auditing = audit
+        self._held = self._tensors()  # kept, so that no new tensor takes an old one's id
+        self._before = self._marks(self._held)
+
+    def end(self) -> None:
+        after = self._marks(self._tensors())
+        if after == self._before:
+            return
+        changed = [name for name in self._before | after if self._before.get(name) != after.get(name)]
+        if changed := [name for name in changed if not self._is_ignored(name)]:
+            raise ExactError(
+                f"{some(changed)} changed while a shard ran. Each rank would see only its own shards' changes: update "
+                "between steps, from values that all ranks have. For a cache that changes no result, pass its name in "
+                "Exact(ignore_buffers=[...])"
+            )
+
+    def compare_replicas(self, link: Link) -> None:
+        """After a meeting, if `auditing`."""
+        own = {name: mark[-1] for name, mark in self._before.items() if not self._is_ignored(name)}
+        if len(set(link.collect(fingerprint(own)))) == 1:
+            return
+        everyone = link.collect(own)
+        rank = next(rank for rank, marks in enumerate(everyone) if marks != everyone[0])
+        differing = [name for name in everyone[0] | everyone[rank] if everyone[0].get(name) != everyone[rank].get(name)]
+        raise SharedError(
+            f"rank {rank} differs from rank 0 in {some(differing)}. Something between steps differs by rank: load "
+            "checkpoints, step optimizers and change learning rates on all ranks, by step.loss, not a shard's loss"
+        )
+
+    def _is_ignored(self, name: str) -> bool:
+        return any(fnmatchcase(name, pattern) for pattern in self._ignored)
+
+    def _tensors(self) -> list[tuple[str, Tensor]]:
+        return self._parameters + [
+            (prefix + name, buffer)
+            for prefix, module, buffers in self._modules
+            if buffers
+            for name, buffer in buffers.items()
+            if (module, name) not in self._known
+        ]
+
+    def _marks(self, tensors: list[tuple[str, Tensor]]) -> dict[str, tuple[int | str, ...]]:
+        if self.auditing:
+            return {name: (id(each), internals.writes(each), fingerprint(each)) for name, each in tensors}
+        return {name: (id(each), internals.writes(each)) for name, each in tensors}

@@ -1,0 +1,66 @@
+"""Flat buffers that hold gradients while the ranks sum them."""
+
+from bisect import bisect_right
+from collections.abc import Mapping
+from itertools import accumulate
+
+import torch
+from torch import Tensor
+
+from instep.training.exact.link import Link
+from instep.training.exact.tree import Plan
+
+ALIGNMENT = 512  # bytes, as torch's allocators give: kernels choose their order of summing by alignment
+_HOST_MESSAGE, _LARGEST_BUCKET = 4 << 20, 32 << 20
+
+
+class Pool:
+    """For some gradients of one dtype, a buffer for each of this rank's slots. The first also receives the result.
+
+    All ranks build it together.
+    """
+
+    def __init__(self, shapes: Mapping[int, Tensor], slots: list[int], device: torch.device, link: Link) -> None:
+        """`shapes` holds a meta tensor for each key."""
+        self.shapes, self.slots = shapes, [max(count, 1) for count in slots]
+        dtype = next(iter(shapes.values())).dtype
+        self.unit = ALIGNMENT // dtype.itemsize
+        starts = [0, *accumulate(max(-(-shape.numel() // self.unit), 1) * self.unit for shape in shapes.values())]
+        self.length = starts[-1]
+        self.everyone = self._map(dtype, link) if device.type == "cpu" else None  # all ranks' buffers, on one host
+        if self.everyone:
+            self.flats = self.everyone[link.rank]
+        else:
+            self.flats = [torch.zeros(self.length, dtype=dtype, device=device) for _ in range(self.slots[link.rank])]
+        places = list(zip(shapes, shapes.values(), starts, strict=False))
+        self.views = [{key: _view(flat, shape, start) for key, shape, start in places} for flat in self.flats]
+        size = min(_HOST_MESSAGE * link.size, _LARGEST_BUCKET) if device.type == "cpu" else _LARGEST_BUCKET
+        size //= dtype.itemsize
+        self.buckets = [range(start, min(start + size, self.length)) for start in range(0, self.length, size)]
+        keys = list(shapes)
+        self.members = [
+            frozenset(keys[bisect_right(starts, bucket.start) - 1 : bisect_right(starts, bucket.stop - 1)])
+            for bucket in self.buckets
+        ]
+        self.blocks: dict[tuple[int, int], list[tuple[list[Tensor], list[Tensor]]]] = {}  # see exchange.sum_in_memory
+
+    def fits(self, plan: Plan) -> bool:
+        return all(needed <= held for needed, held in zip(plan.slots, self.slots, strict=True))
+
+    def _map(self, dtype: torch.dtype, link: Link) -> list[list[Tensor]] | None:
+        size = self.length * dtype.itemsize
+        segment = link.segment([size * count for count in self.slots])
+        if segment is None:
+            return None
+        return [
+            [
+                torch.frombuffer(segment.memory, dtype=dtype, count=self.length, offset=start + slot * size)
+                for slot in range(count)
+            ]
+            for start, count in zip(segment.starts, self.slots, strict=False)
+        ]
+
+
+def _view(flat: Tensor, shape: Tensor, start: int) -> Tensor:
+    # Detached, so that optimizers may detach it in place, which a view does not allow.
+    return flat.as_strided(shape.shape, shape.stride(), start).detach()

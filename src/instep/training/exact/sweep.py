@@ -1,0 +1,199 @@
+"""One loop over a step's shards, from the first reseeding to the global gradient."""
+
+import math
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from typing import TYPE_CHECKING, Any
+
+import numpy as np
+import torch
+import torch.distributed as dist
+from torch import Tensor
+
+from instep.torch_internals import training as internals
+from instep.training.exact import tree
+from instep.training.exact.errors import ExactError, describe
+from instep.training.exact.gradients import Sum
+from instep.training.exact.verify import Witness
+
+if TYPE_CHECKING:
+    from instep.training.exact.engine import Engine
+    from instep.training.exact.loader import Step
+
+LOSS_COLUMNS = 2  # a shard's row holds its summed loss and its weight, and then its running statistics
+
+
+class Sweep:
+    def __init__(self, engine: "Engine", step: "Step") -> None:
+        self._engine, self._step, self._link = engine, step, engine.link
+        self._number = engine.step if step._number is None else step._number
+        self._plan = tree.plan(len(step._label.sizes), self._link.size)
+        self._moves = self._plan.moves[self._link.rank]
+        self._sum = Sum(engine.gradients, self._plan)
+        self._rows = torch.zeros(engine.table_shape, dtype=torch.float64, device=engine.device)
+        self._witness = Witness(engine.gradients.names) if engine.verify_next else None
+        self._backwards = 0
+        self.in_backward = False
+        self.error: str | None = None  # of a `backward`, which the script's loop body raised and not this
+
+    def shards(self) -> Iterator[Any]:
+        """This rank's work. It ends with `finish`, or with `undo` if it or another rank's has failed."""
+        engine = self._engine
+        engine.watch.begin(audit=engine.watch.is_due() or self._witness is not None)
+        if not self._moves:
+            self._overlap()
+        for row, (move, batch) in enumerate(zip(self._moves, self._step._batches, strict=True)):
+            self._sum.begin(move)
+            if move is self._moves[-1]:
+                self._overlap()
+            self._row, self._receive = self._rows[row], self._sum.receive
+            if self._witness and row == 0:
+                self._receive = self._witness.observe(move.shard, batch, self._row, self._sum.receive)
+            yield from self._shard(move.shard, batch)
+            self._sum.end()
+        self._used = self._sum.seal()
+        if self._witness:
+            yield from self._recompute(self._witness)
+        engine.watch.end()
+
+    def _shard(self, shard: int, batch: Any) -> Iterator[Any]:
+        engine, step = self._engine, self._step
+        engine.reseed("shard", self._number, step._sweeps, shard)
+        step.shard, engine.gradients.receiver = shard, _refuse_plain_backward
+        yield batch
+        step.shard, engine.gradients.receiver = None, None
+        if self.error:
+            raise ExactError(f"a shard went on after its backward pass had failed with {self.error}")
+        if engine.statistics.width:
+            engine.statistics.read(self._row[LOSS_COLUMNS:])
+            engine.statistics.rewind()
+
+    def _overlap(self) -> None:
+        if self._engine.overlap and self._link.size > 1:
+            # A bucket that one rank never starts would hang the others' GPUs. Past this meeting all ranks start all.
+            self._link.meet(f"the last shard of {self._place()}")
+            self._sum.overlap()
+
+    def _recompute(self, witness: Witness) -> Iterator[Any]:
+        label = self._step._label
+        batch = self._step._loader.data.dataset.load(label.spare)
+        self._row = torch.zeros_like(self._rows[0])
+        self._receive = witness.observe(label.spare_shard, batch, self._row, None)
+        self._step.verifying = True
+        yield from self._shard(label.spare_shard, batch)
+        self._step.verifying = False
+
+    def backward(self, loss: Tensor, weight: float | Tensor | None, scaler: torch.amp.GradScaler | None) -> None:
+        assert self._step.shard is not None
+        if not isinstance(loss, Tensor) or loss.numel() != 1:
+            found = f"shape {tuple(loss.shape)}" if isinstance(loss, Tensor) else type(loss).__name__
+            raise ValueError(f"run.backward takes the shard's mean loss as a tensor of one element, not {found}")
+        weight = _weight(self._step._label.sizes[self._step.shard] if weight is None else weight)
+        loss, receive = loss.reshape(()), self._receive
+        if isinstance(weight, Tensor):
+            # Reading it would make the host wait. The mean of nothing is NaN, so such a shard is masked out instead.
+            empty = weight == 0
+            self._row[0] += (loss.detach() * weight).masked_fill(empty, 0)
+            receive = _masking(receive, empty)
+        elif weight:
+            self._row[0].add_(loss.detach(), alpha=weight)
+        else:
+            return
+        self._row[1].add_(weight)
+        if torch.is_grad_enabled():
+            # Over the global batch's length, which is known already, gradients keep the size that half precision needs.
+            share = loss * (weight / self._step.samples)
+            with self._receiving(receive):
+                (share if scaler is None else scaler.scale(share)).backward()
+            self._backwards += 1
+
+    @contextmanager
+    def _receiving(self, receive: Callable[[int, Tensor], None]) -> Iterator[None]:
+        gradients, carried = self._engine.gradients, self._sum.carried
+        if any(parameter.grad is not gradient for parameter, gradient in carried.items()):
+            raise ExactError("zero_grad() was called inside the loop over a step's shards: call it before or after")
+        for parameter in carried:
+            parameter.grad = None
+        gradients.receiver, self.in_backward = receive, True
+        try:
+            yield
+        except Exception as error:
+            self.error = describe(error)
+            raise
+        finally:
+            gradients.receiver, self.in_backward = _refuse_plain_backward, False
+            for parameter, gradient in carried.items():
+                parameter.grad = gradient
+
+    def finish(self) -> None:
+        engine, step = self._engine, self._step
+        on_host = engine.device.type == "cpu"
+        rows = self._rows.numpy().reshape(-1).view(np.uint8) if on_host else self._used[:0]
+        payloads = self._link.meet(self._place(), np.concatenate([rows, self._used]))
+        used = payloads[:, len(rows) : len(rows) + len(self._used)].any(0)
+        table = self._table(payloads[:, : len(rows)] if on_host else None)
+        if engine.watch.auditing:
+            engine.watch.compare_replicas(self._link)
+        if self._witness:
+            engine.verify_next = False
+            self._witness.judge(self._link, self._number)
+        loss, weight = table[:, :LOSS_COLUMNS].sum(0)
+        self._sum.finish(used, self._scale(weight))
+        if engine.statistics.width:
+            engine.statistics.fold(table[:, LOSS_COLUMNS:])
+        if not self._backwards:
+            internals.let_scalers_start_late()
+        step._totals = (loss / weight).to(engine.loss_dtype), weight
+        engine.reseed("after", self._number, step._sweeps)
+        step._sweeps += 1
+        step._count()
+
+    def undo(self) -> None:
+        """Leave the model as the sweep found it, and no other rank waiting for a bucket."""
+        self._step.shard, self._step.verifying, self._engine.gradients.receiver = None, False, None
+        self._engine.statistics.rewind()
+        self._sum.flush()
+
+    def _place(self) -> str:
+        step = self._step
+        data = f"{step.samples} samples {step._label.digest}".rstrip()
+        notes = ", verifying" * bool(self._witness) + ", comparing weights" * self._engine.watch.auditing
+        where = f"sweep {step._sweeps}, batch {step.position} of epoch {step.epoch}"
+        return f"step {self._number} ({where}, {data}{notes}) of [{step._loader.name}]"
+
+    def _table(self, payloads: np.ndarray | None) -> Tensor:
+        """Every shard's row, in shard order."""
+        if payloads is not None:
+            everyone = torch.from_numpy(payloads.copy().view(np.float64)).view(-1, *self._rows.shape)
+        elif self._link.size == 1:
+            everyone = self._rows[None]
+        else:
+            everyone = self._rows.new_empty(self._link.size, *self._rows.shape)
+            dist.all_gather(list(everyone), self._rows, group=self._link.wire)
+        return torch.cat([everyone[rank, : len(moves)] for rank, moves in enumerate(self._plan.moves) if moves])
+
+    def _scale(self, weight: Tensor) -> float | Tensor:
+        if self._engine.device.type == "cpu":
+            return self._step.samples / (weight.item() or math.inf)
+        # With a dimension, so that half-precision gradients are multiplied by it unrounded.
+        return torch.where(weight > 0, self._step.samples / weight, 0).to(self._engine.loss_dtype).view(1)
+
+
+def _weight(weight: Any) -> float | Tensor:
+    if isinstance(weight, Tensor) and weight.device.type != "cpu":
+        return weight.detach().reshape(()).double()
+    number = float(weight)
+    if not 0 <= number < math.inf:
+        raise ValueError(f"weight is how many things the loss is the mean of, so it cannot be {number}")
+    return number
+
+
+def _masking(receive: Callable[[int, Tensor], None], empty: Tensor) -> Callable[[int, Tensor], None]:
+    return lambda index, gradient: receive(index, gradient.masked_fill_(empty, -0.0))
+
+
+def _refuse_plain_backward(index: int, gradient: Tensor) -> None:
+    raise ExactError(
+        "loss.backward() inside a shard would leave out the shard's weight: call run.backward(loss, weight=...). For "
+        "gradients of inputs, use torch.autograd.grad"
+    )

@@ -1,0 +1,98 @@
+"""The one order in which shards are summed, and who computes which part of it.
+
+The sum of shards `lo:hi` is the sum of its left half plus the sum of its right half. That tree depends on the number
+of shards alone. A rank takes a run of shards and sums the largest subtrees inside it, each into a *slot*; the exchange
+sums the slots in the rest of the tree.
+"""
+
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+from functools import lru_cache
+from itertools import pairwise
+from typing import NamedTuple
+
+from torch import Tensor
+
+
+class Move(NamedTuple):
+    """What a rank does with one shard's gradient, on a stack of partial sums whose bottom is a slot."""
+
+    shard: int
+    slot: int
+    depth: int  # the stack's height when the gradient arrives
+    floor: int  # the level at which it comes to rest, having been added to every partial sum from there up
+
+
+@dataclass(frozen=True)
+class Plan:
+    shards: int
+    moves: list[list[Move]]  # of each rank
+    slots: list[int]  # how many each rank fills
+    sources: list[tuple[int, int]]  # every slot as (rank, slot), from left to right
+    additions: list[tuple[int, int]]  # pairs of indices into `sources`; the first then stands for both
+
+    def fold(self, parts: Sequence[Tensor], target: int = 0) -> Tensor:
+        """Sum one part for each source, in place. The result is `parts[target]`, and the others are spoilt."""
+        partial = list(parts)
+        for left, right in self.additions:
+            if partial[right] is parts[target]:  # addition commutes exactly
+                partial[left] = partial[right].add_(partial[left])
+            else:
+                partial[left].add_(partial[right])
+        return partial[0]
+
+
+@lru_cache(maxsize=64)
+def plan(shards: int, ranks: int) -> Plan:
+    runs = _deal(range(shards), ranks)
+    subtrees = [list(_subtrees(range(shards), run)) for run in runs]
+    moves = [[move for slot, tree in enumerate(trees) for move in _moves(tree, slot, 0, 0)] for trees in subtrees]
+    sources = [(rank, slot) for rank, trees in enumerate(subtrees) for slot in range(len(trees))]
+    starts = {subtrees[rank][slot].start: index for index, (rank, slot) in enumerate(sources)}
+    leaves = {tree for trees in subtrees for tree in trees}
+    additions = [(starts[left], starts[right]) for left, right in _joins(range(shards), leaves)]
+    return Plan(shards, moves, [len(trees) for trees in subtrees], sources, additions)
+
+
+def split(length: int, parts: int) -> list[slice]:
+    """Consecutive slices whose lengths differ by at most one, the longer ones first."""
+    size, longer = divmod(length, parts)
+    return [slice(*pair) for pair in pairwise(part * size + min(part, longer) for part in range(parts + 1))]
+
+
+def _halves(tree: range) -> list[range]:
+    return [tree[half] for half in split(len(tree), 2)]
+
+
+def _deal(shards: range, ranks: int) -> list[range]:
+    # Halving the ranks along with the tree leaves each rank one subtree when their number is a power of two.
+    if ranks % 2 == 0:
+        return [run for half in _halves(shards) for run in _deal(half, ranks // 2)]
+    return [shards[part] for part in split(len(shards), ranks)]
+
+
+def _subtrees(tree: range, run: range) -> Iterator[range]:
+    if max(tree.start, run.start) >= min(tree.stop, run.stop):
+        return
+    if run.start <= tree.start and tree.stop <= run.stop:
+        yield tree
+    else:
+        for half in _halves(tree):
+            yield from _subtrees(half, run)
+
+
+def _moves(tree: range, slot: int, depth: int, floor: int) -> Iterator[Move]:
+    if len(tree) == 1:
+        yield Move(tree.start, slot, depth, floor)
+    else:
+        left, right = _halves(tree)
+        yield from _moves(left, slot, depth, depth)
+        yield from _moves(right, slot, depth + 1, floor)
+
+
+def _joins(tree: range, leaves: set[range]) -> Iterator[tuple[int, int]]:
+    if tree not in leaves:
+        left, right = _halves(tree)
+        yield from _joins(left, leaves)
+        yield from _joins(right, leaves)
+        yield left.start, right.start

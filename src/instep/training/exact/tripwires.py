@@ -1,0 +1,85 @@
+"""Catches what a script does outside the run's sight and that would silently make ranks differ."""
+
+import weakref
+from functools import cache
+from typing import Any
+
+from torch import Tensor
+from torch.optim.optimizer import Optimizer, register_optimizer_step_pre_hook
+
+from instep.torch_internals import dynamo
+from instep.torch_internals import training as internals
+from instep.training.exact.engine import Engine
+from instep.training.exact.errors import ExactError
+
+_STRAY = (
+    "an optimizer holds a parameter of shape {} that gets gradients from the shards but was not in the model given to "
+    "Exact, so each rank would train its own. Pass everything that learns, as in Exact([model, criterion], ...), and "
+    "add or replace layers before that"
+)
+
+_engines: "weakref.WeakKeyDictionary[Engine, set[int]]" = weakref.WeakKeyDictionary()  # and their parameters' ids
+_sizes: "weakref.WeakKeyDictionary[Optimizer, tuple[int, weakref.WeakSet[Engine]]]" = weakref.WeakKeyDictionary()
+
+
+def arm(engine: Engine) -> None:
+    _install()
+    _engines[engine] = {id(parameter) for parameter in engine.gradients.parameters}
+    _sizes.clear()
+
+
+def disarm(engine: Engine) -> None:
+    _engines.pop(engine, None)
+
+
+@cache
+def _install() -> None:
+    register_optimizer_step_pre_hook(_before_step)
+    internals.before_collectives(_before_collective)
+
+
+def _before_collective(group: Any, name: str) -> None:
+    for engine in list(_engines):
+        inside = engine.thread is not None and internals.works_for(engine.thread)
+        if inside and group is not engine.link.host and group is not engine.link.wire:
+            raise ExactError(
+                f"a collective ({name}) was called inside a shard. Ranks run different numbers of shards, so it would "
+                "hang, or mix shards that depend on the number of ranks. A shard needs no agreement with others; "
+                "communicate between steps"
+            )
+
+
+@dynamo.never_compile
+def _before_step(optimizer: Optimizer, args: Any, kwargs: Any) -> None:
+    if dynamo.is_tracing() or not _engines:
+        return
+    size = sum(len(group["params"]) for group in optimizer.param_groups)
+    if optimizer not in _sizes or _sizes[optimizer][0] != size:
+        _sizes[optimizer] = size, _inspect(optimizer)
+    for engine in _sizes[optimizer][1]:
+        if engine.thread is not None:
+            raise ExactError(
+                "optimizer.step() was called before the loop over the step's shards had ended, so the gradient is not "
+                "global yet: call it after that loop, and let the loop run to its end"
+            )
+        if engine.latest and engine.latest._failure:
+            step, engine.latest = engine.latest, None
+            raise ExactError(step._failure)
+
+
+def _inspect(optimizer: Optimizer) -> "weakref.WeakSet[Engine]":
+    """The runs whose parameters the optimizer steps."""
+    held = {id(parameter): parameter for group in optimizer.param_groups for parameter in group["params"]}
+    owners = weakref.WeakSet(engine for engine, known in _engines.items() if not known.isdisjoint(held))
+    for key in set(held).difference(*_engines.values()):
+        if owners and held[key].grad is not None:
+            raise ExactError(_STRAY.format(tuple(held[key].shape)))
+        if held[key].requires_grad and held[key].is_leaf:
+            held[key].register_post_accumulate_grad_hook(_after_stray_gradient)
+    return owners
+
+
+def _after_stray_gradient(parameter: Tensor) -> None:
+    known = any(id(parameter) in ids for ids in _engines.values())
+    if not known and any(engine.current and engine.current.in_backward for engine in _engines):
+        raise ExactError(_STRAY.format(tuple(parameter.shape)))
