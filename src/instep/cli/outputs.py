@@ -1,23 +1,47 @@
-"""The flags that say where a report goes, and its delivery there."""
+"""The flags that say where a report goes and which findings are accepted, and its delivery."""
 
 import argparse
 import sys
+from collections.abc import Callable
+from contextlib import nullcontext
+from pathlib import Path
 
-from instep.cli.usage import output_file
-from instep.findings import Report, store
+from instep.cli.usage import UsageError, output_file
+from instep.findings import Report, settings, sources, store
+from instep.findings.ignores import Ignores
+from instep.render import github
 
 
 def add_flags(parser: argparse.ArgumentParser) -> None:
+    """This also loads `[tool.instep]`, as `options.settings`."""
+    try:
+        project = settings.load()
+    except settings.SettingsError as error:
+        raise UsageError(str(error)) from None
+    parser.set_defaults(settings=project)
     parser.add_argument("--json", type=output_file, metavar="FILE", help="write the report here, also when it is empty")
+    parser.add_argument("--html", type=output_file, metavar="FILE", help="write the report here as one offline page")
+    parser.add_argument(
+        "--format", choices=["text", "github"], default=project.format, help="github adds annotations on blamed lines"
+    )
+    parser.add_argument(
+        "--ignore", type=_slugs, action="extend", default=[], metavar="SLUG", help="accept these findings as intended"
+    )
+
+
+def ignores(options: argparse.Namespace) -> Ignores:
+    return Ignores(options.ignore, options.settings)
 
 
 def write_files(report: Report, options: argparse.Namespace) -> None:
-    if options.json:
-        store.write(report, options.json)
+    """Accept what the user intends, add the source around each line, and write the files and annotations asked for."""
+    sources.add_context(ignores(options).apply(report))
+    _export(report, options)
 
 
 def keep(report: Report) -> None:
     """Save the report under `.instep/` and say where."""
+    sources.add_context(report)
     try:
         print(f"instep: saved in {store.keep(report)}", file=sys.stderr)
     except OSError as error:
@@ -26,8 +50,44 @@ def keep(report: Report) -> None:
 
 def deliver(report: Report, options: argparse.Namespace) -> int:
     """Show a finished report, write the files asked for, and return the exit status."""
+    sources.add_context(report)
+    return deliver_as_saved(report, options)
+
+
+def deliver_as_saved(report: Report, options: argparse.Namespace) -> int:
+    """For a report from elsewhere, whose paths must not pull this machine's files into it."""
     from instep.render import terminal
 
-    write_files(report, options)
-    terminal.show(report, sys.stdout)
-    return report.exit_status
+    with github.as_text(sys.stdout) if options.format == "github" else nullcontext():
+        terminal.show(ignores(options).apply(report), sys.stdout)
+    written = _export(report, options)
+    return report.exit_status or (0 if written else 2)
+
+
+def _export(report: Report, options: argparse.Namespace) -> bool:
+    if options.format == "github":
+        github.show(report, sys.stdout)
+    return all([_write(store.write, report, options.json), _write(_write_html, report, options.html)])
+
+
+def _write_html(report: Report, path: Path) -> None:
+    from instep.render import html
+
+    html.write(report, path)
+
+
+def _write(write: Callable[[Report, Path], None], report: Report, path: Path | None) -> bool:
+    try:
+        if path:
+            write(report, path)
+    except OSError as error:
+        print(f"instep: {path} could not be written: {error.strerror}", file=sys.stderr)
+        return False
+    return True
+
+
+def _slugs(text: str) -> list[str]:
+    try:
+        return [settings.slug(each) for each in text.split(",")]
+    except settings.SettingsError as error:
+        raise argparse.ArgumentTypeError(str(error)) from None

@@ -23,6 +23,12 @@ class Location(Struct, frozen=True):
     before: tuple[str, ...] = ()  # the lines around it, added when the report is delivered
     after: tuple[str, ...] = ()
 
+    @property
+    def span(self) -> tuple[int, int]:
+        """`columns`, or else the whole line without its indent."""
+        start, end = self.columns or (len(self.source) - len(self.source.lstrip()), len(self.source))
+        return max(start, 0), max(start, end, 0)
+
     @classmethod
     def at(cls, place: Place, note: str = "") -> "Location":
         """Paths below the working folder are shown relative to it."""

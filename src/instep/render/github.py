@@ -1,7 +1,9 @@
 """Reports as GitHub Actions' workflow commands, which become annotations on the blamed lines."""
 
 import os
+import secrets
 from collections.abc import Iterator
+from contextlib import contextmanager
 from typing import TextIO
 
 from instep.findings import Finding, Location, Report
@@ -13,6 +15,17 @@ _PROPERTY = {**_DATA, **str.maketrans({":": "%3A", ",": "%2C"})}
 
 def show(report: Report, file: TextIO) -> None:
     write("".join(f"{line}\n" for line in annotations(report)), file)
+
+
+@contextmanager
+def as_text(file: TextIO) -> Iterator[None]:
+    """GitHub obeys no command in what is written meanwhile, whatever the user's source holds."""
+    token = secrets.token_hex(16)
+    write(f"::stop-commands::{token}\n", file)
+    try:
+        yield
+    finally:
+        write(f"::{token}::\n", file)
 
 
 def annotations(report: Report) -> Iterator[str]:

@@ -1,22 +1,16 @@
 """Reports as text, in colour on a terminal."""
 
-import re
 from typing import TextIO
 
 from rich.cells import cell_len
 from rich.console import Console
 from rich.text import Text
 
-from instep.findings import Finding, Location, Report, phrases
+from instep.findings import Finding, Location, Report
+from instep.render.text import plain, verdict, write
 
-_CONTROL = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f\u202a-\u202e\u2066-\u2069]")
 _COLOURS = {"error": "bold red", "note": "bold yellow"}
 _GUTTER = "bold blue"
-
-
-def plain(text: str) -> str:
-    """Users' text with its control characters spelled out, so that it cannot steer the terminal."""
-    return _CONTROL.sub(lambda match: ascii(match[0])[1:-1], text)
 
 
 def show(report: Report, file: TextIO) -> None:
@@ -35,8 +29,7 @@ def report_text(report: Report) -> Text:
     for question in report.not_checked:
         label = "skipped" if question.waived else "not checked"
         lines.append(Text.assemble((label, "bold yellow"), f": {question.kind}: ", plain(question.reason)))
-    errors = len(report.errors)
-    lines.append(Text(f"{phrases.count(errors, 'error')} found" if errors else "no error found", "bold"))
+    lines.append(Text(verdict(report), "bold"))
     return Text("\n").join(lines)
 
 
@@ -47,7 +40,7 @@ def finding_text(finding: Finding) -> Text:
     width = max((len(str(location.line)) for location in finding.locations), default=1)
     for index, location in enumerate(finding.locations):
         text += _excerpt(location, width, *(("^", colour) if index == 0 else ("-", _GUTTER)))
-    for detail in finding.details:
+    for detail in finding.details + [f"accepted by {finding.accepted}"] * bool(finding.accepted):
         text += Text.assemble((" " * width + " = ", _GUTTER), plain(detail), "\n")
     if finding.fix:
         text += Text.assemble((" " * width + "fix", "bold green"), ": ", plain(finding.fix), "\n")
@@ -59,7 +52,7 @@ def _excerpt(location: Location, width: int, underline: str, colour: str) -> Tex
     source, note = location.source, plain(location.note)
     if not source:
         return text + Text(f"  {note}".rstrip() + "\n", colour)
-    start, end = location.columns or (len(source) - len(source.lstrip()), len(source))
+    start, end = location.span
     before, through, whole = (plain(part).expandtabs(4) for part in (source[:start], source[:end], source))
     marks = " " * cell_len(before) + underline * max(cell_len(through) - cell_len(before), 1)
     text += Text.assemble("\n", (f"{location.line:>{width}} | ", _GUTTER), whole, "\n")
@@ -67,9 +60,7 @@ def _excerpt(location: Location, width: int, underline: str, colour: str) -> Tex
 
 
 def _print(text: Text, file: TextIO) -> None:
-    encoding = file.encoding or "utf-8"
     console = Console(file=file, soft_wrap=True)
     with console.capture() as captured:
         console.print(text)
-    file.write(captured.get().encode(encoding, "backslashreplace").decode(encoding))
-    file.flush()
+    write(captured.get(), file)

@@ -1,0 +1,26 @@
+"""`instep explain`."""
+
+import sys
+
+from instep.cli.usage import Parser, UsageError
+from instep.findings import KINDS, catalogue, settings
+from instep.render import manual, text
+
+
+def main(argv: list[str]) -> int:
+    parser = Parser(prog="instep explain", description="Describe a finding's cause and fix.")
+    parser.add_argument("slug", nargs="?", metavar="SLUG", help="without one, or with a kind, the slugs are listed")
+    parser.add_argument("--markdown", action="store_true", help="print the whole catalogue, as docs/findings.md has it")
+    options = parser.parse_args(argv)
+    entries = catalogue.entries()
+    if options.markdown:
+        page = manual.markdown(entries.values())
+    elif options.slug is None or (options.slug in KINDS and options.slug not in entries):
+        page = manual.index(entry for entry in entries.values() if options.slug in (None, entry.kind))
+    else:
+        try:
+            page = manual.explanation(entries[settings.slug(options.slug)])
+        except settings.SettingsError as error:
+            raise UsageError(str(error)) from None
+    text.write(page, sys.stdout)
+    return 0

@@ -1,0 +1,45 @@
+"""A report as one page that needs no network and runs no script."""
+
+import re
+from pathlib import Path
+
+import jinja2
+from markupsafe import Markup, escape
+
+from instep.findings import Location, Report, catalogue, phrases
+from instep.render import pictures
+from instep.render.text import plain, verdict
+
+_CODE = re.compile(r"`([^`\n]+)`")
+
+
+def write(report: Report, path: Path) -> None:
+    path.write_text(page(report), "utf-8")
+
+
+def page(report: Report) -> str:
+    environment = jinja2.Environment(
+        loader=jinja2.FileSystemLoader(Path(__file__).with_name("page")),
+        autoescape=True,
+        undefined=jinja2.StrictUndefined,
+        trim_blocks=True,
+        lstrip_blocks=True,
+        finalize=lambda value: plain(value) if type(value) is str else value,
+    )
+    environment.filters.update(prose=_prose, ranks=phrases.ranks, pieces=_pieces)
+    return environment.get_template("report.html").render(
+        report=report, verdict=verdict(report), catalogue=catalogue.entries(), pictures=pictures
+    )
+
+
+def _prose(text: str) -> Markup:
+    """Words between backticks are code. Nothing else in the text is markup."""
+    parts = _CODE.split(plain(text))
+    return Markup().join(
+        Markup("<code>{}</code>").format(part) if i % 2 else escape(part) for i, part in enumerate(parts)
+    )
+
+
+def _pieces(location: Location) -> tuple[str, str, str]:
+    start, end = location.span
+    return location.source[:start], location.source[start:end], location.source[end:]
