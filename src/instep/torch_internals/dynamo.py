@@ -1,6 +1,7 @@
 """Keeping instep's code out of torch.compile's way, without importing torch._dynamo."""
 
 from collections.abc import Callable
+from types import CodeType
 from typing import Any, TypeVar
 
 import torch
@@ -25,3 +26,15 @@ def runs_while_tracing(function: F) -> F:
     """Dynamo calls this function for real as it traces, and takes its result as a constant."""
     function._dynamo_marked_constant = True  # type: ignore[attr-defined]
     return function
+
+
+def pass_through(function: F) -> F:
+    """Dynamo leaves this function's frames alone, but still compiles what they call."""
+    action = eval_frame._FrameAction
+    eval_frame.set_code_exec_strategy(function.__code__, eval_frame._FrameExecStrategy(action.SKIP, action.DEFAULT))
+    return function
+
+
+def is_compiled(code: CodeType) -> bool:
+    """Whether dynamo wrote this code in place of the user's."""
+    return any(name.startswith(("__compiled_fn", "__resume_at")) for name in code.co_names)

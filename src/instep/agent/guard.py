@@ -1,0 +1,52 @@
+"""Attaches the guard's probes to one of the job's processes."""
+
+import os
+from types import ModuleType
+
+import wrapt
+
+from instep.agent import script
+from instep.probes import imports
+from instep.probes.guard import branches, hints, journal, markers
+from instep.records import trace
+from instep.records.ring import DIRECTORY_VARIABLE
+
+_attached = False
+
+
+def attach() -> None:
+    """Nothing is recorded until the process joins a process group. Torch is not imported here."""
+    global _attached
+    if _attached or DIRECTORY_VARIABLE not in os.environ:
+        return
+    _attached = True
+    imports.add_pass(imports.LAST, markers.rewrite, hints, trace)
+    script.take_over()
+    wrapt.register_post_import_hook(_install, "torch")
+
+
+def stopping() -> None:
+    """instep is about to end this rank early, so its absence is no hang."""
+    if journal.current:
+        from instep.probes.guard import membership
+
+        membership.stop()
+
+
+@journal.shielded
+def _install(torch: ModuleType) -> None:
+    from instep.probes.guard import backward, collectives, compiled, membership, owners, replicas
+
+    branches.connect()
+    # Membership comes last: if a seam is missing the journal never opens, and the other probes stay idle.
+    for probe in (collectives, backward, compiled, owners, replicas, membership):
+        probe.install()
+    script.on_end.append(_on_end)
+
+
+def _on_end(error: BaseException | None) -> None:
+    # After a clean end, threads and exit hooks may still issue collectives.
+    if error is not None and journal.current and not (isinstance(error, SystemExit) and not error.code):
+        from instep.probes.guard import membership
+
+        membership.end(error)

@@ -1,0 +1,1 @@
+"""Proofs that ranks disagree, and the search for the line at fault."""

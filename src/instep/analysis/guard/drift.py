@@ -1,0 +1,280 @@
+"""Says at which stage two replicas parted, and which of the user's lines acted there."""
+
+import re
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+from instep.analysis.guard import blame
+from instep.analysis.guard.alignment import align
+from instep.analysis.guard.hang import GUESS
+from instep.analysis.guard.parties import Party, odd_side, split_location
+from instep.findings import Finding, Location, catalogue, phrases
+from instep.records import trace
+from instep.records.places import Place
+from instep.records.trace import Act, Cohort, Parameter, Sample
+
+_SHARDING_OPS = {"all_gather", "all_to_all", "reduce_scatter", "send", "recv"}
+_ABOUT_WEIGHTS = re.compile(r"weight|bias|param|load|\.data|init|\bp\.")
+
+
+@dataclass
+class Drift:
+    finding: Finding
+    doubtful: bool = False  # the script may let them part on purpose, and average them later
+
+
+@dataclass
+class _Cause:
+    slug: str
+    stage: str
+    locations: list[Location]
+    doubtful: bool = False
+
+
+def explain(key: int, sides: Sequence[Party]) -> Drift | None:
+    """None if these parameters were never meant to be equal."""
+    histories = [{sample.key: sample for sample in side.timeline.snapshot.samples} for side in sides[:2]]
+    pairs = [(sample, histories[1][each]) for each, sample in histories[0].items() if each in histories[1]]
+    if not pairs or pairs[-1][0].key != key:
+        return _without_samples(key, sides)
+    cohort = next(each for each in sides[0].timeline.dossier.cohorts if each.key == pairs[-1][0].cohort)
+    return _Search(cohort, pairs, sides).drift()
+
+
+def _without_samples(key: int, sides: Sequence[Party]) -> Drift | None:
+    timeline = sides[0].timeline
+    cohorts = (each for each in timeline.dossier.cohorts if each.key >> trace.COHORT_SHIFT == key >> trace.COHORT_SHIFT)
+    if not (cohort := next(cohorts, None)) or not cohort.owned:
+        return None
+    step = timeline.step_at(timeline.end)
+    message = f"the weights of {sides[0]} differ from those of {sides[1]} by step {step}"
+    locations = _at(cohort.optimizer, "they are this optimizer's")
+    details = ["the stage at which they parted is not known, as a rank did not hand over its samples"]
+    return Drift(
+        catalogue.finding(
+            "weights-changed", message, ranks=sides[0].ranks, step=step, locations=locations, details=details
+        )
+    )
+
+
+def _at(place: Place | None, note: str) -> list[Location]:
+    return [Location.at(place, note)] if place else []
+
+
+def _differing(pair: tuple[Sample, Sample], stage: str) -> list[int]:
+    rows = zip(pair[0].chosen, getattr(pair[0], stage), getattr(pair[1], stage), strict=True)
+    return [index for index, mine, theirs in rows if mine != theirs]
+
+
+class _Search:
+    def __init__(self, cohort: Cohort, pairs: list[tuple[Sample, Sample]], sides: Sequence[Party]) -> None:
+        self._cohort, self._sides, self._now = cohort, sides, pairs[-1]
+        self._before = pairs[-2] if len(pairs) > 1 else None
+        self._parted = [cohort.parameters[index] for index in _differing(self._now, "before")]
+        for side, sample in zip(sides, self._now, strict=False):
+            found = [
+                at
+                for at in side.timeline.positions(trace.SAMPLE)
+                if side.timeline.codes[at] == trace.SAMPLE | sample.key
+            ]
+            side.timeline.end = found[-1] + 1 if found else side.timeline.end
+        self._alignment = align(sides[0].timeline, sides[1].timeline)
+        self._side = 0
+
+    def drift(self) -> Drift | None:
+        unowned = not self._cohort.owned and not self._was_kept_equal()
+        cause = self._unowned() if unowned else self._skipped_step() or self._in_the_step() or self._between_steps()
+        if not cause:
+            return None
+        culprit, other = self._sides[self._side], self._sides[1 - self._side]
+        in_step = self._before and (cause.slug == "skipped-step" or _differing(self._before, "after"))
+        step = (self._before if self._before and in_step else self._now)[self._side].step + (
+            cause.slug == "skipped-step"
+        )
+        exact = not self._before or in_step or self._before[0].complete
+        names = [parameter.name or "a parameter of no module" for parameter in self._parted]
+        finding = catalogue.finding(
+            cause.slug,
+            f"`{names[0]}` on {culprit} parted from {other} {'at' if exact else 'by'} step {step}",
+            ranks=culprit.ranks,
+            step=step,
+            locations=cause.locations or _at(self._now[0].place, "seen before this step"),
+            details=[cause.stage, *([f"so did {phrases.names(names[1:])}"] if names[1:] else [])],
+        )
+        if unowned and self._may_be_shards():
+            finding.severity = "note"
+            finding.details.append(
+                "the forward pass exchanges activations, so these may be shards that differ on purpose"
+            )
+        return Drift(finding, cause.doubtful)
+
+    def _was_kept_equal(self) -> bool:
+        """Whether the script averages these gradients itself: the parameters have been through an update as equals."""
+        firsts = {}
+        for sample in self._sides[0].timeline.snapshot.samples[:-2]:
+            firsts.update(
+                {
+                    index: True
+                    for index, *pair in zip(sample.chosen, sample.before, sample.after, strict=True)
+                    if pair[0] != pair[1]
+                }
+            )
+        return (
+            any(index in firsts for index in _differing(self._now, "before"))
+            or len(self._sides[0].timeline.snapshot.samples) > 7
+        )
+
+    def _unowned(self) -> _Cause | None:
+        parameter = self._parted[0]
+        if parameter.wrapped:
+            locations = _at(parameter.made, "made here, after the wrap") + _at(parameter.wrapped, "DDP took stock here")
+            return _Cause(
+                "unowned-parameter",
+                "it was added to the model after DDP wrapped it, so DDP does not reduce its gradient",
+                locations,
+            )
+        if not self._before:
+            return None
+        mine, theirs = self._before
+        if mine.hyperparameters != theirs.hyperparameters and not self._cohort.beside_wrapper:
+            return None  # each rank trains a model of its own
+        locations = _at(parameter.made, "made here") + _at(self._cohort.optimizer, "and trained by this optimizer")
+        moved = {index for index, *pair in zip(mine.chosen, mine.before, mine.after, strict=True) if pair[0] != pair[1]}
+        others_kept_equal = bool(moved - {*_differing(self._before, "after")})
+        stage = "it began equal on all ranks, but is in no DDP wrapper and its gradients differ"
+        return _Cause("unowned-parameter", stage, locations, not (self._cohort.beside_wrapper or others_kept_equal))
+
+    def _may_be_shards(self) -> bool:
+        timeline = self._sides[0].timeline
+        if self._parted[0].wrapped or all(parameter.size == 1 for parameter in self._parted):
+            return False
+        passes = timeline.positions(trace.BACKWARD)
+        start = max(timeline.positions(trace.STEP, stop=passes[-1]), default=0) if passes else timeline.end
+        return any(
+            start < issue.at < timeline.end and issue.call.op in _SHARDING_OPS and issue.call.origin != "wrapper"
+            for issue in timeline.issues
+        )
+
+    def _skipped_step(self) -> _Cause | None:
+        lead = (
+            self._now[0].step - self._now[1].step - (self._before[0].step - self._before[1].step if self._before else 0)
+        )
+        if not lead:
+            return None
+        self._side = int(lead > 0)
+        tokens = [[(at, 0, 0) for at in side.timeline.positions(trace.STEP)] for side in self._sides[:2]]
+        gap = blame.first_skew(self._alignment, tokens)
+        split = self._alignment.splits.get(-1 if gap is None else gap)
+        locations = (
+            [split_location(self._alignment, split, self._sides, self._side)]
+            if split and split.site is not None
+            else self._guess()
+        )
+        return _Cause(
+            "skipped-step", f"stage: the step count; {self._sides[self._side]} left out an optimizer step", locations
+        )
+
+    def _in_the_step(self) -> _Cause | None:
+        seen = self._before if self._before and _differing(self._before, "after") else None
+        if not seen and (not self._before or self._before[0].complete):
+            return None
+        # The slices of the step before may have missed the parameter, but a lasting cause still shows in this one.
+        pair = seen or self._now
+        if _differing(pair, "gradients"):
+            return self._gradients(pair)
+        if changed := _changed_setting(self._before or pair):
+            locations = (
+                self._act("hyperparameters")
+                or self._guess()
+                or _at(self._cohort.optimizer, "the optimizer was made here")
+            )
+            return _Cause(
+                "hyperparameters-differ", f"stage: the hyperparameters; {changed.format(*self._sides)}", locations
+            )
+        if not seen:
+            return None
+        locations = self._act("weights", "load_state_dict") or _at(seen[0].place, "this step gave different results")
+        return _Cause(
+            "optimizer-state-differs", "stage: the optimizer; its inputs were equal, so its state differs", locations
+        )
+
+    def _gradients(self, pair: tuple[Sample, Sample]) -> _Cause:
+        parameter: Parameter = self._parted[0]
+        place = pair[0].sync_place or self._now[0].sync_place
+        if parameter.frozen_at_wrap:
+            stage = (
+                "stage: the gradients; it was frozen when DDP wrapped the model, so DDP does not reduce its gradient"
+            )
+            return _Cause(
+                "unowned-parameter",
+                stage,
+                self._act("gradients", "requires_grad") + _at(parameter.wrapped, "DDP took stock here"),
+            )
+        if pair[0].sync == "bypassed":
+            stage = "stage: the gradients; DDP's forward did not run in this step, so they were not reduced"
+            return _Cause("bypassed-wrapper", stage, _at(place, "this calls the model inside the wrapper"))
+        if pair[0].sync == "no_sync":
+            stage = "stage: the gradients; the last forward pass before the step ran under `no_sync`, so they were not reduced"
+            return _Cause(
+                "unsynced-step",
+                stage,
+                _at(place, "this ran under `no_sync`") + _at(pair[0].place, "and then this"),
+                True,
+            )
+        stage = "stage: the gradients; they were not equal when the optimizer used them"
+        return _Cause("gradients-differ", stage, self._act("gradients") or self._guess(), not self._cohort.owned)
+
+    def _between_steps(self) -> _Cause:
+        when = "between two optimizer steps" if self._before else "before the first optimizer step"
+        return _Cause(
+            "weights-changed", f"stage: the weights; they were changed {when}", self._act("weights") or self._guess()
+        )
+
+    def _recent(self, side: int) -> range:
+        """From the start of the last step that began with equal weights, or else from the wrap."""
+        timeline = self._sides[side].timeline
+        if self._before:
+            starts = [at for at in timeline.positions(trace.STEP) if timeline.values[at] <= self._before[side].step]
+        else:
+            starts = [issue.at for issue in timeline.issues if issue.call.origin == "wrapper"][:1]
+        return range(max(starts, default=0), timeline.end)
+
+    def _act(self, kind: Act, containing: str = "") -> list[Location]:
+        """The line that wrote to this kind of thing; best one that ran on one side only."""
+        sites = self._alignment.sites
+        spans = [range(side.timeline.end) if containing else self._recent(s) for s, side in enumerate(self._sides[:2])]
+        hits = [
+            {code: at for at in span if (code := side.timeline.codes[at]) <= trace.BODY and sites[code].kind == kind}
+            for side, span in zip(self._sides, spans, strict=False)
+        ]
+        scored = [
+            (code not in hits[1 - side], bool(_ABOUT_WEIGHTS.search(sites[code].source)), at, code, side)
+            for side in (0, 1)
+            for code, at in hits[side].items()
+            if containing in sites[code].source and not (sites.is_muted(code) and code not in hits[1 - side])
+        ]
+        if not scored:
+            return []
+        lone, _, at, code, side = max(scored)
+        if not lone:
+            return [sites.location(code, f"{GUESS}this is the last line that wrote to the {kind}")]
+        self._side = side
+        split = self._alignment.splits.get(self._alignment.gap_of(side, at))
+        branch = [split_location(self._alignment, split, self._sides, side)] if split and split.site is not None else []
+        return [sites.location(code, f"this ran on {self._sides[side]}, and not on {self._sides[1 - side]}"), *branch]
+
+    def _guess(self) -> list[Location]:
+        split = blame.guess(self._alignment, len(self._sides[0].timeline.codes), "sets-flag")
+        if not split or split.start[0] not in self._recent(0):
+            return []
+        return [
+            split_location(self._alignment, split, self._sides, odd_side(self._alignment, split, self._sides), GUESS)
+        ]
+
+
+def _changed_setting(pair: tuple[Sample, Sample]) -> str:
+    for mine, theirs in zip(pair[0].hyperparameters, pair[1].hyperparameters, strict=False):
+        for name in mine.keys() & theirs.keys():
+            if mine[name] != theirs[name]:
+                return f"{name} is {mine[name]!r} on {{0}} and {theirs[name]!r} on {{1}}"
+    return ""

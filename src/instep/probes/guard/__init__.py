@@ -1,0 +1,1 @@
+"""The guard's probes: branches, collectives, backward passes and replicas."""

@@ -1,0 +1,88 @@
+"""Records what each backward pass reaches. By the time that ranks are seen to disagree, the graph may be gone."""
+
+import time
+from itertools import pairwise
+from typing import Any
+
+import msgspec
+
+from instep.probes.guard import journal, owners, seams
+from instep.records import trace
+from instep.records.ring import Files
+from instep.records.trace import Graph
+from instep.torch_internals import autograd
+
+_KEPT = 32
+_MOST_EVENTS = 4096
+_SHARE = 0.003  # of the job's time that walking graphs may take, after an allowance to begin with
+_ALLOWANCE = 0.25
+
+
+class _Recorder:
+    """A graph is walked only when the markers and node counts since the last pass have not been seen before."""
+
+    def __init__(self, opened: journal.Journal) -> None:
+        self._journal = opened
+        self._slots: dict[int, int] = {}  # by key, least recently used first
+        self._event = self._base = 0
+        self._credit, self._credited = _ALLOWANCE, time.perf_counter()
+
+    def record(self, roots: Any) -> None:
+        ring, now = self._journal.ring, autograd.sequence_number()
+        events = ring.read(max(self._event, ring.count - _MOST_EVENTS), ring.count)[1]
+        marks = [pair for pair in zip(events[::2], events[1::2], strict=True) if pair[0] <= trace.BODY]
+        steps = pairwise([(0, self._base), *marks, (0, now)])
+        key = hash(tuple((code, end - start) for (code, start), (_, end) in steps if end != start)) & trace.BODY
+        if key in self._slots:
+            self._slots[key] = self._slots.pop(key)
+        else:
+            self._store(key, roots)
+        self._event = ring.append(trace.BACKWARD | key, self._base)
+        self._base = now
+
+    def _store(self, key: int, roots: Any) -> None:
+        start = time.perf_counter()
+        self._credit, self._credited = min(self._credit + _SHARE * (start - self._credited), _ALLOWANCE), start
+        if self._credit > 0:
+            slot = len(self._slots) if len(self._slots) < _KEPT else self._slots.pop(next(iter(self._slots)))
+            self._slots[key] = slot
+            Files.replace(self._journal.files.graph(slot), msgspec.msgpack.encode((key, _walk(roots, self._base))))
+            self._credit -= time.perf_counter() - start
+
+
+_recorder: _Recorder | None = None
+
+
+def install() -> None:
+    seams.before(autograd.BACKWARD_SEAM, _on_backward)
+    journal.on_change.append(_on_journal)
+
+
+def _on_journal(opened: journal.Journal | None) -> None:
+    global _recorder
+    _recorder = _Recorder(opened) if opened else None
+
+
+def _on_backward(roots: Any, *args: Any, accumulate_grad: bool = True, **kwargs: Any) -> None:
+    if _recorder and accumulate_grad and not autograd.in_backward():
+        _recorder.record(roots)
+
+
+def _walk(roots: Any, base: int) -> Graph:
+    graph = Graph([None], [], {})
+    numbers: dict[Any, int] = {}
+    queue = [[getattr(root, "grad_fn", None) or getattr(root, "node", None) for root in roots]]
+    for following in queue:
+        for node in following:
+            if node is None or node in numbers:
+                continue
+            number = numbers[node] = len(numbers) + 1
+            queue.append([each for each, _ in node.next_functions])
+            if autograd.is_custom(node):
+                graph.targets[number] = f"<{node.name()}>"
+            is_leaf = node.name().endswith("AccumulateGrad")
+            if is_leaf:
+                graph.targets[number] = owners.name_of(node.variable)
+            graph.sequence.append(None if is_leaf else autograd.node_number(node) - base)
+        graph.edges.append([numbers[node] for node in following if node is not None])
+    return graph

@@ -1,0 +1,48 @@
+"""Sees branches on tensors inside compiled code, from which dynamo has removed the markers."""
+
+import sys
+from collections.abc import Callable
+from functools import lru_cache
+from types import CodeType, FrameType
+
+import msgspec
+import torch
+
+from instep.probes import usercode
+from instep.probes.guard import branches, seams
+from instep.records import trace
+from instep.records.places import Place
+from instep.records.trace import Site, Source
+from instep.torch_internals import dynamo
+
+
+def install() -> None:
+    """Jobs that compile nothing are spared the patch."""
+    branches.on_compile.append(lambda: seams.around((torch.Tensor, "__bool__"), _around_truth))
+
+
+def _around_truth(original: Callable[[torch.Tensor], bool], tensor: torch.Tensor) -> bool:
+    truth = original(tensor)
+    if not dynamo.is_tracing():
+        _note(sys._getframe(2), truth)
+    return truth
+
+
+@seams.probe
+def _note(frame: FrameType, truth: bool) -> None:
+    if _is_compiled_user_code(frame.f_code):
+        branches.mark(_marker(usercode.place_of(frame)) | truth)
+
+
+@lru_cache(maxsize=4096)
+def _is_compiled_user_code(code: CodeType) -> bool:
+    return usercode.is_user_file(code.co_filename) and dynamo.is_compiled(code)
+
+
+@lru_cache(maxsize=4096)
+def _marker(place: Place) -> int:
+    """The test becomes a source of its own, with one site."""
+    key = trace.key(place.function, place.line, place.source, bits=trace.TAG - trace.SOURCE_SHIFT)
+    site = Site("tensor", -1, 0, place.line, (place.line, place.line), place.source, None)
+    branches.register(Source(key, place.file, msgspec.msgpack.encode([site]))).pinned.add(0)
+    return trace.marker(key, 0, trace.UNTAKEN)

@@ -1,0 +1,100 @@
+"""What the text of the user's code suggests. These choose where markers go and rank guesses; they prove nothing."""
+
+import ast
+import re
+from typing import Any
+
+from instep.records.places import char_columns
+from instep.records.trace import Act, Hint
+
+# These read a function's bytecode: to compile it (numba), to key a cache (datasets), or to ship it (ray, dask).
+_EXPORTS = re.compile(r"n?jit|jitclass|\w*vectorize|cfunc|stencil|overload\w*|register_jitable|remote|delayed|\w*udf")
+_MAPS = {"map", "filter", "from_generator"}
+_WEIGHT_CALLS = {"load_state_dict", "reset_parameters", "vector_to_parameters", "load_state", "apply", "copy_to"}
+_NOT_WRITES = {"requires_grad_", "retain_grad_", "detach_", "share_memory_"}
+_CUTS = {"detach", "no_grad", "requires_grad_", "requires_grad", "set_grad_enabled", "zeros", "zeros_like", "tensor"}
+
+
+def excerpt(node: Any, lines: list[str]) -> tuple[int, str, tuple[int, int] | None]:
+    """A node's first line: its number, its text, and the node's columns in it."""
+    if not hasattr(node, "lineno"):
+        return 1, "", None
+    source = lines[node.lineno - 1].rstrip()
+    end = node.end_col_offset if node.end_lineno == node.lineno else None
+    return node.lineno, source, char_columns(source, node.col_offset, end)
+
+
+def _words(node: ast.AST) -> list[str]:
+    """`a.b[0].c()` gives a, b and c."""
+    match node:
+        case ast.Name(word):
+            return [word]
+        case ast.Attribute(inner, word):
+            return [*_words(inner), word]
+        case ast.Subscript(inner, ast.Constant(str(word))):
+            return [*_words(inner), word]
+        case ast.Call(inner) | ast.Subscript(inner):
+            return _words(inner)
+    return [""]
+
+
+def exports(callee: ast.expr) -> bool:
+    word = _words(callee)[-1]
+    return bool(_EXPORTS.fullmatch(word)) or (word in _MAPS and isinstance(callee, ast.Attribute))
+
+
+def exported_functions(tree: ast.Module) -> set[str]:
+    calls = (node for node in ast.walk(tree) if isinstance(node, ast.Call) and exports(node.func))
+    arguments = (argument for call in calls for argument in (*call.args[:1], *call.keywords))
+    return {node.id for argument in arguments for node in ast.walk(argument) if isinstance(node, ast.Name)}
+
+
+def is_exported(node: ast.FunctionDef | ast.AsyncFunctionDef | ast.ClassDef, names: set[str]) -> bool:
+    return node.name in names or any(exports(decorator) for decorator in node.decorator_list)
+
+
+def of_site(node: ast.AST) -> Hint:
+    if hasattr(node, "generators"):
+        return "inline"
+    if not isinstance(node, (ast.If, ast.IfExp)):
+        return ""
+    arms = [*node.body, *node.orelse] if isinstance(node, ast.If) else [node.body, node.orelse]
+    nodes = [each for arm in arms if not isinstance(arm, ast.If) for each in ast.walk(arm)]
+    if any(isinstance(each, ast.Attribute) and each.attr in _CUTS for each in nodes):
+        return "cuts-graph"
+    stores = (each for each in nodes if isinstance(each, (ast.Attribute, ast.Subscript)))
+    return "sets-flag" if any(isinstance(each.ctx, ast.Store) for each in stores) else ""
+
+
+def act_of(node: ast.stmt) -> Act | None:
+    """Whether a statement seems to write to weights, gradients or hyperparameters."""
+    match node:
+        case ast.Assign([target], ast.Constant(None)):
+            return None
+        case ast.Assign([target], value) | ast.AugAssign(target, _, value):
+            return _act_on(_words(target)[1:]) or (_act_of_call(value) if isinstance(value, ast.Call) else None)
+        case ast.Expr(ast.Call() as call):
+            return _act_of_call(call)
+    return None
+
+
+def _act_on(words: list[str]) -> Act | None:
+    if "grad" in words:
+        return "gradients"
+    if words[-1:] in (["lr"], ["momentum"], ["weight_decay"], ["betas"]):
+        return "hyperparameters"
+    return "weights" if {"data", "weight", "bias"} & {*words} else None
+
+
+def _act_of_call(call: ast.Call) -> Act | None:
+    *owners, name = _words(call.func)
+    owner = " ".join(owners).lower()
+    if name.startswith(("clip_grad", "unscale_")):
+        return "gradients"
+    if "sched" in owner and name.startswith(("step", "load_state_dict")):
+        return "hyperparameters"
+    if name in _WEIGHT_CALLS and (name != "apply" or any("init" in _words(each)[-1] for each in call.args)):
+        return "weights"
+    if name.endswith("_") and not name.endswith("__") and name not in _NOT_WRITES:
+        return "gradients" if "grad" in owners else "weights"
+    return None

@@ -1,0 +1,127 @@
+"""Opens the journal when the process joins a job, and records how it leaves."""
+
+import atexit
+import os
+import sys
+import time
+import traceback
+from collections.abc import Callable
+from importlib import import_module
+from types import FrameType
+from typing import Any
+
+import torch.distributed as dist
+from torch.nn.parallel import DistributedDataParallel
+
+from instep.probes import usercode
+from instep.probes.guard import collectives, journal, seams, snapshot
+from instep.records.trace import Ended, Fate, Joined
+from instep.torch_internals import c10d, ddp
+
+_LINGER_SECONDS = 3.0
+_LOST_PEER = ("Connection closed by peer", "Connection reset by peer", "Broken pipe", "remote process exited")
+
+
+def install() -> None:
+    seams.around(c10d.GROUP_SEAM, _around_new_group)
+    for seam in c10d.DESTROY_SEAMS:
+        seams.before(seam, _on_destroy)
+    module, name = c10d.SPAWN_SEAM
+    seams.around((import_module(module), name), _around_spawned)
+    os.register_at_fork(after_in_child=lambda: journal.switch(None))
+    atexit.register(_at_exit)
+
+
+def _around_new_group(original: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
+    _on_new_group(*args[:6])
+    return original(*args, **kwargs)
+
+
+@journal.shielded
+def _on_new_group(size: int, rank: int | None, members: list[int], backend: str, store: dist.Store, name: str) -> None:
+    first = not dist.is_initialized()
+    if first and size > 1 and rank is not None and backend not in c10d.PRETEND_BACKENDS:
+        _join(rank, size, store)
+    if journal.current and rank is not None and size > 1:
+        blocks = "gloo" in backend and not os.environ.get("TORCH_GLOO_LAZY_INIT")
+        op = "init_process_group" if first else "new_group"
+        collectives.note_setup(op, name, tuple(members or range(size)), blocks)
+
+
+def _join(rank: int, world: int, store: dist.Store) -> None:
+    # The store names the job, so that ranks of two jobs, or of two attempts at one, are never compared.
+    name = store.compare_set("instep/job", "", os.urandom(8).hex()).decode()
+    attempt = store.add(f"instep/attempts/{rank}", 1)
+    local_world = int(os.environ.get("LOCAL_WORLD_SIZE", 0)) if "TORCHELASTIC_RUN_ID" in os.environ else 0
+    opened = journal.Journal(
+        Joined(f"{name}.{attempt}", rank, world, os.getpid(), c10d.tcp_address(store), local_world)
+    )
+    journal.switch(opened)
+    snapshot.answer_bell(opened)
+
+
+def _on_destroy(group: dist.ProcessGroup | None = None) -> None:
+    if dist.is_initialized() and (group is None or group is dist.group.WORLD):
+        end(sys.exception(), sys._getframe())
+
+
+def _around_spawned(original: Callable[..., None], *args: Any) -> None:
+    try:
+        original(*args)
+    except SystemExit as error:
+        end(error.__context__ or error)
+        raise
+    end(None)  # a child that was forked runs no exit hooks
+
+
+def _at_exit() -> None:
+    if journal.current:
+        end(getattr(sys, "last_value", None))
+        # Gloo's threads may be about to free Python objects, which aborts the process once Python is finalizing.
+        time.sleep(0.02)
+
+
+def end(error: BaseException | None, frame: FrameType | None = None) -> None:
+    """The rank will issue no more collectives, because of `error` if there is one."""
+    _end(_fate(error), error, frame)
+
+
+def stop() -> None:
+    _end("stopped", None, None)
+
+
+def _fate(error: BaseException | None) -> Fate:
+    if error is None or (isinstance(error, SystemExit) and not error.code):
+        return "left"
+    if ddp.unreduced_parameters(error, None) is not None:
+        return "unreduced"
+    return "bereft" if isinstance(error, RuntimeError) and any(text in str(error) for text in _LOST_PEER) else "raised"
+
+
+@seams.probe
+def _end(fate: Fate, error: BaseException | None, frame: FrameType | None) -> None:
+    opened = journal.current
+    if not opened or opened.ended:
+        return
+    opened.ended = True
+    snapshot.write(opened, stack=False)
+    raised = snapshot.describe(error) if error else None
+    stack = raised.stack if raised else usercode.user_stack(frame) if frame else ()
+    opened.log(Ended(fate, stack, raised, _unused(error) if error and fate == "unreduced" else []))
+    # These errors are effects, and must not be printed before their cause.
+    if fate in ("bereft", "unreduced") or (fate == "left" and _hosts_the_store(opened.joined)):
+        opened.linger(_LINGER_SECONDS)
+
+
+def _hosts_the_store(joined: Joined) -> bool:
+    """Without torchrun the store goes down with rank 0, and other launchers' watchers may still need it."""
+    return joined.rank == 0 and not joined.local_world
+
+
+def _unused(error: BaseException) -> list[Any]:
+    owners = (frame.f_locals.get("self") for frame, _ in traceback.walk_tb(error.__traceback__))
+    wrappers = [owner for owner in owners if isinstance(owner, DistributedDataParallel)]
+    if not wrappers:
+        return []
+    parameters = dict(wrappers[-1].module.named_parameters())
+    return owners.describe([parameters[name] for name in ddp.unreduced_parameters(error, wrappers[-1]) or []])

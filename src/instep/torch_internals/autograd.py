@@ -1,0 +1,34 @@
+"""Autograd's counters, its engine and its graph."""
+
+from collections.abc import Callable
+from typing import Any
+
+import torch
+
+BACKWARD_SEAM = torch.autograd, "_engine_run_backward"  # called by `backward` and `grad`, with the roots first
+
+sequence_number: Callable[[], int] = torch._C._autograd._get_sequence_nr  # that of the next node made on this thread
+backward_id: Callable[[], int] = torch._C._current_graph_task_id  # -1 outside backward
+
+
+def in_backward() -> bool:
+    return backward_id() != -1
+
+
+def running_node() -> str:
+    node = torch._C._current_autograd_node()
+    return node.name() if node else ""
+
+
+def at_end_of_backward(callback: Callable[[], None]) -> None:
+    """Callbacks run in the order given, so one added as DDP issues a bucket runs before DDP waits for it."""
+    torch.autograd.Variable._execution_engine.queue_callback(callback)
+
+
+def node_number(node: Any) -> int:
+    return node._sequence_nr()
+
+
+def is_custom(node: Any) -> bool:
+    """Whether a node belongs to a torch.autograd.Function, whose backward may hold a collective."""
+    return isinstance(node, torch.autograd.function.BackwardCFunction)

@@ -1,0 +1,64 @@
+"""What DDP and the sharding wrappers keep about their parameters."""
+
+import re
+import sys
+from typing import Any
+
+import torch
+from torch.nn.parallel import DistributedDataParallel
+
+WRAP_SEAM = DistributedDataParallel, "__init__"
+FORWARD_SEAM = DistributedDataParallel, "_pre_forward"
+SOURCE_FILE = DistributedDataParallel.forward.__code__.co_filename
+
+_UNREDUCED = "Expected to have finished reduction in the prior iteration"
+
+
+def managed(wrapper: DistributedDataParallel) -> list[torch.nn.Parameter]:
+    """The parameters that were made equal at the wrap; those that required a gradient then are also reduced."""
+    return [*wrapper._module_parameters, *wrapper._delay_all_reduce_params]
+
+
+def hook_names(wrapper: DistributedDataParallel) -> list[str]:
+    return [getattr(hook, "__name__", "") for hook, _ in wrapper._comm_hooks]
+
+
+def is_joining(wrapper: DistributedDataParallel) -> bool:
+    """Under `join`, ranks that run out of data early lag behind on purpose."""
+    return wrapper._join_config.enable
+
+
+def unreduced_parameters(error: BaseException, wrapper: DistributedDataParallel | None) -> list[str] | None:
+    """The names that DDP's complaint about unused parameters means by its indices; None for any other error."""
+    if _UNREDUCED not in str(error):
+        return None
+    listed = re.search(r"did not receive grad for rank \d+:([ \d]+)", str(error))
+    if not (wrapper and listed):
+        return []
+    names = {id(parameter): name for name, parameter in wrapper.module.named_parameters()}
+    reduced = wrapper._build_parameters_for_reducer()[0]
+    return [names[id(reduced[index])] for index in map(int, listed[1].split()) if index < len(reduced)]
+
+
+def is_flat_shard(parameter: torch.Tensor) -> bool:
+    """A piece of a parameter under FSDP1 or DeepSpeed, which differs between ranks on purpose."""
+    return any(hasattr(parameter, mark) for mark in ("_fsdp_flattened", "_is_flat_param", "ds_id"))
+
+
+def replica_ranks(tensor: Any) -> tuple[int, ...] | None:
+    """The ranks that hold the same piece of a DTensor as this one does; None for another tensor."""
+    module = sys.modules.get("torch.distributed.tensor")
+    if not module or not isinstance(tensor, module.DTensor):
+        return None
+    here = tensor.device_mesh.get_coordinate()
+    if here is None:
+        return ()
+    index = tuple(slice(None) if each.is_replicate() else at for each, at in zip(tensor.placements, here, strict=True))
+    return tuple(sorted(tensor.device_mesh.mesh[index].flatten().tolist()))
+
+
+def local(tensor: Any) -> torch.Tensor | None:
+    """The plain dense tensor that holds this rank's bits, if there is one."""
+    tensor = getattr(tensor, "_local_tensor", tensor)
+    plain = type(tensor) in (torch.Tensor, torch.nn.Parameter) and tensor.layout is torch.strided
+    return tensor if plain and not tensor.is_meta and tensor.data_ptr() else None
