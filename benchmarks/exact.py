@@ -1,0 +1,254 @@
+"""Exact beside DDP with `no_sync` on the same micro-batches, and Sampler beside DistributedSampler.
+
+usage: exact.py [steps] [sum] [fixed] [memory] [sampler] [shards]
+
+Ranks are forked processes with one thread each, on loopback. Both sides load through a DataLoader and step AdamW.
+"""
+
+import contextlib
+import copy
+import itertools
+import multiprocessing
+import os
+import resource
+import statistics
+import sys
+import tempfile
+import time
+import tracemalloc
+
+import psutil
+import torch
+import torch._dynamo  # once, and not in every rank
+import torch.distributed as dist
+import torch.nn.functional as F
+from harness import figure, interleave, seconds
+from torch import nn
+from torch.nn.parallel import DistributedDataParallel
+from torch.utils.data import DataLoader, DistributedSampler, TensorDataset
+
+import instep
+
+RANKS = 2
+MB = 1 << 20
+FORK = multiprocessing.get_context("fork")
+
+
+def on_ranks(count, function, *arguments, meanwhile=lambda processes: None):
+    """Rank 0's result."""
+
+    def rank_main(rank, store):
+        torch.set_num_threads(1)
+        dist.init_process_group("gloo", init_method=f"file://{store}", rank=rank, world_size=count)
+        instep.seed(0)
+        result = function(*arguments)
+        dist.barrier()
+        if rank == 0:
+            results.put(result)
+
+    results = FORK.SimpleQueue()
+    with tempfile.TemporaryDirectory() as folder:
+        processes = [FORK.Process(target=rank_main, args=(rank, f"{folder}/store")) for rank in range(count)]
+        for process in processes:
+            process.start()
+        meanwhile(processes)
+        for process in processes:
+            process.join()
+    if any(process.exitcode for process in processes):
+        raise SystemExit(f"{function.__name__} failed")
+    return results.get()
+
+
+def labelled(*shape, samples=1024):
+    return TensorDataset(torch.randn(samples, *shape), torch.randint(10, (samples,)))
+
+
+def mlp(width=1024, depth=4):
+    layers = [layer for _ in range(depth) for layer in (nn.Linear(width, width), nn.ReLU())]
+    return nn.Sequential(*layers, nn.Linear(width, 10)), labelled(width), 256
+
+
+def convolutional():
+    def block(before, after):
+        return nn.Conv2d(before, after, 3, padding=1), nn.BatchNorm2d(after), nn.ReLU(), nn.MaxPool2d(2)
+
+    model = nn.Sequential(*block(3, 32), *block(32, 64), *block(64, 128), nn.Flatten(), nn.Linear(2048, 10))
+    return model, labelled(3, 32, 32), 64
+
+
+def transformer():
+    blocks = [nn.TransformerEncoderLayer(128, 4, 512, batch_first=True, norm_first=True) for _ in range(4)]
+    model = nn.Sequential(nn.Embedding(1000, 128), *blocks, nn.Flatten(), nn.Linear(48 * 128, 10))
+    return model, TensorDataset(torch.randint(1000, (1024, 48)), torch.randint(10, (1024,))), 16
+
+
+def tiny():
+    return nn.Linear(4, 10), labelled(4, samples=4096), RANKS
+
+
+MODELS = {"MLP": mlp, "conv net": convolutional, "transformer": transformer}
+
+
+def exact_steps(model, data, batch, shards, **options):
+    run = instep.Exact(model, shards=shards, **options)
+    optimizer, loader = torch.optim.AdamW(model.parameters(), fused=True), run.loader(data, batch, shuffle=True)
+    while True:
+        for step in loader:
+            for x, y in step:
+                run.backward(F.cross_entropy(model(x), y), weight=len(y))
+            optimizer.step()
+            optimizer.zero_grad()
+            yield
+
+
+def stock_steps(model, data, batch, shards, wrap=True):
+    turns = shards // dist.get_world_size()
+    model = DistributedDataParallel(model) if wrap else model
+    optimizer = torch.optim.AdamW(model.parameters(), fused=True)
+    loader = DataLoader(data, batch // shards, sampler=DistributedSampler(data))
+    while True:
+        for turn, (x, y) in enumerate(loader, 1):
+            with model.no_sync() if wrap and turn % turns else contextlib.nullcontext():
+                (F.cross_entropy(model(x), y) / turns).backward()
+            if turn % turns == 0:
+                optimizer.step()
+                optimizer.zero_grad()
+                yield
+
+
+def race(loops, steps, rounds):
+    """Milliseconds a step. Only Exact pays for deterministic kernels."""
+
+    def measure(name):
+        torch.set_deterministic_debug_mode("error" if name.startswith("exact") else "default")
+        dist.barrier()
+        return 1e3 * seconds(lambda: list(itertools.islice(loops[name], steps))) / steps
+
+    measures = {name: lambda name=name: measure(name) for name in loops}
+    interleave(measures, 2)
+    return interleave(measures, rounds)
+
+
+def three_ways(build, shards):
+    model, data, batch = build()
+    return {
+        "ddp": stock_steps(copy.deepcopy(model), data, batch, shards),
+        "exact": exact_steps(copy.deepcopy(model), data, batch, shards),
+        "exact over gloo": exact_steps(copy.deepcopy(model), data, batch, shards, shared_memory=False),
+    }
+
+
+def steps():
+    for (name, build), shards in itertools.product(MODELS.items(), (2, 8)):
+        times = on_ranks(RANKS, lambda build=build, shards=shards: race(three_ways(build, shards), 3, 13))
+        title, beside = f"step over DDP's, {name}, {shards} shards", f"DDP: {times['ddp']:.1f} ms"
+        figure(f"{title}, one host", times["exact"] / times["ddp"], "x", 1.0, beside)
+        figure(f"{title}, gloo", times["exact over gloo"] / times["ddp"], "x", 1.05, beside)
+
+
+def fixed():
+    def work():
+        return race(three_ways(tiny, RANKS) | {"alone": stock_steps(*tiny(), RANKS, wrap=False)}, 100, 11)
+
+    times = on_ranks(RANKS, work)
+    beside = f"DDP: {times['ddp'] - times['alone']:.3f} ms"
+    figure("fixed cost a step over no communication, one host", times["exact"] - times["alone"], "ms", 0.3, beside)
+    figure(
+        "fixed cost a step over no communication, gloo", times["exact over gloo"] - times["alone"], "ms", None, beside
+    )
+
+
+def time_sums(megabytes):
+    """From the last rank's leaving its shard, or entering all_reduce, to the result."""
+    model = nn.ParameterList([torch.zeros(megabytes * MB // 4)])
+    run, flat = instep.Exact(model, shards=RANKS), torch.zeros(megabytes * MB // 4)
+    loader = iter(run.loader(range(1000), RANKS))
+
+    def span(start):
+        end = time.monotonic()
+        return 1e3 * (instep.agree(end, "max") - instep.agree(start, "max"))
+
+    def exact():
+        model.zero_grad()
+        for _ in next(loader):
+            run.backward(model[0].sum())
+            start = time.monotonic()
+        return span(start)
+
+    def gloo():
+        start = time.monotonic()
+        dist.all_reduce(flat)
+        return span(start)
+
+    return interleave({"exact": exact, "gloo": gloo}, 15)
+
+
+def sums():
+    for megabytes in (16, 64, 256):
+        times = on_ranks(RANKS, time_sums, megabytes)
+        beside = f"{times['exact']:.2f} ms; gloo: {times['gloo']:.2f} ms"
+        figure(f"the sum over gloo's all_reduce, {megabytes} MB", times["exact"] / times["gloo"], "x", 0.25, beside)
+
+
+def peak_megabytes(loop, shards):
+    """The ranks' proportional set sizes together, so that a shared page counts once."""
+    samples = []
+
+    def sample(processes):
+        with contextlib.suppress(psutil.Error):
+            while all(process.is_alive() for process in processes):
+                samples.append(sum(psutil.Process(process.pid).memory_full_info().pss for process in processes))
+
+    def work():
+        model, data, _ = mlp(1536, 12)
+        list(itertools.islice(loop(model, data, 32, shards), 4))
+
+    on_ranks(RANKS, work, meanwhile=sample)
+    return max(samples) / MB
+
+
+def memory():
+    for each in (1, 2, 4, 8):
+        own, ddp = (peak_megabytes(loop, each * RANKS) for loop in (exact_steps, stock_steps))
+        beside = f"{own:.0f} MB; DDP: {ddp:.0f} MB"
+        figure(f"peak memory over DDP's, {each} shards a rank", own / ddp, "x", 1.0 if each <= 4 else None, beside)
+
+
+def sampler():
+    def first_batch(kind):
+        return lambda: list(itertools.islice(kind(range(10**8), 8, 0), 256))
+
+    def stock():
+        before = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss
+        return seconds(first_batch(DistributedSampler)), resource.getrusage(resource.RUSAGE_SELF).ru_maxrss - before
+
+    stock_seconds, stock_kilobytes = on_ranks(1, stock)
+    own = statistics.median(seconds(first_batch(instep.Sampler)) for _ in range(21))
+    tracemalloc.start()
+    first_batch(instep.Sampler)()
+    peak = tracemalloc.get_traced_memory()[1]
+    tracemalloc.stop()
+    figure("first batch of 1e8 samples, time", 1e3 * own, "ms", 1, f"DistributedSampler: {stock_seconds:.1f} s")
+    figure("first batch of 1e8 samples, memory", peak / MB, "MB", 1, f"DistributedSampler: {stock_kilobytes >> 10} MB")
+
+
+def shards():
+    def work(build):
+        model, data, batch = build()
+        loops = {f"exact {count}": exact_steps(copy.deepcopy(model), data, batch, count) for count in (1, 2, 8, 16)}
+        return batch, race(loops | {"plain": stock_steps(model, data, batch, 1, wrap=False)}, 1, 9)
+
+    for name, build in MODELS.items():
+        batch, times = on_ranks(1, work, build)
+        plain = times.pop("plain")
+        for loop, milliseconds in times.items():
+            title = f"one process over one big batch, {name}, {batch} in {loop.split()[1]} shards"
+            figure(title, milliseconds / plain, "x", None, f"one batch: {plain:.1f} ms")
+
+
+SECTIONS = {"steps": steps, "sum": sums, "fixed": fixed, "memory": memory, "sampler": sampler, "shards": shards}
+
+if __name__ == "__main__":
+    os.environ.setdefault("GLOO_SOCKET_IFNAME", "lo" if sys.platform == "linux" else "lo0")
+    for section in sys.argv[1:] or SECTIONS:
+        SECTIONS[section]()
