@@ -1,0 +1,38 @@
+"""Attaches the record's probes to one of the job's processes."""
+
+import os
+import sys
+from pathlib import Path
+from types import ModuleType
+
+import msgspec
+import wrapt
+
+from instep.records.fingerprints import PLAN_VARIABLE, Plan
+
+_attached = False
+
+
+def attach() -> None:
+    """Torch is not imported here."""
+    global _attached
+    if not _attached and PLAN_VARIABLE in os.environ:
+        _attached = True
+        wrapt.register_post_import_hook(_install, "torch")
+
+
+def _install(torch: ModuleType) -> None:
+    try:
+        from instep.probes.record import loop, modules, operations, recorder
+
+        folder, plan = msgspec.json.decode(os.environ[PLAN_VARIABLE], type=tuple[str, Plan])
+        shared = recorder.Recorder(Path(folder), plan)
+        training = loop.Loop(shared)
+        modules.Modules(shared).install()
+        if plan.depth == "op":
+            each_operation = operations.Operations(shared)
+            each_operation.install()
+            training.on_step_end.append(each_operation.forget_nodes)
+        training.install()  # this switches the others on, so that a missing seam leaves them all idle
+    except Exception as error:
+        print(f"instep: process {os.getpid()} is not recorded: {error!r}", file=sys.stderr)

@@ -1,0 +1,181 @@
+"""Compares two recordings rank by rank. Whatever could not be compared is said, and is never a pass."""
+
+import shlex
+from collections import defaultdict
+from collections.abc import Iterator
+
+from instep.analysis.diff import matching, wording
+from instep.analysis.diff.parting import Followed, Parting, follow
+from instep.findings import Finding, NotChecked, Report, phrases
+from instep.records import fingerprints as fp
+from instep.records.recording import Process, Recording, Stream
+
+
+def compare(a: Recording, b: Recording) -> Report:
+    comparison = _Comparison(a, b)
+    for rank in sorted(a.ranks.keys() & b.ranks.keys()):
+        comparison.add_rank(rank)
+    return comparison.report()
+
+
+class _Comparison:
+    def __init__(self, a: Recording, b: Recording) -> None:
+        self.a, self.b = a, b
+        self.depth = min(a.plan.depth, b.plan.depth, key=fp.DEPTHS.index)
+        self.partings: list[tuple[int, Parting]] = []  # the earliest so far, each with its process's turn in its rank
+        self.doubts: dict[str, list[int]] = defaultdict(list)  # the ranks of each
+        self.changes: dict[str, list[int]] = defaultdict(list)
+        self.aside: Finding | None = None
+        self.steps: list[int] = []
+        self.events = 0
+        for name, run in (("A", a), ("B", b)):
+            if missing := [rank for rank in range(run.world) if rank not in run.ranks]:
+                self.doubts[f"{name} has no file, so gather those of all hosts into it"] = missing
+
+    def add_rank(self, rank: int) -> None:
+        ours, theirs = self.a.ranks[rank], self.b.ranks[rank]
+        if len(ours) != len(theirs):
+            self.doubts[f"A started {phrases.count(len(ours), 'time')} and B {len(theirs)}"].append(rank)
+        for turn, (one, other) in enumerate(zip(ours, theirs, strict=False)):
+            if not self.partings or turn <= self.partings[0][0]:
+                self._add_process(rank, turn, one, other)
+
+    def report(self) -> Report:
+        report = Report(command="diff", remarks=list(self._remarks()))
+        doubts = [f"{phrases.ranks(ranks)}: {text}" for text, ranks in self.doubts.items()]
+        if self.partings:
+            report.findings.append(self._finding())
+            report.remarks += [f"not compared: {doubt}" for doubt in doubts]
+            return report
+        doubts += [] if self.events else ["the records have no step in common"]
+        report.findings += filter(None, [self.aside])
+        report.not_checked = [NotChecked("unrepeatable", doubt) for doubt in doubts[:20]]
+        report.passed = [] if doubts else ["unrepeatable"]
+        if self.events:
+            span = "step {}" if min(self.steps) == max(self.steps) else "steps {}-{}"
+            amount = f"{phrases.count(self.events, 'event')} in {span.format(min(self.steps), max(self.steps))}"
+            report.remarks.append(f"the training is the same, bit for bit, in {amount}, at depth `{self.depth}`")
+        return report
+
+    def _keeps(self, site: fp.Site) -> bool:
+        if self.a.world != self.b.world:  # each rank then has other data, and only the updates can be the same
+            return site.kind in ("initial", "gradient", "setting", "weights")
+        if site.kind == "initial" and self.a.plan.first != self.b.plan.first:
+            return False
+        return (
+            site.kind != "collective"
+            and fp.DEPTH_OF.get(site.kind, "step") in fp.DEPTHS[: fp.DEPTHS.index(self.depth) + 1]
+        )
+
+    def _add_process(self, rank: int, turn: int, one: Process, other: Process) -> None:
+        a, b = Stream(one.path), Stream(other.path)
+        best = (self.partings[0][0], self.partings[0][1].step) if self.partings else None
+        followed = follow(rank, a, b, self._keeps, best[1] if best and best[0] == turn else None)
+        self.events += followed.events
+        self.steps += followed.steps
+        last = followed.steps[-1] if followed.steps else 0
+        for change in _changes(a.facts_at(last), b.facts_at(last)):
+            self.changes[change].append(rank)
+        if followed.aside and (self.aside is None or followed.aside[0] < (self.aside.step or 0)):
+            self.aside = wording.describe_aside(rank, *followed.aside)
+        if parting := followed.parting:
+            if devices := _other_devices(parting):
+                self.doubts[f"A computes on {devices[0]} and B on {devices[1]}, whose fingerprints never match"].append(
+                    rank
+                )
+            elif best == (turn, parting.step):
+                self.partings.append((turn, _trimmed(parting)))
+            else:
+                self.partings = [(turn, _trimmed(parting))]
+        elif not (best and best[0] == turn and last >= best[1]):
+            for doubt in self._doubts(followed, a, b):
+                self.doubts[doubt].append(rank)
+
+    def _doubts(self, followed: Followed, a: Stream, b: Stream) -> Iterator[str]:
+        if followed.overflowed:
+            yield "the runs do too many different things within one step"
+        for name, run, stream, other in (("A", self.a, a, b), ("B", self.b, b, a)):
+            yield from (f"in {name}, {gap}" for gap in stream.gaps)
+            step = max(stream.finished + 1, run.plan.first)
+            if stream.step is not None or stream.gaps or stream.finished == run.plan.last:
+                continue
+            if stream.end is None:
+                yield f"{name} is cut short in step {step}"
+            elif stream.end.error:
+                yield f"{name} ended with {stream.end.error} in step {step}"
+            elif _goes_on(other, step):
+                yield f"{name} ends after {phrases.count(step, 'step')}, and the other run goes on"
+
+    def _finding(self) -> Finding:
+        partings = sorted((parting for _, parting in self.partings), key=_earliness)
+        first = partings[0]
+        alike = [each.rank for each in partings if _likeness(each) == _likeness(first)]
+        found = wording.describe(first, sorted(alike))
+        if later := [each.rank for each in partings if each.rank not in alike]:
+            found.details.append(f"later in that step, the runs also part on {phrases.ranks(later)}")
+        if first.step == (began := max(self.a.plan.first, self.b.plan.first)) > 0:
+            found.details.append(f"recording began at step {began}, so the runs may have parted earlier")
+        if self.depth != "op":
+            found.details.append("to name the operation, record that step in depth for both runs, and diff again:")
+            found.details += [_deeper(run, first.step) for run in (self.a, self.b)]
+        elif first.blamed.event.site.kind == "batch":
+            found.details.append("loader workers are not recorded: with num_workers=0 the dataset's operations are")
+        return found
+
+    def _remarks(self) -> Iterator[str]:
+        yield f"A is {self.a.folder}, and B is {self.b.folder}"
+        if self.a.world != self.b.world:
+            yield f"ranks: {self.a.world} in A, {self.b.world} in B; only gradients, weights and settings are compared"
+        if self.a.plan.command != self.b.plan.command:
+            yield f"command: `{shlex.join(self.a.plan.command)}` in A, `{shlex.join(self.b.plan.command)}` in B"
+        everyone = self.a.ranks.keys() & self.b.ranks.keys()
+        for change, ranks in list(self.changes.items())[:40]:
+            yield change if set(ranks) == everyone else f"{change} ({phrases.ranks(ranks)})"
+        if self.a.plan.depth != self.b.plan.depth:
+            yield f"A has depth `{self.a.plan.depth}` and B `{self.b.plan.depth}`; the coarser is compared"
+        if left_out := self.a.left_out + self.b.left_out:
+            yield f"left out: {phrases.count(left_out, 'file')} of processes that are no rank"
+
+
+def _goes_on(stream: Stream, step: int) -> bool:
+    """Whether it finishes that step. A run that merely evaluates after its last step does not."""
+    while stream.step is not None and stream.finished < step:
+        stream.take(stream.step, matching.ROUND)
+    return stream.finished >= step
+
+
+def _changes(a: dict[str, str], b: dict[str, str]) -> Iterator[str]:
+    for name in {**a, **b} if a and b else ():
+        if a.get(name) != b.get(name):
+            yield f"{name}: {a.get(name, 'none')} in A, {b.get(name, 'none')} in B"
+
+
+def _other_devices(parting: Parting) -> tuple[str, str] | None:
+    a, b = (event.layout.partition(" on ")[2] if event else "" for event in parting.proof[:2])
+    return (a, b) if a and b and a != b and "cpu" in (a, b) else None
+
+
+def _trimmed(parting: Parting) -> Parting:
+    """Keep what the wording needs, so that memory does not grow with the ranks."""
+    start, kinds = (
+        parting.others.index(parting.blamed),
+        {"generator", parting.blamed.event.site.kind} - fp.DEPTH_OF.keys(),
+    )
+    later = [each for each in parting.others[start + 8 :] if each.event.site.kind in kinds]
+    parting.others = parting.others[start : start + 8] + later
+    return parting
+
+
+def _earliness(parting: Parting) -> tuple[int, int]:
+    """A difference crosses to other ranks only through a collective, and so shows there at a later clock."""
+    return parting.blamed.event.clock, parting.blamed.event.site.kind in ("gradient", "weights")
+
+
+def _likeness(parting: Parting) -> object:
+    return _earliness(parting), matching.identity(parting.blamed.event.site)
+
+
+def _deeper(run: Recording, step: int) -> str:
+    folder = f"{run.folder.resolve().name}-step-{step}"
+    flags = ["--record", str(run.folder.parent / folder), "--depth", "op", "--record-steps", str(step)]
+    return "  " + shlex.join(["instep", "run", *flags, *run.plan.command])

@@ -1,0 +1,145 @@
+"""Words a parting as a finding."""
+
+import struct
+from collections.abc import Iterator
+
+from instep.analysis.diff.matching import Difference, Event
+from instep.analysis.diff.parting import Parting, cause
+from instep.findings import Finding, Location, Mark, Track, phrases
+from instep.findings.catalogue import finding
+from instep.records import fingerprints as fp
+
+_SLUGS = {
+    "control flow": "control-flow-differs",
+    "inputs": "inputs-differ",
+    "constants": "inputs-differ",
+    "generator": "generator-differs",
+    "operation": "operation-differs",
+    "state": "state-differs",
+}
+_SUBJECTS = {
+    "batch": "the batch",
+    "input": "the input of `{}`",
+    "loss": "the loss",
+    "gradient": "the gradient of `{}`",
+    "setting": "the optimizer's `{}`",
+    "weights": "`{}` after the optimizer's step",
+    "initial": "`{}` before its first use",
+    "backward": "the gradient that reaches the output of `{}`",
+}
+_PREDICATES = {
+    "inputs": "is given other inputs",
+    "constants": "is given the same tensors but other scalar arguments",
+    "generator": "draws from a generator in another state",
+    "operation": "gives another result from the same inputs and generator state",
+}
+
+
+def describe(parting: Parting, ranks: list[int]) -> Finding:
+    blamed = parting.blamed
+    return finding(
+        _SLUGS[cause(blamed)],
+        f"the runs part at step {parting.step} on {phrases.ranks(ranks)}: {_statement(blamed)}",
+        ranks=ranks,
+        step=parting.step,
+        locations=_locations(parting),
+        details=list(_details(parting)),
+        tracks=_tracks(parting),
+    )
+
+
+def describe_aside(rank: int, step: int, difference: Difference) -> Finding:
+    message = f"values differ from step {step} on rank {rank}, but never reach the training: {_statement(difference)}"
+    locations = list(_at(difference.event.site, ""))
+    return finding("side-values-differ", message, severity="note", ranks=[rank], step=step, locations=locations)
+
+
+def subject(site: fp.Site) -> str:
+    if site.kind != "op":
+        return _SUBJECTS.get(site.kind, "`{}`").format(site.name)
+    if site.node:
+        return f"`{site.name}` in backward ({site.node}" + (f", of `{site.module}`)" if site.module else ")")
+    where = " in the optimizer" if site.phase == "optimizer" else f" in `{site.module}`" if site.module else ""
+    return f"`{site.name}`{where}"
+
+
+def _statement(difference: Difference) -> str:
+    site = difference.event.site
+    if not (difference.a and difference.b):
+        return f"only {'A' if difference.a else 'B'} {'has' if site.kind in _SUBJECTS else 'runs'} {subject(site)}"
+    if site.kind == "setting":
+        return f"{subject(site)} is {_number(difference.a)!r} in A and {_number(difference.b)!r} in B"
+    if site.kind == "batch" and cause(difference) == "generator":
+        return "the batch differs, and was drawn from a generator in another state"
+    return f"{subject(site)} {'differs' if site.kind in _SUBJECTS else _PREDICATES[cause(difference)]}"
+
+
+def _number(event: Event) -> float:
+    return struct.unpack("d", struct.pack("Q", event.values[fp.OUTPUTS]))[0]
+
+
+def _at(site: fp.Site | None, note: str) -> Iterator[Location]:
+    if site and site.place:
+        yield Location.at(site.place, note)
+
+
+def _locations(parting: Parting) -> list[Location]:
+    blamed, site = parting.blamed, parting.blamed.event.site
+    moved = blamed.a and blamed.b and _line(blamed.a.site) != _line(blamed.b.site)
+    note = "only one run comes here" if cause(blamed) == "control flow" else "the first difference"
+    found = list(_at(site, f"{note}, in B" if moved else note))
+    if moved and blamed.a:
+        found += _at(blamed.a.site, "the same place in A")
+    if blamed is not parting.proof:
+        found += _at(parting.proof.event.site, "it has reached the training here")
+    elif cause(blamed) in ("inputs", "state"):
+        if site.kind in ("op", "module", "backward", "loss") and (previous := blamed.event.previous):
+            found += _at(previous, f"{subject(previous)} came just before")
+        if parting.earlier:
+            step, earlier = parting.earlier
+            found += _at(earlier.event.site, f"a possible source (a guess): values here differed at step {step}")
+    lines = [(each.file, each.line, each.source) for each in found]
+    return [each for index, each in enumerate(found) if lines.index(lines[index]) == index]
+
+
+def _line(site: fp.Site) -> tuple[int, str] | None:
+    return (site.place.line, site.place.source) if site.place else None
+
+
+def _details(parting: Parting) -> Iterator[str]:
+    blamed, site = parting.blamed, parting.blamed.event.site
+    if blamed is not parting.proof:
+        yield f"next, {_statement(parting.proof)}; that one leads to the other is inferred from their order"
+    if blamed.a and blamed.b and blamed.a.layout != blamed.b.layout:
+        yield f"it is {blamed.a.layout or 'no tensor'} in A, and {blamed.b.layout or 'no tensor'} in B"
+    if site.kind == "op" and cause(blamed) == "inputs":
+        yield (
+            "no recorded operation made this difference: it came from outside torch (numpy, a file, another rank), "
+            "from compiled code, from memory that was never initialised, or from an earlier step"
+        )
+    if site.kind in ("module", "output") and cause(blamed) == "operation":
+        yield "the cause is in the module's own computation, or in state that it holds"
+    if site.kind in ("gradient", "weights", "initial"):
+        names = [each.event.site.name for each in parting.others if each.event.site.kind == site.kind]
+        yield f"{phrases.count(len(names), 'tensor')} in all: {phrases.names(names)}"
+    if site.kind == "gradient":
+        yield "gradients are read after the ranks have averaged them, so the cause may lie on any rank"
+    generators = [each.event.site.name for each in parting.others if each.event.site.kind == "generator"]
+    if generators:
+        yield f"global generators whose state differs at the end of that step: {', '.join(dict.fromkeys(generators))}"
+
+
+def _tracks(parting: Parting) -> list[Track]:
+    following = parting.others[parting.others.index(parting.blamed) :]
+    previous = parting.blamed.event.previous
+    shared = [_mark(previous, "")] if previous else []
+    return [
+        Track([parting.rank], shared, [_mark(each.site, each.layout) for each in events if each][:4], name)
+        for name, events in (("A", [each.a for each in following]), ("B", [each.b for each in following]))
+    ]
+
+
+def _mark(site: fp.Site, layout: str) -> Mark:
+    where = f"line {site.place.line}" if site.place else ""
+    label = site.name if site.kind in ("op", "module", "batch", "loss") else f"{site.kind}: {site.name}"
+    return Mark(label, note=", ".join(filter(None, [where, layout])))

@@ -1,0 +1,30 @@
+"""`instep diff`."""
+
+from pathlib import Path
+
+from instep.analysis import diff
+from instep.cli import outputs
+from instep.cli.usage import Parser, UsageError
+from instep.records import recording
+from instep.records.log import RecordError
+
+
+def main(argv: list[str]) -> int:
+    parser = Parser(prog="instep diff", description="Name the first place where two recorded runs part.")
+    parser.add_argument("a", type=Path, metavar="DIR_A", help="a folder written by `instep run --record`")
+    parser.add_argument("b", type=Path, metavar="DIR_B")
+    parser.add_argument("--skip", choices=["unrepeatable"], help="exit 0 if what both records hold is the same")
+    outputs.add_flags(parser)
+    options = parser.parse_args(argv)
+    try:
+        report = diff.compare(recording.open_folder(options.a), recording.open_folder(options.b))
+    except RecordError as error:
+        raise UsageError(str(error)) from None
+    except OSError as error:
+        raise UsageError(f"cannot read {error.filename}: {error.strerror}") from None
+    for question in report.not_checked:
+        question.waived = bool(options.skip)
+    status = outputs.deliver(report, options)
+    if report.errors:
+        outputs.keep(report)
+    return status

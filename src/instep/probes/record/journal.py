@@ -1,0 +1,145 @@
+"""One process's events, on their way to its file. A device's digests are written once they have arrived."""
+
+import multiprocessing
+import os
+import secrets
+import threading
+import time
+from array import array
+from collections import deque
+from pathlib import Path
+from typing import Any
+
+import msgspec
+import numpy as np
+import torch
+import torch.distributed as dist
+from xxhash import xxh3_64_intdigest
+
+from instep.probes.digest import Batch
+from instep.probes.record import reading
+from instep.records import fingerprints as fp
+from instep.records import log
+
+CHUNK = 4096
+_MOST_LAYOUTS = 1 << 16
+_MOST_UNWRITTEN = 256  # chunks, from a process that has shown no sign of training
+
+Parts = list[Any] | int  # a list is yet to be hashed, and may hold scalars on a device
+
+
+class Journal:
+    def __init__(self, folder: Path, plan: fp.Plan) -> None:
+        self.step = 0
+        self.rows: list[tuple[int, int, Parts, Parts, Parts, Parts]] = []
+        self._folder, self._plan, self._began = folder, plan, time.time()
+        self._lock = threading.RLock()
+        self.sites: list[fp.Site] = []
+        self._layouts: dict[tuple[Any, ...], int] = {}
+        self._layout_texts = [""]
+        self._sites_sent = self._layouts_sent = self._chunks = 0
+        self._queue: deque[tuple[fp.Entry, list[Any], list[torch.Tensor], Batch | None]] = deque()
+        self._writer: log.Writer | None = None
+        self._member: tuple[int, int] | None = None
+        self.trains = False
+
+    def site(self, site: fp.Site) -> int:
+        with self._lock:
+            self.sites.append(site)
+            return len(self.sites) - 1
+
+    def layout(self, tensor: torch.Tensor | None) -> int:
+        if tensor is None or tensor.is_nested or isinstance(tensor, torch.nn.parameter.UninitializedTensorMixin):
+            return 0
+        key = tensor.dtype, tensor.shape, tensor.device
+        if (number := self._layouts.get(key, 0)) or len(self._layouts) >= _MOST_LAYOUTS:
+            return number
+        with self._lock:
+            self._layout_texts.append(reading.layout_text(*key))
+            return self._layouts.setdefault(key, len(self._layout_texts) - 1)
+
+    def sign_of_training(self) -> None:
+        """Launchers and loader workers import torch too. Only a process that calls this gets a file."""
+        self.trains = True
+        if self._member is None and dist.is_available() and dist.is_initialized():
+            self._member = dist.get_rank(), dist.get_world_size()
+
+    def note(self, entry: fp.Entry) -> None:
+        self._queue.append((entry, [], [], None))
+
+    def flush(self, ends_step: bool = False) -> None:
+        with self._lock:
+            if not self.trains and len(self._queue) >= _MOST_UNWRITTEN:
+                self.rows.clear()
+                return
+            rows = self.rows[:]
+            del self.rows[: len(rows)]
+            sites, layouts = self.sites[self._sites_sent :], self._layout_texts[self._layouts_sent :]
+            self._sites_sent, self._layouts_sent = len(self.sites), len(self._layout_texts)
+            events = fp.Events(self._chunks, self.step, ends_step, sites, layouts, b"", b"")
+            self._chunks += 1
+            self._queue.append((events, rows, *_on_devices(rows)))
+            self._drain(wait=False)
+
+    def close(self, error: str = "") -> None:
+        with self._lock:
+            if self.rows:
+                self.flush()
+            self.note(fp.End(self._chunks, error))
+            self._drain(wait=True)
+
+    def give_up(self, reason: str) -> None:
+        """What waits for a device is dropped, since the device may be what failed."""
+        with self._lock:
+            self._queue.clear()
+            self.note(fp.Gap(reason))
+            self._drain(wait=False)
+
+    def _drain(self, wait: bool) -> None:
+        while self.trains and self._queue:
+            entry, rows, scalars, batch = self._queue[0]
+            if batch and not wait and not batch.ready():
+                return
+            if isinstance(entry, fp.Events):
+                arrived = dict(zip(map(id, scalars), batch.values(), strict=True)) if batch else {}
+                entry.ids, entry.values = _pack(rows, arrived)
+            self._writer = self._writer or self._open()
+            self._writer.write(entry)
+            self._queue.popleft()
+
+    def _open(self) -> log.Writer:
+        rank, world = self._member or _place_in_environment()
+        name = "process" if rank is None else f"rank-{rank}"
+        writer = log.Writer(self._folder / f"{name}-{secrets.token_hex(4)}{fp.SUFFIX}")
+        writer.write(fp.Start(fp.FORMAT, self._plan, rank, world, multiprocessing.current_process().name, self._began))
+        return writer
+
+
+def _place_in_environment() -> tuple[int | None, int]:
+    rank, world = os.environ.get("RANK", ""), os.environ.get("WORLD_SIZE", "")
+    inherited = multiprocessing.parent_process() is not None
+    return (int(rank), int(world)) if rank.isdecimal() and world.isdecimal() and not inherited else (None, 1)
+
+
+def _on_devices(rows: list[Any]) -> tuple[list[torch.Tensor], Batch | None]:
+    if not reading.streams:
+        return [], None
+    for stream in list(reading.streams):
+        torch.accelerator.current_stream(stream.device).wait_stream(stream)  # the device waits, and the host does not
+    lists = (parts for row in rows for parts in row if type(parts) is list)
+    scalars = [part for parts in lists for part in parts if isinstance(part, torch.Tensor)]
+    return scalars, Batch(list(scalars))
+
+
+def _pack(rows: list[Any], arrived: dict[int, int]) -> tuple[bytes, bytes]:
+    encode = msgspec.msgpack.Encoder(enc_hook=lambda scalar: arrived[id(scalar)]).encode
+    ids = array("I", [number for row in rows for number in row[:2]])
+    values = array(
+        "Q",
+        [
+            (xxh3_64_intdigest(encode(parts)) if type(parts) is list else parts) if parts else 0
+            for row in rows
+            for parts in row[2:]
+        ],
+    )
+    return np.asarray(ids, fp.ID_TYPE).tobytes(), np.asarray(values, fp.VALUE_TYPE).tobytes()

@@ -1,0 +1,201 @@
+"""Records the training loop: batches, losses, and each step's gradients, settings, weights and generators."""
+
+import atexit
+import functools
+import multiprocessing.util
+import os
+import struct
+import sys
+from collections.abc import Callable
+from types import FrameType
+from typing import Any
+
+import torch
+from torch.optim import Optimizer
+
+from instep.probes import steps, usercode
+from instep.probes.record import facts, reading
+from instep.probes.record.recorder import Recorder, shielded, user_frame
+from instep.records import fingerprints as fp
+from instep.torch_internals import dynamo, observing, patch
+
+_FLOAT, _BITS = struct.Struct("d"), struct.Struct("Q")
+
+
+class Loop:
+    def __init__(self, recorder: Recorder) -> None:
+        self.recorder = recorder
+        self.on_step_end: list[Callable[[], None]] = []
+
+    def install(self) -> None:
+        self._within(observing.LOADER_ITERATOR, "__next__", "data", self._fetch_begins, self._fetch_ends)
+        self._within(torch.autograd, "backward", "backward", self._backward_begins, self._backward_ends)
+        steps.listen(self._step_begins, self._step_ends)
+        atexit.register(self._exit)
+        os.register_at_fork(after_in_child=self._forked)
+        # A forked process of multiprocessing leaves through os._exit, and runs only its finalizers.
+        multiprocessing.util.register_after_fork(
+            self, lambda _: multiprocessing.util.Finalize(None, self._exit, exitpriority=0)
+        )
+        self._start()
+
+    def _start(self) -> None:
+        self._facts: dict[str, str] = {}
+        self._gaps: set[str] = set()
+        self._backward_in_step = False
+        if self.recorder.plan.first == 0 and not self.recorder.ended:
+            self._begin_recording()
+
+    def _begin_recording(self) -> None:
+        self.recorder.moved_generators()
+        self.recorder.switch(True)
+
+    def _forked(self) -> None:
+        helper = self.recorder.journal.trains or self.recorder.ended or torch.cuda.is_initialized()
+        helper = helper or (torch.distributed.is_available() and torch.distributed.is_initialized())
+        self.recorder.begin()
+        if helper:
+            self.recorder.abstain()
+        self._start()
+
+    def _within(
+        self, owner: Any, name: str, phase: fp.Phase, begins: Callable[..., Any], ends: Callable[..., Any]
+    ) -> None:
+        original, recorder = getattr(owner, name), self.recorder
+
+        @dynamo.pass_through
+        @functools.wraps(original)
+        def wrapper(*args: Any, **kwargs: Any) -> Any:
+            if dynamo.is_tracing() or not recorder.on or (begun := begins(args, kwargs)) is None:
+                return original(*args, **kwargs)
+            around, recorder.phase = recorder.phase, phase
+            try:
+                result = original(*args, **kwargs)
+            except BaseException as error:
+                patch.hide_own_frames(error)
+                raise
+            finally:
+                recorder.phase = around
+            ends(begun, result)
+            return result
+
+        patch.replace(owner, name, wrapper)
+
+    @shielded
+    def _fetch_begins(self, args: Any, kwargs: Any) -> dict[str, int] | None:
+        return reading.global_states() if self.recorder.watching() and self.recorder.phase != "data" else None
+
+    @shielded
+    def _fetch_ends(self, before: dict[str, int], batch: Any) -> None:
+        parts: list[Any] = []
+        constants: list[Any] = []
+        first = reading.read_nest(batch, parts, constants)
+        if not parts and not constants:
+            first = reading.read_nest(getattr(batch, "__dict__", None), parts, constants)
+        drew_from = [before.get(name) for name, state in reading.global_states().items() if state != before.get(name)]
+        site = self.recorder.site("batch", "batch", user_frame(sys._getframe()), "data")
+        # Text beside arrays is mostly file names, which differ from machine to machine.
+        self.recorder.add(site, parts or constants, first, generator=drew_from)
+
+    @shielded
+    def _backward_begins(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> bool | None:
+        recorder = self.recorder
+        if recorder.phase == "backward" or not recorder.watching():
+            return None
+        recorder.journal.sign_of_training()
+        frame = recorder.backward_frame = user_frame(sys._getframe())
+        recorder.backward_place = usercode.place_of(frame) if frame else None
+        parts: list[Any] = []
+        first = reading.read_nest(args[0] if args else kwargs.get("tensors"), parts, [])
+        recorder.add(recorder.site("loss", "loss", frame, "forward"), parts, first)
+        return True
+
+    @dynamo.never_compile
+    def _backward_ends(self, begun: bool, result: None) -> None:
+        self.recorder.backward_frame = None
+        self._backward_in_step = True
+
+    @shielded
+    def _step_begins(self, optimizer: Optimizer) -> None:
+        self._backward_in_step = False
+        if self.recorder.on and not reading.is_capturing():
+            self._gradients(optimizer)
+            self._settings(optimizer, user_frame(sys._getframe()))
+            self.recorder.stepping = True
+
+    @shielded
+    def _step_ends(self, optimizer: Optimizer) -> None:
+        recorder, plan = self.recorder, self.recorder.plan
+        recorder.stepping = False
+        if recorder.ended or torch.utils.data.get_worker_info():
+            return
+        recorder.journal.sign_of_training()
+        if recorder.on:
+            self._record_step(optimizer)
+        recorder.journal.step += 1
+        if recorder.journal.step == plan.first:
+            self._begin_recording()
+        elif plan.last is not None and recorder.journal.step > plan.last:
+            recorder.end()
+
+    def _record_step(self, optimizer: Optimizer) -> None:
+        recorder, journal = self.recorder, self.recorder.journal
+        if reading.is_capturing():
+            raise RuntimeError("the optimizer runs in a CUDA graph, whose steps cannot be seen")
+        if self._backward_in_step:
+            self._gradients(optimizer)
+        frame = user_frame(sys._getframe())
+        self._tensors("weights", self._named(optimizer), frame)
+        for name, state in recorder.moved_generators().items():
+            recorder.add(recorder.site("generator", name, frame, "optimizer", False), state)
+        self._note_facts()
+        journal.flush(ends_step=True)
+        for listener in self.on_step_end:
+            listener()
+
+    def _named(self, optimizer: Optimizer) -> list[tuple[str, torch.Tensor]]:
+        names = self.recorder.names
+        return [
+            (names.get(id(parameter)) or f"param_groups[{number}][{index}]", parameter)
+            for number, group in enumerate(optimizer.param_groups)
+            for index, parameter in enumerate(group["params"])
+        ]
+
+    def _gradients(self, optimizer: Optimizer) -> None:
+        gradients = [(name, each.grad) for name, each in self._named(optimizer) if each.grad is not None]
+        self._tensors("gradient", gradients, None)
+
+    def _tensors(self, kind: fp.Kind, tensors: list[tuple[str, torch.Tensor]], frame: FrameType | None) -> None:
+        recorder = self.recorder
+        place = recorder.backward_place if kind == "gradient" else None
+        for name, tensor in tensors:
+            parts: list[Any] = [kind]
+            reading.read_tensor(tensor, parts)
+            if parts[-1] is reading.UNREADABLE and kind not in self._gaps:
+                self._gaps.add(kind)
+                recorder.journal.note(fp.Gap(f"the {kind} of `{name}`, a {type(tensor).__name__}, could not be read"))
+            recorder.add(recorder.site(kind, name, frame, "optimizer", place=place), parts, tensor)
+
+    def _settings(self, optimizer: Optimizer, frame: FrameType | None) -> None:
+        """The number itself is the fingerprint, so that a report can show it."""
+        for number, group in enumerate(optimizer.param_groups):
+            for key, setting in group.items():
+                for index, value in enumerate(setting if type(setting) is tuple else [setting]):
+                    if isinstance(value, float) or type(value) is int:
+                        name = f"param_groups[{number}][{key!r}]" + (f"[{index}]" if type(setting) is tuple else "")
+                        site = self.recorder.site("setting", name, frame, "optimizer")
+                        self.recorder.add(site, _BITS.unpack(_FLOAT.pack(value))[0], constants=[name])
+
+    def _note_facts(self) -> None:
+        if (now := facts.gather()) != self._facts:
+            self._facts = now
+            self.recorder.journal.note(fp.Facts(self.recorder.journal.step, now))
+
+    @shielded
+    def _exit(self) -> None:
+        if self.recorder.ended or torch.utils.data.get_worker_info():
+            return
+        if not self._facts:
+            self._note_facts()
+        error = getattr(sys, "last_value", None)
+        self.recorder.end("" if error is None else type(error).__name__)

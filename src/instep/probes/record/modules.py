@@ -1,0 +1,134 @@
+"""Records calls of modules: the outermost at any depth, and the others, with their gradients, from depth `module`."""
+
+import functools
+import sys
+import weakref
+from itertools import chain
+from types import FrameType
+from typing import Any, NamedTuple
+
+import torch
+from torch import nn
+
+from instep.probes.record import reading
+from instep.probes.record.recorder import Recorder, shielded, user_frame
+from instep.records import fingerprints as fp
+from instep.torch_internals import dynamo, patch
+
+_WRAPPERS = {"DistributedDataParallel", "DataParallel", "FullyShardedDataParallel", "OptimizedModule"}
+
+
+class _Known(NamedTuple):
+    name: str
+    learns: bool  # it has parameters, so it is no metric or transform
+    watch: weakref.ref[nn.Module]
+
+
+class _Call(NamedTuple):
+    known: _Known
+    outermost: bool
+    frame: FrameType | None
+    phase: fp.Phase
+    inputs: list[Any]
+    constants: list[Any]
+    generator: int
+
+
+class Modules:
+    def __init__(self, recorder: Recorder) -> None:
+        self.recorder = recorder
+        self._known: dict[int, _Known] = {}
+        self._deep = recorder.plan.depth != "step"
+
+    def install(self) -> None:
+        original, recorder, deep = nn.Module.__call__, self.recorder, self._deep
+
+        # Global module hooks would be simpler, but they change what torch.compile builds.
+        @dynamo.pass_through
+        @functools.wraps(original)
+        def call(module: nn.Module, /, *args: Any, **kwargs: Any) -> Any:
+            if dynamo.is_tracing():
+                return original(module, *args, **kwargs)
+            around, phase = recorder.module, recorder.phase
+            wanted = recorder.on and (deep or phase == "other")
+            begun = self._enter(module, args, kwargs) if wanted else None
+            try:
+                result = original(module, *args, **kwargs)
+            except BaseException as error:
+                patch.hide_own_frames(error)
+                raise
+            finally:
+                if begun:
+                    recorder.module, recorder.phase = around, phase
+            if begun:
+                self._leave(begun, result)
+            return result
+
+        patch.replace(nn.Module, "__call__", call)
+
+    @shielded
+    def _enter(self, module: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any]) -> _Call | None:
+        recorder = self.recorder
+        if not recorder.watching():
+            return None
+        frame, outermost = user_frame(sys._getframe()), recorder.phase == "other"
+        known = self._known.get(id(module)) or self._meet(module, frame, outermost)
+        if outermost:
+            recorder.phase = "forward" if torch.is_grad_enabled() else "evaluation"
+            if known.learns:
+                recorder.journal.sign_of_training()
+        recorder.module = known.name
+        inputs: list[Any] = []
+        constants: list[Any] = []
+        first = reading.read_nest((args, kwargs) if kwargs else args, inputs, constants)
+        constants = [each for each in constants if type(each) is not str]  # such as paths, which differ by machine
+        if outermost:
+            recorder.add(recorder.site("input", known.name, frame, recorder.phase, known.learns), inputs, first)
+        return _Call(known, outermost, frame, recorder.phase, inputs, constants, reading.torch_state())
+
+    @shielded
+    def _leave(self, call: _Call, result: Any) -> None:
+        recorder, name = self.recorder, call.known.name
+        outputs: list[Any] = []
+        first = reading.read_nest(result, outputs, [])
+        node = None if first is None else first.grad_fn
+        firm = call.phase != "data" and (call.known.learns or node is not None)
+        site = recorder.site("output" if call.outermost else "module", name, call.frame, call.phase, firm)
+        drew_from = call.generator if reading.torch_state() != call.generator else 0
+        recorder.add(site, outputs, first, call.inputs, call.constants, drew_from)
+        if self._deep and first is not None and node is not None:
+            site = recorder.site("backward", name, call.frame, "backward")
+            node.register_prehook(functools.partial(self._gradient_arrives, site, first.output_nr))
+
+    @shielded
+    def _gradient_arrives(self, site: int, index: int, gradients: tuple[torch.Tensor | None, ...]) -> None:
+        if (gradient := gradients[index]) is not None and self.recorder.watching():
+            parts: list[Any] = []
+            reading.read_tensor(gradient, parts)
+            self.recorder.add(site, parts, gradient)
+
+    def _meet(self, root: nn.Module, frame: FrameType | None, outermost: bool) -> _Known:
+        """Name a module and all below it as the user would, without the wrappers' prefixes."""
+        model = root
+        while type(model).__name__ in _WRAPPERS:
+            self._remember(model, type(model).__name__)
+            model = next(model.children())
+        prefix = type(model).__name__
+        for name, module in model.named_modules(prefix=prefix):
+            self._remember(module, name)
+        for name, tensor in chain(model.named_parameters(prefix), model.named_buffers(prefix)):
+            self.recorder.names[id(tensor)] = name
+            if outermost:
+                parts: list[Any] = []
+                reading.read_tensor(tensor, parts)
+                # A buffer may be scratch space, or a cache that is filled later.
+                site = self.recorder.site("initial", name, frame, "other", isinstance(tensor, nn.Parameter))
+                self.recorder.add(site, parts, tensor)
+        if root is not model:
+            self._remember(root, prefix)
+        return self._known[id(root)]
+
+    def _remember(self, module: nn.Module, name: str) -> None:
+        key, known = id(module), self._known
+        learns = next(module.parameters(), None) is not None
+        known[key] = _Known(name, learns, weakref.ref(module, lambda _: known.pop(key, None)))

@@ -1,0 +1,134 @@
+"""What the record's probes share: whether they are on, where the job is, and the way to add an event."""
+
+import functools
+import sys
+import threading
+from collections.abc import Callable
+from contextlib import suppress
+from pathlib import Path
+from types import CodeType, FrameType
+from typing import Any, TypeVar
+
+import torch
+from torch.utils.data import get_worker_info
+
+from instep.probes import usercode
+from instep.probes.record import reading
+from instep.probes.record.journal import CHUNK, Journal, Parts
+from instep.records import fingerprints as fp
+from instep.records.places import Place
+from instep.torch_internals import autograd, dynamo, observing
+
+T = TypeVar("T")
+
+
+class Recorder:
+    def __init__(self, folder: Path, plan: fp.Plan) -> None:
+        self.folder, self.plan = folder, plan
+        self.begin()
+
+    def begin(self) -> None:
+        """Also in a forked child, which has a record of its own or none."""
+        self.journal = Journal(self.folder, self.plan)
+        self.thread = threading.main_thread().ident
+        self.on = self.ended = self.stepping = False
+        self.phase: fp.Phase = "other"
+        self.module = ""  # the innermost one that is running
+        self.backward_frame: FrameType | None = None  # the user's frame that waits for backward
+        self.backward_place: Place | None = None
+        self.names: dict[int, str] = {}  # by the id of a parameter, since a weak reference would break swap_tensors
+        self._sites: dict[tuple[Any, ...], int] = {}
+        self._codes: dict[int, CodeType] = {}  # kept alive, so that their ids stay theirs
+        self._states: dict[str, int] = {}
+
+    def switch(self, on: bool) -> None:
+        self.on = on and not self.ended
+        if self.plan.depth == "op":
+            observing.set_observing(self.on)
+
+    def watching(self) -> bool:
+        """What another thread does belongs to no step in particular, so it would differ between equal runs."""
+        if get_worker_info():
+            self.abstain()
+        return (
+            self.on
+            and (threading.get_ident() == self.thread or autograd.in_backward())
+            and not (observing.is_jit_tracing() or observing.compile_context() or reading.is_capturing())
+        )
+
+    def site(
+        self,
+        kind: fp.Kind,
+        name: str,
+        frame: FrameType | None,
+        phase: fp.Phase,
+        firm: bool = True,
+        module: str = "",
+        node: str = "",
+        place: Place | None = None,
+    ) -> int:
+        where = (id(frame.f_code), frame.f_lasti) if frame else place
+        key = kind, name, where, phase, firm, module, node
+        if (number := self._sites.get(key)) is None:
+            if frame:
+                self._codes[id(frame.f_code)] = frame.f_code
+            place = usercode.place_of(frame) if frame else place
+            number = self._sites[key] = self.journal.site(fp.Site(kind, name, phase, firm, place, module, node))
+        return number
+
+    def add(
+        self,
+        site: int,
+        outputs: Parts,
+        sample: torch.Tensor | None = None,
+        inputs: Parts = 0,
+        constants: Parts = 0,
+        generator: Parts = 0,
+    ) -> None:
+        journal = self.journal
+        journal.rows.append((site, journal.layout(sample), inputs, constants, generator, outputs))
+        if len(journal.rows) >= CHUNK:
+            journal.flush()
+
+    def moved_generators(self) -> dict[str, int]:
+        """One that the job never uses is seeded anew in each run, and makes no difference."""
+        before, self._states = self._states, reading.global_states()
+        return {name: state for name, state in self._states.items() if before.get(name, state) != state}
+
+    def abstain(self) -> None:
+        self.ended = True
+        self.switch(False)
+
+    def end(self, error: str = "") -> None:
+        if not self.ended:
+            self.abstain()
+            self.journal.close(error)
+
+    def fail(self, error: Exception) -> None:
+        self.abstain()
+        reason = f"recording stopped at step {self.journal.step}: {error!a}"
+        print(f"instep: {reason}", file=sys.stderr)
+        with suppress(Exception):
+            self.journal.give_up(reason)
+
+
+def shielded(probe: Callable[..., T]) -> Callable[..., T | None]:
+    """For a method of an object with a `recorder`. The job's modes do not see it, and its failure is not the job's."""
+
+    @functools.wraps(probe)
+    def run(self: Any, *args: Any) -> T | None:
+        try:
+            with observing.no_torch_function(), observing.no_dispatch_hooks():
+                return probe(self, *args)
+        except Exception as error:
+            self.recorder.fail(error)
+            return None
+
+    return dynamo.never_compile(run)
+
+
+def user_frame(frame: FrameType | None) -> FrameType | None:
+    is_user_file = usercode.is_user_file
+    while frame and not is_user_file(frame.f_code.co_filename):
+        frame = frame.f_back
+    return frame

@@ -1,0 +1,107 @@
+"""What `instep run --record` writes: one log a process, holding a fingerprint of everything that it saw."""
+
+from typing import Annotated, Literal, get_args
+
+from msgspec import Meta, Struct
+
+from instep.records.places import Place
+
+FORMAT = 1  # raise it whenever a fingerprint is computed in another way, or equal runs would seem to part
+SUFFIX = ".rec"
+PLAN_VARIABLE = "INSTEP_RECORD"
+
+Depth = Literal["step", "module", "op"]
+DEPTHS: tuple[Depth, ...] = get_args(Depth)
+Count = Annotated[int, Meta(ge=0)]
+
+Kind = Literal[
+    "batch",  # from a DataLoader
+    "input",  # of an outermost module
+    "output",
+    "loss",  # what backward starts from
+    "gradient",  # of one parameter, as the optimizer finds it
+    "setting",  # one number in an optimizer's group
+    "weights",  # one parameter, after a step
+    "initial",  # one parameter or buffer, before its model's first recorded call
+    "generator",  # a global generator at the end of a step in which it moved
+    "module",
+    "backward",  # the gradient that reaches a module's output
+    "op",
+    "collective",  # it has no values, and only orders the ranks' events
+]
+DEPTH_OF: dict[str, Depth] = {"module": "module", "backward": "module", "op": "op", "collective": "op"}  # else "step"
+Phase = Literal["other", "data", "forward", "evaluation", "backward", "optimizer"]
+
+# An event is a row of `Events.ids` and a row of `Events.values`.
+SITE, LAYOUT = range(2)
+INPUTS, CONSTANTS, GENERATOR, OUTPUTS = range(4)
+ID_TYPE, VALUE_TYPE = "<u4", "<u8"
+ID_BYTES, VALUE_BYTES = 2 * 4, 4 * 8
+
+
+class Plan(Struct, frozen=True):
+    """What one launcher asks of its processes."""
+
+    launch: str
+    depth: Depth
+    first: Count = 0
+    last: Count | None = None
+    command: tuple[str, ...] = ()  # what followed `instep run`, without the flags for recording
+
+
+class Site(Struct, frozen=True, array_like=True):
+    """What was computed, and where. Many events share one."""
+
+    kind: Kind
+    name: str
+    phase: Phase = "other"
+    firm: bool = True  # its values are part of the training, and not perhaps a timer's or uninitialised
+    place: Place | None = None
+    module: str = ""  # the module that was running, or whose backward was
+    node: str = ""  # the autograd node that was running
+
+
+class Entry(Struct, tag=True):
+    pass
+
+
+class Start(Entry):
+    format: int
+    plan: Plan
+    rank: Count | None  # None for a process outside any job of several
+    world: Count
+    process: str
+    began: float
+
+
+class Facts(Entry):
+    """Versions, hardware and numeric settings. Written again when they change."""
+
+    step: Count
+    values: dict[str, str]
+
+
+class Events(Entry):
+    """Events of one step, with the sites and layouts that they are the first to use. Both are numbered from 0."""
+
+    number: Count
+    step: Count
+    ends_step: bool
+    sites: list[Site]
+    layouts: list[str]  # such as "float32[8, 4] on cpu"
+    ids: bytes
+    values: bytes
+
+
+class Gap(Entry):
+    """Something could not be recorded, so the record cannot show that two runs are equal."""
+
+    reason: str
+
+
+class End(Entry):
+    chunks: Count  # how many Events came before
+    error: str = ""  # the type of the exception that ended the process
+
+
+LogEntry = Start | Facts | Events | Gap | End

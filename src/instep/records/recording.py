@@ -1,0 +1,138 @@
+"""Reads a folder of fingerprints, a bounded piece at a time. Anything that does not add up is a RecordError."""
+
+from collections import defaultdict, deque
+from collections.abc import Iterator
+from pathlib import Path
+from typing import NamedTuple
+
+import numpy as np
+
+from instep.records import fingerprints as fp
+from instep.records.log import Reader, RecordError
+
+_LARGEST_WORLD = 1 << 20
+
+
+class Process(NamedTuple):
+    path: Path
+    start: fp.Start
+
+
+class Recording(NamedTuple):
+    folder: Path
+    ranks: dict[int, list[Process]]  # a rank has several after restarts, or when one command ran several jobs
+    world: int
+    left_out: int  # processes beside the ranks
+
+    @property
+    def plan(self) -> fp.Plan:
+        return next(iter(self.ranks.values()))[0].start.plan
+
+
+def open_folder(folder: Path) -> Recording:
+    """Files gathered from several hosts may lie side by side, or in a subfolder for each host."""
+    if not folder.is_dir():
+        raise RecordError(f"{folder} is not a folder" if folder.exists() else f"{folder} does not exist")
+    paths = sorted(path for depth in ("", "*/", "*/*/") for path in folder.glob(f"{depth}*{fp.SUFFIX}"))
+    if not paths:
+        raise RecordError(f"{folder} holds no record: make one with `instep run --record DIR`")
+    copies = {(path.name, path.stat().st_size): path for path in paths}  # hosts that shared a disk all have each file
+    processes = sorted((Process(path, _start_of(path)) for path in copies.values()), key=lambda each: each.start.began)
+    members = [each for each in processes if each.start.rank is not None]
+    chosen = members or [each for each in processes if each.start.process == "MainProcess"]
+    chosen = chosen or sorted(processes, key=lambda each: each.start.process)
+    ranks = defaultdict(list)
+    for process in chosen:
+        ranks[process.start.rank or 0].append(process)
+    for rank, lives in ranks.items():
+        if other := next((each for each in lives if each.start.plan.launch != lives[0].start.plan.launch), None):
+            raise RecordError(
+                f"{folder} holds more than one run: {lives[0].path} and {other.path} are both rank {rank}"
+            )
+    if len({(each.start.plan.depth, each.start.plan.first, each.start.plan.last) for each in chosen}) > 1:
+        raise RecordError(f"{folder} holds more than one run: its files were recorded at different depths or steps")
+    world = max(each.start.world for each in chosen)
+    return Recording(folder, dict(sorted(ranks.items())), world, len(processes) - len(chosen))
+
+
+def _start_of(path: Path) -> fp.Start:
+    start = next(iter(Reader(path, fp.LogEntry)), None)
+    if start is None:
+        raise RecordError(f"{path} is no record, or was cut short before its first entry")
+    if not isinstance(start, fp.Start) or not (start.rank or 0) < start.world <= _LARGEST_WORLD:
+        raise RecordError(f"{path} is damaged: its first entry does not say whose record it is")
+    if start.format != fp.FORMAT:
+        advice = "upgrade it" if start.format > fp.FORMAT else "record the run again"
+        raise RecordError(
+            f"{path} has fingerprints of format {start.format}, and this instep reads {fp.FORMAT}: {advice}"
+        )
+    return start
+
+
+class Piece(NamedTuple):
+    """Consecutive events of one step, still as bytes."""
+
+    ids: bytes
+    values: bytes
+
+
+class Stream:
+    """One process's events in order. The tables, facts and gaps are those read so far."""
+
+    def __init__(self, path: Path) -> None:
+        self.path = path
+        self.sites: list[fp.Site] = []
+        self.layouts: list[str] = []
+        self._facts: deque[fp.Facts] = deque(maxlen=4)
+        self.gaps: list[str] = []
+        self.end: fp.End | None = None
+        self.finished = -1  # the last step that was taken to its end
+        self._chunks = self._read()
+        self._next = next(self._chunks, None)
+
+    @property
+    def step(self) -> int | None:
+        """That of the next events."""
+        return self._next.step if self._next else None
+
+    def take(self, step: int, most: int) -> Piece:
+        """About `most` further events of the step; none once it is over."""
+        ids, values, count = [], [], 0
+        while self._next and self._next.step == step and count < most:
+            ids.append(self._next.ids)
+            values.append(self._next.values)
+            count += len(self._next.ids) // fp.ID_BYTES
+            self.finished = step if self._next.ends_step else self.finished
+            self._next = next(self._chunks, None)
+        return Piece(b"".join(ids), b"".join(values))
+
+    def arrays(self, piece: Piece) -> tuple[np.ndarray, np.ndarray]:
+        ids = np.frombuffer(piece.ids, fp.ID_TYPE).reshape(-1, 2)
+        if len(ids) and (ids[:, fp.SITE].max() >= len(self.sites) or ids[:, fp.LAYOUT].max() >= len(self.layouts)):
+            raise RecordError(f"{self.path} is damaged: an event refers to nothing")
+        return ids, np.frombuffer(piece.values, fp.VALUE_TYPE).reshape(-1, 4)
+
+    def _read(self) -> Iterator[fp.Events]:
+        entries = iter(Reader(self.path, fp.LogEntry))
+        start = next(entries, None)
+        count, step = 0, start.plan.first if isinstance(start, fp.Start) else -1
+        for entry in entries:
+            if self.end is None and isinstance(entry, fp.Events) and (entry.number, entry.step) == (count, step):
+                if len(entry.ids) % fp.ID_BYTES or len(entry.ids) * fp.VALUE_BYTES != len(entry.values) * fp.ID_BYTES:
+                    raise RecordError(f"{self.path} is damaged in step {step}")
+                count, step = count + 1, step + entry.ends_step
+                self.sites += entry.sites
+                self.layouts += entry.layouts
+                yield entry
+            elif isinstance(entry, fp.Facts):
+                self._facts.append(entry)
+            elif isinstance(entry, fp.Gap):
+                self.gaps.append(entry.reason)
+            elif isinstance(entry, fp.End) and entry.chunks == count:
+                self.end = entry
+            else:
+                raise RecordError(f"{self.path} is damaged: entries are missing or out of order in step {step}")
+
+    def facts_at(self, step: int) -> dict[str, str]:
+        """The step must have been taken."""
+        return next((each.values for each in reversed(self._facts) if each.step <= step), {})

@@ -1,0 +1,121 @@
+"""Seeing every operation, and reading tensors, without being seen.
+
+A TorchDispatchMode would change the job's bits: while one is active torch takes other formulas for some gradients, and
+torch.compile gives up. A fallback kernel on a dispatch key of our own changes neither, and views never reach it.
+"""
+
+import re
+from collections.abc import Callable
+from functools import partial
+from typing import Any, NamedTuple
+
+import torch
+from torch import _C
+from torch._guards import CompileContext
+
+_KEY_NAME = "DeferredInit"  # above autograd and autocast; torch reserves it for torchdistx, and registers nothing on it
+_KEY = _C._parse_dispatch_key(_KEY_NAME)
+_PYTHON_KEYS = _C.DispatchKeySet(_C.DispatchKey.Python).add(_C.DispatchKey.PythonTLSSnapshot)
+
+set_observing = partial(_C._dispatch_tls_set_dispatch_key_included, _KEY)  # for this thread and its backward passes
+no_torch_function = _C.DisableTorchFunction
+no_dispatch_hooks = partial(_C._ExcludeDispatchKeyGuard, _PYTHON_KEYS.add(_KEY))
+running_node = _C._current_autograd_node
+is_jit_tracing = _C._is_tracing
+compile_context = CompileContext.try_get
+LOADER_ITERATOR = torch.utils.data.dataloader._BaseDataLoaderIter
+
+_libraries: list[torch.library.Library] = []
+_UNSEEN = re.compile(
+    r"profiler::|aten::(_?(new_)?empty|resize_|resize_as_|set_$|set_data|record_stream|sym_|is_(?!nonzero)|size$"
+    r"|stride$|result_type|_has_|_unsafe_view|_fw_|_make_dual|_unpack_dual|_version|_backward$|retain|requires_grad_)"
+)
+_OVERWRITES = re.compile(
+    r"\w+_like|new_\w+|(_foreach_)?(copy|zero)_|(fill|normal|uniform|bernoulli|random|exponential|geometric|cauchy)_"
+)
+_FILLS_PART = re.compile(r"_?(index_(put|copy|fill)|masked_(fill|scatter)|put|fill_diagonal|tri[lu]|(\w+_)?scatter$)")
+
+
+class Operator(NamedTuple):
+    name: str
+    call: Callable[..., Any]
+    collective: bool
+    random: bool
+    first_input: int  # arguments before it are only overwritten, or give only a shape
+    outs: frozenset[str]  # the keywords that are only overwritten
+    changes_first: bool  # its result is in its first argument, which it does not return
+    fills_part: bool  # the rest of its result may be memory that nothing has initialised
+
+
+def describe(op: Any) -> Operator:
+    schema = op._schema
+    namespace, name = schema.name.split("::")
+    written = [each for each in schema.arguments if each.alias_info and each.alias_info.is_write]
+    return Operator(
+        name if namespace == "aten" else f"{namespace}.{name}",
+        op._op,
+        "c10d" in namespace or namespace == "symm_mem",
+        torch.Tag.nondeterministic_seeded in op.tags,
+        int(bool(_OVERWRITES.fullmatch(name))),
+        frozenset(each.name for each in written if each.kwarg_only),
+        not schema.returns and bool(written) and written[0].name == schema.arguments[0].name,
+        bool(_FILLS_PART.match(name.removesuffix("_"))),
+    )
+
+
+def install_kernel(kernel: Callable[..., Any]) -> None:
+    """`kernel(op, *args, **kwargs)` is given each operation that computes values, in threads that are observing."""
+    registered = set(_C._dispatch_get_all_op_names())
+    libraries = {namespace: torch.library.Library(namespace, "IMPL") for namespace in ("_", "aten", "profiler")}
+    _libraries.extend(libraries.values())
+    for schema in _C._jit_get_all_schemas():
+        namespace = schema.name.partition("::")[0]
+        name = f"{schema.name}.{schema.overload_name}".removesuffix(".")
+        if namespace in libraries and name in registered and (_UNSEEN.match(schema.name) or _is_view(schema)):
+            # Library.impl would spend longer on each name than all of this takes.
+            libraries[namespace].m.impl(name, _KEY_NAME, torch.library.fallthrough_kernel, False)
+    libraries["_"].fallback(kernel, _KEY_NAME)
+
+
+def _is_view(schema: Any) -> bool:
+    return any(result.alias_info and not result.alias_info.is_write for result in schema.returns)
+
+
+def is_wrapper(cls: type[torch.Tensor]) -> bool:
+    """Such a tensor keeps its values somewhere other than in its own storage."""
+    return cls.__torch_dispatch__ is not _C._disabled_torch_dispatch_impl
+
+
+def parts_of(tensor: Any) -> list[torch.Tensor]:
+    """The tensors that hold a wrapper's or a sparse tensor's values; none if they are unknown, or are still to come."""
+    if is_wrapper(type(tensor)):
+        if type(tensor).__name__ == "AsyncCollectiveTensor" or not hasattr(tensor, "__tensor_flatten__"):
+            return []
+        inner = (getattr(tensor, name) for name in tensor.__tensor_flatten__()[0])
+        return [each for each in inner if isinstance(each, torch.Tensor)]
+    if tensor.is_sparse:
+        return [tensor._indices(), tensor._values()]
+    if tensor.is_sparse_csr:
+        return [tensor.values()]
+    return [tensor.int_repr()] if tensor.is_quantized else []
+
+
+def numeric_settings() -> dict[str, object]:
+    """Read without the older TF32 switches, which raise once the newer ones have been used."""
+    return {
+        "threads": torch.get_num_threads(),
+        "default dtype": torch.get_default_dtype(),
+        "deterministic algorithms": _C._get_deterministic_algorithms(),
+        "float32 matmul precision on CUDA": _C._get_fp32_precision_getter("cuda", "matmul"),
+        "float32 convolution precision on CUDA": _C._get_fp32_precision_getter("cuda", "conv"),
+        "float32 matmul precision on the CPU": _C._get_fp32_precision_getter("mkldnn", "matmul"),
+        "float16 reduced-precision reduction": _C._get_cublas_allow_fp16_reduced_precision_reduction(),
+        "bfloat16 reduced-precision reduction": _C._get_cublas_allow_bf16_reduced_precision_reduction(),
+        "cudnn.enabled": _C._get_cudnn_enabled(),
+        "cudnn.benchmark": _C._get_cudnn_benchmark(),
+        "cudnn.deterministic": _C._get_cudnn_deterministic(),
+        "mkldnn.enabled": _C._get_mkldnn_enabled(),
+        "flash attention": _C._get_flash_sdp_enabled(),
+        "memory-efficient attention": _C._get_mem_efficient_sdp_enabled(),
+        "cuDNN attention": _C._get_cudnn_sdp_enabled(),
+    }

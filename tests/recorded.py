@@ -1,0 +1,51 @@
+"""Records scripts in forked ranks, as `instep run --record` would but without importing torch again."""
+
+import atexit
+import os
+import runpy
+import sys
+from pathlib import Path
+
+import msgspec
+
+from forked_ranks import on_ranks
+from instep.analysis import diff
+from instep.records import fingerprints as fp
+from instep.records import recording
+
+SCRIPTS = Path(__file__).parent / "record" / "scripts"
+
+
+def record(folder, script, *arguments, depth="op", ranks=1, steps=(0, None)):
+    """Each rank's global `result`. With no depth, nothing is attached."""
+    folder.mkdir(parents=True, exist_ok=True)
+    path = str(SCRIPTS / script)
+    plan = depth and fp.Plan(folder.name, depth, *steps, (Path(script).name, *arguments))
+    return on_ranks(ranks, _rank, folder, plan, path, arguments, join=ranks > 1)
+
+
+def _rank(folder, plan, path, arguments):
+    from instep.agent import record
+
+    atexit._clear()
+    if plan:
+        os.environ[fp.PLAN_VARIABLE] = msgspec.json.encode((str(folder), plan)).decode()
+        record.attach()
+    sys.argv = [path, *arguments]
+    try:
+        return runpy.run_path(path, run_name="__main__").get("result")
+    except ZeroDivisionError as error:  # how these scripts crash
+        sys.last_value = error
+    finally:
+        atexit._run_exitfuncs()
+
+
+def compare(a, b):
+    return diff.compare(recording.open_folder(a), recording.open_folder(b))
+
+
+def line_of(script, mark):
+    """The line that ends in `# mark`."""
+    lines = (SCRIPTS / script).read_text().splitlines()
+    (number,) = [number for number, line in enumerate(lines, 1) if line.endswith(f"# {mark}")]
+    return number
