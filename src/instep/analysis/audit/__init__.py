@@ -1,0 +1,1 @@
+"""Judges the records of `check`: repeatability, data and randomness."""

@@ -1,0 +1,105 @@
+"""The `rng` question: is a stream repeated across ranks, workers, steps or epochs?"""
+
+from instep.analysis.audit import blame, streams
+from instep.analysis.audit.story import are_replicas, stories
+from instep.analysis.audit.streams import Repeat
+from instep.findings import Finding, Report
+from instep.findings.catalogue import finding
+from instep.records import check
+from instep.records.places import Place
+from instep.records.run import Run
+
+_SLUGS = {
+    "steps": "repeated-each-step",
+    "workers": "shared-by-workers",
+    "epochs": "repeated-each-epoch",
+    "ranks": "shared-by-ranks",
+}
+_WHERE = {"steps": "in every step", "workers": "in every worker", "epochs": "in every epoch", "ranks": "on every rank"}
+_SEEDED = {
+    "steps": "puts the stream back in the same state before each step",
+    "workers": "every worker starts from this state",
+    "epochs": "every epoch starts from this state",
+    "ranks": "the same seed on every rank",
+}
+_USES = ("noise", "augmentation", "dropout masks")  # the gravest first
+_WEIGHT = {
+    "noise": "serious where the noise is what the model learns from, as in diffusion: the batch has fewer distinct "
+    "draws than samples, and more ranks or steps add none",
+    "augmentation": "moderate: the samples differ, but they get fewer distinct augmentations than they should",
+    "dropout masks": "mild: the samples differ, so only the regularisation is a little weaker",
+}
+_FROZEN = "serious: the model sees one fixed draw, and can learn it by heart"
+_MOST_LINES = 3
+
+
+def report(run: Run) -> Report:
+    by_cause: dict[object, list[Repeat]] = {}
+    for repeat in streams.repeats(stories(run), are_replicas(run)):
+        cause = _seeding(repeat)
+        by_cause.setdefault((cause.file, cause.line) if cause else repeat.across[0], []).append(repeat)
+    return Report(findings=[_word(repeats) for repeats in by_cause.values()], passed=["rng"])
+
+
+def _use(draw: check.Draw) -> str:
+    if draw.during in ("sample", "collate"):
+        return "augmentation"
+    is_mask = draw.name in streams.MASKS or "attention" in draw.name
+    return "dropout masks" if is_mask and draw.during == "forward" else "noise"
+
+
+def _seeding(repeat: Repeat) -> Place | None:
+    """The loader seeds its workers by a draw from a stream of the rank's, so that stream's seed is theirs."""
+    use = repeat.uses[0]
+    inherited = use.source.seed_draw if use.source and use.worker is not None else None
+    return blame.seeding(use.draw) or blame.seeding(inherited)
+
+
+def _word(repeats: list[Repeat]) -> Finding:
+    repeats.sort(key=lambda each: (streams.ORDER.index(each.across[0]), _USES.index(_use(each.draw))))
+    worst = repeats[0]
+    across, uses = worst.across[0], list(dict.fromkeys(_use(each.draw) for each in repeats))
+    where, seeded = " and ".join(_WHERE[each] for each in worst.across), _SEEDED[across]
+    if across == "ranks" and worst.uses[0].step != worst.uses[1].step and worst.uses[0].worker is None:
+        where, seeded = "on one rank as on another at a different step", "different ranks and steps get the same seed"
+    drawn = [(each.draw.place, f"draws the {_use(each.draw)}") for each in repeats[:_MOST_LINES]]
+    source = worst.uses[0].source if worst.uses[0].worker is not None else None
+    return finding(
+        _SLUGS[across],
+        f"the {' and '.join(uses)} {'is' if uses in (['noise'], ['augmentation']) else 'are'} the same {where}",
+        ranks=sorted({use.rank for use in worst.uses}),
+        step=worst.uses[0].step,
+        locations=blame.locations((_seeding(worst), seeded), *drawn, (source and source.place, "starts the workers")),
+        details=[
+            f"the draws come from {_stream(worst.draw)}, and begin from the same state",
+            _FROZEN if across == "steps" else _WEIGHT[uses[0]],
+        ],
+        **_fix(worst),
+    )
+
+
+def _stream(draw: check.Draw) -> str:
+    library, _, own = draw.stream.partition(" ")
+    if own:
+        return f"a generator of {'`random`' if library == 'random' else library} that the script made"
+    return check.GLOBAL_STREAMS[library]
+
+
+def _fix(repeat: Repeat) -> dict[str, str]:
+    seeding, use = _seeding(repeat), repeat.uses[0]
+    source = seeding.source if seeding else ""
+    if repeat.across[0] != "ranks":
+        return {}
+    if " " in use.draw.stream:
+        return {"fix": "put the rank into this generator's seed, as in default_rng([seed, rank])"}
+    if use.worker is not None and use.draw.origin.stack:
+        return {"fix": "seed workers from torch.initial_seed(), and seed torch by the rank before the loader starts"}
+    if "Trainer" in source or ".train(" in source:
+        return {"fix": "call instep.seed(args.seed, per_rank=True) in a callback's on_train_begin"}
+    if "seed_everything" in source:
+        return {"fix": "once the model is built, call instep.seed(seed, per_rank=True); in Lightning, in on_fit_start"}
+    if "set_seed" in source:
+        return {
+            "fix": "once the model is built, call set_seed(seed, device_specific=True), or instep.seed(seed, per_rank=True)"
+        }
+    return {}

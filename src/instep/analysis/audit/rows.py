@@ -1,0 +1,98 @@
+"""The data of a script without a loader that can be followed, judged by the rows that reach its model."""
+
+from collections import defaultdict
+from itertools import pairwise
+
+from instep.analysis.audit import blame
+from instep.analysis.audit.holdings import shared
+from instep.analysis.audit.story import PERMUTATIONS, Story, Turn
+from instep.findings import Finding
+from instep.findings.catalogue import finding
+from instep.records import check
+
+Epoch = tuple[check.Draw, list[Turn]]
+
+
+def same_batches(told: list[Story]) -> Finding | None:
+    first, second = told[:2]
+    pairs = [(a, b) for a, b in zip(first.turns, second.turns, strict=False) if a.forwards and b.forwards]
+    inputs = [[[forward.inputs for forward in turn.forwards] for turn in pair] for pair in pairs]
+    if not pairs or any(mine != theirs for mine, theirs in inputs) or len({r for a, _ in pairs for r in a.rows}) < 2:
+        return None
+    # Ranks may share the inputs and divide the targets, as on one large graph. Dropout also sets losses apart.
+    if any(a.backward.loss != b.backward.loss for a, b in pairs):
+        changes = len({tuple(mine) for mine, _ in inputs}) > 1
+        if not changes or not blame.unshared(pairs[-1][0].draws, pairs[-1][1].draws):
+            return None
+    turn = pairs[-1][0]
+    drawn = [*(turn.source.draws if turn.source else ()), *turn.draws]
+    draw = next((each for each in drawn if each.during in ("other", "sample", "no_grad")), None)
+    return finding(
+        "same-batches",
+        "every rank trains on the same batches",
+        ranks=[story.number for story in told],
+        locations=blame.locations(
+            (draw and draw.place, "draws the same on every rank"),
+            (blame.seeding(draw), "the same seed on every rank"),
+            (turn.place, "the model gets the same inputs on every rank"),
+        ),
+        details=[f"{len(told)} ranks do the work of one: the batch is no larger than on one"],
+        fix="give each rank its own slice of the data, or draw its batches from a stream that is seeded by the rank",
+    )
+
+
+def epochs(story: Story) -> list[list[Epoch]]:
+    """For each line that shuffles, the turns that follow each of its shuffles."""
+    by_line: defaultdict[object, list[tuple[int, check.Draw]]] = defaultdict(list)
+    for turns, draw in story.free_draws:
+        if draw.name in PERMUTATIONS and draw.during in ("other", "no_grad"):
+            by_line[draw.place].append((turns, draw))
+    found = [
+        [(draw, story.turns[start:stop]) for (start, draw), (stop, _) in pairwise([*marks, (len(story.turns), None)])]
+        for marks in by_line.values()
+    ]
+    # A shuffle for every batch is sampling, or mixup.
+    return [walked for each in found if (walked := [(draw, turns) for draw, turns in each if draw and len(turns) > 1])]
+
+
+def _rows(epoch: Epoch) -> list[int]:
+    return [row for turn in epoch[1] for forward in turn.forwards[:1] for row in forward.rows]
+
+
+def overlap(told: list[Story]) -> Finding | None:
+    for mine, theirs in zip(epochs(told[0]), epochs(told[1]), strict=False):
+        draw, one, other = mine[0][0], _rows(mine[0]), _rows(theirs[0])
+        if len(mine) < 2 or draw.state == theirs[0][0].state or len({*one}) < len(one):
+            continue
+        if (common := shared(one, other)) > len(one) // 10:
+            return finding(
+                "ranks-overlap",
+                "the ranks' shares of the training data overlap",
+                ranks=[story.number for story in told],
+                locations=blame.locations(
+                    (draw.place, "each rank draws another order here"), (blame.seeding(draw), "seeded here")
+                ),
+                details=[
+                    f"{common:,} of {len(one):,} rows of an epoch ({blame.share(common, len(one))}) are on two ranks"
+                ],
+            )
+    return None
+
+
+def same_order(story: Story, world: list[int]) -> Finding | None:
+    for walked in epochs(story):
+        walked = [epoch for epoch in walked if epoch[1][0].trial == walked[0][1][0].trial]
+        draw = walked[-1][0]
+        starts = {tuple(turns[0].rows) for _, turns in walked}
+        if len(walked) > 1 and len({each.state for each, _ in walked}) == 1 and len(starts) == 1 and () not in starts:
+            return finding(
+                "same-order",
+                "every epoch has the same batches in the same order",
+                ranks=world,
+                step=walked[1][1][0].step,
+                locations=blame.locations(
+                    (blame.seeding(draw), "the same seed in every epoch"), (draw.place, "draws the order")
+                ),
+                fix="make the shuffle's seed depend on the epoch, or seed its generator once, before the first",
+            )
+    return None

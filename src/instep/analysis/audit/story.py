@@ -1,0 +1,233 @@
+"""One rank's events, told as passes over loaders and turns of training."""
+
+from collections import Counter, defaultdict
+from dataclasses import dataclass, field
+from functools import cached_property
+from typing import Literal
+
+import numpy as np
+
+from instep.records import check
+from instep.records.places import Place
+from instep.records.run import Rank, Run
+
+Role = Literal["train", "eval", "unused"]
+PERMUTATIONS = frozenset({"randperm", "shuffle", "permutation", "permuted"})
+
+_STEPS_OF_A_TRIAL = 3  # an optimizer that first steps later than this belongs to another training
+
+
+@dataclass(eq=False)
+class Pass:
+    """One `iter()` of a loader."""
+
+    rank: int
+    loader: check.Loader
+    began: check.PassBegan
+    step: int
+    role: Role = "unused"
+    ended: check.PassEnded | None = None
+    chunks: list[check.Indices] = field(default_factory=list)
+    delivered: list[check.Delivered] = field(default_factory=list)
+    loaded: dict[int, check.Loaded] = field(default_factory=dict)  # by batch
+    draws: list[check.Draw] = field(default_factory=list)  # by its sampler and its dataset, in any process
+    seed_draw: check.Draw | None = None  # from which its workers are seeded
+    turns: list["Turn"] = field(default_factory=list)
+
+    @cached_property
+    def indices(self) -> np.ndarray:
+        return np.frombuffer(b"".join(chunk.indices for chunk in self.chunks), np.int64)
+
+    @property
+    def complete(self) -> bool:
+        """Whether every sample of the epoch is known."""
+        if self.loader.iterable:
+            return self.ended is not None and not self.ended.altered
+        return any(chunk.complete for chunk in self.chunks)
+
+    @property
+    def batch_size(self) -> int:
+        sizes = [chunk.last_size for chunk in self.chunks] or [each.size for each in self.loaded.values()]
+        return max(sizes, default=1)
+
+    @property
+    def arrived(self) -> list[check.Loaded]:
+        """The batches that the script got. Workers load a few more."""
+        return [self.loaded[batch] for batch in sorted({each.key.batch for each in self.delivered} & {*self.loaded})]
+
+    @cached_property
+    def samples(self) -> np.ndarray:
+        """Indices, or for an iterable dataset the digests of the contents."""
+        if not self.loader.iterable:
+            return self.indices
+        return np.array([content for batch in self.arrived for content in batch.contents], np.int64)
+
+    @property
+    def shuffles(self) -> list[check.Draw]:
+        """The draws that chose its order."""
+        if not self.loader.iterable:
+            return [draw for draw in self.draws if draw.during == "sampler"]
+        drawn = [draw for draw in self.draws if draw.during == "sample"]
+        whole = [draw for draw in drawn if draw.name in PERMUTATIONS]
+        return (whole if 2 * len(whole) < len(self.samples) else []) + [e for e in drawn if e.name == "randrange"]
+
+    @property
+    def trial(self) -> int:
+        return self.turns[0].trial if self.turns else 0
+
+    @property
+    def place(self) -> Place | None:
+        return next(iter(self.loader.stack), self.began.place)
+
+
+@dataclass(eq=False)
+class Turn:
+    """What led to one backward pass."""
+
+    step: int
+    batch: int  # turns with the same number worked on the same data
+    forwards: list[check.Forward]
+    draws: list[check.Draw]
+    backward: check.Backward
+    source: Pass | None
+    trial: int = 0  # scripts that train several models in turn may seed them alike
+
+    @property
+    def rows(self) -> list[int]:
+        return [row for forward in self.forwards for row in forward.rows]
+
+    @property
+    def sizes(self) -> set[int]:
+        return {size for forward in self.forwards for size in forward.sizes}
+
+    @property
+    def place(self) -> Place | None:
+        return self.forwards[0].place if self.forwards else self.backward.place
+
+
+class Story:
+    def __init__(self, rank: Rank) -> None:
+        self.rank, self.number = rank, rank.number
+        self._loaders = {each.number: each for each in rank.of(check.Loader)}
+        self._passes: dict[tuple[int, int], Pass] = {}
+        self.turns: list[Turn] = []
+        self.free_draws: list[tuple[int, check.Draw]] = []  # outside loaders, each with the turns before it
+        self._gather()
+        self._cast()
+        self._follow()
+
+    @property
+    def passes(self) -> list[Pass]:
+        return list(self._passes.values())
+
+    def of(self, role: Role) -> list[Pass]:
+        return [each for each in self._passes.values() if each.role == role]
+
+    @property
+    def setup_draws(self) -> list[check.Draw]:
+        return [draw for turns, draw in self.free_draws if not turns and draw.during in ("other", "no_grad")]
+
+    def _pass(self, key: check.BatchKey | check.Indices | check.PassEnded | None) -> Pass | None:
+        return self._passes.get((key.loader, key.epoch)) if key else None
+
+    def _gather(self) -> None:
+        steps, opening = 0, None
+        for event in (each for process in (self.rank, *self.rank.helpers) for each in process.events):
+            steps += isinstance(event, check.Step)
+            if isinstance(event, check.PassBegan) and event.loader in self._loaders:
+                opening = Pass(self.number, self._loaders[event.loader], event, steps)
+                self._passes.setdefault((event.loader, event.epoch), opening)
+            elif isinstance(event, check.Indices) and (found := self._pass(event)):
+                found.chunks.append(event)
+            elif isinstance(event, check.PassEnded) and (found := self._pass(event)):
+                found.ended = event
+            elif isinstance(event, check.Loaded) and (found := self._pass(event.key)):
+                found.loaded[event.key.batch] = event
+            elif isinstance(event, check.Delivered) and (found := self._pass(event.key)):
+                found.delivered.append(event)
+                opening = None
+            elif isinstance(event, check.Draw) and (found := self._pass(event.key)):
+                found.draws.append(event)
+            elif isinstance(event, check.Draw) and opening and event.name == "random_":
+                opening.seed_draw, opening = event, None
+
+    def _cast(self) -> None:
+        """Each run of batches votes for what came of it. Loaders prefetch, so no single batch can be trusted."""
+        votes: defaultdict[Pass, Counter[Role]] = defaultdict(Counter)
+        latest: dict[int, Pass] = {}
+        use: Role | None = None
+        for event in (*self.rank.events, None):
+            is_over = isinstance(event, check.PassEnded) and len(latest) == 1 and event.loader in latest
+            if use and (event is None or is_over or isinstance(event, check.Delivered)):
+                for each in latest.values():
+                    votes[each][use] += 1
+                latest, use = {}, None
+            if isinstance(event, check.PassBegan) and not use:  # what was read and not used is no part of this
+                latest = {number: each for number, each in latest.items() if not each.ended or len(each.delivered) < 2}
+            elif isinstance(event, check.Delivered) and (found := self._pass(event.key)):
+                latest[event.key.loader] = found
+            elif isinstance(event, check.Backward):
+                use = "train"
+            elif isinstance(event, check.Forward) and use != "train":
+                use = "eval" if event.evaluating else "unused"
+        for each, count in votes.items():
+            trains = count["train"] > count["eval"] or count["train"] >= 2
+            each.role = "train" if trains else "eval" if count["eval"] else "unused"
+
+    def _follow(self) -> None:
+        steps = batches = trial = 0
+        optimizers: set[int] = set()
+        forwards: list[check.Forward] = []
+        draws: list[check.Draw] = []
+        sources: dict[int, Pass] = {}
+        unstepped: list[Turn] = []
+        for event in self.rank.events:
+            if isinstance(event, check.Delivered) and (found := self._pass(event.key)):
+                forwards, draws = [], []
+                if found.role == "train":
+                    batches, sources[event.key.loader] = batches + 1, found
+            elif isinstance(event, check.Draw) and event.key is None:
+                self.free_draws.append((len(self.turns), event))
+                draws.append(event)
+            elif isinstance(event, check.Forward) and not event.evaluating:
+                forwards.append(event)
+            elif isinstance(event, check.Output):  # what fed an evaluation is not training's
+                draws = [draw for draw in draws if draw.during == "forward" or (sources and draw.during == "other")]
+            elif isinstance(event, check.Backward):
+                turn = Turn(steps, batches or steps, forwards, draws, event, next(iter(sources.values()), None), trial)
+                for each in (self.turns, unstepped, *(source.turns for source in sources.values())):
+                    each.append(turn)
+                forwards, draws = [], []
+            elif isinstance(event, check.Step):
+                trial += event.optimizer not in optimizers and steps >= _STEPS_OF_A_TRIAL
+                optimizers.add(event.optimizer)
+                for turn in unstepped:
+                    turn.trial = trial
+                steps, unstepped, draws = steps + 1, [], []
+            elif isinstance(event, check.PassBegan):
+                sources = {number: each for number, each in sources.items() if not each.ended}
+
+
+def stories(run: Run) -> list[Story]:
+    return [Story(rank) for rank in run.ranks]
+
+
+def are_replicas(run: Run) -> bool:
+    """Whether the ranks train one model on different data. Under model parallelism they share both on purpose."""
+    said = [model.replicated for rank in run.ranks for model in rank.of(check.Model)]
+    if len(run.ranks) < 2 or False in said:
+        return False
+    first_steps = [rank.of(check.Step)[:1] for rank in run.ranks]
+    return True in said or (all(first_steps) and len({steps[0].weights for steps in first_steps}) == 1)
+
+
+def side_by_side(told: list[Story], role: Role) -> list[list[Pass]]:
+    """The same epoch of the same loader on each rank that has it. Ranks may number their loaders differently."""
+    groups: defaultdict[object, list[Pass]] = defaultdict(list)
+    for story in told:
+        seen: Counter[object] = Counter()
+        for each in story.of(role):
+            made = tuple((place.file, place.line) for place in each.loader.stack)
+            seen[made] += 1
+            groups[made, seen[made]].append(each)
+    return list(groups.values())

@@ -1,0 +1,85 @@
+"""The `data` question. Run A answers it, except for whether an evaluation's padding reaches its result."""
+
+import re
+
+from msgspec.structs import replace
+
+from instep.analysis.audit import lanes
+from instep.analysis.audit.data import Audit
+from instep.analysis.audit.evaluation import Padding
+from instep.analysis.audit.repeatability import parting
+from instep.checker import limits
+from instep.checker.launch import Launch
+from instep.checker.session import Session
+from instep.findings import Finding, NotChecked, Report
+from instep.records import check
+from instep.records.plan import Variation
+
+_REORDERING = {"set-order", "string-hash", "completion-order", "thread-race"}
+_MOST_BATCHES = 200  # of an evaluation that is run in full
+_NUMBER = re.compile(r"\d\.\d+")
+_LABEL = "following the padding of the evaluation"
+
+
+def answer(session: Session) -> Report:
+    audit = Audit(session.first.run)
+    report = audit.report()
+    report.seen = lanes.lanes(audit.told)
+    report.findings += filter(None, (_follow(session, padding) for padding in audit.paddings()[:2]))
+    cause = next((each for each in session.report.errors if each.slug in _REORDERING), None)
+    effects = [each for each in report.errors if each.slug in ("ranks-overlap", "samples-dropped", "eval-leak")]
+    if cause and effects:
+        cause.details.append("the ranks also differ from one another in it, so they disagree on their data")
+        report.findings = [each for each in report.findings if each not in effects]
+        report.not_checked.append(NotChecked("data", f"the ranks disagree on their data until {cause.slug} is fixed"))
+    return report
+
+
+def _follow(session: Session, padding: Padding) -> Finding | None:
+    base, padded = session.first, padding.padded
+    if summed := padding.counted_at(base.run):
+        return padding.finding("the count that is summed over the ranks includes the repeats", summed.place)
+    if not base.run.everywhere(check.Summed) and not base.run.everywhere(check.Gathered):
+        return None
+    unknown = "whether the script removes the repeats from its result was not checked: "
+    variation = Variation()
+    if not padding.ran_whole:  # scripts find the padding by its position, which shortening moves
+        if sum(chunk.batches for chunk in padded.chunks) > _MOST_BATCHES or session.limits.head < limits.LIGHT.head:
+            return padding.finding(unknown + "the evaluation is too long to run in full", proven=False)
+        variation = Variation(whole_loaders=frozenset(each.loader.number for each in padding.passes))
+        base = session.launch(_LABEL, variation=variation)
+    # A count of correct answers often stays the same when one sample is exchanged.
+    counts = all(number.is_integer() for each in base.run.everywhere(check.Summed) for number in each.numbers)
+    for choice in range(3 if counts and base.run.everywhere(check.Summed) else 1):
+        swap = replace(variation, swaps=((padded.rank, padded.loader.number),), swap_choice=choice)
+        swapped = session.launch(_LABEL, variation=swap)
+        at = parting(base.run, swapped.run)
+        if base.problem or swapped.problem or (at and at.trains):
+            return padding.finding(unknown + "the script does not repeat", proven=False)
+        summed = padding.changed_at(base.run, swapped.run)
+        if summed or _printed(base) != _printed(swapped):
+            return _confirmed(session, padding, (base, swapped), (variation, swap))
+    return None
+
+
+def _confirmed(
+    session: Session, padding: Padding, launches: tuple[Launch, Launch], variations: tuple[Variation, Variation]
+) -> Finding | None:
+    """Timings change too, so a result counts only if it is the same in a second launch of each kind."""
+    evidence = "replacing a repeat by another sample changes the result"
+    base, swapped = launches
+    again = session.launch(_LABEL, variation=variations[0])
+    if (summed := padding.changed_at(base.run, swapped.run)) and not padding.changed_at(base.run, again.run):
+        return padding.finding(evidence, summed.place)
+    printed = [_printed(each) for each in (base, again, swapped)]
+    if len({*map(len, printed)}) > 1 or not any(a == b != c for a, b, c in zip(*printed, strict=True)):
+        return None
+    printed.append(_printed(session.launch(_LABEL, variation=variations[1])))
+    changed = len(printed[3]) == len(printed[0]) and any(a == b != c == d for a, b, c, d in zip(*printed, strict=True))
+    return padding.finding(f"{evidence} that the script prints") if changed else None
+
+
+def _printed(launch: Launch) -> list[str]:
+    """The numbers with three digits or more in rank 0's output, apart from progress bars."""
+    lines = [line for line in launch.output(0).splitlines() if "it/s" not in line and "s/it" not in line]
+    return [number for line in lines for number in _NUMBER.findall(line) if len(number) >= 4]

@@ -1,0 +1,139 @@
+"""One launch of the script: its processes, their records as they are written, and how it ended."""
+
+import re
+import time
+from collections.abc import Callable
+from contextlib import suppress
+from dataclasses import dataclass, field
+from multiprocessing.connection import wait
+from pathlib import Path
+from threading import Event
+from typing import Literal
+
+import psutil
+
+from instep.agent.check.forks import Fork
+from instep.checker import crashes
+from instep.findings import Report
+from instep.records import check
+from instep.records.log import Reader
+from instep.records.run import Rank, Run
+
+Ending = Literal["finished", "stopped", "retry", "hung", "crashed", "timed out"]
+
+_POLL_SECONDS = 0.02
+_IDLE_SECONDS = 2.0  # how long the others may do nothing, once a rank has been stopped
+_GRACE_SECONDS = 0.5  # for the guard to explain a rank's death
+
+
+@dataclass
+class Launch:
+    directory: Path
+    ending: Ending = "finished"
+    run: Run = field(default_factory=lambda: Run([], []))
+    guard: Report = field(default_factory=Report)
+    statuses: list[int | None] = field(default_factory=list)
+    failed: int = 0  # the process that crashed first
+    remarks: list[str] = field(default_factory=list)
+
+    @property
+    def ranks(self) -> list[Rank]:
+        return self.run.ranks
+
+    @property
+    def world(self) -> int:
+        return len(self.ranks)
+
+    @property
+    def steps(self) -> int:
+        """The optimizer steps that every rank finished."""
+        return min((len(rank.of(check.Step)) for rank in self.ranks), default=0)
+
+    @property
+    def problem(self) -> str | None:
+        if self.ending == "crashed":
+            return f"the script {crashes.summary(self.output(self.failed), self.statuses[self.failed] or 0)}"
+        return _PROBLEMS.get(self.ending)
+
+    def output(self, rank: int) -> str:
+        """What a rank printed. Ranks that the script started itself share one output."""
+        with open(output_path(self.directory, min(rank, len(self.statuses) - 1)), "rb") as file:
+            file.seek(max(file.seek(0, 2) - (1 << 20), 0))
+            return file.read().decode(errors="replace")
+
+
+_PROBLEMS = {
+    "hung": "the ranks hung",
+    "timed out": "the script ran past the time limit; give it a smaller model or fewer steps, or raise --timeout",
+    "retry": "the script did not start its ranks as it had before",
+}
+_EFFECT = re.compile(r"Connection (closed|reset) by peer|Broken pipe|Failed to recv")
+
+
+def output_path(directory: Path, process: int) -> Path:
+    return directory / f"output-{process}.log"
+
+
+class Supervisor:
+    """Follows a launch until it has ended, or has nothing more to give."""
+
+    def __init__(self, launch: Launch, forks: list[Fork], halted: Event) -> None:
+        self._launch, self._forks, self._halted = launch, forks, halted
+        self._files: dict[Path, tuple[Reader, list[check.Event]]] = {}
+        self._stopped = self._steps = 0
+        self._world = len(forks)
+        self._retry = False
+        self._busy = (0.0, 0.0)  # CPU seconds, and when they last grew
+
+    def follow(self, timeout: float, progress: Callable[[int], None]) -> None:
+        deadline = time.monotonic() + timeout
+        while (ending := self._ending()) is None and time.monotonic() < deadline:
+            progress(self._steps // self._world)
+            wait([fork.line for fork in self._forks if fork.status is None], _POLL_SECONDS)
+        self._launch.ending = ending or "timed out"
+        self._launch.statuses = [fork.status for fork in self._forks]
+
+    def collect(self) -> None:
+        """Call this once the processes are gone."""
+        self._read()
+        self._launch.run = Run.sort(events for _, events in self._files.values())
+
+    def _ending(self) -> Ending | None:
+        statuses = [fork.poll() for fork in self._forks]
+        self._read()
+        if self._halted.is_set():
+            return "hung"
+        if self._retry:
+            return "retry"
+        if failed := [index for index, status in enumerate(statuses) if status]:
+            self._launch.statuses = statuses
+            self._launch.failed = min(failed, key=lambda index: bool(_EFFECT.search(self._launch.output(index))))
+            return "hung" if self._halted.wait(_GRACE_SECONDS) else "crashed"
+        if None not in statuses:
+            return "finished"
+        if self._stopped and (self._stopped + statuses.count(0) >= self._world or self._is_idle()):
+            return "stopped"
+        return None
+
+    def _read(self) -> None:
+        for path in self._launch.directory.glob(f"*{check.SUFFIX}"):
+            if path not in self._files:
+                self._files[path] = Reader(path, check.Event), []
+            reader, events = self._files[path]
+            for event in reader:
+                events.append(event)
+                self._steps += isinstance(event, check.Step)
+                self._stopped += isinstance(event, check.Stopped)
+                self._retry |= isinstance(event, check.Retry)
+                if isinstance(event, check.Joined):
+                    self._world = max(self._world, event.world)
+
+    def _is_idle(self) -> bool:
+        """Ranks that step at different rates stop apart, and the later one then waits for ever."""
+        seconds = 0.0
+        for path in self._files:
+            with suppress(psutil.Error):
+                seconds += sum(psutil.Process(int(path.name.partition("-")[0])).cpu_times()[:2])
+        if abs(seconds - self._busy[0]) > 0.1:
+            self._busy = seconds, time.monotonic()
+        return time.monotonic() - self._busy[1] > _IDLE_SECONDS

@@ -1,0 +1,58 @@
+"""`instep check`."""
+
+import argparse
+import signal
+import sys
+
+from instep.checker import api
+from instep.checker.job import TIMEOUT_SECONDS, CannotCheck
+from instep.cli import outputs
+from instep.cli.progress import Progress
+from instep.cli.usage import Parser, UsageError
+
+
+def main(argv: list[str]) -> int:
+    options = _parser().parse_args(argv)
+    words = options.program[options.program[:1] == ["--"] :]
+    if not words:
+        raise UsageError("name the script to check (see `instep check --help`)")
+    signal.signal(signal.SIGTERM, lambda number, frame: sys.exit(128 + number))
+    try:
+        with Progress(sys.stderr) as progress:
+            report = api.check(
+                *words,
+                nproc=options.nproc_per_node,
+                module=options.module,
+                skip=[kind for kinds in options.skip for kind in kinds.split(",")],
+                ignore=options.ignore,
+                device=options.device,
+                allow_network=options.allow_network,
+                sandbox=not options.no_sandbox,
+                timeout=options.timeout,
+                progress=progress,
+            )
+    except CannotCheck as error:
+        raise UsageError(str(error)) from None
+    status = outputs.deliver(report, options)
+    outputs.keep(report)
+    return status
+
+
+def _parser() -> Parser:
+    parser = Parser(
+        prog="instep check",
+        usage="%(prog)s [flags] (SCRIPT | -m MODULE) [ARGS...]",
+        description="Rehearse a few steps of a training script in a sandbox, on any machine, and name its faults.",
+        allow_abbrev=False,
+    )
+    add = parser.add_argument
+    add("--nproc-per-node", "--nproc_per_node", type=int, metavar="N", help="the number of ranks (2)")
+    add("-m", "--module", action="store_true", help="run a module, as `python -m` does")
+    add("--skip", action="append", default=[], metavar="KIND", help="waive a question; may be repeated")
+    add("--device", choices=("auto", "cpu", "cuda"), default="auto", help="auto uses GPUs where there are some")
+    add("--allow-network", action="store_true", help="let the script reach the network; trackers stay off")
+    add("--no-sandbox", action="store_true", help="accept that the script's writes reach your real files")
+    add("--timeout", type=float, default=TIMEOUT_SECONDS, metavar="SECONDS", help="for each launch (%(default)g)")
+    outputs.add_flags(parser)
+    add("program", nargs=argparse.REMAINDER, help="the script and its arguments")
+    return parser

@@ -1,0 +1,79 @@
+"""Ends a rank when it has done enough, and asks for tighter limits when the job is too heavy for these."""
+
+import time
+from collections import Counter
+from collections.abc import Callable
+from typing import Any, NoReturn
+
+from torch import nn
+
+from instep.probes import loaders, position, steps
+from instep.probes.audit import contents, datasets, timeline
+from instep.records import check
+from instep.records.plan import Limits
+
+_BACKWARDS_A_STEP = 64  # more than this many without a step, and the script is taken to update its weights by hand
+_FEWEST_STEPS = 16  # before the number of epochs ends a run; a batch may be a whole epoch
+
+
+class Budget:
+    def __init__(self, limits: Limits, end: Callable[[check.Event], NoReturn]) -> None:
+        self._limits, self._end = limits, end
+        self._began: float | None = None
+        self._sites: dict[int, object] = {}
+        self._delivered: check.BatchKey | None = None
+        self._trained: set[tuple[int, int]] = set()
+        self._epochs: Counter[object] = Counter()
+        self._backwards = 0
+
+    def install(self) -> None:
+        """Call this last, so that the other listeners have heard of a step before it ends the rank."""
+        position.listen(forward=self._forward, after_backward=self._backward)
+        steps.listen(after=self._step)
+        loaders.listen(began=self._pass, delivered=self._batch)
+
+    def _pass(self, loader: Any, epochs: Any) -> None:
+        self._sites[epochs.number] = datasets.made_at(loader)
+
+    def _batch(self, key: check.BatchKey, batch: Any) -> None:
+        self._delivered = key
+
+    def _forward(self, module: nn.Module, args: Any, kwargs: Any) -> None:
+        if not timeline.is_model(module):
+            return
+        if self._began is None:
+            self._began = time.process_time()
+            self._weigh(module, (args, kwargs))
+        self._mind_the_time()
+
+    def _weigh(self, model: nn.Module, inputs: Any) -> None:
+        limits = self._limits
+        parameters = sum(each.numel() for each in model.parameters() if not nn.parameter.is_lazy(each))
+        elements = sum(each.numel() for each in contents.tensors(inputs))
+        if parameters > (limits.parameters or parameters) or elements > (limits.elements or elements):
+            self._end(check.Retry("heavy", parameters))
+
+    def _backward(self) -> None:
+        self._backwards += 1
+        if self._backwards > (_BACKWARDS_A_STEP if not steps.finished else 4 * _BACKWARDS_A_STEP):
+            self._end(check.Stopped("steps"))
+
+    def _step(self, optimizer: Any) -> None:
+        self._backwards, done = 0, steps.finished + 1
+        if done >= self._limits.steps:
+            self._end(check.Stopped("steps"))
+        if (key := self._delivered) and (key.loader, key.epoch) not in self._trained:
+            self._trained.add((key.loader, key.epoch))
+            self._epochs[self._sites[key.loader]] += 1
+            if self._epochs[self._sites[key.loader]] > self._limits.epochs and done >= _FEWEST_STEPS:
+                self._end(check.Stopped("epochs"))
+        self._mind_the_time(done)
+
+    def _mind_the_time(self, done: int = 0) -> None:
+        seconds = self._limits.seconds
+        if seconds is None or self._began is None or time.process_time() - self._began < seconds:
+            return
+        if not self._limits.tightest:
+            self._end(check.Retry("heavy"))
+        if done >= 2:
+            self._end(check.Stopped("time"))

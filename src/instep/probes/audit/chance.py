@@ -1,0 +1,58 @@
+"""Sources of chance, held still: each gives the same values in every launch unless that launch varies it.
+
+Ranks still differ from one another as they would in the real job.
+"""
+
+from collections import Counter
+from collections.abc import Iterable, Iterator
+from itertools import islice
+from typing import Any
+
+from xxhash import xxh3_64_intdigest
+
+from instep.probes import position
+from instep.probes.audit import journal
+from instep.records import check
+from instep.records.places import Place
+from instep.records.plan import Variation
+
+variation = Variation()
+
+_noted: set[str] = set()
+_uses: Counter[str] = Counter()
+
+
+def site(stack: tuple[Place, ...]) -> str:
+    return f"{stack[0].file}:{stack[0].line}" if stack else ""
+
+
+def suspect(kind: check.SuspectKind, what: str, stack: tuple[Place, ...], key: str | None = None) -> str:
+    """Record a source when it is first used, and return the key by which a launch varies it."""
+    key = key or f"{kind}@{site(stack)}"
+    if key not in _noted:
+        _noted.add(key)
+        journal.write(check.Suspect(key, kind, what, stack))
+    return key
+
+
+def entropy(key: str) -> int:
+    """64 bits that stand for the operating system's."""
+    _uses[key] += 1
+    return xxh3_64_intdigest(f"{key} {variation.varies(key)} {journal.lineage} {_uses[key]}".encode(errors="replace"))
+
+
+def is_flipped(key: str) -> bool:
+    """Which of two orders to take. Neighbouring ranks take different ones."""
+    return variation.varies(key) != (position.rank() % 2 == 1)
+
+
+def in_some_order(key: str, results: Iterable[Any]) -> Iterator[Any]:
+    """Results that would come as they finish: in the order of their start, or with neighbours exchanged."""
+    results = iter(results)
+    while pair := list(islice(results, 2)):
+        yield from reversed(pair) if is_flipped(key) else pair
+
+
+def hashed(key: str, text: str) -> int:
+    """Stands for the hash of a string, which Python salts anew in each process."""
+    return xxh3_64_intdigest(f"{variation.varies(key)} {position.rank()} {text}".encode(errors="replace")) - (1 << 63)

@@ -1,0 +1,174 @@
+"""What a loader reads: its samplers, and the dataset that lies under any subsets."""
+
+import inspect
+import re
+import weakref
+from collections.abc import Callable, Iterator, Sized
+from contextlib import suppress
+from dataclasses import dataclass
+from itertools import chain
+from numbers import Number
+from typing import Any
+
+import numpy as np
+import torch
+from torch.utils.data import DataLoader, DistributedSampler, IterableDataset, RandomSampler, Subset
+
+from instep.probes import position, usercode
+from instep.probes.audit import contents, journal
+from instep.records import check
+from instep.records.places import Place
+from instep.torch_internals import loading, patch
+
+_ENDLESS = re.compile(r"while (True|1)\b|\b(cycle|count|repeat)\(")
+_REPEATING = re.compile(r"^RA(Sampler|S)|Repeat|Weighted")
+_made: dict[int, tuple[Place, ...]] = {}  # by id, since a dataset may be unhashable
+_first_loaders: dict[int, tuple[Place, ...]] = {}  # by the id of their dataset
+_sources: dict[int, int] = {}
+_source_numbers = iter(range(1 << 62))
+
+
+def install() -> None:
+    for kind in (DataLoader, DistributedSampler, Subset):
+        patch.wrap(kind, "__init__", _remember)
+
+
+def made_at(made: object) -> tuple[Place, ...]:
+    return _made.get(id(made), ())
+
+
+def _remember(original: Callable[..., None], made: Any, /, *args: Any, **kwargs: Any) -> None:
+    original(made, *args, **kwargs)
+    # A subclass's constructor is not where the object was made.
+    stack = tuple(place for place in position.stack(6) if not _constructs(place, made))[:4]
+    if isinstance(made, DataLoader):
+        caller = next(each for each in usercode.frames() if not usercode.is_own_file(each.f_code.co_filename))
+        if not usercode.is_user_file(caller.f_code.co_filename):  # a framework rebuilds the script's loader
+            stack = _first_loaders.get(id(made.dataset), stack)
+        _keep(_first_loaders, made.dataset, stack)
+    _keep(_made, made, stack)
+
+
+def _constructs(place: Place, made: object) -> bool:
+    return any(place.function == f"{kind.__qualname__}.__init__" for kind in type(made).__mro__)
+
+
+def _keep(table: dict[int, Any], owner: object, value: Any) -> None:
+    table[id(owner)] = value
+    with suppress(TypeError):  # a plain list
+        weakref.finalize(owner, table.pop, id(owner), None).atexit = False
+
+
+@dataclass
+class Source:
+    """The dataset under a loader's subsets."""
+
+    number: int
+    dataset: Any
+    members: np.ndarray | None  # the underlying index of each of the loader's, where they differ
+
+    @classmethod
+    def of(cls, dataset: Any) -> "Source":
+        members = None
+        while isinstance(dataset, Subset) and (outer := _integers(dataset.indices)) is not None:
+            members, dataset = outer if members is None else outer[members], dataset.dataset
+        if id(dataset) not in _sources:
+            _keep(_sources, dataset, next(_source_numbers))
+        return cls(_sources[id(dataset)], dataset, members)
+
+    def underlying(self, batches: list[Any]) -> tuple[np.ndarray, int]:
+        """The indices of these batches, and how many the last has. Keys that are no numbers become negative ones."""
+        nested = bool(batches) and (isinstance(batches[0], list | range) or getattr(batches[0], "ndim", 0) > 0)
+        keys = list(chain.from_iterable(batches)) if nested else batches
+        indices = _integers(keys)
+        if indices is None:
+            indices = np.array([-1 - contents.digest_of(key) for key in keys], dtype=np.int64)
+        elif self.members is not None:
+            indices = self.members[indices]
+        return indices, len(batches[-1]) if nested else min(len(batches), 1)
+
+
+def _integers(keys: Any) -> np.ndarray | None:
+    with suppress(TypeError, ValueError, OverflowError):
+        array = np.asarray(keys)
+        if array.ndim == 1 and (array.dtype.kind in "iu" or not len(array)):
+            return array.astype(np.int64)
+    return None
+
+
+@journal.guarded
+def describe(number: int, loader: DataLoader, source: Source) -> None:
+    samplers = list(_chain(loading.index_sampler(loader), ("batch_sampler", "sampler", "_sampler")))
+    dealer = next((each for each in samplers if isinstance(each, DistributedSampler)), None)
+    iterable = isinstance(loader.dataset, IterableDataset)
+    journal.write(
+        check.Loader(
+            number=number,
+            stack=made_at(loader),
+            sampler_place=next(iter(made_at(dealer)), None),
+            split_place=next(iter(made_at(loader.dataset)), None),
+            stream_place=_stream_place(loader.dataset) if iterable else None,
+            iterable=iterable,
+            samplers=tuple(type(each).__name__ for each in samplers),
+            shuffles=any(getattr(each, "shuffle", False) is True for each in samplers),
+            replacement=any(map(_draws_freely, samplers)) or _has_repeats(source.members),
+            partitions=dealer is not None and type(dealer).__iter__ is DistributedSampler.__iter__,
+            members=0 if source.members is None else contents.digest_of(source.members),
+            size=len(loader.dataset) if not iterable and isinstance(loader.dataset, Sized) else None,
+            source=source.number,
+            stores_rows=not iterable and bool(stored_rows(source.dataset)),
+            exact=type(loader.dataset).__module__.startswith("instep.training."),
+        )
+    )
+
+
+def looks_endless(dataset: Any) -> bool:
+    """Whether a stream's code loops for ever. Ending it would make epochs that the real job does not have."""
+    for each in _chain(dataset, ("dataset",)):
+        with suppress(OSError, TypeError, AttributeError):
+            if _ENDLESS.search(inspect.getsource(type(each).__iter__)):
+                return True
+    return False
+
+
+def _chain(outer: Any, names: tuple[str, ...]) -> Iterator[Any]:
+    for _ in range(8):
+        yield outer
+        fields = getattr(outer, "__dict__", {})
+        if (outer := next((fields[name] for name in names if fields.get(name) is not None), None)) is None:
+            return
+
+
+def _draws_freely(sampler: Any) -> bool:
+    if isinstance(sampler, RandomSampler) and sampler.num_samples != len(sampler.data_source):
+        return True
+    return getattr(sampler, "replacement", False) is True or bool(_REPEATING.search(type(sampler).__name__))
+
+
+def _has_repeats(members: np.ndarray | None) -> bool:
+    return members is not None and bool((np.diff(np.sort(members)) == 0).any())
+
+
+def _stream_place(dataset: Any) -> Place | None:
+    for each in _chain(dataset, ("dataset",)):
+        code = getattr(getattr(type(each), "__iter__", None), "__code__", None)
+        if code and usercode.is_user_file(code.co_filename):
+            source = inspect.getsourcelines(code)[0][0].rstrip()
+            return Place(code.co_filename, code.co_firstlineno, code.co_qualname, source)
+    return None
+
+
+def stored_rows(dataset: Any) -> list[Any]:
+    """The arrays and lists in which a dataset keeps a row for each sample."""
+    if not isinstance(dataset, Sized):
+        return []
+    fields = [getattr(each, "__dict__", {}) for each in _chain(dataset, ("dataset", "base"))]
+    values = [dataset, *(value for each in fields for value in each.values())]
+    values += [part for value in values if type(value) is tuple and len(value) < 8 for part in value]
+    return [value for value in values if _holds_rows(value) and len(value) == len(dataset)]
+
+
+def _holds_rows(value: Any) -> bool:
+    if isinstance(value, list):
+        return bool(value) and not isinstance(value[0], Number)
+    return isinstance(value, np.ndarray | torch.Tensor) and value.ndim > 1

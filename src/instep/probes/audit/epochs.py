@@ -1,0 +1,155 @@
+"""Stands between a DataLoader and its sampler: records the whole epoch's indices, and passes on a few batches."""
+
+from collections.abc import Iterator, Sized
+from dataclasses import dataclass
+from itertools import chain, count, islice
+from typing import Any
+
+from torch.utils.data import DataLoader, IterableDataset
+
+from instep.probes import position
+from instep.probes.audit import chance, datasets, journal
+from instep.records import check
+from instep.records.plan import Limits, Variation
+from instep.torch_internals import loading
+
+MOST_INDICES = 4_000_000  # of one rank's epoch; a longer one is judged by its beginning
+_UNSIZED_INDICES = 100_000  # a sampler with no length that gives more than this is taken to be endless
+
+
+@dataclass(slots=True)
+class Order:
+    """What a fetcher is asked for."""
+
+    key: check.BatchKey
+    indices: Any
+
+
+class Epochs:
+    """The passes over one loader. Its iterators take this for their sampler."""
+
+    def __init__(self, number: int, loader: DataLoader, limits: Limits, variation: Variation, audited: bool) -> None:
+        self.number, self.limits, self.epoch, self.altered = number, limits, -1, False
+        self._variation, self._audited = variation, audited
+        self._iterable = isinstance(loader.dataset, IterableDataset)
+        self._batched = loader.batch_sampler is not None
+        self._whole = None if number in variation.whole_loaders else limits.whole
+        self._samples = None if number in variation.whole_loaders else limits.samples
+        self._unordered: str | None = None
+        if self._iterable and datasets.looks_endless(loader.dataset):
+            self._whole = None
+
+    def begin(self, loader: DataLoader) -> None:
+        self.epoch += 1
+        self.source = datasets.Source.of(loader.dataset)
+        self._sampler = loading.index_sampler(loader)
+        self._length = _length_of(loader.dataset) if self._iterable else _length_of(self._sampler)
+        if self._iterable and self._length is not None:
+            size = loader.batch_size or 1
+            self._length = self._length // size if loader.drop_last else -(-self._length // size)
+        if not self.epoch:
+            datasets.describe(self.number, loader, self.source)
+        if not loader.in_order and loader.num_workers > 1:
+            self._unordered = chance.suspect("completion", "a DataLoader with in_order=False", datasets.made_at(loader))
+
+    def shortened(self, length: int) -> int:
+        """How many batches the script gets of an epoch that has `length`."""
+        if self._whole is None or length <= self._whole:
+            return length
+        return self.limits.head + 1 + (position.rank() in self._variation.longer_ranks)
+
+    def arriving(self, batches: Iterator[Any]) -> Iterator[Any]:
+        """The batches as the script gets them. An iterable dataset can only be ended here."""
+        if self._iterable and self._whole is not None:
+            batches = self._ended(batches, self._whole if self._length is None else self.shortened(self._length))
+        return chance.in_some_order(self._unordered, batches) if self._unordered else batches
+
+    def __len__(self) -> int:
+        return self.shortened(len(self._sampler))
+
+    def __iter__(self) -> Iterator[Order]:
+        batches = self._sample(lambda: iter(self._sampler))
+        if not self._iterable:
+            batches = self._chosen(batches, self.epoch)
+        keys = (check.BatchKey(*place, batch) for place in [(self.number, self.epoch)] for batch in count())
+        return (Order(key, self._cut(indices)) for indices, key in zip(batches, keys, strict=False))
+
+    def _ended(self, batches: Iterator[Any], most: int) -> Iterator[Any]:
+        yield from islice(batches, most)
+        if most != self._length and next(batches, None) is not None:
+            self._note(f"an iterable dataset was ended after {most} batches an epoch")
+
+    def _chosen(self, batches: Iterator[Any], epoch: int) -> Iterator[Any]:
+        """The first batches are drawn as the script asks for them, as they would be in the real job."""
+        short = self._length is not None and self.shortened(self._length) < self._length
+        head = self.shortened(self._length or 0) - 1 if short else self._whole
+        seen: list[Any] = []
+        while head is None or len(seen) < head:
+            if not (drawn := self._take(batches, 1)):
+                return self._record(epoch, [], complete=True)
+            seen += drawn
+            self._record(epoch, drawn, complete=False)
+            yield self._swapped(drawn[0], seen) if len(seen) == self._length else drawn[0]
+        yield from self._rest(batches, epoch, seen)
+
+    def _rest(self, batches: Iterator[Any], epoch: int, seen: list[Any]) -> Iterator[Any]:
+        size = max(len(seen[0]), 1) if isinstance(seen[0], Sized) else 1
+        expected = _UNSIZED_INDICES // size if self._length is None else self._length - len(seen)
+        if expected * size > MOST_INDICES:
+            expected, rest = 1, self._take(batches, 1)
+            self._record(epoch, rest, complete=False)
+        else:
+            rest = self._take(batches, expected + 1)
+            self._record(epoch, rest, complete=len(rest) <= expected)
+        if len(rest) > expected:  # an endless sampler, which the script does not expect to stop
+            yield from rest
+            yield from chain.from_iterable(iter(lambda: self._take(batches, 1), []))
+        elif rest:
+            if len(rest) > 1 or self._length != len(seen) + 1:
+                self._note(f"long epochs were shortened to their first {len(seen)} batches and their last")
+            yield self._swapped(rest[-1], seen)
+
+    def _take(self, batches: Iterator[Any], most: int) -> list[Any]:
+        # Some batch samplers refill one list.
+        return self._sample(lambda: [each[:] if type(each) is list else each for each in islice(batches, most)])
+
+    def _sample(self, action: Any) -> Any:
+        position.thread.sampling = check.BatchKey(self.number, self.epoch, 0)
+        try:
+            return action()
+        finally:
+            position.thread.sampling = None
+
+    @journal.guarded
+    def _record(self, epoch: int, batches: list[Any], complete: bool) -> None:
+        if self._audited:
+            indices, last_size = self.source.underlying(batches)
+            journal.write(check.Indices(self.number, epoch, indices.tobytes(), len(batches), last_size, complete))
+
+    def _cut(self, indices: Any) -> Any:
+        if self._samples is None or not self._batched or not isinstance(indices, Sized):
+            return indices
+        if len(indices) > self._samples:
+            self.altered = True
+            journal.once(check.Remark("cut", f"large batches were cut to {self._samples} samples"))
+            return indices[: self._samples]
+        return indices
+
+    def _swapped(self, last: Any, seen: list[Any]) -> Any:
+        """The last batch, with its last sample replaced by another of this rank's if the launch asks for that."""
+        if (position.rank(), self.number) not in self._variation.swaps:
+            return last
+        others = [index for batch in seen for index in (batch if self._batched else [batch])]
+        other = others[(1 + self.epoch + 3 * self._variation.swap_choice) % max(len(others) - 1, 1)]
+        return [*last[:-1], other] if self._batched else other
+
+    def _note(self, text: str) -> None:
+        self.altered = True
+        journal.once(check.Remark("shortened", text))
+
+
+def _length_of(sized: Any) -> int | None:
+    try:
+        return len(sized)
+    except Exception:  # TypeError, NotImplementedError, or whatever a stream of unknown length chooses
+        return None

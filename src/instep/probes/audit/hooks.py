@@ -1,0 +1,151 @@
+"""What the rewritten code calls. Each method hands back its argument, unless that is a source of chance."""
+
+import builtins
+import datetime
+import sys
+import threading
+import time
+from collections.abc import Callable, Iterator
+from concurrent import futures
+from itertools import count
+from multiprocessing import pool
+from pathlib import PurePath
+from typing import Any
+
+import numpy as np
+import torch
+
+from instep.probes import imports, position, usercode
+from instep.probes.audit import chance, journal, rewriting
+from instep.probes.audit.loops import Loops
+from instep.records.plan import Limits
+from instep.torch_internals import patch, pretend
+
+_MOST_ELEMENTS = 1_000_000  # of a set that is put in order
+_THREAD_DELAY = 0.03
+_thread_numbers = count()
+
+
+def install(limits: Limits, fixed_hashes: bool) -> None:
+    setattr(builtins, rewriting.HOOK, _Hooks(Loops(limits), fixed_hashes))
+    imports.add_pass("check", rewriting.rewrite)
+    patch.wrap(threading.Thread, "start", _start_thread)
+
+
+class _InOrder(set):
+    """A set that is iterated in a given order."""
+
+    def __init__(self, elements: list[Any]) -> None:
+        super().__init__(elements)
+        self._elements = elements
+
+    def __iter__(self) -> Iterator[Any]:
+        return iter(self._elements)
+
+
+class _Hooks:
+    def __init__(self, loops: Loops, fixed_hashes: bool) -> None:
+        self._loops, self._fixed_hashes = loops, fixed_hashes
+
+    def loop(self, values: Any) -> Any:
+        return self._loops.shortened(self.order(values))
+
+    def order(self, values: Any) -> Any:
+        if type(values) not in (set, frozenset) or self._fixed_hashes or not 1 < len(values) <= _MOST_ELEMENTS:
+            return values
+        if not all(map(_has_salted_hash, values)):
+            return values
+        key = chance.suspect("set", "the order of a set of strings", position.stack())
+        return _InOrder(sorted(values, key=repr, reverse=chance.is_flipped(key)))
+
+    def hashed(self, function: Any) -> Any:
+        if function is not hash or self._fixed_hashes:
+            return function
+
+        def salted(value: Any) -> int:
+            if not _has_salted_hash(value):
+                return hash(value)
+            key = chance.suspect("hash", "the hash of a string", position.stack())
+            return chance.hashed(key, repr(value))
+
+        return salted
+
+    def empty(self, function: Any) -> Any:
+        home = getattr(function, "__module__", None) or type(getattr(function, "__self__", None)).__module__
+        is_torchs = isinstance(getattr(function, "__self__", None), torch.Tensor | torch.nn.Module)
+        if not is_torchs and home.partition(".")[0] not in ("torch", "numpy"):
+            return function
+        return lambda *args, **kwargs: _filled(function(*args, **kwargs))
+
+    def legacy(self, function: Any) -> Any:
+        """`torch.Tensor(3, 4)` is uninitialised, and `torch.Tensor([3, 4])` is not."""
+        if not isinstance(function, type) or function.__module__.partition(".")[0] not in ("torch", "numpy"):
+            return function
+
+        def construct(*args: Any, **kwargs: Any) -> Any:
+            made = function(*args, **kwargs)
+            sized = function is np.ndarray or all(isinstance(each, int | torch.Size) for each in args)
+            return _filled(made) if sized and len(args) + len(kwargs) and "buffer" not in kwargs else made
+
+        return construct
+
+    def clock(self, function: Any) -> Any:
+        if function not in (time.time, time.time_ns) and getattr(function, "__self__", None) is not datetime.datetime:
+            return function
+        chance.suspect("clock", "the clock", position.stack())
+        seconds = chance.variation.clock
+        shifts = {time.time: seconds, time.time_ns: int(seconds * 1e9)}
+        shift = shifts.get(function, datetime.timedelta(seconds=seconds))
+        return lambda *args, **kwargs: function(*args, **kwargs) + shift
+
+    def completed(self, function: Any) -> Any:
+        owner = getattr(function, "__self__", None)
+        if function is not futures.as_completed and not isinstance(owner, pool.Pool):
+            return function
+        key = chance.suspect("completion", f"`{function.__name__}`", position.stack())
+        if owner is not None:
+            return lambda *args, **kwargs: chance.in_some_order(key, owner.imap(*args, **kwargs))
+        return lambda fs, timeout=None: _when_done(chance.in_some_order(key, list(fs)))
+
+
+def _when_done(pending: Iterator[futures.Future]) -> Iterator[futures.Future]:
+    for future in pending:
+        futures.wait([future])
+        yield future
+
+
+def _has_salted_hash(value: Any) -> bool:
+    if type(value) is tuple:
+        plain = all(isinstance(each, int | float) or _has_salted_hash(each) for each in value)
+        return plain and any(map(_has_salted_hash, value))
+    return isinstance(value, str | bytes | PurePath)
+
+
+def _filled(made: Any) -> Any:
+    _fill(made)
+    return made
+
+
+@journal.guarded
+def _fill(made: Any) -> None:
+    key = chance.suspect("empty", "uninitialised memory", position.stack())
+    varied = chance.variation.varies(key)
+    if isinstance(made, np.ndarray) and made.dtype.kind in "biuf" and made.flags.owndata:
+        made.fill((0.25 if made.dtype.kind == "f" else 1) if varied else 0)
+    tensors = [*made.parameters(), *made.buffers()] if isinstance(made, torch.nn.Module) else [made]
+    with torch.no_grad(), pretend.without_overrides():
+        for tensor in tensors:
+            if type(tensor) in (torch.Tensor, torch.nn.Parameter) and tensor.layout == torch.strided:
+                tensor.data.fill_((0.25 if tensor.is_floating_point() else 1) if varied else 0)
+
+
+def _start_thread(original: Callable[..., None], thread: threading.Thread) -> None:
+    """Threads cannot be held still, but holding up every other one brings a race to light."""
+    outside = (each for each in usercode.frames(sys._getframe(1)) if not usercode.is_own_file(each.f_code.co_filename))
+    caller = next(outside).f_code.co_filename
+    if usercode.is_user_file(caller) or (caller.endswith("futures/thread.py") and position.place()):
+        key = chance.suspect("thread", "a thread", position.stack())
+        if chance.variation.varies(key) and next(_thread_numbers) % 2 == 0:
+            run = thread.run
+            thread.run = lambda: (time.sleep(_THREAD_DELAY), run())  # type: ignore[method-assign,assignment,func-returns-value]
+    original(thread)

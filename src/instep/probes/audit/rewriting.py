@@ -1,0 +1,75 @@
+"""The pass that lets `check` shorten the user's loops and hold their sources of chance still.
+
+It only wraps expressions in calls of the object named HOOK, which hands most values back untouched.
+"""
+
+import ast
+
+HOOK = "__instep_check__"
+
+# Functions whose result depends on the order of their arguments' elements, and those that only pass a loop's on.
+_ORDERED = {"list", "tuple", "enumerate", "zip", "iter", "map", "filter", "join", "extend", "fromkeys", "fromiter"}
+_TRANSPARENT = {"enumerate", "tqdm", "track"}
+CALLS = {
+    "empty": ("empty", "empty_like", "new_empty", "empty_strided", "to_empty", "skip_init"),
+    "legacy": ("Tensor", "FloatTensor", "DoubleTensor", "HalfTensor", "ndarray"),
+    "clock": ("time", "time_ns", "now", "utcnow", "today"),
+    "hashed": ("hash",),
+    "completed": ("as_completed", "imap_unordered"),
+}
+_METHODS = {name: method for method, names in CALLS.items() for name in names}
+
+
+def rewrite(tree: ast.Module) -> ast.Module:
+    return _Rewriter().visit(tree)
+
+
+def _hooked(method: str, node: ast.expr) -> ast.expr:
+    hook = ast.Attribute(ast.Name(HOOK, ast.Load()), method, ast.Load())
+    call = ast.Call(hook, [node], [])
+    for each in (call, hook, hook.value):
+        ast.copy_location(each, node)
+    # Python gives a method call the line on which its attribute ends.
+    for each in (hook, hook.value):
+        each.end_lineno, each.end_col_offset = node.lineno, node.col_offset
+    return call
+
+
+def _name(call: ast.expr) -> str:
+    function = call.func if isinstance(call, ast.Call) else None
+    return function.id if isinstance(function, ast.Name) else getattr(function, "attr", "")
+
+
+class _Rewriter(ast.NodeTransformer):
+    def visit_For(self, node: ast.For) -> ast.AST:
+        self.generic_visit(node)
+        node.iter = self._looped(node.iter)
+        return node
+
+    def _looped(self, node: ast.expr) -> ast.expr:
+        if isinstance(node, ast.Call) and _name(node) in _TRANSPARENT and node.args:
+            if not isinstance(node.args[0], ast.Starred):
+                node.args[0] = self._looped(node.args[0])
+            return node
+        return _hooked("loop", node)
+
+    def visit_comprehension(self, node: ast.comprehension) -> ast.AST:
+        self.generic_visit(node)
+        if not node.is_async:
+            node.iter = _hooked("order", node.iter)
+        return node
+
+    def visit_Starred(self, node: ast.Starred) -> ast.AST:
+        self.generic_visit(node)
+        if isinstance(node.ctx, ast.Load):
+            node.value = _hooked("order", node.value)
+        return node
+
+    def visit_Call(self, node: ast.Call) -> ast.AST:
+        self.generic_visit(node)
+        name = _name(node)
+        if name in _ORDERED:
+            node.args = [each if isinstance(each, ast.Starred) else _hooked("order", each) for each in node.args]
+        elif name in _METHODS:
+            node.func = _hooked(_METHODS[name], node.func)
+        return node

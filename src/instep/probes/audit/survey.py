@@ -1,0 +1,121 @@
+"""Learns what lies behind a dataset's indices, since the same index may mean another sample on another rank.
+
+Samples are loaded in a forked child, so that the script's own dataset and generators are left as they were.
+"""
+
+import fcntl
+import os
+import signal
+import time
+from collections.abc import Callable
+from contextlib import suppress
+from typing import Any
+
+import numpy as np
+import psutil
+import torch
+
+from instep.probes import draws, loaders, position
+from instep.probes.audit import contents, datasets, journal, seeding, streams
+from instep.probes.audit.datasets import Source
+from instep.records import check
+from instep.torch_internals import pretend
+
+LANDMARKS = 24  # indices that every survey of a dataset loads, by which two datasets are told to be one
+_MOST_SAMPLES = 2048
+_MOST_SURVEYS = 8
+_CPU_SECONDS, _SECONDS = 0.25, 2.0
+_GIVE_UP_SECONDS = 20
+
+_done: set[tuple[int, int]] = set()
+
+
+def install() -> None:
+    loaders.listen(began=_began)
+
+
+@journal.guarded
+def _began(loader: Any, epochs: Any) -> None:
+    source = epochs.source
+    if isinstance(source.dataset, torch.utils.data.IterableDataset) or not hasattr(source.dataset, "__len__"):
+        return
+    name = source.number, contents.digest_of(source.members)
+    if name in _done or len(_done) >= _MOST_SURVEYS or type(source.dataset).__module__.startswith("instep."):
+        return
+    _done.add(name)
+    offsets = {file.fd: os.lseek(file.fd, 0, os.SEEK_CUR) for file in psutil.Process().open_files()}
+    if child := journal.fork_aside():
+        os.waitpid(child, 0)
+        for descriptor, offset in offsets.items():  # a fork shares them
+            with suppress(OSError):
+                if fcntl.fcntl(descriptor, fcntl.F_GETFL) & os.O_ACCMODE == os.O_RDONLY:
+                    os.lseek(descriptor, offset, os.SEEK_SET)
+        return
+    try:
+        signal.signal(signal.SIGALRM, signal.SIG_DFL)
+        signal.alarm(_GIVE_UP_SECONDS)
+        for stream in (1, 2):
+            os.dup2(os.open(os.devnull, os.O_WRONLY), stream)
+        journal.write(journal.silently(_survey, source))
+    finally:
+        os._exit(0)
+
+
+def _survey(source: Source) -> check.Survey:
+    size = len(source.dataset)
+    found: dict[int, int] = {}
+    stored = datasets.stored_rows(source.dataset)
+    still, rich = _Still(augments=bool(stored)), True
+    draws.only(still)
+    position.thread.fetching = check.BatchKey(-1, 0, 0)
+    began, cpu_began = time.monotonic(), time.process_time()
+    for index in _indices(size, source.members):
+        late = time.monotonic() - began > _SECONDS or time.process_time() - cpu_began > _CPU_SECONDS
+        if late and len(found) >= 8:
+            break
+        if index not in found:
+            still.next_sample()
+            sample = source.dataset[index]
+            with pretend.without_overrides():
+                found[index] = contents.digest_of(sample)
+                rich = rich and (len(found) > 4 or _is_rich(sample))
+    rows = contents.digest_of([rows[index] for rows in stored for index in list(found)[:8]]) if stored else 0
+    return check.Survey(source.number, size, list(found), list(found.values()), still.drew, rich, rows)
+
+
+def _is_rich(sample: Any) -> bool:
+    arrays = (each for each in contents.leaves(sample) if isinstance(each, torch.Tensor | np.ndarray))
+    return any(
+        len({value for value in each.reshape(-1)[:4096].tolist() if _is_fraction(value)}) >= 4 for each in arrays
+    )
+
+
+def _is_fraction(value: Any) -> bool:
+    return isinstance(value, float) and not value.is_integer()
+
+
+def _indices(size: int, members: np.ndarray | None) -> list[int]:
+    """Landmarks first. A prime stride then spreads any beginning of the rest over the whole dataset."""
+    landmarks = [index * 1_000_003 % size for index in range(min(size, LANDMARKS))]
+    count = size if members is None else len(members)
+    spread = np.arange(min(count, _MOST_SAMPLES)) * 1_000_003 % max(count, 1)
+    return landmarks + (spread if members is None else members[spread]).tolist()
+
+
+class _Still:
+    """Gives every sample the same augmentation. A stream that is seeded for a computed sample is part of the sample."""
+
+    def __init__(self, augments: bool) -> None:
+        self._augments, self.drew = augments, False
+
+    def next_sample(self) -> None:
+        self._serial = streams.serial
+        self._rewound: set[object] = set()
+
+    def __call__(self, call: draws.Call, proceed: Callable[[], Any]) -> Any:
+        stream = streams.Stream.of(call)
+        if stream.identity not in self._rewound and (self._augments or stream.seeded.serial <= self._serial):
+            stream.rewind(seeding.unobserved)
+            self.drew = True
+        self._rewound.add(stream.identity)
+        return proceed()

@@ -1,0 +1,107 @@
+"""Records forward passes, backward passes and optimizer steps, with digests of what went in and came out."""
+
+import weakref
+from collections.abc import Callable
+from itertools import count
+from typing import Any
+
+import torch
+import torch.distributed as dist
+from torch import nn
+
+from instep.probes import position, steps
+from instep.probes.audit import contents, journal
+from instep.records import check
+from instep.torch_internals import patch, pretend
+
+_MOST_ROWS = 256
+_MOST_FORWARDS = 5000
+
+started = False  # whether a model has run
+evaluations = 0  # forward passes without gradients or in eval mode
+
+_forwards = 0
+_pending: tuple[Any, ...] | None = None
+_is_model: "weakref.WeakKeyDictionary[nn.Module, bool]" = weakref.WeakKeyDictionary()
+_optimizers: "weakref.WeakKeyDictionary[Any, int]" = weakref.WeakKeyDictionary()
+_optimizer_numbers = count()
+_wrappers: list[bool] = []
+
+
+def install() -> None:
+    position.listen(forward=_forward, after_forward=_after_forward, backward=_backward)
+    steps.listen(after=_step)
+    patch.wrap(nn.parallel.DistributedDataParallel, "__init__", _replicate)
+
+
+def is_model(module: nn.Module) -> bool:
+    """Losses and transforms are modules too."""
+    if module not in _is_model:
+        _is_model[module] = next(module.parameters(), None) is not None
+    return _is_model[module]
+
+
+def _replicate(original: Callable[..., None], wrapper: Any, /, *args: Any, **kwargs: Any) -> None:
+    original(wrapper, *args, **kwargs)
+    _wrappers.append(dist.get_world_size(wrapper.process_group) == dist.get_world_size())
+
+
+def _is_replicated(model: nn.Module) -> bool | None:
+    if _wrappers:
+        return all(_wrappers)
+    sharded = any(type(each).__name__.startswith(("FSDP", "FullySharded")) for each in model.modules())
+    meshes = [each.device_mesh for each in model.parameters() if hasattr(each, "device_mesh")]
+    if meshes:
+        names = {name.lower() for mesh in meshes for name in mesh.mesh_dim_names or ()}
+        return sharded and not any(name.startswith(("tp", "tensor", "model", "cp", "pp", "ep")) for name in names)
+    return sharded or None
+
+
+@journal.guarded
+def _forward(module: nn.Module, args: Any, kwargs: Any) -> None:
+    global _pending, _forwards, evaluations, started
+    _pending = None
+    if not is_model(module):
+        return
+    evaluating = not (torch.is_grad_enabled() and module.training)
+    evaluations += evaluating
+    _forwards += 1
+    with pretend.without_overrides():
+        if not started:
+            started = True
+            journal.write(check.Model(contents.digest_of(list(module.parameters())), _is_replicated(module)))
+        if _forwards <= _MOST_FORWARDS:
+            inputs = contents.tensors((args, kwargs))
+            sizes = sorted({len(each) for each in inputs if each.ndim and not each.is_nested})
+            rows = contents.rows_of(inputs, _MOST_ROWS)
+            _pending = position.place(), evaluating, sizes, rows, contents.digest_of(inputs)
+            # Written now, so that the draws of this pass come after it.
+            journal.write(check.Forward(*_pending))
+
+
+@journal.guarded
+def _after_forward(module: nn.Module, output: Any) -> None:
+    if _pending and _pending[1]:
+        with pretend.without_overrides():
+            outputs = contents.tensors(output)
+            journal.write(check.Output(contents.rows_of(outputs, _MOST_ROWS) or [contents.digest_of(outputs)]))
+
+
+@journal.guarded
+def _backward() -> None:
+    with pretend.without_overrides():
+        journal.write(check.Backward(position.place(), contents.digest_of(position.losses)))
+
+
+@journal.guarded
+def _step(optimizer: torch.optim.Optimizer) -> None:
+    if optimizer not in _optimizers:
+        _optimizers[optimizer] = next(_optimizer_numbers)
+    with pretend.without_overrides():
+        # A parameter without a gradient has had no effect, whatever it holds.
+        trained = [each for group in optimizer.param_groups for each in group["params"] if each.grad is not None]
+        # Sorted, since scripts group their parameters with sets.
+        gradients = sorted(contents.digest_of(each.grad) for each in trained)
+        weights = sorted(contents.digest_of(each) for each in trained)
+    digests = contents.digest_of(gradients), contents.digest_of(weights)
+    journal.write(check.Step(position.place(), _optimizers[optimizer], *digests))

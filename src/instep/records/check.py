@@ -1,0 +1,260 @@
+"""The events that the processes of a `check` launch write, each process to a file of its own."""
+
+from typing import Literal
+
+from msgspec import Struct
+
+from instep.records.places import Place
+
+SUFFIX = ".check"
+MOST_DRAWS = 32  # from one line of code, between two marks of progress
+GLOBAL_STREAMS = {
+    "torch": "torch's global generator",
+    "cuda": "torch's CUDA generator",
+    "numpy": "numpy's global generator",
+    "random": "Python's `random`",
+}
+
+
+class BatchKey(Struct, frozen=True, array_like=True):
+    loader: int  # in the order of their first len() or iter()
+    epoch: int  # the loader's n-th iter()
+    batch: int
+
+
+class _Event(Struct, tag=True, array_like=True, frozen=True):
+    pass
+
+
+# The process
+
+
+class Born(_Event):
+    lineage: str  # the same in every launch: "1/0" is the first process that "1" started
+    rank: int | None  # as the launcher set it
+
+
+class Joined(_Event):
+    rank: int
+    world: int
+
+
+class Remark(_Event):
+    topic: Literal["substituted", "shortened", "cut"]
+    text: str
+
+
+class Retry(_Event):
+    """The launch is of no use as it was set up."""
+
+    reason: Literal["own-ranks", "one-process", "heavy"]
+    parameters: int = 0
+
+
+class Stopped(_Event):
+    reason: Literal["steps", "epochs", "time"]
+
+
+class ProbeFailed(_Event):
+    text: str
+
+
+# Loading
+
+
+class Loader(_Event):
+    number: int
+    stack: tuple[Place, ...]  # where it was made
+    sampler_place: Place | None  # where its DistributedSampler was made
+    split_place: Place | None  # where its Subset was made
+    stream_place: Place | None  # an iterable dataset's `__iter__`
+    iterable: bool
+    samplers: tuple[str, ...]  # class names, outermost first
+    shuffles: bool  # a sampler says that it does
+    replacement: bool  # it is meant to repeat samples, or to draw only some
+    partitions: bool  # its sampler promises that the ranks together see the whole dataset
+    members: int  # a digest of its subset's indices, or 0
+    size: int | None
+    source: int  # which of this process's underlying datasets it reads
+    stores_rows: bool  # the dataset holds its samples, and does not just compute them from the index
+    exact: bool  # it belongs to `instep.Exact`
+
+
+class Length(_Event):
+    loader: int
+    length: int
+
+
+class PassBegan(_Event):
+    loader: int
+    epoch: int
+    place: Place | None
+    cycled: bool = False  # it is read as part of an endless stream
+
+
+class Indices(_Event):
+    """More of what the sampler gave, whether or not it was loaded."""
+
+    loader: int
+    epoch: int
+    indices: bytes  # int64, into the underlying dataset
+    batches: int
+    last_size: int
+    complete: bool  # the sampler has ended
+
+
+class Loaded(_Event):
+    key: BatchKey
+    worker: int | None
+    size: int
+    contents: list[int]  # a digest of each sample, for iterable datasets
+
+
+class Delivered(_Event):
+    key: BatchKey
+    digest: int
+
+
+class PassEnded(_Event):
+    loader: int
+    epoch: int
+    altered: bool  # the script got less of it than the loader holds
+
+
+class Survey(_Event):
+    """Samples of an underlying dataset, loaded with their augmentation held still."""
+
+    source: int
+    size: int
+    indices: list[int]
+    contents: list[int]
+    drew: bool = False  # loading a sample made a draw
+    rich: bool = False  # the samples hold measurements, so two are not equal by chance
+    stored: int = 0  # a digest of some rows as the dataset stores them, before any transform
+
+
+# Training
+
+
+class Forward(_Event):
+    """The outermost call of a module that has parameters."""
+
+    place: Place | None
+    evaluating: bool  # without gradients, or in eval mode
+    sizes: list[int]  # the leading dimension of each input
+    rows: list[int]  # a digest of each row of the inputs
+    inputs: int
+
+
+class Output(_Event):
+    """What the last forward pass gave, if it was evaluating."""
+
+    rows: list[int]
+
+
+class Backward(_Event):
+    place: Place | None
+    loss: int
+
+
+class Step(_Event):
+    place: Place | None
+    optimizer: int  # in the order of their first steps
+    gradients: int
+    weights: int
+
+
+class Model(_Event):
+    """The first model that ran."""
+
+    weights: int
+    replicated: bool | None  # whether its wrapper makes every rank a replica; None without a wrapper
+
+
+class Summed(_Event):
+    """A small tensor that was summed over the ranks during or after an evaluation."""
+
+    place: Place | None
+    numbers: list[float]
+
+
+class Gathered(_Event):
+    """Something was gathered from the ranks during or after an evaluation."""
+
+
+class Kernel(_Event):
+    """An operation that CUDA does not compute in a fixed order."""
+
+    name: str
+    place: Place | None
+
+
+# Chance
+
+
+class Origin(Struct, frozen=True, array_like=True):
+    """How a stream came by its state."""
+
+    stack: tuple[Place, ...]  # of the call that seeded or made it; empty if a library did, or nobody
+    seeded: bool
+
+
+class Draw(_Event):
+    stream: str  # "torch", "cuda", "numpy", "random", or one of those and " generator"
+    name: str
+    place: Place | None
+    state: int  # a digest of the stream's state before the draw
+    shape: tuple[int, ...]
+    origin: Origin
+    during: Literal["sampler", "sample", "collate", "forward", "no_grad", "weights", "other"]
+    key: BatchKey | None  # of the batch being loaded, or of the first of the pass being sampled
+    fresh: bool  # the stream was seeded while this very batch was loaded
+    content: int = 0  # the digest of the sample that it went into, for iterable datasets
+
+
+class Seeding(_Event):
+    site: str
+    stream: str
+    stack: tuple[Place, ...]
+    seed: int  # a digest
+
+
+SuspectKind = Literal["stream", "entropy", "clock", "set", "hash", "empty", "completion", "thread"]
+
+
+class Suspect(_Event):
+    """Something that may differ from run to run. A launch can vary it by its key."""
+
+    key: str
+    kind: SuspectKind
+    what: str
+    stack: tuple[Place, ...]
+
+
+Event = (
+    Born
+    | Joined
+    | Remark
+    | Retry
+    | Stopped
+    | ProbeFailed
+    | Loader
+    | Length
+    | PassBegan
+    | Indices
+    | Loaded
+    | Delivered
+    | PassEnded
+    | Survey
+    | Forward
+    | Output
+    | Backward
+    | Step
+    | Model
+    | Summed
+    | Gathered
+    | Kernel
+    | Draw
+    | Seeding
+    | Suspect
+)

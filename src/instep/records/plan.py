@@ -1,0 +1,36 @@
+"""What `check` asks of one launch: how much of the job to run, and what to vary."""
+
+from msgspec import Struct
+
+EVERYTHING = "*"
+
+
+class Limits(Struct, frozen=True, kw_only=True):
+    """How much of a job runs. None is no limit."""
+
+    whole: int | None  # an epoch or a loop of at most this many turns runs in full
+    head: int  # a longer one runs this many, and then its last
+    samples: int | None  # in a batch
+    epochs: int
+    steps: int
+    workers: int
+    # A job that passes one of these is too heavy for these limits.
+    parameters: int | None = None
+    elements: int | None = None  # in the inputs of one forward pass
+    seconds: float | None = None  # of CPU time, from the first forward pass
+    tightest: bool = False  # there is nothing to fall back on, so such a job is stopped and not tried again
+
+
+class Variation(Struct, frozen=True, kw_only=True):
+    """Every known source of chance gives the same values in each launch, unless it is varied here."""
+
+    varied: frozenset[str] = frozenset()  # keys of suspects, or EVERYTHING
+    clock: float = 0.0  # seconds added to the clock that the user's code reads
+    fixed_seeds: frozenset[str] = frozenset()  # lines whose seeds are replaced by constants
+    whole_loaders: frozenset[int] = frozenset()  # these are neither shortened nor cut
+    swaps: tuple[tuple[int, int], ...] = ()  # (rank, loader): the last sample of each pass is replaced by another
+    swap_choice: int = 0
+    longer_ranks: frozenset[int] = frozenset()  # their shortened epochs have one batch more
+
+    def varies(self, key: str) -> bool:
+        return key in self.varied or EVERYTHING in self.varied

@@ -1,0 +1,10 @@
+"""What torch imports only when training begins, and a warm parent had better import once."""
+
+import importlib
+
+_MODULES = ("torch._dynamo", "torch.distributed.nn", "torch.profiler._cupti_monitor")
+
+
+def import_what_training_needs() -> None:
+    for name in _MODULES[:2]:
+        importlib.import_module(name)
