@@ -12,7 +12,7 @@ from torch import nn
 
 import instep
 from instep.torch_internals import training as internals
-from instep.training import seeds
+from instep.training import generators, seeds
 
 
 def draws():
@@ -62,7 +62,7 @@ def test_every_kind_of_owned_generator_is_found_and_reseeded():
             steps=[Holder(a=np.random.default_rng(), b=np.random.RandomState())], c=random.Random(), d=torch.Generator()
         )
         owner.d.seed()
-        seeds.reseed((1,), seeds.owned_generators(owner))
+        seeds.reseed((1,), generators.held_by(owner))
         return owner.steps[0].a.random(), owner.steps[0].b.rand(), owner.c.random(), torch.rand(1, generator=owner.d)
 
     assert sample() == sample()

@@ -52,6 +52,10 @@ class Consumer:
         """How many the script has received."""
         return self._fields["_num_yielded"]
 
+    def is_behind(self) -> bool:
+        """Whether batches were asked of the workers that the script has not received."""
+        return self._fields["_num_yielded"] < self._fields["_send_idx"]
+
 
 def prefetching_consumer(sampler: object) -> Consumer | None:
     """The DataLoader iteration that is asking the sampler for an index right now, if it has workers."""

@@ -3,13 +3,14 @@
 from collections.abc import Iterator, Mapping
 from typing import Any, Literal, TypeVar, overload
 
+import numpy as np
 import torch
 import torch.distributed as dist
 
 from instep.training import ranks
 
 T = TypeVar("T")
-_NUMERIC = {"min": torch.min, "max": torch.max, "sum": torch.sum, "mean": torch.mean}
+_NUMERIC = ("min", "max", "sum", "mean")
 
 
 @overload
@@ -32,19 +33,21 @@ def agree(value: Any, how: str = "any", *, group: ranks.Group = None) -> Any:
     if how in _NUMERIC:
         number = value.item() if hasattr(value, "item") else value
         table = _gather([number, not isinstance(number, int)], group, alone)
-        result = _NUMERIC[how](table[:, 0]).item()
+        result = getattr(table[:, 0], how)().item()
         return result if how == "mean" or table[:, 1].any() else int(result)
     flag = bool(getattr(value, how)() if hasattr(value, how) else value)
     return bool(getattr(_gather([flag, False], group, alone)[:, 0], how)())
 
 
-def _gather(numbers: list[float], group: ranks.Group, alone: bool) -> torch.Tensor:
-    own = torch.tensor(numbers, dtype=torch.float64, device="cpu" if alone else ranks.wire(group))
+def _gather(numbers: list[float], group: ranks.Group, alone: bool) -> np.ndarray:
     if alone:
-        return own[None]
-    rows = [torch.empty_like(own) for _ in range(dist.get_world_size(group))]
-    dist.all_gather(rows, own, group=group)
-    return torch.stack(rows).cpu()
+        return np.array([numbers], np.float64)
+    # With one writer a row the sum is exact, and gloo does it sooner than an all_gather.
+    rows = np.zeros((dist.get_world_size(group), len(numbers)))
+    rows[dist.get_rank(group)] = numbers
+    table = torch.from_numpy(rows).to(ranks.wire(group))
+    dist.all_reduce(table, group=group)
+    return table.cpu().numpy()
 
 
 def _first(value: Any, group: ranks.Group) -> Any:

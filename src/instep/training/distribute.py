@@ -10,7 +10,7 @@ import torch
 import torch.distributed as dist
 from torch.utils.data import DistributedSampler
 
-from instep.training import ranks, seeds
+from instep.training import generators, ranks, seeds
 from instep.training.rng_state import RngState
 
 _SAMPLES_A_MESSAGE = 2048  # for each rank
@@ -79,7 +79,7 @@ class Distributed(DistributedSampler[Any]):
 
     def _deals(self, epoch: int) -> Iterator[list[tuple[list[Any], bool]]]:
         """For each message, every rank's items and whether they are the last."""
-        replicas, draw = self.num_replicas, Draw(self.source, (self.seed, "draw", epoch))
+        replicas, draw = self.num_replicas, Draw(self.source, (self.seed, "draw", epoch), {})
         first: list[Any] = []
         while not draw.finished:
             items = draw.take(_SAMPLES_A_MESSAGE * replicas, multiple=replicas)
@@ -97,8 +97,8 @@ class Draw:
     Only one rank draws. On the script's streams, that would part ranks whose streams are meant to be equal.
     """
 
-    def __init__(self, sampler: Iterable[Any], key: seeds.Key, owned: Iterable[seeds.Generator] = ()) -> None:
-        self._sampler, self._key, self._owned = sampler, key, list(owned)
+    def __init__(self, sampler: Iterable[Any], key: seeds.Key, owned: generators.Named) -> None:
+        self._sampler, self._key, self._owned = sampler, key, owned
         self._items: Iterator[Any] | None = None
         self._streams: RngState | None = None
         self.finished = False
@@ -119,8 +119,8 @@ class Draw:
             self._items = iter(self._sampler)
         items = []
         for item in self._items:
-            items.append(item := _plain(item))
-            samples -= len(item) or 1 if isinstance(item, list) else 1
+            items.append(item if type(item) is int else (item := _plain(item)))
+            samples -= len(item) or 1 if type(item) is list else 1
             if samples <= 0 and len(items) % multiple == 0:
                 return items
         self.finished = True
@@ -129,7 +129,7 @@ class Draw:
 
 def _plain(item: Any) -> Any:
     """A copy, since samplers reuse their lists, and without tensors, which would be sent with their whole storage."""
-    if isinstance(item, torch.Tensor | np.ndarray | np.generic):
+    if isinstance(item, (torch.Tensor, np.ndarray, np.generic)):
         return item.tolist()
     return [each if type(each) is int else _plain(each) for each in item] if isinstance(item, list) else item
 

@@ -7,6 +7,7 @@ from functools import cache
 from typing import Any
 
 import numpy as np
+import torch
 from torch.optim.optimizer import register_optimizer_step_post_hook
 from torch.utils.data import DistributedSampler
 
@@ -82,6 +83,7 @@ class Sampler(DistributedSampler[int]):
         if self._was_read():
             self.set_epoch(self._epoch + 1)
         reading = self._reading = _Reading(_optimizer_steps().count, internals.prefetching_consumer(self))
+        reading.trains = torch.is_grad_enabled()
         order = Permutation(self._length, (self.seed, "order", self._epoch)) if self.shuffle else None
         positions, size = self._positions(self._start), _FIRST_BLOCK
         try:
@@ -125,15 +127,14 @@ class Sampler(DistributedSampler[int]):
         return range(start + self.rank, self._length + extra, replicas)
 
     def _was_read(self) -> bool:
-        """A look at the first batch is no epoch: scripts do it on one rank only, which must not part the ranks."""
+        """A look at some batches, or a pass without gradients, is no epoch: scripts make those on one rank only."""
         reading = self._reading
         if reading is None:
             return False
-        if reading.finished or not ranks.joined() or ranks.world_size() == 1:
+        if not ranks.joined() or ranks.world_size() == 1 or (reading.trains and reading.is_whole()):
             return True
-        return reading.steps_at_start != (
-            _optimizer_steps().count if reading.steps_at_end is None else reading.steps_at_end
-        )
+        ended = reading.steps_at_end is not None and (reading.consumer is None or not reading.finished)
+        return reading.steps_at_start != (reading.steps_at_end if ended else _optimizer_steps().count)
 
 
 @dataclass
@@ -145,9 +146,14 @@ class _Reading:
     given: int = 0
     finished: bool = False
     steps_at_end: int | None = None
+    trains: bool = True
+
+    def is_whole(self) -> bool:
+        """Workers that read ahead can finish an iteration of which the script has seen one batch."""
+        return self.finished and (self.consumer is None or not self.consumer.is_behind())
 
     def consumed(self) -> int:
-        if self.consumer is None:
+        if self.consumer is None or self.is_whole():
             return self.given
         if self.consumer.batch_size is None:
             raise ValueError(

@@ -3,22 +3,17 @@
 import hashlib
 import operator
 import random
-from collections.abc import Iterator, Sequence
-from types import FunctionType, ModuleType
-from typing import Any
 
 import numpy as np
 import torch
 
 from instep.torch_internals import training as internals
 from instep.training import ranks
+from instep.training.generators import Generator, Named
 
 Key = tuple[int | str, ...]
-Generator = torch.Generator | np.random.Generator | np.random.RandomState | random.Random
 
 _WORD = 1 << 32
-_SEARCH_DEPTH = 6
-_SEARCH_WIDTH = 64  # a longer list holds samples, not transforms
 
 
 def seed(value: int, *, per_rank: bool = False) -> None:
@@ -44,7 +39,7 @@ def mix(*parts: int | str) -> int:
     return int.from_bytes(_stream(parts, 8), "little")
 
 
-def reseed(key: Key, others: Sequence[Generator] = ()) -> None:
+def reseed(key: Key, others: Named) -> None:
     """Make the host's global generators, and `others`, a function of the key alone.
 
     Each gets far more than 32 bits of it, since a run has enough keys for 32 bits to collide.
@@ -53,8 +48,8 @@ def reseed(key: Key, others: Sequence[Generator] = ()) -> None:
     random.seed(int.from_bytes(data[:16], "little"))
     np.random.seed(np.frombuffer(data, "<u4", 4, 16))
     internals.set_twister(torch.default_generator, data[32:])
-    for index, generator in enumerate(others):
-        _reseed_one(generator, (*key, "own", index))
+    for path, generator in others.items():
+        _reseed_one(generator, (*key, "own", path))
 
 
 def _reseed_one(generator: Generator, key: Key) -> None:
@@ -72,21 +67,3 @@ def _reseed_one(generator: Generator, key: Key) -> None:
 
 def _stream(key: Key, size: int) -> bytes:
     return hashlib.shake_128(repr(key).encode()).digest(size)
-
-
-def owned_generators(*owners: object) -> list[Generator]:
-    """The generators that these objects keep in their attributes, at any modest depth, in a fixed order."""
-    found, seen, level = [], set(), list(owners)
-    for _ in range(_SEARCH_DEPTH):
-        level = [each for each in level if id(each) not in seen and not seen.add(id(each))]  # type: ignore[func-returns-value]
-        found += [each for each in level if isinstance(each, Generator) and not isinstance(each, random.SystemRandom)]
-        level = [part for each in level for part in _parts(each)]
-    return found
-
-
-def _parts(owner: Any) -> Iterator[object]:
-    if isinstance(owner, list | tuple | dict):
-        if len(owner) <= _SEARCH_WIDTH:
-            yield from owner.values() if isinstance(owner, dict) else owner
-    elif not isinstance(owner, torch.Tensor | type | ModuleType | FunctionType):
-        yield from getattr(owner, "__dict__", {}).values()

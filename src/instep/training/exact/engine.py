@@ -11,7 +11,7 @@ from typing import Any
 import torch
 from torch import nn
 
-from instep.training import seeds
+from instep.training import generators, seeds
 from instep.training.exact import model as models
 from instep.training.exact.cursors import Cursors
 from instep.training.exact.errors import ExactError, SharedError, describe
@@ -47,7 +47,9 @@ class Engine:
         self.latest: Step | None = None
         self.current: Sweep | None = None
         self.thread: int | None = None  # the one that is running shards
-        self._owned = seeds.owned_generators(*model.modules())
+        self._owned = generators.held_by(*model.modules())
+        self._models = generators.used_by(*dict.fromkeys(type(module) for module in model.modules()))
+        self._lent: generators.Named = {}  # the script's own, while shards run
 
     @property
     def payload(self) -> int:
@@ -67,7 +69,7 @@ class Engine:
                 )
 
     def reseed(self, *key: int | str) -> None:
-        seeds.reseed((self.seed, *key), self._owned)
+        seeds.reseed((self.seed, *key), {**self._lent, **self._owned})
         if self.device.type == "cuda":
             torch.cuda.default_generators[self.device.index].manual_seed(seeds.mix(self.seed, *key, "device"))
 
@@ -78,8 +80,9 @@ class Engine:
             raise ExactError(f"{event} while a loop over shards was still open. {_STAY}")
 
     @contextmanager
-    def running(self) -> Iterator[None]:
-        """Around a rank's own work on shards."""
+    def running(self, scripts: generators.Named) -> Iterator[None]:
+        """Around a rank's own work on shards, which may draw from these generators of the script's."""
+        self._lent = {**{f"model{path}": each for path, each in self._models.items()}, **scripts}
         self.statistics.begin(self.device)
         self.thread = threading.get_ident()
         try:
@@ -88,16 +91,17 @@ class Engine:
                     f"torch now uses {torch.get_num_threads()} threads and the run began with {self.threads}, which "
                     "changes how sums round: pass the number as Exact(threads=...) instead"
                 )
-            yield
+            with generators.borrowed(self._lent):
+                yield
         finally:
-            self.thread = None
+            self.thread, self._lent = None, {}
 
     def sweep(self, step: Step) -> Iterator[Any]:
         self.require_idle("a loop over a step's shards was started")
         step._totals = step._failure = None
         sweep = self.current = Sweep(self, step)
         try:
-            with self.running():
+            with self.running(step._loader.scripts_generators):
                 yield from sweep.shards()
         except BaseException as error:
             if isinstance(error, GeneratorExit):

@@ -133,7 +133,7 @@ class Messages:
     def _post(self, receives: list[tuple[Tensor, int]], sends: list[tuple[Tensor, int]]) -> list[Any]:
         operations = [
             dist.P2POp(operation, tensor, peer, self._link.wire)
-            for operation, pairs in ((dist.irecv, receives), (dist.isend, sends))
+            for operation, pairs in ((dist.isend, sends), (dist.irecv, receives))
             for tensor, peer in pairs
             if peer != self._link.rank and len(tensor)
         ]

@@ -150,7 +150,9 @@ class Sum:
             parameter = parameters[index]
             if parameter.is_complex():
                 total = torch.view_as_complex(total)
-            parameter.grad = total.add_(self.carried[parameter]) if parameter in self.carried else total
+            parameter.grad = (
+                total.add_(self.carried[parameter]) if self.carried and parameter in self.carried else total
+            )
 
 
 def _arrive(owner: "weakref.ref[Gradients]", index: int, parameter: Tensor) -> None:

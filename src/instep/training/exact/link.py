@@ -17,6 +17,7 @@ import torch
 import torch.distributed as dist
 
 from instep.training import ranks
+from instep.training.exact import parcel
 from instep.training.exact.errors import ExactError, SharedError, describe
 from instep.training.exact.shared import Board, Segment
 
@@ -38,19 +39,21 @@ class Link:
                 self.wire = dist.new_group(backend="nccl", timeout=timeout, group_desc=GROUP_NAME)
         self._row = np.zeros(_HEAD, np.uint8)
         self._board: Board | None = None
+        self._shared_pools = False
         self._farewell: threading.Thread | None = None
 
-    def widen(self, payload: int, shared_memory: bool) -> None:
-        """Fix the size of all later meetings, and move them into shared memory if all ranks are on one host."""
+    def widen(self, payload: int, shared_memory: bool, shared_pools: bool) -> None:
+        """Fix the size of all later meetings. If all ranks are on one host, they and the pools may share memory."""
         width = _HEAD + -(-payload // 8) * 8
         self._row = np.zeros(width, np.uint8)
         if shared_memory and self.size > 1:
             sizes = [Board.bytes_needed(self.size, width)] + [0] * (self.size - 1)
             if segment := Segment.open(sizes, self.rank, self.collect):
                 self._board = Board(segment, self.rank, self.size, width, self._barrier)
+                self._shared_pools = shared_pools
 
     def segment(self, sizes: list[int]) -> Segment | None:
-        return Segment.open(sizes, self.rank, self.collect) if self._board else None
+        return Segment.open(sizes, self.rank, self.collect) if self._shared_pools else None
 
     def meet(self, place: str, payload: np.ndarray | None = None) -> np.ndarray:
         """Every rank's payload. Raises on all ranks unless all are at the same place and none has failed."""
@@ -62,17 +65,18 @@ class Link:
         return rows[:, _HEAD:]
 
     def barrier(self) -> None:
-        """After a meeting, on one host."""
-        if self._board:
+        """After a meeting, where pools are shared."""
+        if self._board and self._shared_pools:
             self._board.gather(self._row[:0])
 
     def collect(self, value: Any) -> list[Any]:
         """After a meeting: every rank's value."""
-        values = [value] * self.size
-        if self.size > 1:
-            with _contact():
-                dist.all_gather_object(values, value, group=self.host)
-        return values
+        if self.size == 1:
+            return [value]
+        parcels = [b""] * self.size
+        with _contact():
+            dist.all_gather_object(parcels, parcel.pack(value), group=self.host)
+        return [value if rank == self.rank else parcel.unpack(each) for rank, each in enumerate(parcels)]
 
     def share(self, value: Any) -> Any:
         """After a meeting: rank 0's value."""

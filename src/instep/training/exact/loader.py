@@ -1,13 +1,15 @@
 """`run.loader`: an epoch of steps, each of which is this rank's shards of one global batch."""
 
+import sys
 import warnings
 from collections.abc import Iterator, Sized
 from typing import TYPE_CHECKING, Any, NamedTuple
 
+import torch
 from torch import Tensor
 from torch.utils.data import BatchSampler, IterableDataset
 
-from instep.training import seeds
+from instep.training import generators, seeds
 from instep.training.distribute import refuse_sharded
 from instep.training.exact import loading, order, tree
 from instep.training.exact.errors import ExactError
@@ -40,7 +42,7 @@ class Step:
         self._loader, self._label, self._batches = loader, label, batches
         self._number: int | None = None  # in the whole run
         self._sweeps = 0
-        self._totals: tuple[Tensor, Tensor] | None = None
+        self._totals: tuple[float | Tensor, float | Tensor] | None = None
         self._failure: str | None = None
 
     def __iter__(self) -> Iterator[Any]:
@@ -49,7 +51,8 @@ class Step:
     @property
     def loss(self) -> Tensor:
         """The weighted mean of the latest sweep's losses over the global batch. The same on all ranks."""
-        return self._finished()[0]
+        total, weight = self._finished()
+        return (total / weight).to(self._loader.engine.loss_dtype)
 
     @property
     def weight(self) -> Tensor:
@@ -59,7 +62,8 @@ class Step:
     def _finished(self) -> tuple[Tensor, Tensor]:
         if self._totals is None:
             raise ExactError(self._failure or "a step's loss is known only after the loop over its shards has ended")
-        return self._totals
+        total, weight = (torch.as_tensor(each, device=self._loader.engine.device) for each in self._totals)
+        return total, weight
 
     def _count(self) -> None:
         """From here on, a saved state goes on after this step."""
@@ -86,6 +90,7 @@ class Loader:
         kind = f"{length} samples in batches of {batch_size or '?'}{', shuffled' * bool(choices['shuffle'])}"
         self.name, distinction = engine.cursors.claim(dataset, kind, name)
         self._key: seeds.Key = (engine.seed, *distinction)
+        self.scripts_generators: generators.Named = {}
         self.data = loading.data_loader(dataset, _Jobs(self), options)
 
     @property
@@ -105,6 +110,7 @@ class Loader:
         engine, cursor = self.engine, self.cursor
         engine.require_idle("a loader was started")
         engine.cursors.begin(self.name, self._steps())
+        self.scripts_generators = generators.used_at(sys._getframe())
         with engine.link.telling():
             fetched = iter(self.data)
         while True:

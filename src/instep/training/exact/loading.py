@@ -6,7 +6,7 @@ from typing import Any, NamedTuple
 import torch
 from torch.utils.data import DataLoader, Dataset, IterableDataset, default_collate, get_worker_info
 
-from instep.training import seeds
+from instep.training import generators, seeds
 
 Piece = tuple[seeds.Key, list[Any]]  # a shard: the key of its random streams, and its indices
 
@@ -21,7 +21,7 @@ class Shards(Dataset[Any]):
 
     def __init__(self, dataset: Any, collate: Callable[[Any], Any], start_worker: Callable[[int], None] | None) -> None:
         self.dataset, self.collate, self._start_worker = dataset, collate, start_worker
-        self._owned = seeds.owned_generators(dataset, collate)
+        self._owned = generators.used_by(dataset, collate)
 
     def __getitem__(self, job: Job) -> tuple[Any, list[Any]]:
         return job.label, [self.load(piece) for piece in job.pieces]
@@ -32,8 +32,9 @@ class Shards(Dataset[Any]):
         if threads > 1:
             torch.set_num_threads(1)  # as in a worker
         try:
-            seeds.reseed(key, self._owned)
-            return self.collate(self._samples(indices))
+            with generators.borrowed(self._owned):
+                seeds.reseed(key, self._owned)
+                return self.collate(self._samples(indices))
         finally:
             if threads > 1:
                 torch.set_num_threads(threads)
@@ -49,6 +50,8 @@ class Shards(Dataset[Any]):
         object.__setattr__(get_worker_info(), "dataset", self.dataset)  # the script expects its own there
         if self._start_worker:
             self._start_worker(worker)
+        # A spawned worker has globals of its own, and a start function may have replaced generators.
+        self._owned = generators.used_by(self.dataset, self.collate)
 
 
 def data_loader(dataset: Any, jobs: Any, options: dict[str, Any]) -> DataLoader[Any]:

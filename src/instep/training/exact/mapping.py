@@ -8,6 +8,7 @@ import numpy as np
 import torch
 from torch.utils.data import IterableDataset
 
+from instep.training import generators
 from instep.training.exact import loading, tree
 from instep.training.exact.engine import Engine
 from instep.training.exact.loader import require_batch_size, shard_count
@@ -23,7 +24,7 @@ def map_samples(engine: Engine, function: Callable[[Any], Any], dataset: Any, ba
     engine.maps = key = (engine.step, calls + 1 if step == engine.step else 1)
     jobs = _Jobs(engine, len(dataset), require_batch_size(batch_size), key)
     data, link, outputs = loading.data_loader(dataset, jobs, options), engine.link, []
-    with link.telling(), engine.running(), torch.no_grad():
+    with link.telling(), engine.running(generators.used_by(function)), torch.no_grad():
         engine.watch.begin(audit=False)
         for (shard, size), (batch,) in data:
             engine.reseed("map", *key, shard)

@@ -2,6 +2,8 @@
 
 from collections.abc import Iterable
 from fnmatch import fnmatchcase
+from itertools import accumulate, groupby
+from operator import itemgetter
 
 import torch
 import torch.distributed as dist
@@ -13,6 +15,7 @@ from instep.training.exact.link import Link
 from instep.training.fingerprint import fingerprint
 
 _AUDIT_EVERY = 1024
+_BROADCAST_BYTES = 16 << 20
 
 
 def device_of(model: nn.Module) -> torch.device:
@@ -56,11 +59,16 @@ def layout(model: nn.Module) -> list[str]:
 
 def broadcast(model: nn.Module, device: torch.device, link: Link) -> None:
     """Give every rank the values of rank 0, as DDP does."""
-    for _, tensor in _tensors(model) if link.size > 1 else ():
-        dense = tensor.detach().to(device).contiguous()
-        dist.broadcast(dense.view(-1).view(torch.uint8), 0, group=link.wire)
-        if dense.data_ptr() != tensor.data_ptr() and link.rank:
-            tensor.detach().copy_(dense)
+    tensors = sorted((each.detach() for _, each in _tensors(model)), key=lambda each: str(each.dtype))
+    ends = accumulate(each.nbytes for each in tensors)
+    places = [(each.dtype, end // _BROADCAST_BYTES) for each, end in zip(tensors, ends, strict=True)]
+    for _, pairs in groupby(zip(places, tensors, strict=True), itemgetter(0)) if link.size > 1 else ():
+        members = [each for _, each in pairs]
+        flat = torch.cat([each.to(device).reshape(-1) for each in members])
+        dist.broadcast(flat.view(torch.uint8), 0, group=link.wire)
+        if link.rank:
+            for each, values in zip(members, flat.split([each.numel() for each in members]), strict=True):
+                each.copy_(values.view(each.shape))
 
 
 def _tensors(model: nn.Module) -> list[tuple[str, Tensor]]:

@@ -11,17 +11,23 @@ from typing import Any
 
 import msgspec
 import numpy as np
+from torch.utils import data
 from xxhash import xxh3_64_hexdigest
 
-from instep.training import seeds
+from instep.training import generators, seeds
 from instep.training.distribute import Draw, set_epoch
 from instep.training.exact.errors import SharedError
 from instep.training.exact.link import Link
 from instep.training.fingerprint import fingerprint
 from instep.training.permutation import Permutation
+from instep.training.sampler import Sampler
 
 _WHOLE_EPOCH = 1 << 20  # samples; a longer epoch is streamed
 _BLOCK = 8192
+_SEEDED = {
+    *(data.BatchSampler, data.DistributedSampler, data.RandomSampler, data.SequentialSampler),
+    *(data.SubsetRandomSampler, data.WeightedRandomSampler, Sampler, range),
+}
 
 Batches = Iterator[tuple[list[Any], str]]  # each batch, and a digest of the epoch up to and including it
 
@@ -74,7 +80,7 @@ class Drawn:
 
     def __init__(self, sampler: Iterable[list[Any]], link: Link) -> None:
         self._sampler, self._link = sampler, link
-        self._owned = seeds.owned_generators(sampler)
+        self._owned = generators.held_by(sampler)
 
     def __len__(self) -> int:
         return len(self._sampler)  # type: ignore[arg-type]
@@ -82,9 +88,11 @@ class Drawn:
     def batches(self, cursor: Cursor, key: seeds.Key) -> Batches:
         set_epoch(self._sampler, cursor.epoch)
         draw = Draw(self._sampler, (*key, "draw", cursor.epoch), self._owned)
-        sized = isinstance(getattr(self._sampler, "sampler", self._sampler), Sized)
-        first, whole = self._block(draw, cursor.epoch, _WHOLE_EPOCH if sized else _BLOCK)
-        if not (whole and all(type(index) is int for batch in first for index in batch)):
+        inner = getattr(self._sampler, "sampler", self._sampler)
+        # An order that may not come again is kept for the state. torch's own samplers follow the seed.
+        kept = isinstance(inner, Sized) and not {type(self._sampler), type(inner)} <= _SEEDED
+        first, whole = self._block(draw, cursor.epoch, _WHOLE_EPOCH if kept else _BLOCK)
+        if not (kept and whole and all(type(index) is int for batch in first for index in batch)):
             return _resumed(self._stream(draw, cursor.epoch, first, whole), cursor)
         if cursor.drawn is None and cursor.saved_rest and (rest := cursor.rest()) != first[cursor.position :]:
             warnings.warn(
@@ -114,7 +122,7 @@ class Streamed:
 
     def __init__(self, dataset: Iterable[Any], batch_size: int, drop_last: bool) -> None:
         self._dataset, self._size, self._drop_last = dataset, batch_size, drop_last
-        self._owned = seeds.owned_generators(dataset)
+        self._owned = generators.used_by(dataset)
 
     def __len__(self) -> int:
         steps, left = divmod(len(self._dataset), self._size)  # type: ignore[arg-type]

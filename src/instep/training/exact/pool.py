@@ -27,7 +27,7 @@ class Pool:
         self.unit = ALIGNMENT // dtype.itemsize
         starts = [0, *accumulate(max(-(-shape.numel() // self.unit), 1) * self.unit for shape in shapes.values())]
         self.length = starts[-1]
-        self.everyone = self._map(dtype, link) if device.type == "cpu" else None  # all ranks' buffers, on one host
+        self.everyone = self._map(dtype, link)  # all ranks' buffers, on one host
         if self.everyone:
             self.flats = self.everyone[link.rank]
         else:

@@ -45,7 +45,7 @@ class Exact:
         threads: torch's CPU threads on each rank. Their number changes how sums round.
         deterministic: Use torch's deterministic kernels. Without them the promise holds only if `verify` passes.
         ignore_buffers: Names or glob patterns of buffers that forward may change because they are mere caches.
-        shared_memory: Sum in shared memory when all ranks are on one host's CPU. The bits are the same without.
+        shared_memory: Use shared memory when all ranks are on one host. The bits are the same without.
         overlap: Exchange gradients during the last shard's backward. By default on GPUs only.
         timeout: How long to wait for other ranks. By default as long as torch does.
     """
@@ -89,7 +89,7 @@ class Exact:
             facts = [f"{name}={value}" for name, value in arguments.items()]
             engine.require_equal(facts + environment.essential(self._environment) + models.layout(self.model))
             models.broadcast(self.model, self.device, link)
-            link.widen(engine.payload, shared_memory and not engine.overlap)
+            link.widen(engine.payload, shared_memory, self.device.type == "cpu" and not engine.overlap)
             self._undo = undo.pop_all()
         engine.owner = self  # loaders keep the run alive
         engine.reseed("start")

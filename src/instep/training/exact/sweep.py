@@ -89,23 +89,30 @@ class Sweep:
             found = f"shape {tuple(loss.shape)}" if isinstance(loss, Tensor) else type(loss).__name__
             raise ValueError(f"run.backward takes the shard's mean loss as a tensor of one element, not {found}")
         weight = _weight(self._step._label.sizes[self._step.shard] if weight is None else weight)
-        loss, receive = loss.reshape(()), self._receive
+        receive = self._receive
         if isinstance(weight, Tensor):
             # Reading it would make the host wait. The mean of nothing is NaN, so such a shard is masked out instead.
-            empty = weight == 0
-            self._row[0] += (loss.detach() * weight).masked_fill(empty, 0)
-            receive = _masking(receive, empty)
-        elif weight:
-            self._row[0].add_(loss.detach(), alpha=weight)
-        else:
+            receive = _masking(receive, weight == 0)
+        elif not weight:
             return
-        self._row[1].add_(weight)
+        self._note(loss, weight)
         if torch.is_grad_enabled():
+            scaled = loss if scaler is None else scaler.scale(loss)
             # Over the global batch's length, which is known already, gradients keep the size that half precision needs.
-            share = loss * (weight / self._step.samples)
+            share = torch.empty_like(scaled).fill_(weight / self._step.samples)
             with self._receiving(receive):
-                (share if scaler is None else scaler.scale(share)).backward()
+                scaled.backward(share)
             self._backwards += 1
+
+    def _note(self, loss: Tensor, weight: float | Tensor) -> None:
+        if self._row.is_cpu:
+            row = self._row.numpy()
+            row[0] += loss.item() * weight if weight else 0
+            row[1] += float(weight)
+            return
+        total = loss.detach().reshape(()).double() * weight
+        self._row[0].add_(total.masked_fill(weight == 0, 0) if isinstance(weight, Tensor) else total)
+        self._row[1].add_(weight)
 
     @contextmanager
     def _receiving(self, receive: Callable[[int, Tensor], None]) -> Iterator[None]:
@@ -138,12 +145,12 @@ class Sweep:
             engine.verify_next = False
             self._witness.judge(self._link, self._number)
         loss, weight = table[:, :LOSS_COLUMNS].sum(0)
+        step._totals = loss, weight
         self._sum.finish(used, self._scale(weight))
         if engine.statistics.width:
-            engine.statistics.fold(table[:, LOSS_COLUMNS:])
+            engine.statistics.fold(torch.as_tensor(table[:, LOSS_COLUMNS:], device=engine.device))
         if not self._backwards:
             internals.let_scalers_start_late()
-        step._totals = (loss / weight).to(engine.loss_dtype), weight
         engine.reseed("after", self._number, step._sweeps)
         step._sweeps += 1
         step._count()
@@ -161,20 +168,21 @@ class Sweep:
         where = f"sweep {step._sweeps}, batch {step.position} of epoch {step.epoch}"
         return f"step {self._number} ({where}, {data}{notes}) of [{step._loader.name}]"
 
-    def _table(self, payloads: np.ndarray | None) -> Tensor:
-        """Every shard's row, in shard order."""
+    def _table(self, payloads: np.ndarray | None) -> Any:
+        """Every shard's row, in shard order: an array from the meeting's payloads, or else a tensor on the device."""
+        counts = list(enumerate(map(len, self._plan.moves)))
         if payloads is not None:
-            everyone = torch.from_numpy(payloads.copy().view(np.float64)).view(-1, *self._rows.shape)
-        elif self._link.size == 1:
-            everyone = self._rows[None]
-        else:
+            rows = payloads.view(np.float64).reshape(-1, *self._rows.shape)
+            return np.concatenate([rows[rank, :count] for rank, count in counts])
+        everyone = self._rows[None]
+        if self._link.size > 1:
             everyone = self._rows.new_empty(self._link.size, *self._rows.shape)
             dist.all_gather(list(everyone), self._rows, group=self._link.wire)
-        return torch.cat([everyone[rank, : len(moves)] for rank, moves in enumerate(self._plan.moves) if moves])
+        return torch.cat([everyone[rank, :count] for rank, count in counts if count])
 
-    def _scale(self, weight: Tensor) -> float | Tensor:
-        if self._engine.device.type == "cpu":
-            return self._step.samples / (weight.item() or math.inf)
+    def _scale(self, weight: float | Tensor) -> float | Tensor:
+        if not isinstance(weight, Tensor):
+            return self._step.samples / (float(weight) or math.inf)
         # With a dimension, so that half-precision gradients are multiplied by it unrounded.
         return torch.where(weight > 0, self._step.samples / weight, 0).to(self._engine.loss_dtype).view(1)
 

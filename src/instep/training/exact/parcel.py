@@ -1,0 +1,29 @@
+"""Values as bytes, for the other ranks of the job."""
+
+import io
+import pickle
+from typing import Any
+
+import torch
+
+unpack = pickle.loads
+
+
+def pack(value: object) -> bytes:
+    _Packer(file := io.BytesIO(), pickle.HIGHEST_PROTOCOL).dump(value)
+    return file.getvalue()
+
+
+class _Packer(pickle.Pickler):
+    def reducer_override(self, value: Any) -> Any:
+        """torch pickles each tensor as a checkpoint of its whole storage, which takes many times as long."""
+        if type(value) is not torch.Tensor or not value.is_cpu or value.layout != torch.strided or value.is_quantized:
+            return NotImplemented
+        if value.is_nested or not value.numel():
+            return NotImplemented
+        dense = value.detach().resolve_conj().resolve_neg().contiguous().as_strided([value.numel()], [1])
+        return _tensor, (bytearray(dense.view(torch.uint8).numpy()), value.dtype, tuple(value.shape))
+
+
+def _tensor(data: bytearray, dtype: torch.dtype, shape: tuple[int, ...]) -> torch.Tensor:
+    return torch.frombuffer(data, dtype=dtype).view(shape)
