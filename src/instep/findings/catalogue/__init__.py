@@ -1,4 +1,4 @@
-"""What each slug means. There is one TOML file a kind, with one table a slug."""
+"""What each slug means. A TOML file's name begins with its kind, and it has one table a slug."""
 
 import tomllib
 from functools import cache
@@ -21,8 +21,12 @@ class Entry(Struct, frozen=True):
 
 @cache
 def entries() -> dict[str, Entry]:
-    tables = {kind: tomllib.loads(Path(__file__).with_name(f"{kind}.toml").read_text("utf-8")) for kind in KINDS}
-    return {slug: Entry(kind, slug, **fields) for kind in KINDS for slug, fields in tables[kind].items()}
+    return {
+        slug: Entry(kind, slug, **fields)
+        for kind in KINDS
+        for path in sorted(Path(__file__).parent.glob(f"{kind}*.toml"), key=lambda path: path.stem)
+        for slug, fields in tomllib.loads(path.read_text("utf-8")).items()
+    }
 
 
 def finding(slug: str, message: str, **fields: Any) -> Finding:
