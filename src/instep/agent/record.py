@@ -32,7 +32,7 @@ def _install(torch: ModuleType) -> None:
         if plan.depth == "op":
             each_operation = operations.Operations(shared)
             each_operation.install()
-            training.on_step_end.append(each_operation.forget_nodes)
+            training.on_step_end.append(each_operation.forget)
         training.install()  # this switches the others on, so that a missing seam leaves them all idle
     except Exception as error:
         print(f"instep: process {os.getpid()} is not recorded: {error!r}", file=sys.stderr)

@@ -1,14 +1,20 @@
 """Digests of a tensor's bits. They see order and a single ulp, and on a GPU they never make the host wait."""
 
 import ctypes
+from functools import lru_cache
 
 import torch
 from xxhash import xxh3_64_intdigest
 
 MASK = (1 << 63) - 1  # a digest fits a signed 64-bit word
-_WORDS = {1: torch.uint8, 2: torch.int16, 4: torch.int32, 8: torch.int64}
-_BLOCK = 1 << 20
-_ODD = -0x61C8864680B583EB
+_WORDS = {1: torch.uint8, 2: torch.int16}
+_KEYS = 1 << 18
+_ROWS = 16  # of that many words are multiplied at once, which takes 32 MB
+_READ_ONLY = 0x100
+
+_bytes_at = ctypes.PYFUNCTYPE(ctypes.py_object, ctypes.c_void_p, ctypes.c_ssize_t, ctypes.c_int)(
+    ("PyMemoryView_FromMemory", ctypes.pythonapi)
+)
 
 
 def digest(tensor: torch.Tensor, start: int = 0, stop: int | None = None) -> int | torch.Tensor:
@@ -22,23 +28,37 @@ def digest(tensor: torch.Tensor, start: int = 0, stop: int | None = None) -> int
         tensor = tensor.detach().contiguous()
     size, total = tensor.element_size(), tensor.numel()
     length = max((total if stop is None else min(stop, total)) - start, 0) * size
-    return xxh3_64_intdigest(_bytes_at(tensor.data_ptr() + start * size, length, 0x100) if length else b"") & MASK
+    return digest_memory(tensor.data_ptr() + start * size, length)
 
 
-_bytes_at = ctypes.PYFUNCTYPE(ctypes.py_object, ctypes.c_void_p, ctypes.c_ssize_t, ctypes.c_int)(
-    ("PyMemoryView_FromMemory", ctypes.pythonapi)
-)
+def digest_memory(address: int, length: int) -> int:
+    return xxh3_64_intdigest(_bytes_at(address, length, _READ_ONLY) if length else b"") & MASK
 
 
 def digest_in_place(flat: torch.Tensor) -> torch.Tensor:
-    """A position-weighted sum of the bits, in integer arithmetic, which is exact in any order of reduction."""
-    words = flat.contiguous().view(_WORDS.get(flat.element_size(), torch.int64))
-    total = torch.zeros((), dtype=torch.int64, device=flat.device)
-    for start in range(0, len(words), _BLOCK):
-        block = words[start : start + _BLOCK]
-        mixed = (torch.arange(start + 1, start + 1 + len(block), device=flat.device) * _ODD ^ block) * _ODD
-        total += (mixed ^ (mixed >> 29)).sum()
-    return total & MASK
+    """The words' sum, each times an odd 64-bit key for its position, which is exact in any order of reduction.
+
+    A word has at most 32 bits, so a change to one always shows, and changes to several cancel at odds of 2**-32.
+    """
+    words = flat.as_strided([len(flat)], [1]) if len(flat) < 2 else flat.contiguous()
+    words = words.view(_WORDS.get(flat.element_size(), torch.int32))
+    stream = None if flat.is_cpu or flat.is_meta else torch.accelerator.current_stream(flat.device)
+    keys = _keys(flat.device, stream)
+    if len(words) <= _KEYS:
+        return (words * keys[: len(words)]).sum()
+    whole, rest = divmod(len(words), _KEYS)
+    sums = [(rows * keys).sum(1) for rows in words[: whole * _KEYS].view(whole, _KEYS).split(_ROWS)]
+    return digest_in_place(torch.cat([*sums, (words[whole * _KEYS :] * keys[:rest]).sum(0, keepdim=True)]))
+
+
+@lru_cache(maxsize=32)
+def _keys(device: torch.device, stream: torch.Stream | None) -> torch.Tensor:
+    """Each stream makes its own, so that none has to wait for another."""
+    keys = torch.arange(1, _KEYS + 1, device=device)
+    for odd in (-0x61C8864680B583EB, -0x40A7B892E31B1A47, -0x6B2FB644ECCEEE15):
+        keys = keys * odd
+        keys = keys ^ (keys >> 31 & 0x1FFFFFFFF)
+    return keys | 1
 
 
 class Batch:
@@ -63,5 +83,5 @@ class Batch:
         for indices, copy, event in self._copies:
             event.synchronize()
             for index, value in zip(indices, copy.tolist(), strict=True):
-                self._digests[index] = value
+                self._digests[index] = value & MASK
         return self._digests  # type: ignore[return-value]

@@ -9,6 +9,7 @@ from instep.records.places import Place
 FORMAT = 1  # raise it whenever a fingerprint is computed in another way, or equal runs would seem to part
 SUFFIX = ".rec"
 PLAN_VARIABLE = "INSTEP_RECORD"
+IMPORT = "tensor"  # the name of the operation that makes a tensor of an array or of Python's numbers
 
 Depth = Literal["step", "module", "op"]
 DEPTHS: tuple[Depth, ...] = get_args(Depth)
@@ -22,21 +23,30 @@ Kind = Literal[
     "gradient",  # of one parameter, as the optimizer finds it
     "setting",  # one number in an optimizer's group
     "weights",  # one parameter, after a step
+    "state",  # one tensor that the optimizer keeps, after a step
     "initial",  # one parameter or buffer, before its model's first recorded call
+    "final",  # one parameter, as it was left after the last step
     "generator",  # a global generator at the end of a step in which it moved
     "module",
     "backward",  # the gradient that reaches a module's output
     "op",
     "collective",  # it has no values, and only orders the ranks' events
 ]
-DEPTH_OF: dict[str, Depth] = {"module": "module", "backward": "module", "op": "op", "collective": "op"}  # else "step"
+# The other kinds are recorded at every depth.
+DEPTH_OF: dict[str, Depth] = {"module": "module", "backward": "module", "op": "op", "collective": "op", "state": "op"}
 Phase = Literal["other", "data", "forward", "evaluation", "backward", "optimizer"]
+
+Caveat = Literal[
+    "",
+    "unread",  # some input could not be read
+    "unwritten",  # some input came from torch.empty, and may still hold anything
+]
 
 # An event is a row of `Events.ids` and a row of `Events.values`.
 SITE, LAYOUT = range(2)
 INPUTS, CONSTANTS, GENERATOR, OUTPUTS = range(4)
 ID_TYPE, VALUE_TYPE = "<u4", "<u8"
-ID_BYTES, VALUE_BYTES = 2 * 4, 4 * 8
+ID_BYTES, VALUE_BYTES, LINK_BYTES = 2 * 4, 4 * 8, 2 * 4
 
 
 class Plan(Struct, frozen=True):
@@ -59,6 +69,9 @@ class Site(Struct, frozen=True, array_like=True):
     place: Place | None = None
     module: str = ""  # the module that was running, or whose backward was
     node: str = ""  # the autograd node that was running
+    caveat: Caveat = ""
+    own_generator: bool = False  # it is handed a torch.Generator, and leaves the global one alone
+    caller: Place | None = None  # of the function that `place` is in, if the user's code called it
 
 
 class Entry(Struct, tag=True):
@@ -91,6 +104,7 @@ class Events(Entry):
     layouts: list[str]  # such as "float32[8, 4] on cpu"
     ids: bytes
     values: bytes
+    links: bytes  # pairs of positions within the step: an event, and an operation that wrote one of its tensors
 
 
 class Gap(Entry):

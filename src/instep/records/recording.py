@@ -74,6 +74,7 @@ class Piece(NamedTuple):
 
     ids: bytes
     values: bytes
+    links: bytes
 
 
 class Stream:
@@ -97,20 +98,22 @@ class Stream:
 
     def take(self, step: int, most: int) -> Piece:
         """About `most` further events of the step; none once it is over."""
-        ids, values, count = [], [], 0
+        ids, values, links, count = [], [], [], 0
         while self._next and self._next.step == step and count < most:
             ids.append(self._next.ids)
             values.append(self._next.values)
+            links.append(self._next.links)
             count += len(self._next.ids) // fp.ID_BYTES
             self.finished = step if self._next.ends_step else self.finished
             self._next = next(self._chunks, None)
-        return Piece(b"".join(ids), b"".join(values))
+        return Piece(b"".join(ids), b"".join(values), b"".join(links))
 
-    def arrays(self, piece: Piece) -> tuple[np.ndarray, np.ndarray]:
+    def arrays(self, piece: Piece) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
         ids = np.frombuffer(piece.ids, fp.ID_TYPE).reshape(-1, 2)
         if len(ids) and (ids[:, fp.SITE].max() >= len(self.sites) or ids[:, fp.LAYOUT].max() >= len(self.layouts)):
             raise RecordError(f"{self.path} is damaged: an event refers to nothing")
-        return ids, np.frombuffer(piece.values, fp.VALUE_TYPE).reshape(-1, 4)
+        links = np.frombuffer(piece.links, fp.ID_TYPE).reshape(-1, 2)
+        return ids, np.frombuffer(piece.values, fp.VALUE_TYPE).reshape(-1, 4), links
 
     def _read(self) -> Iterator[fp.Events]:
         entries = iter(Reader(self.path, fp.LogEntry))
@@ -118,7 +121,8 @@ class Stream:
         count, step = 0, start.plan.first if isinstance(start, fp.Start) else -1
         for entry in entries:
             if self.end is None and isinstance(entry, fp.Events) and (entry.number, entry.step) == (count, step):
-                if len(entry.ids) % fp.ID_BYTES or len(entry.ids) * fp.VALUE_BYTES != len(entry.values) * fp.ID_BYTES:
+                rows, stray = divmod(len(entry.ids), fp.ID_BYTES)
+                if stray or len(entry.values) != rows * fp.VALUE_BYTES or len(entry.links) % fp.LINK_BYTES:
                     raise RecordError(f"{self.path} is damaged in step {step}")
                 count, step = count + 1, step + entry.ends_step
                 self.sites += entry.sites

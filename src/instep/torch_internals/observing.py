@@ -13,6 +13,8 @@ import torch
 from torch import _C
 from torch._guards import CompileContext
 
+from instep.records.fingerprints import IMPORT
+
 _KEY_NAME = "DeferredInit"  # above autograd and autocast; torch reserves it for torchdistx, and registers nothing on it
 _KEY = _C._parse_dispatch_key(_KEY_NAME)
 _PYTHON_KEYS = _C.DispatchKeySet(_C.DispatchKey.Python).add(_C.DispatchKey.PythonTLSSnapshot)
@@ -27,9 +29,11 @@ LOADER_ITERATOR = torch.utils.data.dataloader._BaseDataLoaderIter
 
 _libraries: list[torch.library.Library] = []
 _UNSEEN = re.compile(
-    r"profiler::|aten::(_?(new_)?empty|resize_|resize_as_|set_$|set_data|record_stream|sym_|is_(?!nonzero)|size$"
+    r"profiler::|aten::(detach_$|resize_|resize_as_|set_$|set_data|record_stream|sym_|is_(?!nonzero)|size$"
     r"|stride$|result_type|_has_|_unsafe_view|_fw_|_make_dual|_unpack_dual|_version|_backward$|retain|requires_grad_)"
 )
+_ALLOCATES = re.compile(r"(new_)?empty(_like|_strided|_permuted)?")
+_IMPORTS = "lift_fresh"  # torch.tensor, as_tensor and from_numpy pass their result through this view
 _OVERWRITES = re.compile(
     r"\w+_like|new_\w+|(_foreach_)?(copy|zero)_|(fill|normal|uniform|bernoulli|random|exponential|geometric|cauchy)_"
 )
@@ -40,6 +44,8 @@ class Operator(NamedTuple):
     name: str
     call: Callable[..., Any]
     collective: bool
+    allocates: bool  # its result holds anything
+    mutates: bool
     random: bool
     first_input: int  # arguments before it are only overwritten, or give only a shape
     outs: frozenset[str]  # the keywords that are only overwritten
@@ -52,9 +58,11 @@ def describe(op: Any) -> Operator:
     namespace, name = schema.name.split("::")
     written = [each for each in schema.arguments if each.alias_info and each.alias_info.is_write]
     return Operator(
-        name if namespace == "aten" else f"{namespace}.{name}",
+        IMPORT if name == _IMPORTS else name if namespace == "aten" else f"{namespace}.{name}",
         op._op,
         "c10d" in namespace or namespace == "symm_mem",
+        bool(_ALLOCATES.fullmatch(name)),
+        bool(written),
         torch.Tag.nondeterministic_seeded in op.tags,
         int(bool(_OVERWRITES.fullmatch(name))),
         frozenset(each.name for each in written if each.kwarg_only),
@@ -78,7 +86,13 @@ def install_kernel(kernel: Callable[..., Any]) -> None:
 
 
 def _is_view(schema: Any) -> bool:
-    return any(result.alias_info and not result.alias_info.is_write for result in schema.returns)
+    aliases = any(result.alias_info and not result.alias_info.is_write for result in schema.returns)
+    return aliases and schema.name != f"aten::{_IMPORTS}"
+
+
+def is_part(tensor: torch.Tensor) -> bool:
+    """Whether it is a view that leaves some of its base out."""
+    return tensor._base is not None and tensor._base.numel() > tensor.numel()
 
 
 def is_wrapper(cls: type[torch.Tensor]) -> bool:

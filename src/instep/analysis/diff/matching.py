@@ -9,6 +9,7 @@ from dataclasses import dataclass
 from typing import NamedTuple
 
 import numpy as np
+from xxhash import xxh3_64_intdigest
 
 from instep.records import fingerprints as fp
 from instep.records.recording import Piece, Stream
@@ -17,7 +18,7 @@ ROUND = 1 << 15  # events read at a time
 _MOST_WAITING = 1 << 17  # events that wait for their twins
 _ODD = np.array([0x9E3779B97F4A7C15, 0xC2B2AE3D27D4EB4F, 0x165667B19E3779F9, 0xD6E8FEB86659FD93], np.uint64)
 _ROW = np.dtype([("ids", "u4", 2), ("values", "u8", 4), ("position", "i8"), ("clock", "i8"), ("previous", "i8")])
-_FLAGS = np.dtype([("kept", "?"), ("ticks", "?"), ("coarse", "?")])
+_FLAGS = np.dtype([("kept", "?"), ("ticks", "?"), ("coarse", "?"), ("identity", "u8"), ("kind", "u8")])
 
 
 class Event(NamedTuple):
@@ -27,6 +28,8 @@ class Event(NamedTuple):
     order: tuple[int, int]  # how many events before it have a twin, and how many have none
     clock: int  # how far into the step it is, in a way that the ranks of a job share
     previous: fp.Site | None
+    number: int  # its site's
+    sources: list[int]  # the sites of operations that wrote its tensors, with values that the other run never had
 
 
 class Difference(NamedTuple):
@@ -54,65 +57,91 @@ class Side:
     def __init__(self, stream: Stream, keeps: Callable[[fp.Site], bool]) -> None:
         self.stream, self._keeps = stream, keeps
         self._flags = np.zeros(0, _FLAGS)
-        self._none = np.zeros(0, _ROW)
         self.begin_step()
 
     def begin_step(self) -> None:
-        self.waiting = self._none
+        self.waiting = np.zeros(0, _ROW)
         self.overflowed = False
-        self._position = self._clock = 0
+        self._links = np.zeros((0, 2), np.int64)
+        self._ranks = np.zeros(0, np.int64)  # of each waiting event among all that are compared
+        self._position = self._kept = self._clock = 0
         self._previous = -1
 
     def add(self, piece: Piece) -> None:
-        ids, values = self.stream.arrays(piece)
+        ids, values, links = self.stream.arrays(piece)
         flags = self._flags_of(ids[:, fp.SITE])
         clocks = self._clock + np.cumsum(flags["ticks"]) - flags["ticks"]
-        kept = flags["kept"]
-        rows = np.empty(np.count_nonzero(kept), _ROW)
+        kept = np.flatnonzero(flags["kept"])
+        rows = np.empty(len(kept), _ROW)
         rows["ids"], rows["values"], rows["clock"] = ids[kept], values[kept], clocks[kept]
-        rows["position"] = np.arange(self._position, self._position + len(rows))
+        rows["position"] = self._position + kept
         sites = np.concatenate([[self._previous], rows["ids"][:, fp.SITE]])
         rows["previous"], self._previous = sites[:-1], int(sites[-1])
-        self._position += len(rows)
-        self._clock += np.count_nonzero(flags["ticks"])
         self.waiting = np.concatenate([self.waiting, rows]) if len(self.waiting) else rows
+        self._ranks = np.concatenate([self._ranks, np.arange(self._kept, self._kept + len(rows))])
+        self._links = np.concatenate([self._links, links])
+        self._position += len(ids)
+        self._kept += len(rows)
+        self._clock += np.count_nonzero(flags["ticks"])
 
-    def drop(self, cancelled: np.ndarray) -> None:
-        self.waiting = self.waiting[~cancelled]
+    def keep(self, chosen: np.ndarray | slice) -> None:
+        self.waiting, self._ranks = self.waiting[chosen], self._ranks[chosen]
+
+    def settle(self) -> None:
+        """Bound what waits for the next round. The earliest events and the coarsest ones matter most."""
         if len(self.waiting) > _MOST_WAITING:
             self.overflowed = True
-            kept = self._flags["coarse"][self.waiting["ids"][:, fp.SITE]]
-            kept[: _MOST_WAITING // 2] = True
-            self.waiting = self.waiting[kept][:_MOST_WAITING]
+            chosen = self._flags["coarse"][self.waiting["ids"][:, fp.SITE]]
+            chosen[: _MOST_WAITING // 2] = True
+            self.keep(np.flatnonzero(chosen)[:_MOST_WAITING])
+        for end in (0, 1):
+            self._links = self._links[_among(self._links[:, end], self.waiting["position"])][: 4 * _MOST_WAITING]
 
-    def signatures(self) -> np.ndarray:
-        """Equal for equal values, but told apart by how often they have come before."""
-        plain = (self.waiting["values"] * _ODD).sum(axis=1, dtype=np.uint64)
+    def signatures(self, salt: str) -> np.ndarray:
+        """Equal for equal values and salt, but told apart by how often they have come before."""
+        plain = self.waiting["values"] @ _ODD + self._flags[salt][self.waiting["ids"][:, fp.SITE]]
         order = np.argsort(plain, kind="stable")
         ordered = plain[order]
         plain[order] += (np.arange(len(plain)) - np.searchsorted(ordered, ordered)).astype(np.uint64) * _ODD[0]
         return plain
 
-    def leftovers(self) -> list[Event]:
-        """The first of each site."""
-        firsts = np.sort(np.unique(self.waiting["ids"][:, fp.SITE], return_index=True)[1])
-        rows, sites, layouts = self.waiting[firsts], self.stream.sites, self.stream.layouts
-        columns = zip(firsts.tolist(), *(rows[name].tolist() for name in _ROW.names or ()), strict=True)
+    def leftovers(self, other: "Side") -> list[Event]:
+        """One event of each site: the first whose result the other run never had, or else the first."""
+        if not len(self.waiting):
+            return []
+        waiting, numbers = self.waiting, self.waiting["ids"][:, fp.SITE]
+        novel = ~_among(waiting["values"][:, fp.OUTPUTS], other.waiting["values"][:, fp.OUTPUTS])
+        order = np.argsort(~novel, kind="stable")
+        firsts = np.sort(order[np.unique(numbers[order], return_index=True)[1]])
+        sources: dict[int, list[int]] = {index: [] for index in firsts.tolist()}
+        readers, writers = np.searchsorted(waiting["position"], self._links).T
+        wanted = _among(readers, firsts) & novel[writers]
+        for reader, number in zip(readers[wanted].tolist(), numbers[writers[wanted]].tolist(), strict=True):
+            sources[reader].append(number)
+        sites, layouts = self.stream.sites, self.stream.layouts
+        columns = (waiting[name][firsts].tolist() for name in ("ids", "values", "clock", "previous"))
         return [
             Event(
                 sites[site],
                 layouts[layout],
                 tuple(values),
-                (position - index, index),
+                (rank - index, index),
                 clock,
                 sites[before] if before >= 0 else None,
+                site,
+                sources[index],
             )
-            for index, (site, layout), values, position, clock, before in columns
+            for index, rank, (site, layout), values, clock, before in zip(
+                sources, self._ranks[firsts].tolist(), *columns, strict=True
+            )
         ]
 
     def _flags_of(self, sites: np.ndarray) -> np.ndarray:
         if new := self.stream.sites[len(self._flags) :]:
-            flags = [(self._keeps(site), _ticks(site), site.kind not in fp.DEPTH_OF) for site in new]
+            flags = [
+                (self._keeps(site), _ticks(site), site.kind not in fp.DEPTH_OF, _salt(identity(site)), _salt(site.kind))
+                for site in new
+            ]
             self._flags = np.concatenate([self._flags, np.array(flags, _FLAGS)])
         return self._flags[sites]
 
@@ -142,17 +171,34 @@ def compare_step(a: Side, b: Side, step: int) -> Outcome:
         return Outcome([], min(counts))
     whole = a.stream.finished == b.stream.finished == step or bool(a.stream.end and b.stream.end)
     stepped = a.stream.finished == b.stream.finished == step
-    differences = _pair(a.leftovers(), b.leftovers(), whole, stepped)
+    differences = _pair(a.leftovers(b), b.leftovers(a), whole, stepped)
     return Outcome(sorted(differences, key=lambda each: each.order), min(counts), a.overflowed and b.overflowed)
 
 
 def _cancel(a: Side, b: Side) -> None:
-    if len(a.waiting) == len(b.waiting) and np.array_equal(a.waiting["values"], b.waiting["values"]):
-        a.waiting, b.waiting = a.waiting[:0], b.waiting[:0]
-        return
-    ours, theirs = a.signatures(), b.signatures()
-    a.drop(_among(ours, theirs))
-    b.drop(_among(theirs, ours))
+    """Twins at the same site go first, so that of many equal tensors, such as zeros, the right one is left."""
+    size = min(len(a.waiting), len(b.waiting))
+    head = _equal_rows(a.waiting["values"][:size], b.waiting["values"][:size])
+    tail = _equal_rows(a.waiting["values"][::-1][: size - head], b.waiting["values"][::-1][: size - head])
+    for side in (a, b):
+        side.keep(slice(head, len(side.waiting) - tail))
+    for salt in ("identity", "kind"):
+        if len(a.waiting) and len(b.waiting):
+            ours, theirs = a.signatures(salt), b.signatures(salt)
+            a.keep(~_among(ours, theirs))
+            b.keep(~_among(theirs, ours))
+    a.settle()
+    b.settle()
+
+
+def _equal_rows(ours: np.ndarray, theirs: np.ndarray) -> int:
+    """How many there are before the first that differs."""
+    differs = (ours != theirs).ravel()
+    return int(differs.argmax()) // ours.shape[1] if differs.any() else len(ours)
+
+
+def _salt(what: Hashable) -> int:
+    return xxh3_64_intdigest(ascii(what).encode())
 
 
 def _among(values: np.ndarray, others: np.ndarray) -> np.ndarray:
@@ -205,6 +251,8 @@ def _pair(ours: list[Event], theirs: list[Event], whole: bool, stepped: bool) ->
 def _is_firm(a: Event, b: Event, same_line: bool) -> bool:
     if not (a.site.firm and b.site.firm) or (a.site.kind == "op" and not same_line):
         return False
-    # Backward's kernels are handed workspaces and unused seeds, which hold anything.
-    inputs_count = a.site.phase in ("forward", "evaluation") and a.values[fp.INPUTS] != b.values[fp.INPUTS]
-    return inputs_count or a.values[fp.OUTPUTS] != b.values[fp.OUTPUTS]
+    # Backward's kernels are handed workspaces and unused seeds, which hold anything. And operands are read in the order
+    # of their memory, which is one of the constants.
+    comparable = a.site.phase != "backward" and a.values[fp.CONSTANTS] == b.values[fp.CONSTANTS]
+    inputs_differ = same_line and comparable and a.values[fp.INPUTS] != b.values[fp.INPUTS]
+    return inputs_differ or a.values[fp.OUTPUTS] != b.values[fp.OUTPUTS]

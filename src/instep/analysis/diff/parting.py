@@ -19,14 +19,15 @@ class Parting:
     blamed: Difference
     proof: Difference  # the first that is part of the training; it may be the blamed one
     others: list[Difference]  # all of that step
-    earlier: tuple[int, Difference] | None  # the first one in an earlier step, which left that step unchanged
+    guess: tuple[int, Difference] | None  # a step and a difference in it, which may have led to the blamed one
     facts: tuple[dict[str, str], dict[str, str]]
 
 
 @dataclass
 class Followed:
     parting: Parting | None = None
-    steps: list[int] = field(default_factory=list)  # the first and the last that were compared
+    last: int = 0  # the last step that was compared
+    whole: list[int] = field(default_factory=list)  # the first and the last that both runs finished
     events: int = 0
     aside: tuple[int, Difference] | None = None  # the first values that differ without reaching the training
     overflowed: bool = False
@@ -35,20 +36,27 @@ class Followed:
 def follow(rank: int, a: Stream, b: Stream, keeps: Callable[[fp.Site], bool], until: int | None) -> Followed:
     followed, sides = Followed(), (Side(a, keeps), Side(b, keeps))
     harmless: set[Hashable] = set()
+    latest = None
     while a.step is not None and b.step is not None and (until is None or max(a.step, b.step) <= until):
         step = min(a.step, b.step)
         if a.step != b.step:  # one record begins later
             (a if a.step == step else b).take(step, matching.ROUND)
             continue
         outcome = matching.compare_step(*sides, step)
-        followed.steps[1:] = [step] if followed.steps else [step, step]
+        followed.last = step
+        if a.finished == b.finished == step:
+            followed.whole = [*(followed.whole[:1] or [step]), step]
         followed.events += outcome.events
         followed.overflowed |= outcome.overflowed
         if proof := next((each for each in outcome.differences if each.firm), None):
             blamed = _trace_back(proof, outcome.differences, harmless)
+            guess = _guess(blamed, outcome.differences, harmless)
             facts = a.facts_at(step), b.facts_at(step)
-            followed.parting = Parting(rank, step, blamed, proof, outcome.differences, followed.aside, facts)
+            source = (step, guess) if guess else latest
+            followed.parting = Parting(rank, step, blamed, proof, outcome.differences, source, facts)
             break
+        if guess := next((each for each in outcome.differences if _is_suspect(each, harmless)), None):
+            latest = step, guess
         for each in outcome.differences:
             harmless.add(matching.identity(each.event.site))
             if not followed.aside and each.differs(fp.OUTPUTS) and each.event.site.kind != "generator":
@@ -60,7 +68,7 @@ def cause(difference: Difference) -> Cause:
     kind = difference.event.site.kind
     if not (difference.a and difference.b):
         return "control flow"
-    if kind in ("gradient", "weights", "initial", "setting", "backward"):
+    if kind in ("gradient", "weights", "state", "initial", "final", "setting", "backward"):
         return "state"
     if kind in ("input", "loss") or difference.differs(fp.INPUTS):
         return "inputs"
@@ -72,27 +80,62 @@ def cause(difference: Difference) -> Cause:
 
 
 def _trace_back(proof: Difference, differences: list[Difference], harmless: set[Hashable]) -> Difference:
-    """Step back through the differences before the proof, until one explains itself.
+    """Follow the differing tensors and generators back from the proof, to a difference that nothing else explains."""
+    by_site = {(run, event.number): each for each in differences for run, event in enumerate(each[:2]) if event}
+    ancestors, parents, queue = {id(proof): proof}, {}, [proof]
+    for here in queue:
+        found = [by_site[run, number] for run, event in enumerate(here[:2]) if event for number in event.sources]
+        parents[id(here)] = [each for each in found + _first_draw(here, differences) if each is not here]
+        for parent in parents[id(here)]:
+            if id(parent) not in ancestors:
+                ancestors[id(parent)] = parent
+                queue.append(parent)
+    copies = {id(each) for each in queue if _only_copies(each) and not parents[id(each)]}
+    roots = [each for each in queue if id(each) not in copies and copies.issuperset(map(id, parents[id(each)]))]
+    # A site that differed in an earlier step without effect is hardly the cause.
+    root = min(roots, key=lambda each: (matching.identity(each.event.site) in harmless, each.order), default=proof)
+    if root.a and root.b:
+        return root
+    # Of a line that only one run has, the last operation says the most.
+    line = [each for each in queue if not (each.a and each.b) and _line(each) == _line(root)]
+    return max(line, key=lambda each: each.order)
 
-    Those at sites that differed in an earlier step without effect, such as logging, are passed over.
-    """
-    before = differences[: differences.index(proof)]
-    suspects = [each for each in before if _is_suspect(each) and matching.identity(each.event.site) not in harmless]
-    blamed = proof
-    while suspects and _has_earlier_cause(blamed, suspects[-1]):
-        blamed = suspects.pop()
-    return blamed
+
+def _line(difference: Difference) -> object:
+    place = difference.event.site.place
+    return place and (place.file, place.line)
 
 
-def _is_suspect(difference: Difference) -> bool:
+def _only_copies(difference: Difference) -> bool:
+    event = difference.event
+    unchanged = event.values[fp.INPUTS] == event.values[fp.OUTPUTS] and event.site.name != fp.IMPORT
+    return unchanged and not (difference.a and difference.b)
+
+
+def _first_draw(draw: Difference, differences: list[Difference]) -> list[Difference]:
+    """Where the global generator was first used differently, if this draw finds it in another state."""
+    if not draw.differs(fp.GENERATOR) or draw.event.site.own_generator:
+        return []
+    draws = (each for each in differences if each.event.site.kind == "op" and each.event.values[fp.GENERATOR])
+    moved = (each for each in draws if each.differs(fp.GENERATOR) or not (each.a and each.b) or _resized(each))
+    first = next((each for each in moved if not each.event.site.own_generator), None)
+    return [first] if first and first.order < draw.order else []
+
+
+def _resized(difference: Difference) -> bool:
+    return bool(difference.a and difference.b and difference.a.layout != difference.b.layout)
+
+
+def _guess(blamed: Difference, differences: list[Difference], harmless: set[Hashable]) -> Difference | None:
+    """Values also travel as Python's numbers, or through numpy, where they cannot be followed."""
+    before = (each for each in differences if each.order < blamed.order and _is_suspect(each, harmless))
+    return next(before, None)
+
+
+def _is_suspect(difference: Difference, harmless: set[Hashable]) -> bool:
     site = difference.event.site
+    if site.kind == "generator" or not site.place or matching.identity(site) in harmless:
+        return False
     if difference.a and difference.b:
-        return site.kind != "generator" and difference.differs(fp.OUTPUTS)
-    # An operation that gives no tensor, such as `item`, changes nothing.
-    return bool(difference.event.layout) and site.kind in ("op", "module") and site.phase != "evaluation"
-
-
-def _has_earlier_cause(difference: Difference, before: Difference) -> bool:
-    if cause(difference) == "control flow" and difference.event.site.kind in ("op", "module"):
-        return cause(before) == "control flow" and before.order[0] == difference.order[0]
-    return difference.event.site.kind != "op" or cause(difference) == "inputs"
+        return difference.differs(fp.OUTPUTS)
+    return site.kind == "module" or site.name.endswith("_") or bool(difference.event.values[fp.GENERATOR])

@@ -52,9 +52,10 @@ class _Comparison:
         report.not_checked = [NotChecked("unrepeatable", doubt) for doubt in doubts[:20]]
         report.passed = [] if doubts else ["unrepeatable"]
         if self.events:
-            span = "step {}" if min(self.steps) == max(self.steps) else "steps {}-{}"
-            amount = f"{phrases.count(self.events, 'event')} in {span.format(min(self.steps), max(self.steps))}"
-            report.remarks.append(f"the training is the same, bit for bit, in {amount}, at depth `{self.depth}`")
+            first, last = min(self.steps, default=None), max(self.steps, default=None)
+            span = "no optimizer step" if first is None else f"step {first}" if first == last else f"steps {first}-{last}"
+            amount = f"{phrases.count(self.events, 'event')} at depth `{self.depth}`, with {span}"
+            report.remarks.append(f"the training is the same, bit for bit, as far as both records go: {amount}")
         return report
 
     def _keeps(self, site: fp.Site) -> bool:
@@ -72,8 +73,8 @@ class _Comparison:
         best = (self.partings[0][0], self.partings[0][1].step) if self.partings else None
         followed = follow(rank, a, b, self._keeps, best[1] if best and best[0] == turn else None)
         self.events += followed.events
-        self.steps += followed.steps
-        last = followed.steps[-1] if followed.steps else 0
+        self.steps += followed.whole
+        last = followed.last
         for change in _changes(a.facts_at(last), b.facts_at(last)):
             self.changes[change].append(rank)
         if followed.aside and (self.aside is None or followed.aside[0] < (self.aside.step or 0)):

@@ -24,6 +24,8 @@ _SUBJECTS = {
     "gradient": "the gradient of `{}`",
     "setting": "the optimizer's `{}`",
     "weights": "`{}` after the optimizer's step",
+    "state": "the optimizer's `{}`",
+    "final": "`{}` at the end of the run",
     "initial": "`{}` before its first use",
     "backward": "the gradient that reaches the output of `{}`",
 }
@@ -43,7 +45,7 @@ def describe(parting: Parting, ranks: list[int]) -> Finding:
         ranks=ranks,
         step=parting.step,
         locations=_locations(parting),
-        details=list(_details(parting)),
+        details=list(_details(parting, ranks)),
         tracks=_tracks(parting),
     )
 
@@ -57,6 +59,8 @@ def describe_aside(rank: int, step: int, difference: Difference) -> Finding:
 def subject(site: fp.Site) -> str:
     if site.kind != "op":
         return _SUBJECTS.get(site.kind, "`{}`").format(site.name)
+    if site.name == fp.IMPORT:
+        return "a tensor made from an array or from Python's numbers"
     if site.node:
         return f"`{site.name}` in backward ({site.node}" + (f", of `{site.module}`)" if site.module else ")")
     where = " in the optimizer" if site.phase == "optimizer" else f" in `{site.module}`" if site.module else ""
@@ -65,13 +69,21 @@ def subject(site: fp.Site) -> str:
 
 def _statement(difference: Difference) -> str:
     site = difference.event.site
+    is_value = site.kind in _SUBJECTS or (site.kind, site.name) == ("op", fp.IMPORT)
     if not (difference.a and difference.b):
-        return f"only {'A' if difference.a else 'B'} {'has' if site.kind in _SUBJECTS else 'runs'} {subject(site)}"
+        verb = "has" if is_value else "draws from a generator with" if _draws(difference.event) else "runs"
+        return f"only {'A' if difference.a else 'B'} {verb} {subject(site)}"
     if site.kind == "setting":
         return f"{subject(site)} is {_number(difference.a)!r} in A and {_number(difference.b)!r} in B"
     if site.kind == "batch" and cause(difference) == "generator":
         return "the batch differs, and was drawn from a generator in another state"
-    return f"{subject(site)} {'differs' if site.kind in _SUBJECTS else _PREDICATES[cause(difference)]}"
+    if site.caveat == "unread" and cause(difference) in ("operation", "constants"):
+        return f"{subject(site)} gives another result, from inputs that could not all be read"
+    return f"{subject(site)} {'differs' if is_value else _PREDICATES[cause(difference)]}"
+
+
+def _draws(event: Event) -> bool:
+    return event.site.kind == "op" and bool(event.values[fp.GENERATOR])
 
 
 def _number(event: Event) -> float:
@@ -90,14 +102,14 @@ def _locations(parting: Parting) -> list[Location]:
     found = list(_at(site, f"{note}, in B" if moved else note))
     if moved and blamed.a:
         found += _at(blamed.a.site, "the same place in A")
+    if site.caller:
+        found.append(Location.at(site.caller, "called from here"))
     if blamed is not parting.proof:
         found += _at(parting.proof.event.site, "it has reached the training here")
-    elif cause(blamed) in ("inputs", "state"):
-        if site.kind in ("op", "module", "backward", "loss") and (previous := blamed.event.previous):
-            found += _at(previous, f"{subject(previous)} came just before")
-        if parting.earlier:
-            step, earlier = parting.earlier
-            found += _at(earlier.event.site, f"a possible source (a guess): values here differed at step {step}")
+    if parting.guess and cause(blamed) != "operation" and not (cause(blamed) == "control flow" and site.kind == "op"):
+        step, guess = parting.guess
+        when = "before" if step == parting.step else f"at step {step}"
+        found += _at(guess.event.site, f"a possible source (a guess): {when}, {_statement(guess)}")
     lines = [(each.file, each.line, each.source) for each in found]
     return [each for index, each in enumerate(found) if lines.index(lines[index]) == index]
 
@@ -106,23 +118,27 @@ def _line(site: fp.Site) -> tuple[int, str] | None:
     return (site.place.line, site.place.source) if site.place else None
 
 
-def _details(parting: Parting) -> Iterator[str]:
+def _details(parting: Parting, ranks: list[int]) -> Iterator[str]:
     blamed, site = parting.blamed, parting.blamed.event.site
     if blamed is not parting.proof:
-        yield f"next, {_statement(parting.proof)}; that one leads to the other is inferred from their order"
+        yield f"as a result, {_statement(parting.proof)}"
     if blamed.a and blamed.b and blamed.a.layout != blamed.b.layout:
         yield f"it is {blamed.a.layout or 'no tensor'} in A, and {blamed.b.layout or 'no tensor'} in B"
-    if site.kind == "op" and cause(blamed) == "inputs":
+    if site.kind == "op" and cause(blamed) == "inputs" and site.caveat == "unwritten":
+        yield "one of its inputs came from `torch.empty`, and no recorded operation has filled all of it"
+    elif site.kind == "op" and cause(blamed) == "inputs" and site.name != fp.IMPORT:
         yield (
-            "no recorded operation made this difference: it came from outside torch (numpy, a file, another rank), "
-            "from compiled code, from memory that was never initialised, or from an earlier step"
+            "no recorded operation of this step made the difference: it came from numpy, a file, another rank, "
+            "compiled code or an earlier step"
         )
     if site.kind in ("module", "output") and cause(blamed) == "operation":
-        yield "the cause is in the module's own computation, or in state that it holds"
-    if site.kind in ("gradient", "weights", "initial"):
+        yield "the cause is in the module's own computation, or in its buffers, or its weights changed between steps"
+    if site.kind in ("gradient", "weights", "initial", "final"):
         names = [each.event.site.name for each in parting.others if each.event.site.kind == site.kind]
         yield f"{phrases.count(len(names), 'tensor')} in all: {phrases.names(names)}"
-    if site.kind == "gradient":
+    if site.kind == "final":
+        yield "they were equal after the last optimizer step, which is the line shown, and were changed later"
+    if site.kind == "gradient" and len(ranks) > 1:
         yield "gradients are read after the ranks have averaged them, so the cause may lie on any rank"
     generators = [each.event.site.name for each in parting.others if each.event.site.kind == "generator"]
     if generators:

@@ -3,15 +3,14 @@
 import multiprocessing
 import os
 import secrets
+import struct
 import threading
 import time
-from array import array
 from collections import deque
 from pathlib import Path
 from typing import Any
 
 import msgspec
-import numpy as np
 import torch
 import torch.distributed as dist
 from xxhash import xxh3_64_intdigest
@@ -20,6 +19,7 @@ from instep.probes.digest import Batch
 from instep.probes.record import reading
 from instep.records import fingerprints as fp
 from instep.records import log
+from instep.torch_internals import observing
 
 CHUNK = 4096
 _MOST_LAYOUTS = 1 << 16
@@ -32,6 +32,8 @@ class Journal:
     def __init__(self, folder: Path, plan: fp.Plan) -> None:
         self.step = 0
         self.rows: list[tuple[int, int, Parts, Parts, Parts, Parts]] = []
+        self.links: list[int] = []
+        self.flushed = 0  # of this step's events
         self._folder, self._plan, self._began = folder, plan, time.time()
         self._lock = threading.RLock()
         self.sites: list[fp.Site] = []
@@ -49,7 +51,7 @@ class Journal:
             return len(self.sites) - 1
 
     def layout(self, tensor: torch.Tensor | None) -> int:
-        if tensor is None or tensor.is_nested or isinstance(tensor, torch.nn.parameter.UninitializedTensorMixin):
+        if tensor is None:
             return 0
         key = tensor.dtype, tensor.shape, tensor.device
         if (number := self._layouts.get(key, 0)) or len(self._layouts) >= _MOST_LAYOUTS:
@@ -71,12 +73,14 @@ class Journal:
         with self._lock:
             if not self.trains and len(self._queue) >= _MOST_UNWRITTEN:
                 self.rows.clear()
+                self.links.clear()
                 return
-            rows = self.rows[:]
-            del self.rows[: len(rows)]
+            rows, links = self.rows[:], self.links[:]
+            del self.rows[: len(rows)], self.links[: len(links)]  # backward's threads may be adding more
+            self.flushed = 0 if ends_step else self.flushed + len(rows)
             sites, layouts = self.sites[self._sites_sent :], self._layout_texts[self._layouts_sent :]
             self._sites_sent, self._layouts_sent = len(self.sites), len(self._layout_texts)
-            events = fp.Events(self._chunks, self.step, ends_step, sites, layouts, b"", b"")
+            events = fp.Events(self._chunks, self.step, ends_step, sites, layouts, b"", b"", _packed(links))
             self._chunks += 1
             self._queue.append((events, rows, *_on_devices(rows)))
             self._drain(wait=False)
@@ -124,22 +128,23 @@ def _place_in_environment() -> tuple[int | None, int]:
 def _on_devices(rows: list[Any]) -> tuple[list[torch.Tensor], Batch | None]:
     if not reading.streams:
         return [], None
-    for stream in list(reading.streams):
-        torch.accelerator.current_stream(stream.device).wait_stream(stream)  # the device waits, and the host does not
     lists = (parts for row in rows for parts in row if type(parts) is list)
     scalars = [part for parts in lists for part in parts if isinstance(part, torch.Tensor)]
-    return scalars, Batch(list(scalars))
+    for stream in list(reading.streams):
+        torch.accelerator.current_stream(stream.device).wait_stream(stream)  # the device waits, and the host does not
+    with observing.no_dispatch_hooks():
+        return scalars, Batch(list(scalars))
 
 
 def _pack(rows: list[Any], arrived: dict[int, int]) -> tuple[bytes, bytes]:
     encode = msgspec.msgpack.Encoder(enc_hook=lambda scalar: arrived[id(scalar)]).encode
-    ids = array("I", [number for row in rows for number in row[:2]])
-    values = array(
-        "Q",
-        [
-            (xxh3_64_intdigest(encode(parts)) if type(parts) is list else parts) if parts else 0
-            for row in rows
-            for parts in row[2:]
-        ],
-    )
-    return np.asarray(ids, fp.ID_TYPE).tobytes(), np.asarray(values, fp.VALUE_TYPE).tobytes()
+    values = [
+        (xxh3_64_intdigest(encode(parts)) if type(parts) is list else parts) if parts else 0
+        for row in rows
+        for parts in row[2:]
+    ]
+    return _packed([number for row in rows for number in row[:2]]), _packed(values, "Q")
+
+
+def _packed(numbers: list[int], code: str = "I") -> bytes:
+    return struct.pack(f"<{len(numbers)}{code}", *numbers)

@@ -6,6 +6,7 @@ import multiprocessing.util
 import os
 import struct
 import sys
+import weakref
 from collections.abc import Callable
 from types import FrameType
 from typing import Any
@@ -13,10 +14,12 @@ from typing import Any
 import torch
 from torch.optim import Optimizer
 
-from instep.probes import steps, usercode
+from instep.probes import steps
 from instep.probes.record import facts, reading
+from instep.probes.record.reading import Reading
 from instep.probes.record.recorder import Recorder, shielded, user_frame
 from instep.records import fingerprints as fp
+from instep.records.places import Place
 from instep.torch_internals import dynamo, observing, patch
 
 _FLOAT, _BITS = struct.Struct("d"), struct.Struct("Q")
@@ -42,7 +45,11 @@ class Loop:
     def _start(self) -> None:
         self._facts: dict[str, str] = {}
         self._gaps: set[str] = set()
+        self._sites: dict[tuple[fp.Kind, int], dict[str, int]] = {}  # saves most of the cost of a small tensor
         self._backward_in_step = False
+        self._final: weakref.finalize[..., Optimizer] | None = None
+        self._final_place: Place | None = None
+        self._left: list[tuple[str, Reading]] = []
         if self.recorder.plan.first == 0 and not self.recorder.ended:
             self._begin_recording()
 
@@ -87,15 +94,14 @@ class Loop:
 
     @shielded
     def _fetch_ends(self, before: dict[str, int], batch: Any) -> None:
-        parts: list[Any] = []
-        constants: list[Any] = []
-        first = reading.read_nest(batch, parts, constants)
-        if not parts and not constants:
-            first = reading.read_nest(getattr(batch, "__dict__", None), parts, constants)
+        found = Reading(batch)
+        if not found.parts and not found.constants:
+            found = Reading(getattr(batch, "__dict__", None))
         drew_from = [before.get(name) for name, state in reading.global_states().items() if state != before.get(name)]
         site = self.recorder.site("batch", "batch", user_frame(sys._getframe()), "data")
         # Text beside arrays is mostly file names, which differ from machine to machine.
-        self.recorder.add(site, parts or constants, first, generator=drew_from)
+        found.parts = found.parts or found.constants
+        self.recorder.add_reading(site, found, drew_from)
 
     @shielded
     def _backward_begins(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> bool | None:
@@ -104,10 +110,11 @@ class Loop:
             return None
         recorder.journal.sign_of_training()
         frame = recorder.backward_frame = user_frame(sys._getframe())
-        recorder.backward_place = usercode.place_of(frame) if frame else None
-        parts: list[Any] = []
-        first = reading.read_nest(args[0] if args else kwargs.get("tensors"), parts, [])
-        recorder.add(recorder.site("loss", "loss", frame, "forward"), parts, first)
+        recorder.backward_place = recorder.place_of(frame) if frame else None
+        loss = Reading(args[0] if args else kwargs.get("tensors"))
+        recorder.add_reading(recorder.site("loss", "loss", frame, "forward"), loss)
+        if recorder.plan.depth != "step":
+            recorder.journal.flush()  # jobs hang in backward, and are killed there
         return True
 
     @dynamo.never_compile
@@ -145,36 +152,60 @@ class Loop:
         if self._backward_in_step:
             self._gradients(optimizer)
         frame = user_frame(sys._getframe())
-        self._tensors("weights", self._named(optimizer), frame)
+        parameters = self._named(optimizer.param_groups)
+        self._tensors("weights", parameters, frame)
+        if recorder.plan.depth == "op":
+            states = ((name, *item) for name, each in parameters for item in optimizer.state.get(each, {}).items())
+            self._tensors("state", [(f"{key} of {name}", x) for name, key, x in states if torch.is_tensor(x)], frame)
         for name, state in recorder.moved_generators().items():
             recorder.add(recorder.site("generator", name, frame, "optimizer", False), state)
         self._note_facts()
         journal.flush(ends_step=True)
+        recorder.writers.clear()
+        self._watch_final(optimizer, frame)
         for listener in self.on_step_end:
             listener()
 
-    def _named(self, optimizer: Optimizer) -> list[tuple[str, torch.Tensor]]:
+    def _watch_final(self, optimizer: Optimizer, frame: FrameType | None) -> None:
+        """Weights may change after the last step. They are read at exit, or before that as the optimizer is freed."""
+        if self._final:
+            self._final.detach()
+        self._final = weakref.finalize(optimizer, self._read_final, optimizer.param_groups)
+        self._final.atexit = False
+        self._final_place = self.recorder.place_of(frame) if frame else None
+        self._left = []
+
+    @shielded
+    def _read_final(self, groups: list[dict[str, Any]]) -> None:
+        if self.recorder.on and not reading.is_capturing():
+            self._left = [(name, Reading(each)) for name, each in self._named(groups)]
+            for _, found in self._left:
+                found.first = None
+
+    def _named(self, groups: list[dict[str, Any]]) -> list[tuple[str, torch.Tensor]]:
         names = self.recorder.names
         return [
             (names.get(id(parameter)) or f"param_groups[{number}][{index}]", parameter)
-            for number, group in enumerate(optimizer.param_groups)
+            for number, group in enumerate(groups)
             for index, parameter in enumerate(group["params"])
         ]
 
     def _gradients(self, optimizer: Optimizer) -> None:
-        gradients = [(name, each.grad) for name, each in self._named(optimizer) if each.grad is not None]
+        gradients = [(name, each.grad) for name, each in self._named(optimizer.param_groups) if each.grad is not None]
         self._tensors("gradient", gradients, None)
 
     def _tensors(self, kind: fp.Kind, tensors: list[tuple[str, torch.Tensor]], frame: FrameType | None) -> None:
         recorder = self.recorder
-        place = recorder.backward_place if kind == "gradient" else None
+        place = recorder.backward_place if kind == "gradient" else recorder.place_of(frame) if frame else None
+        sites = self._sites.setdefault((kind, id(place)), {})
         for name, tensor in tensors:
-            parts: list[Any] = [kind]
-            reading.read_tensor(tensor, parts)
-            if parts[-1] is reading.UNREADABLE and kind not in self._gaps:
+            found = Reading(tensor)
+            if found.unread and kind not in self._gaps:
                 self._gaps.add(kind)
                 recorder.journal.note(fp.Gap(f"the {kind} of `{name}`, a {type(tensor).__name__}, could not be read"))
-            recorder.add(recorder.site(kind, name, frame, "optimizer", place=place), parts, tensor)
+            if (site := sites.get(name)) is None:
+                site = sites[name] = recorder.site(kind, name, None, "optimizer", place=place)
+            recorder.add(site, found.parts, found.first, 0, 0, 0, found.storages)
 
     def _settings(self, optimizer: Optimizer, frame: FrameType | None) -> None:
         """The number itself is the fingerprint, so that a report can show it."""
@@ -198,4 +229,10 @@ class Loop:
         if not self._facts:
             self._note_facts()
         error = getattr(sys, "last_value", None)
+        if error is None:
+            if self._final and (pending := self._final.detach()):
+                self._read_final(pending[0].param_groups)
+            for name, found in self._left:
+                site = self.recorder.site("final", name, None, "other", not found.unread, place=self._final_place)
+                self.recorder.add_reading(site, found)
         self.recorder.end("" if error is None else type(error).__name__)

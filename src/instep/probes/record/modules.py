@@ -11,11 +11,14 @@ import torch
 from torch import nn
 
 from instep.probes.record import reading
+from instep.probes.record.reading import Reading
 from instep.probes.record.recorder import Recorder, shielded, user_frame
 from instep.records import fingerprints as fp
 from instep.torch_internals import dynamo, patch
 
 _WRAPPERS = {"DistributedDataParallel", "DataParallel", "FullyShardedDataParallel", "OptimizedModule"}
+# Reading the generator around one of these would cost more than all else that is done for it.
+_NEVER_DRAW = {nn.Linear, nn.Conv1d, nn.Conv2d, nn.Embedding, nn.LayerNorm, nn.RMSNorm, nn.BatchNorm2d, nn.ReLU, nn.GELU}
 
 
 class _Known(NamedTuple):
@@ -29,8 +32,7 @@ class _Call(NamedTuple):
     outermost: bool
     frame: FrameType | None
     phase: fp.Phase
-    inputs: list[Any]
-    constants: list[Any]
+    inputs: Reading
     generator: int
 
 
@@ -78,24 +80,24 @@ class Modules:
             if known.learns:
                 recorder.journal.sign_of_training()
         recorder.module = known.name
-        inputs: list[Any] = []
-        constants: list[Any] = []
-        first = reading.read_nest((args, kwargs) if kwargs else args, inputs, constants)
-        constants = [each for each in constants if type(each) is not str]  # such as paths, which differ by machine
+        inputs = Reading((args, kwargs) if kwargs else args)
         if outermost:
-            recorder.add(recorder.site("input", known.name, frame, recorder.phase, known.learns), inputs, first)
-        return _Call(known, outermost, frame, recorder.phase, inputs, constants, reading.torch_state())
+            recorder.add_reading(recorder.site("input", known.name, frame, recorder.phase, known.learns), inputs)
+        state = 0 if type(module) in _NEVER_DRAW else reading.torch_state()
+        return _Call(known, outermost, frame, recorder.phase, inputs, state)
 
     @shielded
     def _leave(self, call: _Call, result: Any) -> None:
-        recorder, name = self.recorder, call.known.name
-        outputs: list[Any] = []
-        first = reading.read_nest(result, outputs, [])
+        recorder, name, inputs = self.recorder, call.known.name, call.inputs
+        outputs = Reading(result)
+        first = outputs.first
         node = None if first is None else first.grad_fn
         firm = call.phase != "data" and (call.known.learns or node is not None)
-        site = recorder.site("output" if call.outermost else "module", name, call.frame, call.phase, firm)
-        drew_from = call.generator if reading.torch_state() != call.generator else 0
-        recorder.add(site, outputs, first, call.inputs, call.constants, drew_from)
+        kind: fp.Kind = "output" if call.outermost else "module"
+        site = recorder.site(kind, name, call.frame, call.phase, firm, caveat="unread" if inputs.unread else "")
+        drew_from = call.generator if call.generator and reading.torch_state() != call.generator else 0
+        constants = [each for each in inputs.constants if type(each) is not str]  # paths differ by machine
+        recorder.add(site, outputs.parts, first, inputs.parts, constants, drew_from, outputs.storages)
         if self._deep and first is not None and node is not None:
             site = recorder.site("backward", name, call.frame, "backward")
             node.register_prehook(functools.partial(self._gradient_arrives, site, first.output_nr))
@@ -103,9 +105,7 @@ class Modules:
     @shielded
     def _gradient_arrives(self, site: int, index: int, gradients: tuple[torch.Tensor | None, ...]) -> None:
         if (gradient := gradients[index]) is not None and self.recorder.watching():
-            parts: list[Any] = []
-            reading.read_tensor(gradient, parts)
-            self.recorder.add(site, parts, gradient)
+            self.recorder.add_reading(site, Reading(gradient))
 
     def _meet(self, root: nn.Module, frame: FrameType | None, outermost: bool) -> _Known:
         """Name a module and all below it as the user would, without the wrappers' prefixes."""
@@ -119,11 +119,9 @@ class Modules:
         for name, tensor in chain(model.named_parameters(prefix), model.named_buffers(prefix)):
             self.recorder.names[id(tensor)] = name
             if outermost:
-                parts: list[Any] = []
-                reading.read_tensor(tensor, parts)
                 # A buffer may be scratch space, or a cache that is filled later.
                 site = self.recorder.site("initial", name, frame, "other", isinstance(tensor, nn.Parameter))
-                self.recorder.add(site, parts, tensor)
+                self.recorder.add_reading(site, Reading(tensor))
         if root is not model:
             self._remember(root, prefix)
         return self._known[id(root)]

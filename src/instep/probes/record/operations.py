@@ -9,12 +9,14 @@ import torch
 
 from instep.probes import usercode
 from instep.probes.record import reading
+from instep.probes.record.reading import Reading
 from instep.probes.record.recorder import Recorder, user_frame
 from instep.records import fingerprints as fp
 from instep.torch_internals import autograd, dynamo, observing, patch
 from instep.torch_internals.observing import Operator
 
 _MOST_NODES = 1 << 20
+_MOST_WRITERS = 7  # of parts of one storage, that are remembered beside the last
 _is_own_file = cache(usercode.is_own_file)
 
 
@@ -23,13 +25,16 @@ class Operations:
         self.recorder = recorder
         self._operators: dict[int, tuple[Operator, Any]] = {}  # by the id of an overload, which is kept alive
         self._origins: dict[int, int] = {}  # the site that made an autograd node, by the node's sequence number
+        self._unwritten: set[int] = set()  # storages from torch.empty that no operation has filled as a whole
 
     def install(self) -> None:
         observing.install_kernel(self.kernel)
 
-    def forget_nodes(self) -> None:
+    def forget(self) -> None:
         if len(self._origins) > _MOST_NODES >> 4:
             self._origins.clear()
+        if len(self._unwritten) > _MOST_NODES >> 4:
+            self._unwritten.clear()
 
     @dynamo.never_compile
     def kernel(self, op: Any, /, *args: Any, **kwargs: Any) -> Any:
@@ -39,12 +44,10 @@ class Operations:
                 known = self._operators[id(op)] = observing.describe(op), op
             operator, caller = known[0], sys._getframe().f_back
             with observing.no_torch_function():
-                if not self._wanted(caller):
-                    return operator.call(*args, **kwargs)
-                before = self._before(operator, args, kwargs)
+                before = self._before(operator, caller, args, kwargs)
                 result = operator.call(*args, **kwargs)
                 if before:
-                    self._after(operator, caller, args, kwargs, result, *before)
+                    self._after(operator, caller, args[0] if operator.changes_first else result, *before)
                 return result
         except BaseException as error:
             patch.hide_own_frames(error)
@@ -52,71 +55,87 @@ class Operations:
         finally:
             observing.set_observing(self.recorder.on)
 
-    def _wanted(self, caller: FrameType | None) -> bool:
-        return self.recorder.watching() and not (caller and _is_own_file(caller.f_code.co_filename))
-
-    def _before(self, operator: Operator, args: tuple[Any, ...], kwargs: dict[str, Any]) -> tuple[Any, ...] | None:
-        inputs: list[Any] = []
-        constants: list[Any] = []
+    def _before(
+        self, operator: Operator, caller: FrameType | None, args: tuple[Any, ...], kwargs: dict[str, Any]
+    ) -> tuple[Reading, torch.Generator | None, int, int] | None:
+        recorder = self.recorder
         try:
-            if not operator.collective:  # its buffers are written later, by another thread or stream
-                given = args[operator.first_input :]
-                if kwargs:
-                    given += tuple(value for key, value in kwargs.items() if key not in operator.outs)
-                with observing.no_dispatch_hooks():
-                    reading.read_nest(given, inputs, constants)
-            state = _generator_state(args, kwargs) if operator.random else 0
+            if not recorder.watching() or (caller and _is_own_file(caller.f_code.co_filename)):
+                return None
+            if operator.collective:  # its buffers are written later, by another thread or stream
+                recorder.add(recorder.site("collective", operator.name, None, "other", False), 0)
+                return None
+            given = () if operator.allocates else args[operator.first_input :]
+            if kwargs:
+                given += tuple(value for key, value in kwargs.items() if key not in operator.outs)
+            own, state = None, 0
+            if operator.random:
+                own = next((each for each in given if isinstance(each, torch.Generator)), None)
+                state = _generator_state(own)
+            return Reading(given, operands=True), own, state, autograd.sequence_number()
         except Exception as error:
-            self.recorder.fail(error)
+            recorder.fail(error)
             return None
-        return inputs, constants, state, autograd.sequence_number()
 
     def _after(
         self,
         operator: Operator,
         caller: FrameType | None,
-        args: tuple[Any, ...],
-        kwargs: dict[str, Any],
         result: Any,
-        inputs: list[Any],
-        constants: list[Any],
+        inputs: Reading,
+        own: torch.Generator | None,
         state: int,
         first_node: int,
     ) -> None:
         recorder = self.recorder
-        outputs: list[Any] = []
         try:
-            with observing.no_dispatch_hooks():
-                if operator.collective:
-                    return recorder.add(recorder.site("collective", operator.name, None, "other", False), 0)
-                first = reading.read_nest(args[0] if operator.changes_first else result, outputs, outputs)
-                drew_from = state if state and _generator_state(args, kwargs) != state else 0
-                made = range(first_node, autograd.sequence_number())
-                site = self._site(operator, user_frame(caller), bool(made))
-                if len(self._origins) < _MOST_NODES:
-                    for node in made:
-                        self._origins[node] = site
-                recorder.add(site, outputs, first, inputs, constants, drew_from)
+            if operator.allocates:
+                recorder.writers.pop(storage := reading.storage_of(result), None)
+                self._unwritten.add(storage)
+                return
+            # An import returns its operand, which may be a whole data set on disk.
+            outputs = inputs if operator.name == fp.IMPORT else Reading(result)
+            drew_from = state if state and _generator_state(own) != state else 0
+            unwritten = operator.name != fp.IMPORT and not self._unwritten.isdisjoint(inputs.storages)
+            caveat: fp.Caveat = "unwritten" if unwritten else "unread" if inputs.unread else ""
+            made = range(first_node, autograd.sequence_number())
+            site = self._site(operator, user_frame(caller), bool(made), caveat, own is not None)
+            if made and len(self._origins) < _MOST_NODES:
+                self._origins.update(dict.fromkeys(made, site))
+            read = () if outputs is inputs else inputs.storages
+            values = outputs.parts + outputs.constants if outputs.constants and outputs is not inputs else outputs.parts
+            position = recorder.add(site, values, outputs.first, inputs.parts, inputs.constants, drew_from, read)
+            self._written(operator, outputs, position)
         except Exception as error:
             recorder.fail(error)
 
-    def _site(self, operator: Operator, frame: FrameType | None, in_graph: bool) -> int:
-        recorder = self.recorder
-        phase: fp.Phase = "optimizer" if recorder.stepping and recorder.phase == "other" else recorder.phase
-        firm = (in_graph or phase not in ("other", "data")) and not operator.fills_part
+    def _written(self, operator: Operator, outputs: Reading, position: int) -> None:
+        writers = self.recorder.writers
+        in_part = operator.mutates and (
+            operator.fills_part or outputs.first is None or observing.is_part(outputs.first)
+        )
+        for storage in outputs.storages:
+            if in_part:
+                writers[storage] = (*writers.get(storage, ())[-_MOST_WRITERS:], position)
+            else:
+                writers[storage] = (position,)
+                self._unwritten.discard(storage)
+
+    def _site(self, operator: Operator, frame: FrameType | None, in_graph: bool, caveat: fp.Caveat, own: bool) -> int:
+        recorder, name = self.recorder, operator.name
+        defined = not operator.fills_part and caveat != "unwritten"
         if (node := observing.running_node()) is None:
-            return recorder.site("op", operator.name, frame, phase, firm, recorder.module)
+            # A closure runs within the optimizer's step too, but with gradients enabled.
+            updating = recorder.stepping and recorder.phase == "other" and not torch.is_grad_enabled()
+            phase: fp.Phase = "optimizer" if updating else recorder.phase
+            return recorder.site("op", name, frame, phase, defined and in_graph, recorder.module, "", None, caveat, own)
         # Backward has no line of its own, unless it is in a hook or a custom function, so it takes its forward's.
         origin = self._origins.get(autograd.node_number(node))
         forward = None if origin is None else recorder.journal.sites[origin]
-        place = forward.place if forward else recorder.backward_place
+        place, module = (forward.place, forward.module) if forward else (recorder.backward_place, "")
         frame = None if frame is recorder.backward_frame else frame
-        module = forward.module if forward else ""
-        return recorder.site(
-            "op", operator.name, frame, "backward", not operator.fills_part, module, node.name(), place
-        )
+        return recorder.site("op", name, frame, "backward", defined, module, node.name(), place, caveat, own)
 
 
-def _generator_state(args: tuple[Any, ...], kwargs: dict[str, Any]) -> int:
-    own = next((each for each in (*args, *kwargs.values()) if isinstance(each, torch.Generator)), None)
+def _generator_state(own: torch.Generator | None) -> int:
     return reading.torch_state() if own is None else reading.state_of(own)

@@ -1,6 +1,6 @@
 """Turns tensors, nests of them and generators into the parts of a fingerprint.
 
-The caller holds `no_torch_function` and `no_dispatch_hooks`, so that the job's own modes never see the reading.
+The caller holds `no_torch_function`, so that the job's own modes never see the reading.
 """
 
 import random
@@ -14,53 +14,125 @@ import numpy as np
 import torch
 from xxhash import xxh3_64_intdigest
 
-from instep.probes.digest import MASK, digest
+from instep.probes.digest import MASK, digest, digest_memory
 from instep.torch_internals import observing
 
-UNREADABLE = "unreadable"
+_UNREADABLE = "unreadable"
 _DEEPEST = 6
 _LARGEST_EXPANDED = 1 << 24
+_LARGEST_OPERAND = 1 << 30  # bytes on the host; a larger one is a data set or a table, perhaps mapped from a disk
 _ACCELERATORS = {"cuda", "xpu", "mps"}
+_PLAIN = {torch.Tensor, torch.nn.Parameter}
+_STRIDED = torch.strided
+_TWISTER_BYTES = 4 * 625  # 624 words and a position
+_PYTHON_STATE = id(random.random.__self__) + object.__basicsize__, _TWISTER_BYTES  # type: ignore[attr-defined]
 _is_wrapper = cache(observing.is_wrapper)
 
 streams: set[torch.Stream] = set()  # those on which digests have been computed
 
 
-def read_tensor(tensor: torch.Tensor, parts: list[Any]) -> None:
-    try:
-        if _is_wrapper(type(tensor)) or tensor.layout is not torch.strided or tensor.is_quantized:
-            inner = observing.parts_of(tensor)
-            for each in inner:
-                read_tensor(each, parts)
-            parts += [] if inner else [UNREADABLE]
-        # FSDP frees storage under tensors that keep their shape. Reading one would crash the process.
-        elif tensor.data_ptr() == tensor.storage_offset() * tensor.itemsize:
-            parts.append(UNREADABLE if tensor.numel() else 0)
-        elif tensor.is_cpu or _may_launch_on(tensor.device):
-            parts += digest(tensor if tensor.is_contiguous() else _without_repeats(tensor)), tensor.shape
+class Reading:
+    """What was found in some values.
+
+    `operands` are read in the order of their memory, since transposing them would cost more than the operation.
+    """
+
+    __slots__ = "constants", "first", "operands", "parts", "storages", "unread"
+
+    def __init__(self, value: Any = None, operands: bool = False) -> None:
+        self.parts: list[Any] = []  # of arrays
+        self.constants: list[Any] = []  # numbers and text
+        self.storages: list[int] = []
+        self.first: torch.Tensor | None = None  # the first tensor that could be read
+        self.unread = False
+        self.operands = operands
+        if type(value) in _PLAIN:
+            self._tensor(value)
         else:
-            parts.append(UNREADABLE)
-    except torch.OutOfMemoryError:
-        raise
-    except (RuntimeError, ValueError):  # no storage or no single shape: under vmap, nested, not yet materialised
-        parts.append(UNREADABLE)
+            self._nest(value if type(value) is tuple else (value,), 0)
+
+    def _nest(self, values: Iterable[Any], depth: int) -> None:
+        for value in values:
+            kind = type(value)
+            if kind in _PLAIN:
+                self._tensor(value)
+            elif kind is float or kind is bool:
+                self.constants.append(value)
+            elif kind is int:
+                self.constants.append(value & MASK)
+            elif value is None:
+                continue
+            elif kind is str:
+                self.constants.append(value if value.isascii() else ascii(value))
+            elif isinstance(value, torch.Tensor):
+                self._tensor(value)
+            elif depth < _DEEPEST:
+                self._nest(value if kind is list or kind is tuple else _items(value, self.parts), depth + 1)
+
+    def _tensor(self, tensor: torch.Tensor) -> None:
+        try:
+            plain = type(tensor) in _PLAIN or not _is_wrapper(type(tensor))
+            if not plain or tensor.layout is not _STRIDED or tensor.is_quantized:
+                self._wrapped(tensor)
+                return
+            shape, address, size = tensor.shape, tensor.data_ptr(), tensor.nbytes
+            storage = address - tensor.storage_offset() * tensor.itemsize
+            if not size:
+                found: Any = 0
+            # FSDP frees storage under tensors that keep their shape. Reading one would crash the process.
+            elif not storage or (size > _LARGEST_OPERAND and self.operands and tensor.is_cpu):
+                return self._pass_over()
+            elif tensor.is_cpu and tensor.is_contiguous():
+                found = digest_memory(address, size)
+            elif tensor.is_cpu or _may_launch_on(tensor.device):
+                with observing.no_dispatch_hooks():
+                    found = digest(self._compact(tensor.detach()))
+            else:
+                return self._pass_over()
+        except torch.OutOfMemoryError:
+            raise
+        except (RuntimeError, ValueError):  # no storage or no single shape: under vmap, nested, not yet materialised
+            return self._pass_over()
+        self.parts += found, shape
+        self.storages.append(storage)
+        if self.first is None:
+            self.first = tensor
+
+    def _wrapped(self, tensor: torch.Tensor) -> None:
+        with observing.no_dispatch_hooks():
+            inner = observing.parts_of(tensor)
+        first = self.first
+        self._nest(inner, 0)
+        if not inner:
+            self._pass_over()
+        elif first is None and not tensor.is_nested:
+            self.first = tensor
+
+    def _pass_over(self) -> None:
+        self.parts.append(_UNREADABLE)
+        self.unread = True
+
+    def _compact(self, tensor: torch.Tensor) -> torch.Tensor:
+        if tensor.is_contiguous():
+            return tensor
+        strides = tensor.stride()
+        if tensor.numel() > _LARGEST_EXPANDED:  # it may be far larger than memory
+            tensor = tensor[tuple(slice(None) if stride else slice(1) for stride in strides)]
+        if not self.operands:
+            return tensor
+        order = sorted(range(len(strides)), key=strides.__getitem__, reverse=True)
+        self.constants.append(order)
+        return tensor.permute(order)
 
 
-def read_nest(value: Any, parts: list[Any], constants: list[Any], depth: int = 0) -> torch.Tensor | None:
-    """Arrays go to `parts`, and numbers and text to `constants`. Returns the first tensor."""
-    if isinstance(value, torch.Tensor):
-        read_tensor(value, parts)
-        return value
-    first = None
-    if type(value) in (float, bool, str):
-        constants.append(value if type(value) is not str or value.isascii() else ascii(value))
-    elif type(value) is int:
-        constants.append(value & MASK)
-    elif value is not None and depth < _DEEPEST:
-        for item in value if type(value) in (tuple, list) else _items(value, parts):
-            found = read_nest(item, parts, constants, depth + 1)
-            first = found if first is None else first
-    return first
+def storage_of(tensor: Any) -> int:
+    """Its address, or 0."""
+    if type(tensor) not in _PLAIN or tensor.layout is not _STRIDED:
+        return 0
+    try:
+        return tensor.data_ptr() - tensor.storage_offset() * tensor.itemsize
+    except RuntimeError:
+        return 0
 
 
 def layout_text(dtype: torch.dtype, shape: torch.Size, device: torch.device) -> str:
@@ -74,7 +146,8 @@ def is_capturing() -> bool:
 
 def state_of(generator: torch.Generator) -> int:
     """A CUDA generator's state is a seed and an offset on the host, so this never waits."""
-    return digest(generator.get_state())  # type: ignore[return-value]
+    state = generator.get_state()
+    return digest_memory(state.data_ptr(), state.nbytes)
 
 
 def torch_state() -> int:
@@ -85,10 +158,14 @@ def torch_state() -> int:
 
 
 def global_states() -> dict[str, int]:
-    states = {"torch": torch_state(), "Python": hash(random.getstate()[1]) & MASK}
+    """Twisters are read where they lie: their `getstate` would take a quarter of what recording a step may cost."""
+    states = {"torch": torch_state(), "Python": digest_memory(*_PYTHON_STATE)}
     if "numpy.random" in sys.modules:
-        state: Any = np.random.get_state(legacy=False)["state"]
-        states["numpy"] = xxh3_64_intdigest(state["key"], state["pos"]) if "pos" in state else 0
+        bits = np.random.get_bit_generator()
+        if type(bits) is np.random.MT19937:
+            states["numpy"] = digest_memory(bits.ctypes.state_address, _TWISTER_BYTES)
+        else:
+            states["numpy"] = xxh3_64_intdigest(repr(bits.state).encode())
     return states
 
 
@@ -109,10 +186,3 @@ def _may_launch_on(device: torch.device) -> bool:
     if device.type in _ACCELERATORS:
         streams.add(torch.accelerator.current_stream(device))
     return device.type in _ACCELERATORS
-
-
-def _without_repeats(tensor: torch.Tensor) -> torch.Tensor:
-    """An expanded tensor may be far larger than memory."""
-    if tensor.numel() <= _LARGEST_EXPANDED:
-        return tensor
-    return tensor.detach()[tuple(slice(None) if stride else slice(1) for stride in tensor.stride())]

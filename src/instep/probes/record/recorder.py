@@ -3,10 +3,10 @@
 import functools
 import sys
 import threading
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from contextlib import suppress
 from pathlib import Path
-from types import CodeType, FrameType
+from types import FrameType
 from typing import Any, TypeVar
 
 import torch
@@ -15,6 +15,7 @@ from torch.utils.data import get_worker_info
 from instep.probes import usercode
 from instep.probes.record import reading
 from instep.probes.record.journal import CHUNK, Journal, Parts
+from instep.probes.record.reading import Reading
 from instep.records import fingerprints as fp
 from instep.records.places import Place
 from instep.torch_internals import autograd, dynamo, observing
@@ -38,7 +39,9 @@ class Recorder:
         self.backward_place: Place | None = None
         self.names: dict[int, str] = {}  # by the id of a parameter, since a weak reference would break swap_tensors
         self._sites: dict[tuple[Any, ...], int] = {}
-        self._codes: dict[int, CodeType] = {}  # kept alive, so that their ids stay theirs
+        self.writers: dict[int, tuple[int, ...]] = {}  # this step's operations, by the storage that they wrote
+        self._kept: list[object] = []  # alive, so that their ids stay theirs
+        self._places: dict[Place, Place] = {}
         self._states: dict[str, int] = {}
 
     def switch(self, on: bool) -> None:
@@ -66,15 +69,27 @@ class Recorder:
         module: str = "",
         node: str = "",
         place: Place | None = None,
+        caveat: fp.Caveat = "",
+        own_generator: bool = False,
     ) -> int:
-        where = (id(frame.f_code), frame.f_lasti) if frame else place
-        key = kind, name, where, phase, firm, module, node
+        caller = frame.f_back if frame and kind == "op" else None
+        if caller and usercode.is_user_file(caller.f_code.co_filename):
+            where: object = id(frame.f_code), frame.f_lasti, id(caller.f_code), caller.f_lasti  # type: ignore[union-attr]
+        else:
+            caller, where = None, (id(frame.f_code), frame.f_lasti) if frame else id(place)
+        key = kind, name, where, phase, firm, module, node, caveat, own_generator
         if (number := self._sites.get(key)) is None:
-            if frame:
-                self._codes[id(frame.f_code)] = frame.f_code
-            place = usercode.place_of(frame) if frame else place
-            number = self._sites[key] = self.journal.site(fp.Site(kind, name, phase, firm, place, module, node))
+            self._kept += frame.f_code if frame else place, caller and caller.f_code
+            place = self.place_of(frame) if frame else place
+            called_from = self.place_of(caller) if caller else None
+            site = fp.Site(kind, name, phase, firm, place, module, node, caveat, own_generator, called_from)
+            number = self._sites[key] = self.journal.site(site)
         return number
+
+    def place_of(self, frame: FrameType) -> Place:
+        """Always the same object for the same place, which is cheaper to look up by."""
+        place = usercode.place_of(frame)
+        return self._places.setdefault(place, place)
 
     def add(
         self,
@@ -84,11 +99,22 @@ class Recorder:
         inputs: Parts = 0,
         constants: Parts = 0,
         generator: Parts = 0,
-    ) -> None:
+        storages: Iterable[int] = (),
+    ) -> int:
+        """Link the event to the operations that wrote `storages`, and return its position within the step."""
         journal = self.journal
+        position = journal.flushed + len(journal.rows)
+        if self.writers:
+            for storage in storages:
+                for writer in self.writers.get(storage, ()):
+                    journal.links += position, writer
         journal.rows.append((site, journal.layout(sample), inputs, constants, generator, outputs))
         if len(journal.rows) >= CHUNK:
             journal.flush()
+        return position
+
+    def add_reading(self, site: int, found: Reading, generator: Parts = 0) -> None:
+        self.add(site, found.parts, found.first, 0, 0, generator, found.storages)
 
     def moved_generators(self) -> dict[str, int]:
         """One that the job never uses is seeded anew in each run, and makes no difference."""

@@ -1,0 +1,127 @@
+"""What `instep run --record` costs at each depth, and `instep diff` on large records.
+
+usage: record.py [recording] [wide] [diff]
+
+Recording: the same script runs under every launcher at once, and they take turns of a few steps, so that a slow spell
+of the machine hits all alike. A figure is the median of the turns' ratios. It includes the guard, which `run` always has.
+Diff: the steps of a real record are repeated with fresh values. The time is the whole command's.
+"""
+
+import os
+import statistics
+import subprocess
+import sys
+import tempfile
+import time
+from contextlib import ExitStack
+from multiprocessing.connection import Listener
+from pathlib import Path
+
+import msgspec
+import numpy as np
+from harness import INSTEP, LOCAL, SCRIPTS, TORCHRUN, figure
+
+from instep.records import fingerprints as fp
+from instep.records import log
+
+SCRIPT = SCRIPTS / "recorded_transformer.py"
+TARGETS = {"step": 1.02, "module": 1.10, "op": 1.5}
+SHAPES = {"recording": (128, 12), "wide": (256, 3)}  # width and batch: 0.9M and 3.3M parameters
+
+
+def start(stack, launcher, address, arguments):
+    listener = stack.enter_context(Listener(str(address)))
+    job = subprocess.Popen([*launcher, *LOCAL, SCRIPT, address, *arguments], stderr=subprocess.DEVNULL)
+    stack.callback(job.wait, 60)
+    connection = stack.enter_context(listener.accept())
+    stack.callback(connection.send, 0)
+    return connection
+
+
+def turn(connection, steps):
+    connection.send(steps)
+    return connection.recv()
+
+
+def recording(folder, shape, rounds=22):
+    launchers = {"torchrun": TORCHRUN, "guard": [*INSTEP, "run"], "DebugMode": TORCHRUN}
+    launchers |= {depth: [*INSTEP, "run", "--record", folder / depth, "--depth", depth] for depth in TARGETS}
+    with ExitStack() as stack:
+        jobs = {
+            name: start(stack, launcher, folder / f"{name}.socket", [*map(str, shape), name])
+            for name, launcher in launchers.items()
+        }
+        rows = [{name: turn(job, 1 if name == "DebugMode" else 3) for name, job in jobs.items()} for _ in range(rounds)]
+
+    def ratio(name, base="torchrun"):
+        return statistics.median(row[name] / row[base] for row in rows[2:])
+
+    figure(f"step of width {shape[0]} under torchrun", 1000 * statistics.median(row["torchrun"] for row in rows), "ms")
+    figure("  instep run, without recording", ratio("guard"), "x")
+    for depth, target in TARGETS.items():
+        figure(f"  --depth {depth}", ratio(depth), "x", target, f"{ratio(depth, 'guard'):.3f}x of instep run alone")
+    figure("  torch's DebugMode, hashing inputs and outputs", ratio("DebugMode"), "x")
+
+
+def real_step(folder):
+    """The start of a real record, all its sites and layouts, and its third step."""
+    with ExitStack() as stack:
+        turn(start(stack, [*INSTEP, "run", "--record", folder, "--depth", "op"], f"{folder}.socket", ["32", "2"]), 3)
+    begin, *entries = log.Reader(next(folder.glob(f"*{fp.SUFFIX}")), fp.LogEntry)
+    chunks = [each for each in entries if isinstance(each, fp.Events)]
+    tables = [site for each in chunks for site in each.sites], [text for each in chunks for text in each.layouts]
+    return begin, tables, [each for each in chunks if each.step == 2]
+
+
+def lengthen(folder, step, operations, change=""):
+    """`change` is "last" for another result in the last step, or "logging" for one more operation in each."""
+    begin, (sites, layouts), chunks = step
+    numbers = np.frombuffer(b"".join(each.ids for each in chunks), fp.ID_TYPE)[::2]
+    steps = -(-operations // sum(sites[number].kind == "op" for number in numbers))
+    folder.mkdir()
+    writer = log.Writer(folder / f"rank-0{fp.SUFFIX}")
+    writer.write(begin)
+    tables = {"sites": [*sites, fp.Site("op", "norm", firm=False)], "layouts": layouts}
+    for index in range(steps):
+        for part, chunk in enumerate(chunks):
+            ids, values = chunk.ids, np.frombuffer(chunk.values, fp.VALUE_TYPE) * np.uint64(2 * index + 1)
+            if change == "last" and index == steps - 1 and chunk.ends_step:
+                values *= np.uint64(3)
+            if change == "logging" and chunk.ends_step:
+                ids += np.array([len(sites), 0], fp.ID_TYPE).tobytes()
+                values = np.append(values, np.array([index + 1, 0, 0, index + 2], fp.VALUE_TYPE))
+            number = index * len(chunks) + part
+            writer.write(
+                msgspec.structs.replace(chunk, number=number, step=index, ids=ids, values=values.tobytes(), **tables)
+            )
+            tables = {"sites": [], "layouts": []}
+    writer.write(fp.End(steps * len(chunks)))
+    writer.close()
+    return folder
+
+
+def timed_diff(a, b, status):
+    began = time.perf_counter()
+    command = subprocess.Popen([*INSTEP, "diff", a, b], stdout=subprocess.DEVNULL, stderr=subprocess.PIPE, cwd=a.parent)
+    _, ended, usage = os.wait4(command.pid, 0)
+    if os.waitstatus_to_exitcode(ended) != status:
+        raise SystemExit(f"diff of {a} and {b} did not exit {status}: {command.stderr.read()}")
+    return time.perf_counter() - began, usage.ru_maxrss / 1024
+
+
+def diffing(folder):
+    step = real_step(folder / "real")
+    small, large = (lengthen(folder / f"a-{size}", step, size) for size in (10**6, 10**7))
+    for change, status, name in (("", 0, "equal"), ("last", 1, "parting at the end"), ("logging", 0, "B logs more")):
+        with tempfile.TemporaryDirectory(dir=folder) as other:
+            seconds, memory = timed_diff(small, lengthen(Path(other, "small"), step, 10**6, change), status)
+            tenfold, more_memory = timed_diff(large, lengthen(Path(other, "large"), step, 10**7, change), status)
+        figure(f"diff of a million operations, {name}", seconds, "s", 5)
+        figure("  peak memory", memory, "MB", 200)
+        figure("  ten million", tenfold / seconds, "x", 10, f"{tenfold:.1f} s, {more_memory:.0f} MB")
+
+
+if __name__ == "__main__":
+    for part in sys.argv[1:] or [*SHAPES, "diff"]:
+        with tempfile.TemporaryDirectory() as name:
+            diffing(Path(name)) if part == "diff" else recording(Path(name), SHAPES[part])
