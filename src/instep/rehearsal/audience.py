@@ -17,7 +17,8 @@ def is_told(frame: FrameType) -> bool:
 def _is_told(module: str, function: str) -> bool:
     package = module.partition(".")[0]
     if package == "torch":
-        return module in cuda_seams.TOLD_MODULES and function not in cuda_seams.UNTOLD_FUNCTIONS
+        told = module in cuda_seams.TOLD_MODULES or function in cuda_seams.TOLD_FUNCTIONS
+        return told and function not in cuda_seams.UNTOLD_FUNCTIONS
     return package != "instep" or module.startswith("instep.training")
 
 
@@ -39,6 +40,19 @@ def two_faced(owner: Any, name: str, told: Callable[..., Any], untold: Callable[
         return (told if is_told(sys._getframe(1)) else others)(*args, **kwargs)
 
     patch.replace(owner, name, answer)
+
+
+def two_faced_attribute(owner: type, name: str, told: Callable[[Any, Any], Any]) -> None:
+    """The script reads `told(instance, value)` in place of an attribute or a property of a class's instances."""
+    inherited = vars(owner).get(name)
+
+    def read(instance: Any) -> Any:
+        if inherited is None and name not in vars(instance):
+            raise AttributeError(name)
+        value = vars(instance)[name] if inherited is None else inherited.__get__(instance)
+        return told(instance, value) if is_told(sys._getframe(1)) else value
+
+    setattr(owner, name, property(read, lambda instance, value: vars(instance).__setitem__(name, value)))
 
 
 def constant(value: Any) -> Callable[..., Any]:

@@ -3,11 +3,13 @@
 import torch
 
 from instep.rehearsal import (
+    collectives,
     data_parallel,
     frameworks,
     generators,
     groups,
     interception,
+    kernels,
     placement,
     precision,
     runtime,
@@ -43,6 +45,7 @@ def _put_in_place(asked: stage.Stage) -> None:
     else:
         _pretend()
     groups.install(gpus)
+    collectives.install()
     precision.install()
     data_parallel.install()
     frameworks.install()
@@ -54,5 +57,6 @@ def _pretend() -> None:
     generators.install()
     tensors.install()
     wrappers.install()
+    kernels.install()
     sync_batch_norm.install()
     interception.install(placement.call)

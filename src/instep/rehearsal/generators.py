@@ -11,7 +11,7 @@ import torch
 import xxhash
 
 from instep.rehearsal import audience, stage
-from instep.torch_internals import patch, pretend
+from instep.torch_internals import cuda_seams, patch, pretend
 
 # The functions that may draw. Those written in Python are listed too, since a mode does not see inside them.
 DRAWS = frozenset(
@@ -49,6 +49,9 @@ class _CudaGenerator(_Real):
         super().set_state(_with_head(state, stated))
         return self
 
+    def __reduce__(self) -> tuple[Any, ...]:
+        return _revive, (self.index, self.get_state().numpy())
+
     def set_state(self, new_state: torch.Tensor) -> "_CudaGenerator":
         if new_state.numel() == _CUDA_STATE_BYTES:  # saved on a real GPU
             return self.manual_seed(xxhash.xxh3_64_intdigest(bytes(new_state.tolist())))
@@ -66,8 +69,11 @@ def install() -> None:
     _defaults.extend(_on(index) for index in range(pretend.MAX_DEVICES))
     patch.replace(torch.cuda, "default_generators", tuple(_defaults))
     for name, function in _FUNCTIONS.items():
-        for owner in torch.cuda, torch.cuda.random:
-            patch.replace(owner, name, function)
+        for owner in torch.cuda, torch.cuda.random, torch.accelerator, getattr(torch.accelerator, "random", None):
+            if hasattr(owner, name):  # `torch.accelerator` gains them one by one from 2.14 on
+                patch.replace(owner, name, function)
+    # Once a parent has so much as asked for CUDA, `torch.manual_seed` in its forks would pass the devices over.
+    patch.replace(*cuda_seams.IN_BAD_FORK, audience.constant(False))
     patch.replace(torch, "Generator", _generator_class(torch.Generator))
     os.register_at_fork(before=_lock.acquire, after_in_parent=_lock.release, after_in_child=_lock.release)
 
@@ -101,6 +107,10 @@ def _on(index: int) -> _CudaGenerator:
     return generator
 
 
+def _revive(index: int, state: Any) -> _CudaGenerator:
+    return _on(index).set_state(torch.from_numpy(state))
+
+
 def _generator_class(base: Any) -> type:
     class Meta(type(base)):  # type: ignore[misc]
         def __instancecheck__(cls, value: Any) -> bool:
@@ -118,7 +128,8 @@ def _generator_class(base: Any) -> type:
 
 
 def _default(device: Any = "cuda") -> _CudaGenerator:
-    return _defaults[pretend.index_named(device) or 0]
+    index = pretend.index_named(device)
+    return _defaults[pretend.thread.device if index is None else index]
 
 
 def manual_seed(seed: int) -> None:
@@ -139,8 +150,8 @@ def seed_all() -> None:
     manual_seed_all(_defaults[0].seed())
 
 
-def initial_seed() -> int:
-    return _default().initial_seed()
+def initial_seed(device: Any = "cuda") -> int:
+    return _default(device).initial_seed()
 
 
 def get_rng_state(device: Any = "cuda") -> torch.Tensor:

@@ -5,7 +5,6 @@ from collections.abc import Callable
 from types import SimpleNamespace
 from typing import Any
 
-import torch
 import torch.distributed as dist
 
 from instep.rehearsal import audience, stage, substitutions
@@ -14,9 +13,6 @@ from instep.torch_internals import cuda_seams, patch
 from instep.torch_internals.cuda_seams import c10d
 
 _asked: dict[str, Any] = {}  # by group name, the backend that the script believes it has
-
-# Older and newer names of the two collectives between one large tensor and a small one on each rank.
-_FLAT = ["all_gather_into_tensor", "all_gather_single", "reduce_scatter_tensor", "reduce_scatter_single"]
 
 
 def install(gpus: int) -> None:
@@ -30,11 +26,7 @@ def install(gpus: int) -> None:
     edit_arguments(c10d, "barrier", where_needed(lambda given: given.update(device_ids=None)))
     audience.two_faced(c10d, "get_backend", _asked_backend(c10d.get_backend))
     audience.two_faced(c10d, "is_nccl_available", audience.constant(True))
-    patch.wrap(c10d, "all_gather", _all_gather)
-    flat = [name for name in _FLAT if hasattr(c10d, name)]
-    for name in flat:
-        edit_arguments(c10d, name, _flatten)
-    for name in "init_process_group", "new_group", "barrier", "get_backend", "is_nccl_available", "all_gather", *flat:
+    for name in "init_process_group", "new_group", "barrier", "get_backend", "is_nccl_available":
         patch.replace(dist, name, getattr(c10d, name))
     warnings.filterwarnings("ignore", message="Attempted to get default timeout for nccl")
     if not hasattr(dist, "ProcessGroupNCCL"):
@@ -80,31 +72,5 @@ def _asked_backend(original: Callable[..., Any]) -> Callable[..., Any]:
     return get_backend
 
 
-def _plays_nccl(group: Any) -> bool:
+def plays_nccl(group: Any) -> bool:
     return getattr(group or dist.group.WORLD, "group_name", None) in _asked
-
-
-def _flatten(given: dict[str, Any]) -> None:
-    """NCCL counts elements only, while gloo wants the large tensor to be the small ones joined along dimension 0."""
-    names = list(given)[:2]
-    small, large = sorted(names, key=lambda name: given[name].numel())
-    if _plays_nccl(given["group"]) and given[large].is_contiguous():
-        shape = given[small].shape
-        if not shape:
-            given[small] = given[small].view(1)
-        if given[small].numel() and given[large].numel() % given[small].numel() == 0:
-            given[large] = given[large].view(-1, *shape[1:])
-
-
-def _all_gather(
-    original: Callable[..., Any], tensor_list: Any, tensor: torch.Tensor, group: Any = None, async_op: bool = False
-) -> Any:
-    """NCCL gathers tensors of different sizes, by a broadcast from each rank; gloo refuses them."""
-    if not _plays_nccl(group) or all(each.shape == tensor.shape for each in tensor_list):
-        return original(tensor_list, tensor, group=group, async_op=async_op)
-    own = tensor_list[dist.get_rank(group)]
-    own.detach().copy_(tensor.detach().reshape(own.shape))
-    works = [dist.broadcast(each, group=group, group_src=rank, async_op=True) for rank, each in enumerate(tensor_list)]
-    for work in works:
-        work.wait()
-    return works[-1] if async_op else None

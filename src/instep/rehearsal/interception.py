@@ -21,7 +21,7 @@ class _Mode(TorchFunctionMode):
         name = getattr(function, "__name__", "")
         kwargs = kwargs or {}
         if name in precision.widened:
-            args, kwargs = precision.widen(args, kwargs)
+            args, kwargs = precision.widen(name, args, kwargs)
         return self._call(function, name, args, kwargs)
 
 

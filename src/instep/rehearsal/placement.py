@@ -113,6 +113,8 @@ def _type_as(function: Any, args: Args, kwargs: Kwargs) -> torch.Tensor:
 
 def _type(function: Any, args: Args, kwargs: Kwargs) -> Any:
     wanted = args[1] if len(args) > 1 else kwargs.get("dtype")
+    if wanted is None and pretend.index_of(args[0]) is not None and audience.caller_is_told():
+        return function(*args, **kwargs).replace("torch.", "torch.cuda.")
     if isinstance(wanted, str) and wanted.startswith("torch.cuda."):
         wanted = getattr(torch.cuda, wanted.rpartition(".")[2])
     if getattr(wanted, "is_cuda", False):
@@ -122,10 +124,15 @@ def _type(function: Any, args: Args, kwargs: Kwargs) -> Any:
 
 def _from_data(function: Any, args: Args, kwargs: Kwargs) -> torch.Tensor:
     """`torch.as_tensor` may share its argument's memory, which must not be marked."""
-    index = pretend.index_named(_device_asked(function, kwargs))
+    device = _device_asked(function, kwargs)
+    if kwargs.get("pin_memory"):
+        kwargs = kwargs | {"pin_memory": False}
+    if device is None and args and isinstance(args[0], torch.Tensor):
+        return _stay(function, args, kwargs)
+    index = pretend.index_named(device)
     if index is None:
         return function(*args, **kwargs)
-    result = function(*args, **kwargs | {"device": "cpu"} | ({"pin_memory": False} if "pin_memory" in kwargs else {}))
+    result = function(*args, **kwargs | {"device": "cpu"})
     if kwargs.get("requires_grad"):
         return _move(result.detach(), index).requires_grad_()
     return _move(result, index)

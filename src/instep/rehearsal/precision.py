@@ -17,6 +17,8 @@ _STRICT = """
     lstm gru rnn_tanh rnn_relu lstm_cell gru_cell mse_loss smooth_l1_loss huber_loss cross_entropy nll_loss
     binary_cross_entropy_with_logits index_put scatter_add
 """.split()  # noqa: SIM905
+# These write into their first argument, whose precision was chosen to suit what autocast would have produced.
+_WRITERS = frozenset("__setitem__ index_put_ index_add_ index_copy_ scatter_ scatter_add_ masked_scatter_".split())  # noqa: SIM905
 _HALVES = {torch.float16, torch.bfloat16}
 
 widened: set[str] = set()  # empty until an autocast has been turned off
@@ -27,17 +29,17 @@ def install() -> None:
     edit_arguments(torch.amp.GradScaler, "__init__", _scaler)
 
 
-def widen(args: Any, kwargs: Any) -> tuple[Any, Any]:
+def widen(name: str, args: Any, kwargs: Any) -> tuple[Any, Any]:
     """Where half-precision weights meet wider inputs, cast up, as the autocast that was turned off would cast down."""
     dtypes = {tensor.dtype for tensor in pretend.tensors_in(args, kwargs) if tensor.is_floating_point()}
     if len(dtypes) < 2 or not dtypes & _HALVES:
         return args, kwargs
-    widest = functools.reduce(torch.promote_types, dtypes)
+    wanted = args[0].dtype if name in _WRITERS else functools.reduce(torch.promote_types, dtypes)
 
     def cast(tensor: torch.Tensor) -> torch.Tensor:
-        if tensor.dtype not in _HALVES:
+        if tensor.dtype == wanted or not tensor.is_floating_point():
             return tensor
-        wide = tensor.to(widest)
+        wide = tensor.to(wanted)
         if (index := pretend.index_of(tensor)) is not None:
             pretend.mark(wide, index)
         return wide
@@ -49,7 +51,7 @@ def _autocast(given: dict[str, Any]) -> None:
     if not stage.current.autocast:
         if given["enabled"]:
             substitutions.used("autocast-off")
-            widened.update(_STRICT)
+            widened.update(_STRICT, _WRITERS)
         given["enabled"] = False
     elif pretend.installed and given["device_type"] == "cuda":
         if given["enabled"]:

@@ -15,6 +15,7 @@ from instep.torch_internals import cuda_seams, patch, pretend
 _NAME = "instep pretend GPU"
 _MEMORY = 80 * 2**30
 _CAPABILITY = 8, 0  # bfloat16 and TF32, and none of the later kernels that libraries would reach for
+_CUDNN = 91000
 
 _DO_NOTHING = """
     init synchronize empty_cache ipc_collect set_stream set_sync_debug_mode set_per_process_memory_fraction
@@ -86,9 +87,13 @@ def install() -> None:
     two_faced(torch.cuda, "is_initialized", lambda: pretend.in_use, constant(False))
     two_faced(torch.accelerator, "current_accelerator", constant(torch.device("cuda")), constant(None))
     two_faced(torch, "get_device_module", _device_module(torch.get_device_module))
+    two_faced(torch, "get_default_device", _default_device(torch.get_default_device))
+    two_faced(torch.backends.cuda, "is_built", constant(True))
+    two_faced(cuda_seams.CUDNN, "is_available", constant(True))
+    two_faced(cuda_seams.CUDNN, "version", constant(_CUDNN))
     patch.replace(*cuda_seams.BUILT_ACCELERATOR, constant(torch.device("cpu")))
     patch.replace(*cuda_seams.CUDA_STARTED, True)  # or checkpointing would not restore the device's generator
-    patch.replace(torch.backends.mps, "is_available", constant(False))
+    two_faced(torch.backends.mps, "is_available", constant(False), constant(False))
     patch.replace(torch.version, "cuda", torch.version.cuda or "12.8")
     patch.replace(torch.cuda.nccl, "version", constant((2, 27, 0)))
     for name in "range_push", "range_pop", "range_start", "range_end", "mark":
@@ -114,7 +119,7 @@ def _answers() -> dict[str, Any]:
         gcnArchName=_NAME,
     )
     return {
-        **dict.fromkeys(_DO_NOTHING, constant(None)),
+        **dict.fromkeys([*_DO_NOTHING, *cuda_seams.MEMORY_HISTORY], constant(None)),
         **dict.fromkeys(_ZERO, constant(0)),
         **dict.fromkeys(["current_device", "current_device_index", "current_device_idx"], _current_device),
         **dict.fromkeys(["set_device", "set_device_index", "set_device_idx"], _set_device),
@@ -131,7 +136,9 @@ def _answers() -> dict[str, Any]:
         "get_device_capability": constant(_CAPABILITY),
         "get_device_properties": constant(properties),
         "memory_stats": lambda device=None: collections.defaultdict(int),
-        "memory_summary": constant(""),
+        **dict.fromkeys(["memory_summary", "list_gpu_processes"], constant("")),
+        "memory_snapshot": lambda *args, **kwargs: [],
+        "get_allocator_backend": constant("native"),
     }
 
 
@@ -146,6 +153,10 @@ def _set_device(device: Any) -> None:
 
 def _on_stream(stream: Any) -> AbstractContextManager[None]:
     return nullcontext()
+
+
+def _default_device(original: Any) -> Any:
+    return lambda: pretend.as_told(original())
 
 
 def _device_module(original: Any) -> Any:

@@ -13,6 +13,8 @@ TEXTS = {
     "data-parallel": "DataParallel scattered, replicated and gathered, and ran its replicas in turn",
     "mesh": "a CUDA device mesh was played by a CPU mesh",
     "streams": "CUDA streams and events did nothing, so races between streams cannot show",
+    "attention": "attention could use the plain kernel, which the script had turned off",
+    "graphs": "make_graphed_callables left its callables as they were",
     "compile": "torch.compile ran its functions uncompiled",
     "spawn": "the script started its own ranks",
     "lightning": "Lightning's `devices` and `num_nodes` were set to the ranks of this check",

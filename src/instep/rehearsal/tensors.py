@@ -24,7 +24,8 @@ def install() -> None:
     for name in _LEGACY_TYPES:
         patch.replace(torch.cuda, f"{name}Tensor", _LegacyType(f"{name}Tensor", (), {"__module__": "torch.cuda"}))
     patch.wrap(torch, "set_default_tensor_type", _set_default_tensor_type)
-    torch.serialization.register_package(cuda_seams.BEFORE_TORCHS_DESERIALIZERS, audience.constant(None), _restore)
+    torch.serialization.register_package(cuda_seams.BEFORE_TORCHS_DESERIALIZERS, _location, _restore)
+    patch.wrap(torch.UntypedStorage, "to", _move_storage)
     warnings.filterwarnings("ignore", message=".*'pin_memory' argument is set as true")
 
 
@@ -44,6 +45,21 @@ def _answer(name: str, told: Callable[[int], Any], untold: Callable[[int], Any])
 def _get_device(tensor: torch.Tensor) -> int:
     index = pretend.index_of(tensor)
     return -1 if index is None else index
+
+
+def _location(storage: torch.UntypedStorage) -> str | None:
+    index = pretend.index_of_storage(storage)
+    return None if index is None else f"cuda:{index}"
+
+
+def _move_storage(original: Callable[..., Any], storage: torch.UntypedStorage, *, device: Any, **kwargs: Any) -> Any:
+    """As in `map_location=lambda storage, _: storage.cuda(rank)`."""
+    index = pretend.index_named(device)
+    if index is None:
+        return original(storage, device=device, **kwargs)
+    copy = storage.clone()
+    pretend.mark_storage(copy, index)
+    return copy
 
 
 def _restore(storage: torch.UntypedStorage, location: str) -> torch.UntypedStorage | None:

@@ -1,9 +1,12 @@
-"""DDP and device meshes (and so FSDP2 and tensor parallelism) on the pretend device."""
+"""DDP, FSDP1 and device meshes (and so FSDP2 and tensor parallelism) on the pretend device."""
 
+import sys
 from collections.abc import Callable
+from types import ModuleType
 from typing import Any
 
 import torch
+import wrapt
 from torch.distributed.device_mesh import DeviceMesh
 from torch.nn.parallel import DistributedDataParallel
 
@@ -12,19 +15,28 @@ from instep.rehearsal.arguments import edit_arguments
 from instep.torch_internals import cuda_seams, patch, pretend
 
 _INPUT_DEVICE = "_instep_input_device"
+_mesh_types: dict[str, str] = {}
 
 
 def install() -> None:
     edit_arguments(DistributedDataParallel, "__init__", _drop_device_ids)
     patch.wrap(DistributedDataParallel, "forward", _move_inputs)
     patch.replace(*cuda_seams.REFUSE_SYNC_BATCH_NORM, audience.constant(None))
+    audience.two_faced_attribute(DistributedDataParallel, "device", lambda model, device: pretend.as_told(device))
+    audience.two_faced_attribute(DistributedDataParallel, "device_ids", _device_ids)
     edit_arguments(DeviceMesh, "__init__", _mesh_on_cpu)
+    audience.two_faced_attribute(DeviceMesh, "device_type", lambda mesh, kind: _mesh_types.get(kind, kind))
+    wrapt.register_post_import_hook(_patch_fsdp, "torch.distributed.fsdp")
 
 
 def _drop_device_ids(given: dict[str, Any]) -> None:
     if given["device_ids"]:
         vars(given["self"])[_INPUT_DEVICE] = pretend.index_named(given["device_ids"][0])
     given.update(device_ids=None, output_device=None)
+
+
+def _device_ids(model: DistributedDataParallel, real: None) -> list[int] | None:
+    return [vars(model)[_INPUT_DEVICE]] if _INPUT_DEVICE in vars(model) else real
 
 
 def _move_inputs(forward: Callable[..., Any], model: DistributedDataParallel, /, *args: Any, **kwargs: Any) -> Any:
@@ -39,8 +51,19 @@ def _is_on_host(value: Any) -> bool:
     return isinstance(value, torch.Tensor) and pretend.index_of(value) is None
 
 
+def _patch_fsdp(module: ModuleType) -> None:
+    def on_cpu(given: dict[str, Any]) -> None:
+        index = pretend.index_named(given["device_id"])
+        given["device_id"] = pretend.STAND_INS[pretend.thread.device if index is None else index]
+
+    edit_arguments(module.FullyShardedDataParallel, "__init__", on_cpu)
+    home, refusal = cuda_seams.REFUSE_TO_SYNC_FSDP
+    patch.replace(sys.modules[home], refusal, audience.constant(None))
+
+
 def _mesh_on_cpu(given: dict[str, Any]) -> None:
     if given["device_type"] == "cuda":
         substitutions.used("mesh")
         pretend.in_use = True
         given["device_type"] = "cpu"
+        _mesh_types["cpu"] = "cuda"  # for all meshes, since torch makes the slices of this one from its real type

@@ -11,8 +11,9 @@ import sys
 import tempfile
 import time
 from collections.abc import Iterable, Sequence
+from pathlib import Path
 
-from instep.sandbox import downloads, notes, trackers
+from instep.sandbox import downloads, landlock, notes, trackers
 from instep.sandbox import plan as plans
 from instep.sandbox.gate import Gate
 from instep.sandbox.plan import Method, Plan
@@ -24,11 +25,14 @@ _PHRASES = {
     "seatbelt": "the macOS sandbox, with Python's writes redirected",
     "none": "redirecting Python's writes, with nothing to stop other writes",
 }
+# Run without `site`, which is most of the time that Python takes to start.
+_KEEPER = "import sys; sys.path.append(sys.argv.pop(1)); from instep.sandbox import keeper; keeper.main()"
 _NETWORK_TROUBLE = re.compile(
     r"Network is unreachable|name resolution|Could not resolve host|OfflineModeIsEnabled|LocalEntryNotFoundError"
     r"|offline mode|[Cc]ouldn't (connect to|reach) |urlopen error|ConnectError|ConnectionRefusedError"
 )
-_WRITE_TROUBLE = re.compile(r"Permission denied|Read-only file system|Value too large for defined data type")
+_OVERLAY_TROUBLE = re.compile(r"Read-only file system|Value too large for defined data type")
+_WRITE_TROUBLE = re.compile(rf"Permission denied|{_OVERLAY_TROUBLE.pattern}")
 
 
 class Unavailable(Exception):
@@ -59,7 +63,7 @@ class Sandbox:
         with contextlib.ExitStack() as cleanup:
             self._plan = self._start_keeper(cleanup)
             if self._plan.method == "landlock" and not self._network:
-                cleanup.callback(Gate(self._plan.gate).close)
+                cleanup.callback(Gate(self._plan.gate, self._plan.scratch).close)
             self._cleanup = cleanup.pop_all()
         return self
 
@@ -73,14 +77,21 @@ class Sandbox:
 
     @property
     def environment(self) -> dict[str, str]:
-        variables = trackers.environment(self._plan) | {plans.VARIABLE: self._plan.encode()}
-        variables["GLOO_SOCKET_IFNAME"] = "lo0" if sys.platform == "darwin" else "lo"
+        variables = trackers.environment(self._plan) | plans.LOOPBACK | {plans.VARIABLE: self._plan.encode()}
         if not self._plan.is_overlay:
             variables["TMPDIR"] = self._plan.temporary
         return variables
 
     def resumed(self) -> list[notes.Resumed]:
         return [note for note in notes.read(self._plan.notes) if isinstance(note, notes.Resumed)]
+
+    def better_methods(self, output: str) -> list[Method]:
+        """Those to launch again with, if the last words of a script show a write that only they can let succeed.
+
+        Without root, an overlay cannot write beneath a folder of another user that it was not told of in advance.
+        """
+        blamed = self._plan.is_overlay and _OVERLAY_TROUBLE.search(output)
+        return ["landlock"] if blamed and landlock.version() else []
 
     def advice(self, output: str) -> str | None:
         """What to tell the user, if the last words of a script that failed suggest that the sandbox is why."""
@@ -108,7 +119,7 @@ class Sandbox:
         plan = Plan(scratch, self._shared, self._likely, self._network, downloads.location(), time.time(), _free_port())
         for folder in plan.notes, plan.temporary:
             os.mkdir(folder)
-        command = [sys.executable, "-P", "-m", "instep.sandbox.keeper", plan.encode(), *self._methods]
+        command = [sys.executable, "-ISB", "-c", _KEEPER, str(Path(__file__).parents[2]), plan.encode(), *self._methods]
         # In a session of its own, so that Ctrl-C leaves it to clear up.
         keeper = subprocess.Popen(command, stdin=subprocess.PIPE, stdout=subprocess.PIPE, start_new_session=True)
         cleanup.enter_context(keeper)
@@ -140,12 +151,15 @@ def _is_writable_and_foreign(entry: os.DirEntry[str]) -> bool:
 def _likely_folders(arguments: Iterable[str]) -> list[str]:
     """The working folder first."""
     named = [argument.rpartition("=")[2] for argument in arguments if "/" in argument and "\0" not in argument]
+    # Clusters name each user's folders in variables such as $SCRATCH.
+    named += [value for value in os.environ.values() if value.startswith("/") and os.access(value, os.W_OK)]
     folders = []
     for path in os.getcwd(), "~", tempfile.gettempdir(), "/var/tmp", downloads.location(), *named:
         path = os.path.realpath(os.path.expanduser(path))
         while not os.path.isdir(path):
             path = os.path.dirname(path)
-        folders.append(path)
+        if not any(plans.is_within(path, special) for special in ("/proc", "/sys")):
+            folders.append(path)
     return list(dict.fromkeys(folders))
 
 

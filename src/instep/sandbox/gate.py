@@ -12,6 +12,7 @@ import sys
 import threading
 
 from instep.sandbox import seccomp
+from instep.sandbox.plan import is_within
 
 _RECEIVE, _SEND = 0xC0502100, 0xC0182101
 _REQUEST = struct.Struct("QIIiIQ6Q")
@@ -22,7 +23,8 @@ _LISTENING = "0A"
 class Gate:
     """Answers the calls that `seccomp.restrict` holds up. Once it is closed, they all fail."""
 
-    def __init__(self, path: str) -> None:
+    def __init__(self, path: str, scratch: str) -> None:
+        self._scratch = scratch
         self._server = socket.socket(socket.AF_UNIX)
         self._server.bind(path)
         self._server.listen()
@@ -74,12 +76,18 @@ class Gate:
     def _judge(self, address: bytes) -> int:
         destination = parse(address)
         if destination is None:
-            return 0
+            return 0 if self._is_own_file(address) else errno.ECONNREFUSED
         host, port = destination
         if not (host.is_loopback or host.is_unspecified):
             return errno.ENETUNREACH
         servers = _listening_on(port)
         return 0 if servers and servers <= self._own else errno.ECONNREFUSED
+
+    def _is_own_file(self, address: bytes) -> bool:
+        """A service behind a socket file, such as a database, could change files for the script."""
+        path = os.fsdecode(address[2:].partition(b"\0")[0])
+        is_file = int.from_bytes(address[:2], sys.byteorder) == socket.AF_UNIX and path
+        return not is_file or is_within(path, self._scratch)
 
 
 def parse(address: bytes) -> tuple[ipaddress.IPv4Address | ipaddress.IPv6Address, int] | None:

@@ -35,8 +35,39 @@ def attach() -> None:
         redirect.install(plan)
     watch.install(plan)
     trackers.install(plan)
-    # The script's own address may be a cluster's, or that of a real job on this machine.
-    wrapt.register_post_import_hook(lambda torch: rendezvous.meet_at("127.0.0.1", plan.port), "torch")
+    wrapt.register_post_import_hook(lambda torch: _meet_on_loopback(plan), "torch")
+    wrapt.register_post_import_hook(lambda numpy: patch.wrap(numpy.memmap, "__new__", _map_without_copying), "numpy")
+
+
+def _meet_on_loopback(plan: plans.Plan) -> None:
+    """The script's own address and interface may be a cluster's, and its port that of a real job on this machine."""
+    from instep.torch_internals import cuda_seams
+
+    def new_group(original: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
+        os.environ.update(plans.LOOPBACK)
+        return original(*args, **kwargs)
+
+    rendezvous.meet_at("127.0.0.1", None if plan.has_own_network else plan.port)
+    patch.wrap(*cuda_seams.NEW_GROUP, new_group)
+
+
+def _map_without_copying(
+    original: Callable[..., Any],
+    kind: type,
+    filename: Any,
+    dtype: Any = "uint8",
+    mode: str = "r+",
+    *args: Any,
+    **kw: Any,
+) -> Any:
+    """numpy maps a file for writing unless told not to, and a layer would then copy all of a data set."""
+    is_data_set = isinstance(filename, str | os.PathLike) and os.path.isfile(filename) and _is_old_and_large(filename)
+    return original(kind, filename, dtype, "c" if is_data_set and mode in ("r+", "readwrite") else mode, *args, **kw)
+
+
+def _is_old_and_large(path: Any) -> bool:
+    status = os.stat(path)
+    return status.st_size > plans.LARGEST_COPY and status.st_mtime < plans.decode(os.environ[plans.VARIABLE]).started
 
 
 def _rename(original: Callable[..., None], src: Any, dst: Any, **kwargs: Any) -> None:

@@ -74,7 +74,3 @@ def _remove(folder: str) -> None:
                 with contextlib.suppress(OSError):
                     os.chmod(path, stat.S_IRWXU)  # the overlay, and the script, may leave folders locked
     shutil.rmtree(folder, ignore_errors=True)
-
-
-if __name__ == "__main__":
-    main()

@@ -12,10 +12,9 @@ import shutil
 import stat
 
 from instep.sandbox import downloads, landlock, linux
-from instep.sandbox.plan import Plan, is_within
+from instep.sandbox.plan import LARGEST_COPY, Plan, is_within
 
 _NOT_FILES = {"autofs", "devpts", "mqueue", "hugetlbfs", "nsfs", "binfmt_misc", "rpc_pipefs", "cgroup", "cgroup2"}
-_LARGEST_COPY = 64 * 2**20
 
 
 def build(plan: Plan) -> None:
@@ -159,7 +158,7 @@ class _View:
 
     def _cover_file(self, path: str) -> None:
         wanted = os.path.dirname(path) in self._plan.likely and os.access(path, os.R_OK | os.W_OK)
-        if wanted and os.path.getsize(path) <= _LARGEST_COPY:
+        if wanted and os.path.getsize(path) <= LARGEST_COPY:
             shutil.copy2(path, self._plan.upper + path)
         else:
             os.close(os.open(self._plan.upper + path, os.O_CREAT))

@@ -1,18 +1,21 @@
 """What the driver, the keeper and the ranks of one launch agree on."""
 
+import dataclasses
 import json
 import os
+import sys
 from typing import Literal
 
-import msgspec
-
 VARIABLE = "INSTEP_SANDBOX"
+LOOPBACK = dict.fromkeys(["GLOO_SOCKET_IFNAME", "NCCL_SOCKET_IFNAME"], "lo0" if sys.platform == "darwin" else "lo")
+LARGEST_COPY = 64 * 2**20  # bytes of one file that are copied into a layer without need
 
 # "overlay" keeps its layer on disk, and "overlay-in-memory" is for a temporary folder that cannot hold one.
 Method = Literal["overlay", "overlay-in-memory", "landlock", "seatbelt", "none"]
 
 
-class Plan(msgspec.Struct):
+@dataclasses.dataclass
+class Plan:
     scratch: str
     shared: list[str]  # folders that stay really writable
     likely: list[str]  # folders in which the script is likely to write
@@ -26,6 +29,10 @@ class Plan(msgspec.Struct):
     @property
     def is_overlay(self) -> bool:
         return self.method.startswith("overlay")
+
+    @property
+    def has_own_network(self) -> bool:
+        return self.is_overlay and not self.network
 
     @property
     def layer(self) -> str:
@@ -53,8 +60,7 @@ class Plan(msgspec.Struct):
         return os.path.join(self.scratch, "gate")
 
     def encode(self) -> str:
-        # Not msgspec's JSON, which refuses the names of files that are not UTF-8.
-        return json.dumps(msgspec.structs.asdict(self))
+        return json.dumps(dataclasses.asdict(self))
 
 
 def decode(text: str) -> Plan:

@@ -11,6 +11,7 @@ import io
 import os
 import pkgutil
 import posix
+import stat
 from collections.abc import Callable, Iterator
 from types import ModuleType
 from typing import Any
@@ -19,7 +20,7 @@ import wrapt
 
 from instep.sandbox.entries import Entries, Entry
 from instep.sandbox.layer import Layer, Spot
-from instep.sandbox.plan import Plan
+from instep.sandbox.plan import Plan, is_within
 from instep.torch_internals import patch
 
 Original = Callable[..., Any]
@@ -157,10 +158,16 @@ class _Files:
     def rename(self, original: Original, src: Any, dst: Any, *, src_dir_fd: Any = None, dst_dir_fd: Any = None) -> None:
         source, target = self.find(src, src_dir_fd, follow=False), self.find(dst, dst_dir_fd, follow=False)
         with _named(src):
-            posix.lstat(source.where)
+            is_folder = stat.S_ISDIR(posix.lstat(source.where).st_mode)
         if source.path != target.path:
-            if os.path.isdir(target.where) and self.layer.names(target):
-                raise _error(errno.ENOTEMPTY, dst)
+            # Refused here, before the target has been emptied to make way.
+            if is_within(target.path, source.path):
+                raise _error(errno.EINVAL, dst)
+            with contextlib.suppress(FileNotFoundError):
+                if stat.S_ISDIR(posix.lstat(target.where).st_mode) != is_folder:
+                    raise _error(errno.ENOTDIR if is_folder else errno.EISDIR, dst)
+                if is_folder and self.layer.names(target):
+                    raise _error(errno.ENOTEMPTY, dst)
             original(self.layer.take_whole(source), self.layer.writable(target, keep=False))
             self.layer.hide(source)
             self.layer.hide(target)

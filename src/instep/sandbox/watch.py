@@ -7,6 +7,7 @@ import os
 import socket
 import sys
 from collections.abc import Callable, Mapping
+from itertools import takewhile
 from types import ModuleType
 from typing import Any
 
@@ -77,7 +78,9 @@ def _downloads(plan: Plan) -> Callable[[str, tuple[Any, ...]], None]:
 
 
 def _is_downloading() -> bool:
-    names = (frame.f_code.co_name for frame in usercode.frames() if not usercode.is_own_file(frame.f_code.co_filename))
+    """Only the libraries beneath the user's code count: a `download_and_train` also writes checkpoints."""
+    codes = (frame.f_code for frame in usercode.frames() if not usercode.is_own_file(frame.f_code.co_filename))
+    names = (code.co_name for code in takewhile(lambda code: not usercode.is_user_file(code.co_filename), codes))
     return any(part in name.lower() for name in names for part in _DOWNLOADERS)
 
 

@@ -21,6 +21,7 @@ TOLD_MODULES = frozenset(
         "torch.utils.checkpoint",
     }
 )
+TOLD_FUNCTIONS = frozenset({"_check_comm_hook"})
 # This one compares devices that it read before and after a result was marked.
 UNTOLD_FUNCTIONS = frozenset({"_default_meta_extractor"})
 
@@ -31,9 +32,15 @@ spawn_module = importlib.import_module("torch.multiprocessing.spawn")
 RUN_BACKWARD = torch.autograd, "_engine_run_backward"
 BUILT_ACCELERATOR = torch._C, "_get_accelerator"
 CUDA_STARTED = torch.cuda, "_initialized"
+IN_BAD_FORK = torch.cuda, "_is_in_bad_fork"
 NEW_GROUP = c10d, "_new_process_group_helper"
 REFUSE_SYNC_BATCH_NORM = torch.nn.parallel.DistributedDataParallel, "_passing_sync_batchnorm_handle"
 CHECK_BALANCE = data_parallel_module, "_check_balance"
+ALLOW_PLAIN_ATTENTION = torch._C, "_set_sdp_use_math"
+REFUSE_FLEX_ATTENTION = "_validate_device"
+REFUSE_TO_SYNC_FSDP = "torch.distributed.fsdp._init_utils", "_check_module_states_for_sync_module_states"
+CUDNN = torch.backends.cudnn.m  # type: ignore[attr-defined]  # the module behind the one with properties
+MEMORY_HISTORY = ["_record_memory_history", "_dump_snapshot"]  # in torch.cuda.memory, and in torch's own manual
 SCATTER = parallel_functions.Scatter, "apply"
 GATHER = parallel_functions.Gather, "apply"
 BROADCAST = parallel_functions.Broadcast, "apply"

@@ -6,12 +6,14 @@ Without a rehearsal nothing is marked, and the answers are those of the real dev
 
 import threading
 from collections.abc import Callable, Mapping, Sequence
+from numbers import Integral
 from typing import Any
 
 import torch
 
 MAX_DEVICES = 64
 _MARK = "_instep_device"
+_WRAPPERS = frozenset({"DTensor", "AsyncCollectiveTensor"})  # they have no storage of their own to mark
 
 # What torch's own code is told of a pretend tensor's device. Each equals the CPU, and is recognised by identity
 # when torch hands it back, as in `torch.rand(shape, device=self.loc.device)`.
@@ -49,9 +51,13 @@ def index_of(tensor: torch.Tensor) -> int | None:
     if not in_use:
         return None
     index = getattr(storage_of(tensor), _MARK, None)
-    if index is None and type(tensor).__name__ == "DTensor" and not tensor.is_meta:
+    if index is None and type(tensor).__name__ in _WRAPPERS and not tensor.is_meta:
         return thread.device
     return index
+
+
+def index_of_storage(storage: torch.UntypedStorage) -> int | None:
+    return getattr(storage, _MARK, None)
 
 
 def mark(tensor: torch.Tensor, index: int) -> None:
@@ -76,7 +82,14 @@ def index_named(device: Any) -> int | None:
         if device.type != "cuda":
             return _STAND_IN_INDEX.get(id(device))
         return thread.device if device.index is None else device.index
-    return device if type(device) is int and device >= 0 else None
+    return int(device) if isinstance(device, Integral) and not isinstance(device, bool) and int(device) >= 0 else None
+
+
+def as_told(device: Any) -> Any:
+    """The CUDA device for which this stands in, or else the same."""
+    index = index_named(device)
+    with without_overrides():
+        return device if index is None else torch.device("cuda", index)
 
 
 def tensors_in(args: Sequence[Any], kwargs: Mapping[str, Any]) -> list[torch.Tensor]:

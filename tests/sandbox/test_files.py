@@ -1,0 +1,304 @@
+"""No way of writing reaches a real file, and the script reads back what it wrote."""
+
+import ctypes
+import mmap
+import os
+import shutil
+import sqlite3
+import subprocess
+import sys
+import threading
+from contextlib import closing, suppress
+from pathlib import Path
+
+import numpy as np
+import pytest
+import safetensors.torch
+import torch
+from sandboxed import driving, inside, launch, state_of
+
+from instep.launch.environment import injecting
+from instep.sandbox import Sandbox, Unavailable, plan
+
+pytestmark = pytest.mark.skipif(sys.platform != "linux", reason="these methods are Linux's")
+
+METHODS = ["overlay", "overlay-in-memory", "landlock"]
+OLD, NEW = b"old!", b"new!"
+ANYWHERE, NATIVE = {}, {}  # the second succeed only on an overlay, and are refused elsewhere
+
+
+def way(table):
+    return lambda function: table.setdefault(function.__name__, function)
+
+
+@way(ANYWHERE)
+def overwrite(file):
+    file.write_bytes(NEW)
+    assert file.read_bytes() == NEW
+
+
+@way(ANYWHERE)
+def append(file):
+    with open(file, "ab") as opened:
+        opened.write(NEW)
+    assert file.read_bytes() == OLD + NEW
+
+
+@way(ANYWHERE)
+def by_descriptor(file):
+    os.write(os.open(file.name, os.O_WRONLY, dir_fd=os.open(file.parent, os.O_RDONLY)), NEW)
+    assert file.read_bytes() == NEW
+
+
+@way(ANYWHERE)
+def by_mapping(file):
+    with open(file, "r+b") as opened, mmap.mmap(opened.fileno(), 0) as memory:
+        memory[:] = NEW
+    assert file.read_bytes() == NEW
+
+
+@way(ANYWHERE)
+def truncate(file):
+    os.truncate(file, 1)
+    assert file.read_bytes() == OLD[:1]
+
+
+@way(ANYWHERE)
+def delete(file):
+    file.unlink()
+    assert not file.exists() and file.name not in os.listdir(file.parent)
+
+
+@way(ANYWHERE)
+def replace_atomically(file):
+    file.with_suffix(".tmp").write_bytes(NEW)
+    os.replace(file.with_suffix(".tmp"), file)
+    assert file.read_bytes() == NEW
+
+
+@way(ANYWHERE)
+def delete_the_folder_and_make_it_again(file):
+    shutil.rmtree(file.parent)
+    file.parent.mkdir()
+    assert not list(file.parent.iterdir())
+
+
+@way(ANYWHERE)
+def rename_the_folder(file):
+    moved = file.parent.rename(f"{file.parent}.old")
+    assert (moved / file.name).read_bytes() == OLD and not file.exists()
+
+
+@way(ANYWHERE)
+def add_folders(file):
+    (file.parent / "a" / "b").mkdir(parents=True)
+    shutil.copy2(file, file.parent / "a" / "b")
+    assert [each.read_bytes() for each in file.parent.glob("a/*/*")] == [OLD]
+
+
+@way(ANYWHERE)
+def through_links(file):
+    file.with_name("latest").symlink_to(file.name)
+    file.with_name("twin").hardlink_to(file)
+    file.with_name("latest").write_bytes(NEW)
+    assert file.read_bytes() == NEW
+
+
+@way(ANYWHERE)
+def change_mode_and_times(file):
+    os.chmod(file, 0o600)
+    os.utime(file, (0, 0))
+    subprocess.run(["chmod", "400", file], check=True)
+
+
+@way(ANYWHERE)
+def torch_save(file):
+    torch.save(torch.ones(1), str(file))
+    assert torch.load(file).item() == 1
+
+
+@way(ANYWHERE)
+def safetensors_save(file):
+    safetensors.torch.save_file({"x": torch.ones(1)}, file)
+    assert safetensors.torch.load_file(file)["x"].item() == 1
+
+
+@way(ANYWHERE)
+def numpy_memmap(file):
+    memory = np.memmap(file)
+    memory[:] = list(NEW)
+    memory.flush()
+    assert np.fromfile(file, np.uint8).tobytes() == NEW
+
+
+@way(ANYWHERE)
+def sqlite(file):
+    with closing(sqlite3.connect(file.with_name("runs.db"))) as database, database:
+        database.execute("insert into runs values (1)")
+    with closing(sqlite3.connect(file.with_name("runs.db"))) as database:
+        assert database.execute("select * from runs").fetchall() == [(1,)]
+
+
+@way(ANYWHERE)
+def from_a_thread(file):
+    thread = threading.Thread(target=file.write_bytes, args=[NEW])
+    thread.start()
+    thread.join()
+    assert file.read_bytes() == NEW
+
+
+@way(ANYWHERE)
+def from_another_python(file):
+    code = "import sys; open(sys.argv[1], 'wb').write(b'new!')"
+    subprocess.run([sys.executable, "-c", code, file], env=os.environ | injecting("instep.sandbox.inside"), check=True)
+    assert file.read_bytes() == NEW
+
+
+@way(NATIVE)
+def from_c(file):
+    os.write(ctypes.CDLL(None).open(os.fsencode(file), os.O_WRONLY), NEW)
+    assert file.read_bytes() == NEW
+
+
+@way(NATIVE)
+def from_a_shell(file):
+    subprocess.run(["sh", "-c", 'printf new! > "$0"', file], check=True, capture_output=True)
+    assert file.read_bytes() == NEW
+
+
+@way(NATIVE)
+def rm_rf(file):
+    subprocess.run(["rm", "-rf", file.parent], check=True, capture_output=True)
+    assert not file.parent.exists()
+
+
+WAYS = ANYWHERE | NATIVE
+PLACES = ["work, é:1", "elsewhere"]
+
+
+def _write_in_every_way(root, method):
+    for place in Path(), root / PLACES[1]:
+        for name, write in WAYS.items():
+            refusable = (OSError, subprocess.CalledProcessError) if name in NATIVE and method == "landlock" else ()
+            with suppress(*refusable):
+                write(place / name / "model.pt")
+    return True
+
+
+@pytest.mark.parametrize("unprivileged", [False, True], ids=["as this user", "unprivileged"])
+@pytest.mark.parametrize("method", METHODS)
+def test_real_files_are_intact_after_every_way_of_writing(method, unprivileged, tmp_path):
+    for place in PLACES:
+        for name in WAYS:
+            (tmp_path / place / name).mkdir(parents=True)
+            (tmp_path / place / name / "model.pt").write_bytes(OLD)
+        with closing(sqlite3.connect(tmp_path / place / "sqlite" / "runs.db")) as database:
+            database.execute("create table runs (step)")
+
+    def test():
+        assert os.geteuid() or not unprivileged
+        os.chdir(PLACES[0])
+        before = state_of(tmp_path)
+        for _ in range(2):  # the second finds nothing of the first, or its assertions would fail
+            assert launch(_write_in_every_way, tmp_path, method, methods=[method])
+        assert state_of(tmp_path) == before
+
+    driving(test, tmp_path, unprivileged)
+
+
+@pytest.mark.parametrize("method", METHODS)
+def test_ranks_share_a_layer_and_nothing_is_left_of_it(method, tmp_path):
+    def test():
+        (tmp_path / "records").mkdir()
+        with Sandbox(shared=["records"], methods=[method]) as box:
+            inside(box, lambda: [Path(name).write_text("x") for name in ("checkpoint", "records/0")])
+            assert inside(box, lambda: Path("checkpoint").read_text()) == "x"
+            scratch = plan.decode(box.environment[plan.VARIABLE]).scratch
+        assert not os.path.exists(scratch) and not os.path.exists("checkpoint") and os.path.exists("records/0")
+
+    driving(test, tmp_path)
+
+
+@pytest.mark.parametrize("method", METHODS)
+def test_loader_workers_get_their_shared_memory(method, tmp_path):
+    def load():
+        return [batch.tolist() for batch in torch.utils.data.DataLoader(torch.arange(4), 2, num_workers=1)]
+
+    def test():
+        assert launch(load, methods=[method]) == [[0, 1], [2, 3]]
+
+    driving(test, tmp_path, unprivileged=True)
+
+
+@pytest.mark.skipif(os.geteuid() != 0, reason="only root can make a folder for another user")
+def test_a_folder_of_ones_own_beneath_another_users(tmp_path):
+    """As /scratch/users/me is on a cluster."""
+    (tmp_path / "foreign" / "me").mkdir(parents=True)
+    target = tmp_path / "foreign" / "me" / "model.pt"
+
+    def write():
+        try:
+            return str(target.write_bytes(NEW))
+        except OSError as error:
+            return str(error)
+
+    def test():
+        assert launch(write, methods=["overlay"], arguments=[f"--out={target}"]) == "4"
+        with Sandbox(methods=["overlay"]) as box:
+            methods = box.better_methods(inside(box, write))
+        assert launch(write, methods=methods or ["overlay"]) == "4"
+        os.environ["SCRATCH"] = str(target.parent)
+        assert launch(write, methods=["overlay"]) == "4" and not target.exists()
+
+    driving(test, tmp_path, unprivileged=True)
+
+
+def test_a_large_data_set_is_mapped_without_being_copied(tmp_path):
+    with open(tmp_path / "tokens.bin", "wb") as file:
+        file.truncate(plan.LARGEST_COPY + 1)
+    os.utime(tmp_path / "tokens.bin", (0, 0))
+
+    def test():
+        with Sandbox(methods=["overlay"]) as box:
+            assert inside(box, lambda: np.memmap("tokens.bin", dtype=np.uint8)[:2].tolist()) == [0, 0]
+            assert not os.listdir(plan.decode(box.environment[plan.VARIABLE]).upper + str(tmp_path))
+
+    driving(test, tmp_path)
+
+
+def test_a_machine_with_no_method_is_refused_unless_the_user_accepts(tmp_path):
+    def test():
+        with pytest.raises(Unavailable, match="--no-sandbox"):
+            launch(print, methods=["seatbelt"])
+        with Sandbox(methods=["seatbelt"], unprotected=True) as box:
+            assert inside(box, lambda: Path("log").write_text("x")) and "nothing to stop" in box.method
+        assert not os.path.exists("log")
+
+    driving(test, tmp_path)
+
+
+@pytest.mark.parametrize("method", ["overlay", "landlock"])
+def test_only_a_checkpoint_that_was_there_counts_as_resumed(method, tmp_path):
+    model = torch.nn.Linear(1, 1)
+    for name, content in ("old.pt", {"model": model.state_dict()}), ("data.pt", {"x": torch.ones(1)}):
+        torch.save(content, tmp_path / name)
+        os.utime(tmp_path / name, (0, 0))
+
+    def fresh():
+        torch.save(model.state_dict(), "new.pt")
+        state = torch.load("new.pt")
+        torch.load("data.pt")
+        model.load_state_dict(state)
+
+    def resume():
+        model.load_state_dict(torch.load("old.pt")["model"])
+
+    def test():
+        with Sandbox(methods=[method]) as box:
+            inside(box, fresh)
+            assert box.resumed() == []
+            inside(box, resume, ranks=2)
+            [resumed] = box.resumed()
+        assert resumed.path == str(tmp_path / "old.pt") and "torch.load" in resumed.place.source
+
+    driving(test, tmp_path)

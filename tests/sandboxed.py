@@ -1,0 +1,125 @@
+"""Runs functions inside a sandbox, as this user or as one without privileges, in forks of this process."""
+
+import ctypes
+import os
+import pickle
+import signal
+import stat
+import sys
+import tempfile
+import traceback
+import warnings
+from pathlib import Path
+
+import pytest
+
+import instep
+from instep.sandbox import Sandbox, Unavailable, enter, linux
+
+USER = 12345  # not 65534, which is how a user namespace shows every user that it has no name for
+_SET_DUMPABLE = 4
+
+
+def forked(work, count=1):
+    """The result of each fork. It comes through a file that is already open, which no sandbox can hide."""
+    answers = [tempfile.TemporaryFile() for _ in range(count)]  # noqa: SIM115
+    for child in [_fork(work, rank, answer) for rank, answer in enumerate(answers)]:
+        os.waitpid(child, 0)
+    results = []
+    for answer in answers:
+        with answer:
+            answer.seek(0)
+            result, failure = pickle.load(answer)
+        assert not failure, failure
+        results.append(result)
+    return results
+
+
+def _fork(work, rank, answer):
+    with warnings.catch_warnings(action="ignore", category=DeprecationWarning):
+        if child := os.fork():
+            return child
+    try:
+        signal.signal(signal.SIGALRM, signal.SIG_DFL)
+        signal.alarm(100)
+        os.environ["RANK"] = str(rank)
+        pickle.dump((work(), None), answer)
+    except BaseException:
+        pickle.dump((None, traceback.format_exc()), answer)
+    finally:
+        answer.flush()
+        os._exit(0)
+
+
+def inside(box, work, *arguments, ranks=1):
+    def rank():
+        os.environ.update(box.environment)
+        enter()
+        return work(*arguments)
+
+    results = forked(rank, ranks)
+    return results if ranks > 1 else results[0]
+
+
+def driving(test, folder, unprivileged=False):
+    """Run `test()` in a process of its own, with `folder` for its home. It may return a reason to skip."""
+
+    def driver():
+        if unprivileged and os.geteuid() == 0:
+            try:
+                _open_the_way(folder)
+            except PermissionError:
+                return "this container lets root make no mount namespace"
+            _give_up_root()
+        os.chdir(folder)
+        os.environ.update(HOME=str(folder), XDG_CACHE_HOME=str(folder / "cache"))
+        for name in "HF_HOME", "HF_HUB_CACHE", "TORCH_HOME":
+            os.environ.pop(name, None)
+        try:
+            return test()
+        except Unavailable as error:
+            return str(error)
+
+    if reason := forked(driver)[0]:
+        pytest.skip(reason)
+
+
+def launch(work, *arguments, **settings):
+    with Sandbox(**settings) as box:
+        return inside(box, work, *arguments)
+
+
+def state_of(folder):
+    """Everything about the files in a folder that a script could change."""
+    state = {}
+    for path in [folder, *Path(folder).rglob("*")]:
+        status = os.lstat(path)
+        content = path.read_bytes() if stat.S_ISREG(status.st_mode) else path.is_symlink() and os.readlink(path)
+        state[str(path)] = content, status.st_mode, status.st_uid, status.st_gid, status.st_mtime_ns, status.st_nlink
+    return state
+
+
+def _open_the_way(folder):
+    """Python itself may lie in root's home, so this process gets a view in which the way there is open."""
+    linux.call("unshare", linux.NEW_MOUNTS)
+    linux.mount("none", "/", flags=linux.RECURSIVE | linux.PRIVATE)
+    needed = [Path(each).resolve() for each in (sys.base_prefix, sys.prefix, Path(instep.__file__).parents[1], folder)]
+    handles = {path: os.open(path, os.O_PATH) for path in needed}
+    for path, handle in handles.items():
+        closed = next((each for each in path.parents[::-1] if each.exists() and not each.stat().st_mode & 1), None)
+        if closed:
+            linux.mount("tmpfs", str(closed), "tmpfs", options="mode=755")
+        if not path.exists():
+            path.mkdir(parents=True)
+            linux.mount(f"/proc/self/fd/{handle}", str(path), flags=linux.BIND | linux.RECURSIVE)
+    for path in [folder, *folder.rglob("*")]:
+        if not path.name.startswith("foreign"):
+            os.lchown(path, USER, USER)
+
+
+def _give_up_root():
+    os.setgroups([])
+    os.setgid(USER)
+    os.setuid(USER)
+    ctypes.CDLL(None).prctl(_SET_DUMPABLE, 1, 0, 0, 0)
+    tempfile.tempdir = None
