@@ -61,7 +61,7 @@ def _main(original: Callable[..., None], *args: Any) -> None:
     if not isinstance(sys.path_importer_cache.get(sys.path[0]), _Claim):
         return _to_the_end(original, *args)
     path = sys.path.pop(0)
-    sys.path_importer_cache[path] = None  # type: ignore[assignment]
+    sys.path_importer_cache[path] = None
     if not sys.flags.safe_path:
         sys.path.insert(0, os.path.dirname(os.path.realpath(path)))
     _to_the_end(_execute, path)

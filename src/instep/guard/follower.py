@@ -9,12 +9,14 @@ from pathlib import Path
 
 import msgspec
 import psutil
+from msgspec.structs import replace
 
 from instep.records import trace
 from instep.records.log import Reader
 from instep.records.ring import Files, Ring
 from instep.records.trace import (
     HOST,
+    LATER,
     THREAD,
     Call,
     Cohort,
@@ -27,7 +29,7 @@ from instep.records.trace import (
     Snapshot,
     Source,
 )
-from instep.records.wire import Ask, Dossier, Move, Progress, Run, Standing
+from instep.records.wire import HISTORY, Ask, Dossier, Move, Progress, Run, Standing
 
 _QUIET_SECONDS = 0.09
 _WINDOW = 1 << 15  # events in a dossier
@@ -55,6 +57,7 @@ class Follower:
         self._read = self._step = 0
         self._last = self._last_wait = 0  # codes of the main thread's last event, and of the last on which it blocked
         self._on_streams: deque[tuple[int, int]] = deque(maxlen=_STREAM_TAIL)
+        self._unawaited: dict[int, int] = {}  # by channel, the last asynchronous call
         self._moved_at, self._stood = time.monotonic(), False
         self.rung_at = 0.0
 
@@ -112,6 +115,8 @@ class Follower:
                     self._add_to_run(runs, call, code & trace.INDEX, value)
                 if call.lane == THREAD:
                     continue
+                if tag == trace.ISSUE and not call.synchronous:
+                    self._unawaited[call.channel.key] = code
                 if not call.channel.blocks_host:
                     self._on_streams.append((code, value))
                 elif tag == trace.WAIT or call.synchronous:
@@ -140,9 +145,14 @@ class Follower:
             progress.failure = "a rank could not write to its log"
 
     def _standing(self) -> Standing:
-        waits = self._last_wait and (self._last == self._last_wait or (self.ended and self.ended.fate == "bereft"))
+        bereft = self.ended and self.ended.fate == "bereft"
+        waits = self._last_wait and (self._last == self._last_wait or bereft)
         events = [*self._on_streams, *([(self._last_wait, 0)] if waits else [])]
-        return Standing([self._move(*event) for event in events], {key: [*each] for key, each in self._lanes.items()})
+        moves = [self._move(*event) for event in events]
+        for code in self._unawaited.values():
+            if bereft or (self._calls[trace.call_of(code)].awaited and not self.ended):
+                moves.append(replace(self._move(code, 0), lane=LATER, issues=False, waits=True))
+        return Standing(moves, {key: [*each] for key, each in self._lanes.items()})
 
     def _move(self, code: int, stream: int) -> Move:
         call, issues = self._calls[trace.call_of(code)], code & ~trace.BODY == trace.ISSUE
@@ -221,7 +231,7 @@ def _label(call: Call) -> int:
 
 def _up_to(key: int | None, samples: list[trace.Sample]) -> list[trace.Sample]:
     at = next((at for at, sample in enumerate(samples) if sample.key == key), None)
-    return [] if at is None else [each for each in samples[: at + 1] if each.cohort == samples[at].cohort][-8:]
+    return [] if at is None else [each for each in samples[: at + 1] if each.cohort == samples[at].cohort][-HISTORY:]
 
 
 def _process(pid: int) -> psutil.Process | None:

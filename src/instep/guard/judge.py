@@ -277,8 +277,14 @@ class Judge:
     def gaps(self) -> dict[str, str]:
         """By kind, why it has not been checked in full."""
         unseen = [rank for rank in range(self.world) if rank not in self.fates or rank in self.lost]
-        whole = self.failure and f"the guard failed: {self.failure}"
-        whole = whole or (unseen and f"{phrases.ranks(unseen)} could not be watched") or ""
+        broken = [rank for rank, fate in self.fates.items() if fate in _BROKEN]
+        whole = ""
+        if self.failure:
+            whole = f"the guard failed: {self.failure}"
+        elif unseen:
+            whole = f"{phrases.ranks(unseen)} could not be watched"
+        elif broken:
+            whole = f"{phrases.ranks(broken[:1])} failed before the job had finished"
         partly = "; ".join(f"instep cannot count the calls of {reason}" for reason in {*self.ledger.unchecked.values()})
         reasons = {
             "hang": whole or partly or ("" if self.ledger.compared else "the ranks issued no collectives to compare"),

@@ -68,7 +68,7 @@ class Watcher:
         self.directory = Path(tempfile.mkdtemp(prefix="instep-", dir="/dev/shm" if roomy else None))
         self.environment = {DIRECTORY_VARIABLE: str(self.directory)}
         # This removes the folder once its input closes, and so also when this process is killed.
-        janitor = ["/bin/sh", "-c", 'trap "" HUP INT TERM USR1 USR2; read _; rm -rf -- "$0"', self.directory]
+        janitor = ["/bin/sh", "-c", 'trap "" HUP INT TERM USR1 USR2; read _; rm -rf -- "$0"', str(self.directory)]
         self.janitor = subprocess.Popen(janitor, stdin=subprocess.PIPE, start_new_session=True)
         try:
             self._gate = Gate(self.directory, create=True)

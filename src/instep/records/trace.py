@@ -119,6 +119,7 @@ class Channel(Struct, frozen=True):
 
 Origin = Literal["user", "backward", "bucket", "wrapper", "setup"]
 HOST, THREAD = "host", "thread"
+LATER = "later"  # a wait that is sure to come, but that holds up nothing yet
 
 
 def stream_lane(stream: int) -> str:
@@ -135,6 +136,7 @@ class Call(Entry):
     root: int | None
     reduce: str
     synchronous: bool
+    awaited: bool  # torch's C++ code issued it, and will wait for it unseen
     lane: str  # HOST, THREAD or a stream: what stands still while it waits
     origin: Origin
     via: str  # the autograd node or the library function that issued it

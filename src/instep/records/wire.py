@@ -5,6 +5,7 @@ from msgspec import Struct
 from instep.records.trace import Call, Channel, Cohort, Ended, Fate, Graph, Muted, Order, Snapshot, Source, Unchecked
 
 FORMAT = 1
+HISTORY = 8  # samples in a dossier
 
 
 class Run(Struct, array_like=True):

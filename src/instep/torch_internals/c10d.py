@@ -16,7 +16,7 @@ DESTROY_SEAMS = (dist, "destroy_process_group"), (distributed_c10d, "destroy_pro
 WAIT_SEAM = dist.Work, "wait"
 SPAWN_SEAM = "torch.multiprocessing.spawn", "_wrap"  # runs the user's function in a child, and exits if it raises
 PYTHON_API = distributed_c10d.__file__
-REDUCE_OPS = {int(value): name for name, value in dist.ReduceOp.RedOpType.__members__.items()}
+REDUCE_OPS = {value.value: name for name, value in dist.ReduceOp.RedOpType.__members__.items()}
 HOST_BLOCKING = {"gloo", "mpi"}
 PRETEND_BACKENDS = {"fake", "threaded"}
 

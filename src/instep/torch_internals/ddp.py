@@ -28,7 +28,7 @@ def is_joining(wrapper: DistributedDataParallel) -> bool:
     return wrapper._join_config.enable
 
 
-def unreduced_parameters(error: BaseException, wrapper: DistributedDataParallel | None) -> list[str] | None:
+def unreduced_parameters(error: BaseException, wrapper: Any) -> list[str] | None:
     """The names that DDP's complaint about unused parameters means by its indices; None for any other error."""
     if _UNREDUCED not in str(error):
         return None
@@ -36,7 +36,7 @@ def unreduced_parameters(error: BaseException, wrapper: DistributedDataParallel 
     if not (wrapper and listed):
         return []
     names = {id(parameter): name for name, parameter in wrapper.module.named_parameters()}
-    reduced = wrapper._build_parameters_for_reducer()[0]
+    reduced = [parameter for parameter in wrapper._module_parameters if parameter.requires_grad]
     return [names[id(reduced[index])] for index in map(int, listed[1].split()) if index < len(reduced)]
 
 

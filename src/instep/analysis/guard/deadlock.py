@@ -8,7 +8,7 @@ from collections import deque
 from collections.abc import Collection, Mapping, Sequence
 
 from instep.analysis.guard.ledger import Ledger
-from instep.records.trace import HOST, THREAD, Channel
+from instep.records.trace import HOST, LATER, THREAD, Channel
 from instep.records.wire import Move, Standing
 
 Waits = dict[int, tuple[Move, Sequence[int]]]  # by rank: the move that it is stuck in, and the ranks that it lacks
@@ -95,7 +95,7 @@ class _Play:
         return self._hopeful and rank not in self._left and self._may_issue(rank, move.channel)
 
     def _may_issue(self, rank: int, channel: int) -> bool:
-        blocked = {lane for lane, moves in self._lanes.get(rank, {}).items() if moves}
+        blocked = {lane for lane, moves in self._lanes.get(rank, {}).items() if moves} - {LATER}
         if not blocked:
             return True
         lanes = self._standings[rank].lanes

@@ -1,20 +1,18 @@
 """Says at which stage two replicas parted, and which of the user's lines acted there."""
 
-import re
 from collections.abc import Sequence
 from dataclasses import dataclass
 
-from instep.analysis.guard import blame
+from instep.analysis.guard import blame, writers
 from instep.analysis.guard.alignment import align
-from instep.analysis.guard.hang import GUESS
-from instep.analysis.guard.parties import Party, odd_side, split_location
+from instep.analysis.guard.parties import GUESS, Party, odd_side, split_location
 from instep.findings import Finding, Location, catalogue, phrases
 from instep.records import trace
 from instep.records.places import Place
 from instep.records.trace import Act, Cohort, Parameter, Sample
+from instep.records.wire import HISTORY
 
 _SHARDING_OPS = {"all_gather", "all_to_all", "reduce_scatter", "send", "recv"}
-_ABOUT_WEIGHTS = re.compile(r"weight|bias|param|load|\.data|init|\bp\.")
 
 
 @dataclass
@@ -66,6 +64,10 @@ def _differing(pair: tuple[Sample, Sample], stage: str) -> list[int]:
     return [index for index, mine, theirs in rows if mine != theirs]
 
 
+def _moved(sample: Sample) -> set[int]:
+    return {index for index, old, new in zip(sample.chosen, sample.before, sample.after, strict=True) if old != new}
+
+
 class _Search:
     def __init__(self, cohort: Cohort, pairs: list[tuple[Sample, Sample]], sides: Sequence[Party]) -> None:
         self._cohort, self._sides, self._now = cohort, sides, pairs[-1]
@@ -110,19 +112,9 @@ class _Search:
 
     def _was_kept_equal(self) -> bool:
         """Whether the script averages these gradients itself: the parameters have been through an update as equals."""
-        firsts = {}
-        for sample in self._sides[0].timeline.snapshot.samples[:-2]:
-            firsts.update(
-                {
-                    index: True
-                    for index, *pair in zip(sample.chosen, sample.before, sample.after, strict=True)
-                    if pair[0] != pair[1]
-                }
-            )
-        return (
-            any(index in firsts for index in _differing(self._now, "before"))
-            or len(self._sides[0].timeline.snapshot.samples) > 7
-        )
+        samples = self._sides[0].timeline.snapshot.samples
+        updated = {index for sample in samples[:-2] for index in _moved(sample)}
+        return len(samples) >= HISTORY or not updated.isdisjoint(_differing(self._now, "before"))
 
     def _unowned(self) -> _Cause | None:
         parameter = self._parted[0]
@@ -139,8 +131,7 @@ class _Search:
         if mine.hyperparameters != theirs.hyperparameters and not self._cohort.beside_wrapper:
             return None  # each rank trains a model of its own
         locations = _at(parameter.made, "made here") + _at(self._cohort.optimizer, "and trained by this optimizer")
-        moved = {index for index, *pair in zip(mine.chosen, mine.before, mine.after, strict=True) if pair[0] != pair[1]}
-        others_kept_equal = bool(moved - {*_differing(self._before, "after")})
+        others_kept_equal = bool(_moved(mine) - {*_differing(self._before, "after")})
         stage = "it began equal on all ranks, but is in no DDP wrapper and its gradients differ"
         return _Cause("unowned-parameter", stage, locations, not (self._cohort.beside_wrapper or others_kept_equal))
 
@@ -183,8 +174,9 @@ class _Search:
         if _differing(pair, "gradients"):
             return self._gradients(pair)
         if changed := _changed_setting(self._before or pair):
+            stepping = pair[0].place.source if pair[0].place else "\n"
             locations = (
-                self._act("hyperparameters")
+                self._writer("hyperparameters", writers.lacking(stepping))
                 or self._guess()
                 or _at(self._cohort.optimizer, "the optimizer was made here")
             )
@@ -193,7 +185,9 @@ class _Search:
             )
         if not seen:
             return None
-        locations = self._act("weights", "load_state_dict") or _at(seen[0].place, "this step gave different results")
+        locations = self._writer("weights", writers.containing("load_state_dict"), ever=True) or _at(
+            seen[0].place, "this step gave different results"
+        )
         return _Cause(
             "optimizer-state-differs", "stage: the optimizer; its inputs were equal, so its state differs", locations
         )
@@ -208,27 +202,29 @@ class _Search:
             return _Cause(
                 "unowned-parameter",
                 stage,
-                self._act("gradients", "requires_grad") + _at(parameter.wrapped, "DDP took stock here"),
+                self._writer("gradients", writers.containing("requires_grad"))
+                + _at(parameter.wrapped, "DDP took stock here"),
             )
         if pair[0].sync == "bypassed":
             stage = "stage: the gradients; DDP's forward did not run in this step, so they were not reduced"
             return _Cause("bypassed-wrapper", stage, _at(place, "this calls the model inside the wrapper"))
         if pair[0].sync == "no_sync":
-            stage = "stage: the gradients; the last forward pass before the step ran under `no_sync`, so they were not reduced"
-            return _Cause(
-                "unsynced-step",
-                stage,
-                _at(place, "this ran under `no_sync`") + _at(pair[0].place, "and then this"),
-                True,
-            )
+            stage = "stage: the gradients; the step's last forward pass ran under `no_sync`, so they were not reduced"
+            locations = _at(place, "this ran under `no_sync`") + _at(pair[0].place, "and then this")
+            # Local SGD steps alone on purpose, but averages the weights before it reduces gradients again.
+            return _Cause("unsynced-step", stage, locations, doubtful=self._now[0].sync == "no_sync")
         stage = "stage: the gradients; they were not equal when the optimizer used them"
-        return _Cause("gradients-differ", stage, self._act("gradients") or self._guess(), not self._cohort.owned)
+        return _Cause(
+            "gradients-differ",
+            stage,
+            self._writer("gradients", writers.lacking("requires_grad")) or self._guess(),
+            not self._cohort.owned,
+        )
 
     def _between_steps(self) -> _Cause:
         when = "between two optimizer steps" if self._before else "before the first optimizer step"
-        return _Cause(
-            "weights-changed", f"stage: the weights; they were changed {when}", self._act("weights") or self._guess()
-        )
+        locations = self._writer("weights", writers.to_weights([each.name for each in self._parted])) or self._guess()
+        return _Cause("weights-changed", f"stage: the weights; they were changed {when}", locations)
 
     def _recent(self, side: int) -> range:
         """From the start of the last step that began with equal weights, or else from the wrap."""
@@ -239,29 +235,11 @@ class _Search:
             starts = [issue.at for issue in timeline.issues if issue.call.origin == "wrapper"][:1]
         return range(max(starts, default=0), timeline.end)
 
-    def _act(self, kind: Act, containing: str = "") -> list[Location]:
-        """The line that wrote to this kind of thing; best one that ran on one side only."""
-        sites = self._alignment.sites
-        spans = [range(side.timeline.end) if containing else self._recent(s) for s, side in enumerate(self._sides[:2])]
-        hits = [
-            {code: at for at in span if (code := side.timeline.codes[at]) <= trace.BODY and sites[code].kind == kind}
-            for side, span in zip(self._sides, spans, strict=False)
-        ]
-        scored = [
-            (code not in hits[1 - side], bool(_ABOUT_WEIGHTS.search(sites[code].source)), at, code, side)
-            for side in (0, 1)
-            for code, at in hits[side].items()
-            if containing in sites[code].source and not (sites.is_muted(code) and code not in hits[1 - side])
-        ]
-        if not scored:
-            return []
-        lone, _, at, code, side = max(scored)
-        if not lone:
-            return [sites.location(code, f"{GUESS}this is the last line that wrote to the {kind}")]
-        self._side = side
-        split = self._alignment.splits.get(self._alignment.gap_of(side, at))
-        branch = [split_location(self._alignment, split, self._sides, side)] if split and split.site is not None else []
-        return [sites.location(code, f"this ran on {self._sides[side]}, and not on {self._sides[1 - side]}"), *branch]
+    def _writer(self, kind: Act, relevance: writers.Relevance, ever: bool = False) -> list[Location]:
+        spans = [range(side.timeline.end) if ever else self._recent(at) for at, side in enumerate(self._sides[:2])]
+        side, locations = writers.find(self._alignment, self._sides, spans, kind, relevance)
+        self._side = self._side if side is None else side
+        return locations
 
     def _guess(self) -> list[Location]:
         split = blame.guess(self._alignment, len(self._sides[0].timeline.codes), "sets-flag")

@@ -5,12 +5,11 @@ from dataclasses import dataclass, field
 
 from instep.analysis.guard import blame, order, parties
 from instep.analysis.guard.alignment import Alignment, Split, align
-from instep.analysis.guard.parties import Party, odd_side, split_location
+from instep.analysis.guard.parties import GUESS, Party, odd_side, split_location
 from instep.analysis.guard.timeline import Issue, Sites, Timeline
 from instep.findings import Finding, Location, catalogue, phrases
 from instep.records import trace
-
-GUESS = "a guess: "
+from instep.records.places import Place
 
 
 @dataclass
@@ -31,11 +30,6 @@ def explain(sides: Sequence[Party], absent: Sequence[int] = ()) -> Finding:
     cause = _Search(alignment, sides).cause()
     culprit = sides[cause.side]
     step = culprit.timeline.step_at(cause.split.start[cause.side] if cause.split else culprit.timeline.end)
-    calls = [
-        Location.at(side.issue.call.stack[0], f"{side.verb('waits', 'wait')} here")
-        for side in sides
-        if side.issue and side.issue.call.stack
-    ]
     details = [*cause.details, *(side.state() for side in sides)]
     details += [f"{phrases.ranks(absent)} had not got that far"] if absent else []
     return catalogue.finding(
@@ -43,10 +37,18 @@ def explain(sides: Sequence[Party], absent: Sequence[int] = ()) -> Finding:
         cause.message.replace("{step}", f"at step {step}", 1).replace("{ranks}", str(culprit), 1),
         ranks=culprit.ranks,
         step=step,
-        locations=cause.locations or calls[:2],
+        locations=cause.locations or _where_they_wait(sides[:2]),
         details=details,
         tracks=parties.tracks(alignment, cause.split, sides),
     )
+
+
+def _where_they_wait(sides: Sequence[Party]) -> list[Location]:
+    ranks: dict[Place, list[int]] = {}
+    for side in sides:
+        for place in side.issue.call.stack[:1] if side.issue else ():
+            ranks.setdefault(place, []).extend(side.ranks)
+    return [Location.at(place, f"where {phrases.ranks(each)} stopped") for place, each in ranks.items()]
 
 
 class _Search:
@@ -75,7 +77,7 @@ class _Search:
         side = int(errors[0] is None)
         if not (error := errors[side]) or errors[1 - side] or not self._sides[side].issue:
             return None
-        if (ended := self._sides[side].timeline.dossier.ended) and ended.fate != "running":
+        if self._sides[side].timeline.dossier.ended:
             return None
         branch = self._branch()
         locations = [Location.at(place, error.summary) for place in error.stack[:1]]
@@ -120,7 +122,9 @@ class _Search:
         locations = [self._locate(cut.split, cut.side)]
         locations += [self._locate(rival, cut.side, "this may be the cause instead: ") for rival in cut.rivals[:2]]
         culprit = self._sides[cut.side]
-        detail = f"this branch is the only link from {_parts(cut.lost)} to the loss, so backward never got there on {culprit}"
+        detail = (
+            f"this branch is the only link from {_parts(cut.lost)} to the loss, so {culprit} never ran its backward"
+        )
         message = "{ranks} skipped part of the backward pass {step}"
         return _Cause("skipped-backward", cut.side, message, locations, [detail], cut.split)
 

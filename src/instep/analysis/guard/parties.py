@@ -9,6 +9,8 @@ from instep.findings import Location, Mark, Track, phrases
 from instep.records import trace
 from instep.records.trace import TAKEN, UNTAKEN
 
+GUESS = "a guess: "
+
 
 @dataclass
 class Party:

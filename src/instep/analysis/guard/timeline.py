@@ -116,9 +116,11 @@ def describe(issue: Issue, module: str = "") -> str:
     source = {
         "bucket": "a gradient bucket of DDP",
         "wrapper": "from DDP itself",
-        "backward": f"from {call.via} in backward",
+        "backward": f"from {call.via} in backward" if call.via else "in backward",
     }.get(call.origin, call.via and f"from {call.via}")
     inside = module if module and call.origin == "user" else ""
     return ", ".join(
-        filter(None, [str(issue), source, inside and f"in {inside}", call.stack and f"at {where(call.stack[0])}"])
+        filter(
+            None, [str(issue), source, inside and f"in {inside}", f"at {where(call.stack[0])}" if call.stack else ""]
+        )
     )

@@ -3,7 +3,7 @@
 import sys
 import time
 from collections import Counter
-from collections.abc import Callable
+from collections.abc import Callable, ItemsView
 from dataclasses import dataclass, field
 from functools import cached_property
 from threading import get_ident
@@ -21,7 +21,7 @@ _BURST = 1024  # this many events in less than _BURST_SECONDS would cost the job
 _BURST_SECONDS = 0.008
 _MOST_ORDERS = 256
 _MOST_ITEMS = 4096
-_UNORDERED = (set, frozenset, dict, type({}.keys()), type({}.items()))
+_UNORDERED: tuple[type, ...] = (set, frozenset, dict, type({}.keys()), type({}.items()))
 
 
 @dataclass
@@ -126,10 +126,11 @@ def _note_order(code: int, items: Any) -> None:
     if code in _deliberate or not journal.current:
         return
     is_list = type(items) is list
+    names: list[Any]
     if not (3 if is_list else 2) <= len(items) <= _MOST_ITEMS:
         names = []
     else:
-        names = [name for name, _ in items] if isinstance(items, type({}.items())) else list(items)
+        names = [pair[0] for pair in items] if isinstance(items, ItemsView) else list(items)
     if not all(type(name) is str for name in names) or (is_list and list(set(names)) != names):
         _deliberate.add(code)
         names = []

@@ -22,6 +22,7 @@ _MOST_CALLS = 20_000  # past these, calls are no longer told apart by their stac
 _MOST_PAIRS = 4096
 _SIZELESS = {"all_to_all", "barrier", "monitored_barrier"}  # sizes may differ between members, or mean nothing
 _BARRIERS = {"barrier", "monitored_barrier"}
+_PARTS = {"/torch/distributed/fsdp/": "FSDP", "/torch/distributed/tensor/": "DTensor"}
 _PLUMBING = ("/torch/_ops.py", "/torch/distributed/distributed_c10d.py", "/torch/distributed/c10d_logger.py")
 
 
@@ -88,9 +89,9 @@ def _on_collective(operator: c10d.Operator, args: tuple[Any, ...]) -> Any:
     if reason := _why_uncountable(operator, tensors):
         return _uncheck(line.channel.family, reason)
     op = operator.name
-    synchronous = op == "monitored_barrier" or (
-        operator.asynchronous is not None and operator.asynchronous < len(args) and not args[operator.asynchronous]
-    )
+    # A monitored barrier counts as no wait, since it ends by a timeout of its own.
+    flag = operator.asynchronous
+    synchronous = flag is not None and flag < len(args) and not args[flag]
     shape = (
         op,
         tensors[0].dtype if tensors and op not in _BARRIERS else None,
@@ -176,7 +177,7 @@ def _lane(channel: Channel, device: torch.device) -> str:
 
 def _call(line: _Line, shape: tuple[Any, ...], caller: FrameType) -> Call:
     """The description of this call from this stack, logged when it is first seen."""
-    stack = []
+    stack: list[int] = []
     frame: FrameType | None = caller
     while frame:
         stack += id(frame.f_code), frame.f_lasti
@@ -201,6 +202,7 @@ def _describe(channel: Channel, shape: tuple[Any, ...], caller: FrameType, node:
         # On a GPU, backward has a thread of its own, and the user's call to it is on the main thread.
         stack += usercode.user_stack(sys._current_frames()[journal.current.thread])
     origin, via = _origin(op, caller, node)
+    unseen = not channel.pair and origin != "bucket" and caller.f_code.co_filename != c10d.PYTHON_API
     signature = trace.key("pair" if channel.pair else op, dtype, root, reduce, bits=63 - trace.SIZE_BITS)
     loops = tuple(code for place in stack for code in branches.loops_around(place.file, place.line))
     return Call(
@@ -210,7 +212,8 @@ def _describe(channel: Channel, shape: tuple[Any, ...], caller: FrameType, node:
         dtype,
         root,
         "" if reduce is None else c10d.REDUCE_OPS.get(reduce, str(reduce)),
-        synchronous,
+        synchronous or (unseen and origin == "wrapper"),
+        unseen,
         lane,
         origin,
         via,
@@ -223,8 +226,6 @@ def _describe(channel: Channel, shape: tuple[Any, ...], caller: FrameType, node:
 def _origin(op: str, caller: FrameType, node: str | None) -> tuple[Origin, str]:
     if op in ("init_process_group", "new_group"):
         return "setup", ""
-    if node is not None:
-        return ("bucket", "") if node.endswith("AccumulateGrad") else ("backward", node.rpartition("::")[2])
     library = []
     for frame in usercode.frames(caller):
         file = frame.f_code.co_filename
@@ -232,10 +233,15 @@ def _origin(op: str, caller: FrameType, node: str | None) -> tuple[Origin, str]:
             break
         if not usercode.is_own_file(file) and not file.endswith(_PLUMBING):
             library.append(frame)
-    if any(frame.f_code.co_filename == ddp.SOURCE_FILE for frame in library[:3]):
+    files = [frame.f_code.co_filename for frame in library]
+    part = next((name for folder, name in _PARTS.items() if any(folder in file for file in files)), "")
+    if node is not None:
+        is_bucket = node.endswith("AccumulateGrad") and not part
+        return ("bucket", "") if is_bucket else ("backward", part or node.rpartition("::")[2])
+    if ddp.SOURCE_FILE in files[:3]:
         return "wrapper", "DDP"
     named = (frame.f_code.co_qualname for frame in library if "<" not in frame.f_code.co_qualname)
-    return "user", next((name for name in named if "." in name), "")
+    return "user", part or next((name for name in named if "." in name), "")
 
 
 def _issue(line: _Line, call: Call, size: int) -> int:

@@ -11,7 +11,7 @@ from instep.records.trace import Act, Hint
 _EXPORTS = re.compile(r"n?jit|jitclass|\w*vectorize|cfunc|stencil|overload\w*|register_jitable|remote|delayed|\w*udf")
 _MAPS = {"map", "filter", "from_generator"}
 _WEIGHT_CALLS = {"load_state_dict", "reset_parameters", "vector_to_parameters", "load_state", "apply", "copy_to"}
-_NOT_WRITES = {"requires_grad_", "retain_grad_", "detach_", "share_memory_"}
+_NOT_WRITES = {"retain_grad_", "detach_", "share_memory_"}
 _CUTS = {"detach", "no_grad", "requires_grad_", "requires_grad", "set_grad_enabled", "zeros", "zeros_like", "tensor"}
 
 
@@ -66,11 +66,17 @@ def of_site(node: ast.AST) -> Hint:
     return "sets-flag" if any(isinstance(each.ctx, ast.Store) for each in stores) else ""
 
 
-def act_of(node: ast.stmt) -> Act | None:
+def turns_grad_off(*contexts: ast.expr) -> bool:
+    return any(_words(each)[-1] in ("no_grad", "inference_mode") for each in contexts)
+
+
+def act_of(node: ast.stmt, no_grad: bool) -> Act | None:
     """Whether a statement seems to write to weights, gradients or hyperparameters."""
     match node:
         case ast.Assign([target], ast.Constant(None)):
             return None
+        case ast.Assign([ast.Subscript() as target]) | ast.AugAssign(target) if no_grad:
+            return _act_on(_words(target)[1:]) or "weights"
         case ast.Assign([target], value) | ast.AugAssign(target, _, value):
             return _act_on(_words(target)[1:]) or (_act_of_call(value) if isinstance(value, ast.Call) else None)
         case ast.Expr(ast.Call() as call):
@@ -79,7 +85,7 @@ def act_of(node: ast.stmt) -> Act | None:
 
 
 def _act_on(words: list[str]) -> Act | None:
-    if "grad" in words:
+    if "grad" in words or "requires_grad" in words:
         return "gradients"
     if words[-1:] in (["lr"], ["momentum"], ["weight_decay"], ["betas"]):
         return "hyperparameters"
@@ -89,9 +95,10 @@ def _act_on(words: list[str]) -> Act | None:
 def _act_of_call(call: ast.Call) -> Act | None:
     *owners, name = _words(call.func)
     owner = " ".join(owners).lower()
-    if name.startswith(("clip_grad", "unscale_")):
+    if name.startswith(("clip_grad", "unscale_", "requires_grad_")):
         return "gradients"
-    if "sched" in owner and name.startswith(("step", "load_state_dict")):
+    steps_other = name.startswith("step") and not re.search("opt|scaler|env|prof", owner)
+    if steps_other or ("sched" in owner and name.startswith(("step", "load_state_dict"))):
         return "hyperparameters"
     if name in _WEIGHT_CALLS and (name != "apply" or any("init" in _words(each)[-1] for each in call.args)):
         return "weights"

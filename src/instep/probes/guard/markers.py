@@ -56,6 +56,7 @@ class _Scope:
     site: int
     region: int
     exit: int | None = None  # the function whose returns are marked
+    no_grad: bool = False
 
 
 def _with(node: N, **fields: Any) -> N:
@@ -139,7 +140,8 @@ class _Rewriter:
                 cases = [self._choice("case", each, each.pattern, replace(scope, site=site)) for each in node.cases]
                 yield from (_with(node, cases=cases), self._mark(site, JOIN))
             case ast.With() | ast.AsyncWith():
-                yield from self._simple(_with(node, body=[]), scope, node.body)
+                no_grad = scope.no_grad or hints.turns_grad_off(*(item.context_expr for item in node.items))
+                yield from self._simple(_with(node, body=[]), replace(scope, no_grad=no_grad), node.body)
             case ast.Return() | ast.Expr(ast.Yield()) if scope.exit is not None:
                 yield from self._exit(node, scope, scope.exit)
             case ast.Expr() | ast.Assign() | ast.AugAssign() | ast.AnnAssign(value=ast.expr()):
@@ -154,7 +156,8 @@ class _Rewriter:
             return _with(node, body=[self._definition(each) for each in node.body])
         site = self.add("function", node, None)
         branches = _has(_BRANCHES, *node.body)
-        body = self.block(node.body, _Scope(site, site, site if branches else None))
+        scope = _Scope(site, site, site if branches else None, hints.turns_grad_off(*node.decorator_list))
+        body = self.block(node.body, scope)
         if len(self.sites) == site + 1:
             self.sites.pop()
             return node
@@ -186,7 +189,7 @@ class _Rewriter:
         yield changed if holder is node else _with(node, value=changed)
 
     def _simple(self, node: Any, scope: _Scope, body: list[ast.stmt] | None = None) -> Iterator[ast.stmt]:
-        if act := hints.act_of(node):
+        if act := hints.act_of(node, scope.no_grad):
             yield self._mark(self.add(act, node, scope), TAKEN)
         join = []
         if _has(_BRANCHES, node):

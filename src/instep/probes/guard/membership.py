@@ -14,7 +14,7 @@ import torch.distributed as dist
 from torch.nn.parallel import DistributedDataParallel
 
 from instep.probes import usercode
-from instep.probes.guard import collectives, journal, seams, snapshot
+from instep.probes.guard import collectives, journal, owners, seams, snapshot
 from instep.records.trace import Ended, Fate, Joined
 from instep.torch_internals import c10d, ddp
 
@@ -119,8 +119,8 @@ def _hosts_the_store(joined: Joined) -> bool:
 
 
 def _unused(error: BaseException) -> list[Any]:
-    owners = (frame.f_locals.get("self") for frame, _ in traceback.walk_tb(error.__traceback__))
-    wrappers = [owner for owner in owners if isinstance(owner, DistributedDataParallel)]
+    selves = (frame.f_locals.get("self") for frame, _ in traceback.walk_tb(error.__traceback__))
+    wrappers = [each for each in selves if isinstance(each, DistributedDataParallel)]
     if not wrappers:
         return []
     parameters = dict(wrappers[-1].module.named_parameters())

@@ -1,0 +1,54 @@
+"""Which of the user's lines wrote to the weights, gradients or hyperparameters on which two ranks differ."""
+
+import re
+from collections.abc import Callable, Sequence
+
+from instep.analysis.guard.alignment import Alignment
+from instep.analysis.guard.parties import GUESS, Party, split_location
+from instep.findings import Location
+from instep.records import trace
+from instep.records.trace import Act, Site
+
+Relevance = Callable[[Site], int]  # below 0 rules a line out; 0 makes it a last resort
+
+_ABOUT_WEIGHTS = re.compile(r"weight|bias|param|load|\.data|init|\bp\b")
+
+
+def to_weights(names: Sequence[str]) -> Relevance:
+    """Best is a line that has a word of the parameters' own names in it."""
+    words = {word for name in names for word in name.split(".") if not word.isdigit()} - {"weight", "bias"}
+    return lambda site: 2 * bool(words & {*re.findall(r"\w+", site.source)}) or bool(_ABOUT_WEIGHTS.search(site.source))
+
+
+def containing(text: str) -> Relevance:
+    return lambda site: 1 if text in site.source else -1
+
+
+def lacking(text: str) -> Relevance:
+    return lambda site: -1 if text in site.source else 1
+
+
+def find(
+    alignment: Alignment, sides: Sequence[Party], spans: Sequence[range], kind: Act, relevance: Relevance
+) -> tuple[int | None, list[Location]]:
+    """The likeliest line within the spans, and the side on which alone it ran, if that is so."""
+    sites = alignment.sites
+    hits = [
+        {code: at for at in span if (code := side.timeline.codes[at]) <= trace.BODY and sites[code].kind == kind}
+        for side, span in zip(sides, spans, strict=False)
+    ]
+    scored = []
+    for side in (0, 1):
+        for code, at in hits[side].items():
+            lone, score = code not in hits[1 - side], relevance(sites[code])
+            if score >= 0 and not (lone and sites.is_muted(code)):
+                scored.append((lone and score > 0, score, lone, at, code, side))
+    if not scored:
+        return None, []
+    sure, _, lone, at, code, side = max(scored)
+    if not lone:
+        return None, [sites.location(code, f"{GUESS}this is the last line that seems to write to the {kind}")]
+    note = f"{'' if sure else GUESS}this ran on {sides[side]}, and not on {sides[1 - side]}"
+    split = alignment.splits.get(alignment.gap_of(side, at))
+    branch = [split_location(alignment, split, sides, side)] if split and split.site is not None else []
+    return side, [sites.location(code, note), *branch]

@@ -1,0 +1,30 @@
+"""The labelled scripts: each fault is named at its line, and each fixed twin is cleared."""
+
+import json
+from pathlib import Path
+
+import pytest
+
+CASES = {
+    path.parent: json.loads(path.read_text()) for path in sorted(Path(__file__).parents[1].glob("cases/*/case.json"))
+}
+NEED_OWN_PROCESSES = {"metric-set-order"}  # forked ranks share one hash seed
+
+
+def scripts():
+    for folder, case in CASES.items():
+        if case["command"] == "run" and folder.name not in NEED_OWN_PROCESSES:
+            for script in sorted(folder.glob("*.py")):
+                slow = any(word in folder.name for word in ("lightning", "hf-", "slow", "compiled", "accelerate"))
+                yield pytest.param(script, id=f"{folder.name}-{script.stem}", marks=[pytest.mark.slow] * slow)
+
+
+@pytest.mark.parametrize("script", list(scripts()))
+def test_case(guarded, script):
+    outcome, case = guarded(script.read_text(), prelude=""), CASES[script.parent]
+    if script.stem == "fixed":
+        outcome.assert_clean()
+    else:
+        assert outcome.finding.kind in case["kinds"]
+        assert outcome.finding.locations[0].line in case["lines"], outcome
+        assert outcome.halted == (outcome.finding.kind == "hang")
