@@ -81,7 +81,7 @@ class Session:
             given = orders.Orders(
                 directory=str(launch.directory),
                 stage=Stage(world or self.nproc, self.job.device, autocast, grad_scaler),
-                limits=bounds if steps is None else replace(bounds, steps=steps),
+                limits=bounds if steps is None else replace(bounds, steps=steps, finishes=False),
                 variation=variation,
                 audited=audited,
                 solo=self.solo,

@@ -18,6 +18,7 @@ class Limits(Struct, frozen=True, kw_only=True):
     parameters: int | None = None
     elements: int | None = None  # in the inputs of one forward pass
     seconds: float | None = None  # of CPU time, from the first forward pass
+    finishes: bool = True  # a framework's trainer is asked to finish, where it would otherwise be stopped
     tightest: bool = False  # there is nothing to fall back on, so such a job is stopped and not tried again
 
 

@@ -28,7 +28,8 @@ class Layout:
 
     def install(self) -> None:
         patch.wrap(dist.distributed_c10d, "init_process_group", self._join)
-        patch.replace(dist, "init_process_group", dist.distributed_c10d.init_process_group)
+        for owner in (dist, dist.device_mesh):
+            patch.replace(owner, "init_process_group", dist.distributed_c10d.init_process_group)
         patch.wrap(dist, "new_group", _keep)
         steps.listen(before=lambda optimizer: self._expect_one_process("one-process"))
 

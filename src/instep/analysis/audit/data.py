@@ -18,10 +18,10 @@ class Audit:
 
     def report(self) -> Report:
         report = Report(findings=_one_for_each_cause(filter(None, self._findings())), remarks=list(self._limits()))
-        if not any(self._is_followed(each) for story in self.told for each in story.of("train")):
-            if not any(turn.rows for story in self.told for turn in story.turns):
-                reason = "no DataLoader fed the training, and no module was called with a batch of tensors"
-                report.not_checked.append(NotChecked("data", reason))
+        followed = any(self._is_followed(each) for story in self.told for each in story.of("train"))
+        if not followed and not any(turn.rows for story in self.told for turn in story.turns):
+            reason = "no DataLoader fed the training, and no module was called with a batch of tensors"
+            report.not_checked.append(NotChecked("data", reason))
         report.passed += [] if report.not_checked else ["data"]
         return report
 

@@ -12,13 +12,25 @@ from instep.records.run import Rank, Run
 
 _SOURCES = {
     "entropy": ("unseeded-generator", "{what} changes the training", "takes its state from the operating system"),
-    "set": ("set-order", "the order of a set changes the training", "strings come out of a set in another order in each process"),
+    "set": (
+        "set-order",
+        "the order of a set changes the training",
+        "strings come out of a set in another order in each process",
+    ),
     "hash": ("string-hash", "the hash of a string changes the training", "Python salts this anew in each process"),
-    "empty": ("uninitialised-memory", "uninitialised memory reaches the training", "holds whatever was in memory, and is read before it is written"),
-    "completion": ("completion-order", "{what} makes the training depend on which work finishes first", "gives results as they finish"),
+    "empty": (
+        "uninitialised-memory",
+        "uninitialised memory reaches the training",
+        "holds whatever was in memory, and is read before it is written",
+    ),
+    "completion": (
+        "completion-order",
+        "{what} makes the training depend on which work finishes first",
+        "gives results as they finish",
+    ),
     "thread": ("thread-race", "the training depends on which thread runs first", "starts threads that race"),
     "clock": ("reads-clock", "the training depends on the time of day", "reads the clock"),
-}  # fmt: skip
+}
 _MOST_KERNELS = 5
 
 

@@ -99,7 +99,5 @@ def _fix(repeat: Repeat) -> dict[str, str]:
     if "seed_everything" in source:
         return {"fix": "once the model is built, call instep.seed(seed, per_rank=True); in Lightning, in on_fit_start"}
     if "set_seed" in source:
-        return {
-            "fix": "once the model is built, call set_seed(seed, device_specific=True), or instep.seed(seed, per_rank=True)"
-        }
+        return {"fix": "once the model is built, call set_seed(seed, device_specific=True)"}
     return {}

@@ -56,6 +56,10 @@ class Pass:
         return [self.loaded[batch] for batch in sorted({each.key.batch for each in self.delivered} & {*self.loaded})]
 
     @cached_property
+    def loaded_sizes(self) -> set[int]:
+        return {each.size for each in self.loaded.values()}
+
+    @cached_property
     def samples(self) -> np.ndarray:
         """Indices, or for an iterable dataset the digests of the contents."""
         if not self.loader.iterable:

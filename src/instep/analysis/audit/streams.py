@@ -25,7 +25,6 @@ class Use:
     draw: check.Draw
     rank: int
     worker: int | None
-    epoch: object
     batch: int
     trial: int
     step: int
@@ -53,32 +52,38 @@ def repeats(told: list[Story], replicas: bool) -> list[Repeat]:
 
 def _in_turns(story: Story) -> Iterator[Use]:
     """Draws with a value for each sample. One value for a whole batch, or a permutation, may be shared."""
-    found: defaultdict[object, list[tuple[Turn, check.Draw, bool]]] = defaultdict(list)
+    by_line: defaultdict[object, list[tuple[Turn, check.Draw, bool]]] = defaultdict(list)
     for turn in story.turns:
-        counts = Counter((draw.place, draw.name) for draw in turn.draws)
-        sizes = turn.sizes | {each.size for each in turn.source.arrived[:1]} if turn.source else turn.sizes
-        sizes = turn.sizes if turn.forwards and turn.sizes and max(turn.sizes) < max(sizes) else sizes
+        counts, sizes = Counter((draw.place, draw.name) for draw in turn.draws), _batch_sizes(turn)
         for draw in turn.draws:
             if draw.during != "weights" and draw.name not in PERMUTATIONS:
-                each = _is_per_sample(draw, sizes, counts[draw.place, draw.name])
-                found[draw.place, draw.name, draw.shape[1:] if draw.name not in MASKS else ()].append(
-                    (turn, draw, each)
-                )
-    for drawn in found.values():
-        # A line that runs once makes the data or the weights, and one that only happens to fit stops at a short batch.
-        if len({turn for turn, _, _ in drawn}) < min(2, len(story.turns)) or len(story.turns) < 2:
-            continue
-        if drawn[0][1].name in MASKS or all(each for _, _, each in drawn) or _is_looped(drawn):
-            for turn, draw, each in drawn:
-                if each:
-                    fixed = None if turn.source or draw.during == "forward" else hash(tuple(turn.rows))
-                    yield Use(
-                        draw, story.number, None, turn.source, turn.batch, turn.trial, turn.step, turn.source, fixed
-                    )
+                fits = _is_per_sample(draw, sizes, counts[draw.place, draw.name])
+                by_line[draw.place, draw.name, len(draw.shape)].append((turn, draw, fits))
+    for drawn in filter(_follows_the_batch, by_line.values()):
+        for turn, draw, fits in drawn:
+            if fits:
+                data = None if turn.source or draw.during == "forward" else hash(tuple(turn.rows))
+                yield Use(draw, story.number, None, turn.batch, turn.trial, turn.step, turn.source, data)
 
 
-def _is_looped(drawn: list[tuple[Turn, check.Draw, bool]]) -> bool:
-    return 2 * sum(each for _, _, each in drawn) > len(drawn) and len({draw.shape for _, draw, _ in drawn}) > 1
+def _batch_sizes(turn: Turn) -> set[int]:
+    """A loaded batch that is larger than what the model gets is the global one, whose draws the ranks share."""
+    loaded = {
+        size for size in (turn.source.loaded_sizes if turn.source else ()) if size <= max(turn.sizes, default=size)
+    }
+    return turn.sizes | loaded
+
+
+def _follows_the_batch(drawn: list[tuple[Turn, check.Draw, bool]]) -> bool:
+    """Whether a line's draws have a value for each sample, and do not just happen to be of that size."""
+    first = drawn[0][1]
+    if len({turn for turn, _, _ in drawn}) < 2:  # it makes the data or the weights
+        return False
+    varies = len({draw.shape for _, draw, _ in drawn}) > 1
+    if first.during == "forward" and len(first.shape) == 1 and not varies:  # there may be one for each layer
+        return False
+    fitting = sum(fits for _, _, fits in drawn)
+    return first.name in MASKS or fitting == len(drawn) or (varies and 2 * fitting > len(drawn))
 
 
 def _is_per_sample(draw: check.Draw, sizes: set[int], count: int) -> bool:
@@ -93,28 +98,30 @@ def _is_per_sample(draw: check.Draw, sizes: set[int], count: int) -> bool:
 
 
 def _in_loading(each: Pass, world: int) -> Iterator[Use]:
-    arrived = {batch.key.batch: batch for batch in each.arrived}
-    draws = [draw for draw in each.draws if draw.during != "sampler" and draw.key and draw.key.batch in arrived]
-    in_batch = Counter((draw.key, draw.place, draw.name) for draw in draws)
-    states = {(draw.place, draw.name): {*()} for draw in draws}
-    for draw in draws:
-        states[draw.place, draw.name].add(draw.state)
-    for draw in draws:
-        assert draw.key
-        batch, count = arrived[draw.key.batch], in_batch[draw.key, draw.place, draw.name]
-        data = None
+    arrived = {batch.key: batch for batch in each.arrived}
+    draws = [(draw, arrived[draw.key]) for draw in each.draws if draw.during != "sampler" and draw.key in arrived]
+    in_batch = Counter((draw.key, draw.place, draw.name) for draw, _ in draws)
+    states = Counter(line for line, _ in {((draw.place, draw.name), draw.state) for draw, _ in draws})
+    for draw, batch in draws:
+        count, data = in_batch[draw.key, draw.place, draw.name], None
         if draw.during == "collate":
             counts = draw.name not in PERMUTATIONS and _is_per_sample(draw, {batch.size}, count)
         elif each.loader.iterable:
-            # A stream may share its shuffle, or make a global batch and keep a slice.
-            orders = (draw.name in PERMUTATIONS | _PICKS and prod(draw.shape) <= 1) or draw.name in PERMUTATIONS
-            sliced = any(draw.shape[:1] == (world * size,) for turn in each.turns[:1] for size in turn.sizes)
-            counts, data = not orders and not (sliced and count == 1) and 2 * count >= len(batch.contents), draw.content
-        else:
-            # A stream that is seeded for its sample is part of that sample, unless all get the same seed.
-            counts = not draw.fresh or (each.loader.stores_rows and len(states[draw.place, draw.name]) == 1)
+            counts, data = (
+                _augments_a_stream(draw, each, world, count) and 2 * count >= len(batch.contents),
+                draw.content,
+            )
+        else:  # a stream that is seeded for its sample is part of that sample, unless all get the same seed
+            counts = not draw.fresh or (each.loader.stores_rows and states[draw.place, draw.name] == 1)
         if counts:
-            yield Use(draw, each.rank, batch.worker, each, draw.key.batch, each.trial, each.step, each, data)
+            yield Use(draw, each.rank, batch.worker, batch.key.batch, each.trial, each.step, each, data)
+
+
+def _augments_a_stream(draw: check.Draw, each: Pass, world: int, count: int) -> bool:
+    """A stream may share its shuffle, or make a global batch and keep a slice."""
+    orders = draw.name in PERMUTATIONS or (draw.name in _PICKS and prod(draw.shape) <= 1)
+    is_global = any(draw.shape[:1] == (world * size,) for turn in each.turns[:1] for size in turn.sizes)
+    return not orders and not (is_global and count == 1)
 
 
 def _repeat(uses: list[Use], replicas: bool) -> Repeat | None:
@@ -137,7 +144,15 @@ def _across(one: Use, other: Use) -> Across | None:
         return None
     if one.rank != other.rank:
         return "ranks"
-    if one.epoch is not other.epoch:
+    if one.source is not other.source:
+        # A stream that makes its samples from a seed gives them again in each epoch, perhaps in another order.
+        if (
+            one.source
+            and one.source.loader.iterable
+            and one.data is not None
+            and one.draw.stream not in check.GLOBAL_STREAMS
+        ):
+            return None
         return "epochs" if one.source and other.source and one.source.step != other.source.step else None
     if one.worker != other.worker:
         return "workers"

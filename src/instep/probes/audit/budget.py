@@ -8,11 +8,12 @@ from typing import Any, NoReturn
 from torch import nn
 
 from instep.probes import loaders, position, steps
-from instep.probes.audit import contents, datasets, timeline
+from instep.probes.audit import contents, datasets, timeline, trainers
 from instep.records import check
 from instep.records.plan import Limits
 
 _BACKWARDS_A_STEP = 64  # more than this many without a step, and the script is taken to update its weights by hand
+_STEPS_OF_GRACE = 2  # a batch may step several optimizers
 _FEWEST_STEPS = 16  # before the number of epochs ends a run; a batch may be a whole epoch
 
 
@@ -25,6 +26,7 @@ class Budget:
         self._trained: set[tuple[int, int]] = set()
         self._epochs: Counter[object] = Counter()
         self._backwards = 0
+        self._asked_at: int | None = None
 
     def install(self) -> None:
         """Call this last, so that the other listeners have heard of a step before it ends the rank."""
@@ -61,13 +63,19 @@ class Budget:
     def _step(self, optimizer: Any) -> None:
         self._backwards, done = 0, steps.finished + 1
         if done >= self._limits.steps:
-            self._end(check.Stopped("steps"))
+            self._finish(check.Stopped("steps"), done)
         if (key := self._delivered) and (key.loader, key.epoch) not in self._trained:
             self._trained.add((key.loader, key.epoch))
             self._epochs[self._sites[key.loader]] += 1
             if self._epochs[self._sites[key.loader]] > self._limits.epochs and done >= _FEWEST_STEPS:
-                self._end(check.Stopped("epochs"))
+                self._finish(check.Stopped("epochs"), done)
         self._mind_the_time(done)
+
+    def _finish(self, reason: check.Stopped, done: int) -> None:
+        if self._asked_at is None and self._limits.finishes and trainers.ask_to_finish():
+            self._asked_at = done
+        if self._asked_at is None or done > self._asked_at + _STEPS_OF_GRACE:
+            self._end(reason)
 
     def _mind_the_time(self, done: int = 0) -> None:
         seconds = self._limits.seconds
@@ -75,5 +83,6 @@ class Budget:
             return
         if not self._limits.tightest:
             self._end(check.Retry("heavy"))
-        if done >= 2:
+        # Ranks stop together only at a step, so an evaluation gets longer.
+        if done >= 2 or (steps.finished >= 2 and time.process_time() - self._began > 2 * seconds):
             self._end(check.Stopped("time"))

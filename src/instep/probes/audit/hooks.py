@@ -50,6 +50,12 @@ class _Hooks:
     def loop(self, values: Any) -> Any:
         return self._loops.shortened(self.order(values))
 
+    def goes_on(self, condition: Any) -> Any:
+        return self._loops.goes_on(sys._getframe(1), condition)
+
+    def remainder(self, count: Any, interval: Any) -> Any:
+        return self._loops.remainder(count, interval)
+
     def order(self, values: Any) -> Any:
         if type(values) not in (set, frozenset) or self._fixed_hashes or not 1 < len(values) <= _MOST_ELEMENTS:
             return values

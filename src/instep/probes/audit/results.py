@@ -13,7 +13,7 @@ from instep.torch_internals import patch, pretend
 
 _MOST_NUMBERS = 1024  # in a tensor that may be a metric
 _MOST_RECORDS = 500
-_GATHERS = ("all_gather", "all_gather_object", "all_gather_into_tensor", "gather", "gather_object")
+_GATHERS = ("all_gather", "all_gather_object", "all_gather_into_tensor", "all_gather_single", "gather", "gather_object")
 
 _evaluations_at_backward = 0
 _written = 0
@@ -23,7 +23,7 @@ def install() -> None:
     position.listen(backward=_backward)
     for name in ("all_reduce", "reduce"):
         patch.wrap(dist, name, _sum)
-    for name in _GATHERS:
+    for name in filter(vars(dist).__contains__, _GATHERS):
         patch.wrap(dist, name, _gather)
 
 

@@ -4,6 +4,7 @@ It only wraps expressions in calls of the object named HOOK, which hands most va
 """
 
 import ast
+import re
 
 HOOK = "__instep_check__"
 
@@ -17,16 +18,18 @@ CALLS = {
     "hashed": ("hash",),
     "completed": ("as_completed", "imap_unordered"),
 }
+_COUNTER = re.compile(r"step|iter|update|batch|^(i|it|idx)( \+ 1)?$", re.I)
+_ACCUMULATION = re.compile(r"accum|micro", re.I)
 _METHODS = {name: method for method, names in CALLS.items() for name in names}
 
 
-def rewrite(tree: ast.Module) -> ast.Module:
+def rewrite(tree: ast.Module, text: str) -> ast.Module:
     return _Rewriter().visit(tree)
 
 
-def _hooked(method: str, node: ast.expr) -> ast.expr:
+def _hooked(method: str, node: ast.expr, *parts: ast.expr) -> ast.expr:
     hook = ast.Attribute(ast.Name(HOOK, ast.Load()), method, ast.Load())
-    call = ast.Call(hook, [node], [])
+    call = ast.Call(hook, list(parts) or [node], [])
     for each in (call, hook, hook.value):
         ast.copy_location(each, node)
     # Python gives a method call the line on which its attribute ends.
@@ -44,6 +47,20 @@ class _Rewriter(ast.NodeTransformer):
     def visit_For(self, node: ast.For) -> ast.AST:
         self.generic_visit(node)
         node.iter = self._looped(node.iter)
+        return node
+
+    def visit_While(self, node: ast.While) -> ast.AST:
+        self.generic_visit(node)
+        if isinstance(node.test, ast.Compare) and isinstance(node.test.ops[0], ast.Lt | ast.LtE):
+            node.test = _hooked("goes_on", node.test)
+        return node
+
+    def visit_Compare(self, node: ast.Compare) -> ast.AST:
+        self.generic_visit(node)
+        match node:
+            case ast.Compare(ast.BinOp(count, ast.Mod(), interval), [ast.Eq() | ast.NotEq()], [ast.Constant(0)]):
+                if _COUNTER.search(ast.unparse(count)) and not _ACCUMULATION.search(ast.unparse(interval)):
+                    node.left = _hooked("remainder", node.left, count, interval)
         return node
 
     def _looped(self, node: ast.expr) -> ast.expr:

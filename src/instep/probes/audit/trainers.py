@@ -1,0 +1,22 @@
+"""Asks a framework's trainer to finish, so that the script goes on to its evaluation."""
+
+from typing import Any
+
+from instep.probes import usercode
+
+
+def ask_to_finish() -> bool:
+    """Whether this step was made by a trainer that can be asked."""
+    for frame in usercode.frames():
+        package = frame.f_globals.get("__name__", "").partition(".")[0]
+        if package not in ("transformers", "lightning", "pytorch_lightning"):
+            continue
+        trainer: Any = frame.f_locals.get("self")
+        if package == "transformers" and hasattr(trainer, "control") and hasattr(trainer, "args"):
+            trainer.control.should_training_stop = True
+            trainer.control.should_evaluate = trainer.args.eval_strategy == "steps"
+            return True
+        if package != "transformers" and hasattr(trainer, "fit_loop") and hasattr(trainer, "should_stop"):
+            trainer.should_stop = True
+            return True
+    return False
