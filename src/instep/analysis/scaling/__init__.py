@@ -1,0 +1,5 @@
+"""Judges whether N ranks computed what one process did, and finds the line at which they parted."""
+
+
+class NoVerdict(Exception):
+    """No fair comparison exists. The message says why, and where."""

@@ -1,0 +1,78 @@
+"""The launches of the comparison: one that records, and any number that replay it."""
+
+import re
+from typing import Any
+
+import msgspec
+from msgspec.structs import replace
+
+from instep.analysis.scaling import NoVerdict
+from instep.checker import crashes
+from instep.checker.launch import Launch
+from instep.checker.session import Session
+from instep.probes import usercode
+from instep.records import scaling
+from instep.records.scaling_run import Run
+
+PLUGIN = "instep.probes.scaling"
+
+_FRAME = re.compile(r'File "([^"]+)", line (\d+)')
+
+
+class Broke(NoVerdict):
+    """The script did not bear a replay."""
+
+
+def events_of(launch: Launch) -> Run:
+    return Run.read(launch.directory, [rank.lineage for rank in launch.ranks])
+
+
+class Launcher:
+    def __init__(self, session: Session, seam: scaling.Seam, steps: int) -> None:
+        self.session = session
+        self.orders = scaling.Orders(seam=seam, steps=steps)
+
+    def change(self, **changes: Any) -> None:
+        """For all later launches."""
+        self.orders = replace(self.orders, **changes)
+
+    def record(self) -> Run:
+        launch = self._launch("recording", replace(self.orders, role="record"))
+        self.change(role="replay", source=str(launch.directory), lineages=tuple(rank.lineage for rank in launch.ranks))
+        return _sound(launch, "when it was recorded")
+
+    def ranks(self, **changes: Any) -> Run:
+        orders = replace(self.orders, turns=1, rescaled={}, **changes)
+        launch = self._launch("swap control" if orders.shift else "replay", orders)
+        return _sound(launch, "in float64" if orders.float64 else "in a replay")
+
+    def reference(self, **changes: Any) -> Run:
+        orders = replace(self.orders, reference=True, **changes)
+        launch = self._launch("one process", orders)
+        if launch.world > 1:
+            raise NoVerdict(f"the script starts {launch.world} ranks even where it has one device")
+        return _sound(
+            launch, "on one process in float64" if orders.float64 else "on one process with all ranks' samples"
+        )
+
+    def _launch(self, label: str, orders: scaling.Orders) -> Launch:
+        return self.session.launch(
+            f"{label}, float64" if orders.float64 else label,
+            world=1 if orders.reference else None,
+            plugins={PLUGIN: msgspec.to_builtins(orders)},
+            steps=orders.steps,
+            grad_scaler=False,
+        )
+
+
+def _sound(launch: Launch, when: str) -> Run:
+    run = events_of(launch)
+    if failures := run.of(scaling.Failed):
+        raise NoVerdict(failures[0].reason)
+    if launch.ending == "crashed":
+        frames = _FRAME.findall(crashes.traceback_in(launch.output(launch.failed)))
+        own = [f" at {file.rpartition('/')[2]}:{number}" for file, number in frames if usercode.is_user_file(file)]
+        raise Broke(f"{when}, {launch.problem}{''.join(own[-1:])}")
+    if launch.problem:
+        raise Broke(f"{when}, {launch.problem}")
+    return run

@@ -1,0 +1,43 @@
+"""Makes the whole script compute in float64."""
+
+from collections.abc import Callable, Iterable
+from typing import Any
+
+import torch
+from torch import nn
+
+from instep.probes import position
+from instep.probes.scaling import models, notes
+from instep.records import scaling
+from instep.torch_internals import patch, promotion
+
+
+def install() -> None:
+    torch.set_default_dtype(torch.float64)
+    patch.wrap(torch, "set_default_dtype", lambda original, dtype: None)
+    promotion.Float64(_narrow).__enter__()
+    patch.wrap(nn.parallel.DistributedDataParallel, "__init__", _wrap)
+    position.listen(forward=_forward)
+
+
+def widen(tensors: Iterable[torch.Tensor]) -> None:
+    """For those that came from a file, and so through no operation."""
+    for tensor in tensors:
+        if tensor.dtype in promotion.WIDER and type(tensor) in (torch.Tensor, nn.Parameter):
+            tensor.data = tensor.data.to(promotion.WIDER[tensor.dtype])
+
+
+def _wrap(original: Callable[..., None], wrapper: Any, module: nn.Module, *args: Any, **kwargs: Any) -> None:
+    widen([*module.parameters(), *module.buffers()])
+    original(wrapper, module, *args, **kwargs)
+
+
+@notes.guarded
+def _forward(module: nn.Module, args: Any, kwargs: Any) -> None:
+    if module not in models.module_names:
+        widen([*module.parameters(), *module.buffers()])
+
+
+def _narrow() -> None:
+    if models.begun:
+        notes.once(scaling.Feature("narrow", position.place()))

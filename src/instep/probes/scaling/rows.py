@@ -1,0 +1,168 @@
+"""The seam for scripts without a DataLoader: the calls in which a batch first becomes a tensor.
+
+Those are a choice of rows from a larger tensor, a conversion from numpy or Python, a stack, or a copy to the device.
+What is computed from such a tensor is left to the script.
+"""
+
+import sys
+import weakref
+from collections import Counter
+from collections.abc import Callable
+from typing import Any
+
+import numpy as np
+import torch
+from torch.overrides import TorchFunctionMode
+
+from instep.probes import position, usercode
+from instep.probes.scaling import batches, joining, models, notes, sites, tape
+from instep.records import scaling
+from instep.torch_internals import patch, pretend, promotion
+
+_CHOICES = {"__getitem__", "index_select", "narrow", "take"}
+_PIECES = {"split", "chunk", "tensor_split"}
+_STACKS = {"stack", "pad_sequence"}
+_CONVERSIONS = {"tensor", "as_tensor", "asarray", "to", "cuda", "cat"}
+_MOST_CALLS = 8  # between two backward passes; a line with more handles single samples
+_MOST_ELEMENTS = 1 << 25
+
+_derived: "weakref.WeakSet[torch.UntypedStorage]" = weakref.WeakSet()
+_counts: Counter[str] = Counter()
+_recent: Counter[tuple[str, int]] = Counter()
+
+
+def install() -> None:
+    _Mode().__enter__()
+    patch.wrap(torch, "from_numpy", _from_numpy)
+
+
+class _Mode(TorchFunctionMode):
+    def __torch_function__(self, function: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        result = function(*args, **(kwargs or {}))
+        if not _is_fetching() or not isinstance(result, torch.Tensor | tuple):
+            return result
+        name = getattr(function, "__name__", "")
+        inputs = pretend.tensors_in(args, kwargs or {})
+        is_derived = any((storage := pretend.storage_of(each)) is not None and storage in _derived for each in inputs)
+        if _may_be_batch(name, args, result, is_derived):
+            return _tap(name, result)
+        if is_derived:
+            _mark(result)
+        return result
+
+
+def _from_numpy(original: Callable[..., torch.Tensor], array: np.ndarray) -> torch.Tensor:
+    result = original(array)
+    is_ours = usercode.is_own_file(sys._getframe(2).f_code.co_filename)
+    return _tap("from_numpy", result) if not is_ours and _is_fetching() and _is_data(result) else result
+
+
+def _is_fetching() -> bool:
+    busy = position.thread.depth or position.in_backward or position.is_loading()
+    return models.begun and not busy and torch.is_grad_enabled()
+
+
+def _is_data(value: Any) -> bool:
+    if type(value) is not torch.Tensor:
+        return False
+    with promotion.unseen():
+        plain = value.layout == torch.strided and not (value.requires_grad or value.is_meta or value.is_nested)
+        return plain and value.ndim > 0 and value.numel() <= _MOST_ELEMENTS
+
+
+def _may_be_batch(name: str, args: Any, result: Any, is_derived: bool) -> bool:
+    if name in _PIECES:
+        return all(map(_is_data, result))
+    if name == "__getitem__":
+        index = args[1][0] if type(args[1]) is tuple and args[1] else args[1]
+        if is_derived and (index is None or index is Ellipsis or (type(index) is slice and index == slice(None))):
+            return False
+    return (name in _CHOICES | _STACKS or (name in _CONVERSIONS and not is_derived)) and _is_data(result)
+
+
+def _mark(result: Any) -> None:
+    for tensor in pretend.tensors_in([result], {}):
+        if (storage := pretend.storage_of(tensor)) is not None:
+            _derived.add(storage)
+
+
+def _tap(name: str, result: Any) -> Any:
+    if frames := sites.user_frames()[:1]:
+        replacement = _exchange(sites.name(name, frames), result)
+        result = result if replacement is None else replacement
+    _mark(result)
+    return result
+
+
+@notes.guarded
+def _exchange(site: str, result: Any) -> Any:
+    _recent[site, position.backwards] += 1
+    count, _counts[site] = _counts[site], _counts[site] + 1
+    like = result[0] if isinstance(result, tuple) else result
+    if notes.orders.role == "record":
+        if _recent[site, position.backwards] == _MOST_CALLS + 1:
+            tape.store(f"often {site}", None)
+        elif _recent[site, position.backwards] <= _MOST_CALLS:
+            tape.store(site, [*map(tape.array_of, result)] if isinstance(result, tuple) else tape.array_of(result))
+        return None
+    if any(tape.first(rank, f"often {site}") for rank in range(tape.recording.world)):
+        return None
+    everyone = _read(
+        site, range(tape.recording.world), count // (1 if _is_whole(site, count, result) else notes.orders.turns)
+    )
+    if not everyone or all(tape.same(everyone[0], each) for each in everyone):
+        return None  # the same on all ranks, so the script's own value is right on any number of them
+    if not notes.orders.reference:
+        value = everyone[batches.ranks_of_turn(0)[0]]
+    elif isinstance(result, tuple):
+        value = _pieces(everyone, tuple(like.shape))
+    elif _is_whole(site, count, result):
+        value = _joined(everyone, tuple(like.shape))
+    else:
+        value = _joined([everyone[rank] for rank in batches.ranks_of_turn(count)], tuple(like.shape))
+    if value is None:
+        return None
+    return tuple(_like(like, each) for each in value) if isinstance(result, tuple) else _like(like, value)
+
+
+def _read(site: str, ranks: Any, count: int) -> list[Any]:
+    lanes = [tape.entries(rank, site).get(0, []) for rank in ranks]
+    return [lane[count].read() for lane in lanes] if all(count < len(lane) for lane in lanes) else []
+
+
+def _is_whole(site: str, count: int, result: Any) -> bool:
+    """Whether a reference that takes the ranks in turns wants all of them at once here."""
+    if notes.orders.turns == 1 or isinstance(result, tuple):
+        return True
+    parts = _read(site, range(tape.recording.world), count)
+    return joining.batch_axis(tuple(result.shape), parts) is not None
+
+
+def _pieces(everyone: list[list[np.ndarray]], shape: tuple[int, ...]) -> list[np.ndarray] | None:
+    if any(joining.is_ragged(column, 0) for column in zip(*everyone, strict=False)):
+        return None
+    turns = [batches.ranks_of_turn(turn) for turn in range(notes.orders.turns)]
+    _joined([everyone[rank][0] for rank in turns[0]], shape)  # for what it notes
+    return [
+        joining.join([column[rank] for rank in turn], 0) for column in zip(*everyone, strict=False) for turn in turns
+    ]
+
+
+def _joined(parts: list[np.ndarray], shape: tuple[int, ...]) -> np.ndarray | None:
+    if len(parts) == 1:
+        return parts[0]
+    axis = joining.batch_axis(shape, parts)
+    if axis is not None and not joining.is_ragged(parts, axis):
+        return joining.join(parts, axis)
+    is_batch = parts[0].shape[0] in tape.batch_sizes() and (parts[0].ndim > 1 or len(parts[0]) > 1)
+    if is_batch and not joining.is_ragged(parts, 0) and parts[0].shape[1:] == shape[1:]:
+        notes.once(scaling.Assumed(position.place(), "these batches were joined along their first dimension"))
+        batches.note_sizes(scaling.Sizes(len(parts[0]), shape[0], sum(map(len, parts))))
+        return joining.join(parts, 0)
+    return None
+
+
+def _like(model: torch.Tensor, array: np.ndarray) -> torch.Tensor:
+    tensor = model.new_empty(array.shape)
+    tape.fill(tensor, array)
+    return tensor

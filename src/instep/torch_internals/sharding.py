@@ -1,0 +1,32 @@
+"""Where a rank's part of a DTensor lies in the whole."""
+
+import math
+import sys
+from typing import Any, NamedTuple
+
+import torch
+
+
+class Shard(NamedTuple):
+    local: torch.Tensor
+    start: tuple[int, ...] | None  # None for a tensor that is whole
+    shares: int  # how many ranks' parts add up to the whole
+
+
+def shard_of(tensor: Any) -> Shard:
+    module = sys.modules.get("torch.distributed.tensor")
+    if module is None or not isinstance(tensor, module.DTensor):
+        return Shard(tensor, None, 1)
+    from torch.distributed.tensor._utils import compute_local_shape_and_global_offset
+
+    mesh, placements = tensor.device_mesh, tensor.placements
+    adding = [axis for axis, each in enumerate(placements) if not each.is_replicate() and not each.is_partial("avg")]
+    shares = math.prod(mesh.size(axis) for axis in adding)
+    if shares == 1:
+        return Shard(tensor._local_tensor, None, 1)
+    _, start = compute_local_shape_and_global_offset(tensor.shape, mesh, placements)
+    return Shard(tensor._local_tensor, tuple(start), shares)
+
+
+def window(start: tuple[int, ...], shape: tuple[int, ...]) -> tuple[slice, ...]:
+    return tuple(slice(first, first + size) for first, size in zip(start, shape, strict=True))
