@@ -172,6 +172,8 @@ def test_the_state_is_small_and_a_wrong_one_is_named():
         read(run, run.loader(range(10**8), 8, shuffle=True), 1)
         state = run.state_dict()
         assert len(repr(state)) < 600
+        read(drawn := tiny(), drawn.loader(range(10**5), 8, sampler=RandomSampler(range(10**5))), 1)
+        assert len(repr(drawn.state_dict())) < 600
         for other, words in [(tiny(shards=2), "shards=4.*shards=2"), (tiny(seed=1), "seed=0.*seed=1")]:
             with pytest.raises(instep.ExactError, match=words):
                 other.load_state_dict(state)

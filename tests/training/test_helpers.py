@@ -1,3 +1,4 @@
+import dataclasses
 import io
 import random
 import subprocess
@@ -185,3 +186,10 @@ def test_every_collective_passes_a_watched_method():
             assert seen.pop() and not seen
 
     on_ranks(1, work)
+
+
+def test_fingerprint_leaves_a_tensor_resizable_and_takes_dataclasses_and_sets():
+    x = torch.ones(2)
+    batches = [dataclasses.make_dataclass("Batch", ["x", "tags"])(x, tags) for tags in ({"a", "b"}, {"a"})]
+    assert instep.fingerprint(batches[0]) != instep.fingerprint(batches[1])
+    assert len(x.resize_(100)) == 100

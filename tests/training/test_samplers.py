@@ -61,13 +61,16 @@ def test_each_iteration_is_a_new_epoch_and_set_epoch_chooses_one():
     assert list(sampler) == epochs[2]
 
 
-def test_a_look_at_one_batch_on_one_rank_does_not_part_the_ranks():
+@pytest.mark.parametrize("workers", [0, 1])  # whose reading ahead reaches the end of the epoch
+@pytest.mark.parametrize("look", [lambda loader: next(iter(loader)), torch.no_grad()(lambda loader: list(loader))])
+def test_a_look_or_an_evaluation_on_one_rank_does_not_part_the_ranks(look, workers):
     def work():
-        loader, epochs = DataLoader(range(64), 4, sampler=instep.Sampler(range(64))), []
+        options = {"num_workers": workers, "prefetch_factor": 10} if workers else {}
+        loader, epochs = DataLoader(range(64), 4, sampler=instep.Sampler(range(64)), **options), []
         optimizer = torch.optim.SGD([torch.zeros(1, requires_grad=True)])
         for _ in range(3):
             if torch.distributed.get_rank() == 0:
-                next(iter(loader))
+                look(loader)
             for _ in islice(loader, 2):
                 optimizer.step()
             epochs.append(loader.sampler.epoch)
@@ -96,6 +99,8 @@ def test_samples_that_workers_fetched_ahead_do_not_count():
     assert sampler.state_dict()["position"] == 30
     list(DataLoader(range(100), 8, sampler=sampler, num_workers=1))
     assert (sampler.state_dict()["epoch"], sampler.state_dict()["position"]) == (2, 0)
+    list(DataLoader(range(100), 8, sampler=sampler, num_workers=1, drop_last=True))
+    assert (sampler.state_dict()["epoch"], sampler.state_dict()["position"]) == (3, 0)
     custom = type("Custom", (BatchSampler,), {})(sampler, 5, False)
     next(iter(DataLoader(range(100), batch_sampler=custom, num_workers=1)))
     with pytest.raises(ValueError, match="consumed="):

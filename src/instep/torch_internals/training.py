@@ -9,6 +9,7 @@ from typing import Any
 
 import numpy as np
 import torch
+from torch.multiprocessing.reductions import StorageWeakRef
 from torch.nn.modules.batchnorm import _NormBase
 from torch.nn.utils.parametrizations import _SpectralNorm
 from torch.utils.data import BatchSampler
@@ -72,13 +73,19 @@ def power_iteration_buffers(module: torch.nn.Module) -> list[str]:
     """The names of the module's own buffers that spectral norm updates in forward, in either of its forms."""
     if isinstance(module, _SpectralNorm):
         return [name for name, _ in module.named_buffers(recurse=False)]
-    weights = [name.removesuffix("_orig") for name in module._parameters if name.endswith("_orig")]
+    weights = [name.removesuffix("_orig") for name, _ in module._parameters.items() if name.endswith("_orig")]
     return [name for weight in weights for name in (f"{weight}_u", f"{weight}_v") if name in module._buffers]
 
 
 def writes(tensor: torch.Tensor | None) -> int:
     """How often it was changed in place, not counting writes through `.data`."""
     return 0 if tensor is None or tensor.is_inference() else tensor._version
+
+
+def alias(flat: torch.Tensor) -> tuple[torch.Tensor, Callable[[], bool]]:
+    """The same memory under a storage of its own, and a test of whether every tensor on that storage is gone."""
+    storage = flat.untyped_storage()[: flat.nbytes]
+    return flat.new_empty(0).set_(storage, 0, flat.shape), StorageWeakRef(storage).expired
 
 
 def own_buffers(module: torch.nn.Module) -> dict[str, Any]:

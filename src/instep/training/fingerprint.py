@@ -1,5 +1,6 @@
 """A short name for the exact bits of a model, an optimizer or any nest of tensors."""
 
+import dataclasses
 import re
 from collections.abc import Mapping
 from typing import Any
@@ -45,6 +46,10 @@ def _feed(digest: xxh3_64, thing: Any) -> None:
         digest.update(f"sequence {len(thing)};".encode())
         for part in thing:
             _feed(digest, part)
+    elif isinstance(thing, set | frozenset):
+        _feed(digest, {fingerprint(part): None for part in thing})
+    elif dataclasses.is_dataclass(thing):
+        _feed(digest, {field.name: getattr(thing, field.name) for field in dataclasses.fields(thing)})
     else:
         raise TypeError(f"cannot fingerprint a {type(thing).__name__}: pass tensors, modules, optimizers or nests")
 
@@ -68,4 +73,5 @@ def _feed_tensor(digest: xxh3_64, tensor: Any) -> None:
         _feed(digest, tensor.dequantize())
     elif tensor.numel():
         dense = tensor.cpu().resolve_conj().resolve_neg().contiguous()
-        digest.update(dense.as_strided([dense.numel()], [1]).view(torch.uint8).numpy())
+        # Not through .numpy(), after which the tensor could never be resized, as quantisation's observers are.
+        digest.update(np.from_dlpack(dense.as_strided([dense.numel()], [1]).view(torch.uint8)).data)

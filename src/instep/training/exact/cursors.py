@@ -4,6 +4,7 @@ import json
 import warnings
 import weakref
 from collections.abc import Callable
+from dataclasses import replace
 from typing import Any
 
 from instep.training.exact.errors import ExactError
@@ -66,7 +67,7 @@ class Cursors(dict[str, Cursor]):
 
     def loads(self, text: str) -> None:
         state = json.loads(text)
-        places = {name: Cursor(*place, restored=True) for name, place in state["places"].items()}
+        places = {name: replace(Cursor(*place), restored=True) for name, place in state["places"].items()}
         self.clear()
         self.update(places)
         self._interrupted = self._latest = state["latest"]

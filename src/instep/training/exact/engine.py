@@ -19,7 +19,7 @@ from instep.training.exact.gradients import Gradients
 from instep.training.exact.link import Link
 from instep.training.exact.loader import Step
 from instep.training.exact.statistics import Statistics
-from instep.training.exact.sweep import LOSS_COLUMNS, Sweep
+from instep.training.exact.sweep import LOSS_COLUMNS, WRITES_BYTES, Sweep
 
 _STAY = (
     "Every shard counts towards the gradient, so let the loop over a step's shards run to its end: use `continue` to "
@@ -55,7 +55,7 @@ class Engine:
     def payload(self) -> int:
         """The bytes that a sweep brings to its meeting."""
         rows, columns = self.table_shape
-        return self.gradients.key_count + (8 * rows * columns if self.device.type == "cpu" else 0)
+        return WRITES_BYTES + self.gradients.flag_count + (8 * rows * columns if self.device.type == "cpu" else 0)
 
     def require_equal(self, facts: list[str]) -> None:
         self.link.meet("the creation of an Exact")

@@ -67,7 +67,7 @@ class Messages:
     def __init__(self, link: Link, device: torch.device) -> None:
         self._link, self._device = link, device
         self._stream = torch.cuda.Stream(device, priority=-1) if device.type == "cuda" else None
-        self._scratch: list[Tensor | None] = [None, None]
+        self._scratch = [torch.empty(0, dtype=torch.uint8, device=device)] * 2
         self._arriving: _Round | None = None
         self._results: list[Any] = []
 
@@ -126,7 +126,7 @@ class Messages:
         """Room for that many tensors like this one, apart from the room of the round before."""
         size = count * like.nbytes
         self._scratch.reverse()
-        if self._scratch[0] is None or len(self._scratch[0]) < size:
+        if len(self._scratch[0]) < size:
             self._scratch[0] = torch.empty(size, dtype=torch.uint8, device=self._device)
         return self._scratch[0][:size].view(like.dtype).view(count, len(like))
 

@@ -34,13 +34,26 @@ class Gradients:
         self.messages = exchange.Messages(link, device)
         self.pools: list[Pool] = []
         self.receiver: Callable[[int, Tensor], None] | None = None  # None leaves a gradient where autograd put it
+        self.copies = False  # set once the script has kept a gradient, which the next sweep must not overwrite
         self._expected = {index for index, each in enumerate(self.parameters) if each.requires_grad}
         hooks = [_hook(each, partial(_arrive, weakref.ref(self), index)) for index, each in enumerate(self.parameters)]
         self.close = weakref.finalize(self, _remove, hooks)
 
     @property
-    def key_count(self) -> int:
-        return 2 * len(self.parameters)
+    def flag_count(self) -> int:
+        """One for each key, and a last one for a retired pool."""
+        return 2 * len(self.parameters) + 1
+
+    def reclaim(self) -> dict[nn.Parameter, Tensor]:
+        """Free the pools for a sweep. Returns what is left in `.grad`, which is added to, as in torch."""
+        carried = {each: each.grad.clone() for each in self.parameters if each.grad is not None}
+        for parameter, gradient in carried.items():
+            parameter.grad = gradient
+        for pool in self.pools:
+            if not pool.is_returned():
+                pool.give_up()
+                self.copies = True
+        return carried
 
     def make_room(self, keys: set[int], plan: Plan) -> None:
         """All ranks call this together. Pools come on first need, so frozen parameters cost nothing."""
@@ -63,16 +76,13 @@ class Sum:
 
     def __init__(self, gradients: Gradients, plan: Plan) -> None:
         self._all, self._plan = gradients, plan
+        self.carried = gradients.reclaim()
         self._pools = [pool for pool in gradients.pools if pool.fits(plan)]
         self._partials = Partials(plan, gradients.link.rank, self._pools)
         self._first: set[int] = set()
         self._later: dict[int, Tensor] = {}
         self._queue: list[tuple[Pool, int]] = []  # buckets yet to start while backward runs, the next one last
         self._started: list[Pool] = []
-        # As in torch, what is left in `.grad` is added to. It may lie in a pool, which is about to be reused.
-        self.carried = {each: each.grad.clone() for each in gradients.parameters if each.grad is not None}
-        for parameter, gradient in self.carried.items():
-            parameter.grad = gradient
 
     def begin(self, move: Move) -> None:
         self._partials.begin(move)
@@ -112,20 +122,23 @@ class Sum:
         for pool in self._pools:
             self._partials.settle(pool, slice(-1, None) if pool in self._started else slice(None))
         self.flush()
-        flags = np.zeros(self._all.key_count, np.uint8)
+        flags = np.zeros(self._all.flag_count, np.uint8)
+        flags[-1] = any(pool.retired for pool in self._all.pools)
         flags[list(self._partials.keys())] = 1
         return flags
 
     def finish(self, used: np.ndarray, scale: float | Tensor) -> None:
         """All ranks call this together, with the flags of all. A parameter that no shard reached keeps its `.grad`."""
-        keys = set(np.flatnonzero(used).tolist())
+        keys = set(np.flatnonzero(used[:-1]).tolist())
+        for pool in self._all.pools if used[-1] else ():
+            pool.retired = pool.everyone is not None
         self._all.make_room(keys, self._plan)
         pools = [pool for pool in self._all.pools if not keys.isdisjoint(pool.shapes)]
         self._exchange([pool for pool in pools if pool not in self._started], keys, scale)
         for pool in pools:
             if not pool.everyone and (isinstance(scale, Tensor) or scale != 1):
                 pool.flats[0].mul_(scale)
-        self._publish({key: view for pool in pools for key, view in pool.views[0].items() if key in keys})
+        self._publish({key: total for pool in pools for key, total in pool.lend(keys).items()})
 
     def _exchange(self, pools: list[Pool], keys: set[int], scale: float | Tensor) -> None:
         link, messages = self._all.link, self._all.messages
@@ -148,6 +161,8 @@ class Sum:
             totals[key - len(parameters)].add_(totals.pop(key))
         for index, total in totals.items():
             parameter = parameters[index]
+            if self._all.copies:
+                total = total.clone()
             if parameter.is_complex():
                 total = torch.view_as_complex(total)
             parameter.grad = (

@@ -61,7 +61,11 @@ def data_loader(dataset: Any, jobs: Any, options: dict[str, Any]) -> DataLoader[
     if options.get("generator") is not None:
         raise ValueError("the run's seed decides the order and the workers' streams: leave out generator=")
     shards = Shards(dataset, options.get("collate_fn") or default_collate, options.get("worker_init_fn"))
-    own = {"collate_fn": _unchanged, "worker_init_fn": shards.start_worker, "generator": torch.Generator()}
+    own: dict[str, Any] = {
+        "collate_fn": _unchanged,
+        "worker_init_fn": shards.start_worker,
+        "generator": torch.Generator(),
+    }
     return DataLoader(shards, batch_size=None, sampler=jobs, **options | own)
 
 

@@ -4,6 +4,7 @@ from collections.abc import Iterable
 from fnmatch import fnmatchcase
 from itertools import accumulate, groupby
 from operator import itemgetter
+from typing import Any
 
 import torch
 import torch.distributed as dist
@@ -82,7 +83,7 @@ class Watch:
     """Notices shards that change the model, and replicas that differ.
 
     Every sweep compares write counters. Writes through `.data` leave those alone, so values are compared too, but in
-    ever fewer sweeps, since that reads the whole model.
+    ever fewer sweeps, since that reads the whole model, and whenever the ranks wrote unequally often between sweeps.
     """
 
     def __init__(self, model: nn.Module, known: set[tuple[nn.Module, str]], ignored: Iterable[str]) -> None:
@@ -93,6 +94,8 @@ class Watch:
         self._known, self._ignored = known, list(ignored)
         self._sweeps = 0
         self.auditing = False
+        self._all_writes = 0
+        self.writes = 0  # outside shards, since the ranks last compared this number
 
     def restart(self) -> None:
         self._sweeps = 0
@@ -106,6 +109,8 @@ class Watch:
         self.auditing = audit
         self._held = self._tensors()  # kept, so that no new tensor takes an old one's id
         self._before = self._marks(self._held)
+        total = sum(map(itemgetter(1), self._before.values())) - sum(self._before[name][1] for name in self._caches())
+        self._all_writes, self.writes = total, self.writes + total - self._all_writes
 
     def end(self) -> None:
         after = self._marks(self._tensors())
@@ -119,18 +124,25 @@ class Watch:
                 "Exact(ignore_buffers=[...])"
             )
 
-    def compare_replicas(self, link: Link) -> None:
-        """After a meeting, if `auditing`."""
-        own = {name: mark[-1] for name, mark in self._before.items() if not self._is_ignored(name)}
-        if len(set(link.collect(fingerprint(own)))) == 1:
+    def compare_replicas(self, link: Link, statistics: dict[str, Tensor]) -> None:
+        """All ranks call this together, after a meeting."""
+        own = {name: self._before[name][-1] if self.auditing else fingerprint(each) for name, each in self._held}
+        own |= {name: fingerprint(each) for name, each in statistics.items()}
+        for name in self._caches():
+            own.pop(name, None)
+        if len(set(link.collect(fingerprint(repr(sorted(own.items())))))) == 1:
             return
         everyone = link.collect(own)
         rank = next(rank for rank, marks in enumerate(everyone) if marks != everyone[0])
         differing = [name for name in everyone[0] | everyone[rank] if everyone[0].get(name) != everyone[rank].get(name)]
         raise SharedError(
             f"rank {rank} differs from rank 0 in {some(differing)}. Something between steps differs by rank: load "
-            "checkpoints, step optimizers and change learning rates on all ranks, by step.loss, not a shard's loss"
+            "checkpoints, step optimizers and change learning rates on all ranks, by step.loss, not a shard's loss, "
+            "and call model.eval() before one rank runs the model alone"
         )
+
+    def _caches(self) -> list[str]:
+        return [name for pattern in self._ignored for name in self._before if fnmatchcase(name, pattern)]
 
     def _is_ignored(self, name: str) -> bool:
         return any(fnmatchcase(name, pattern) for pattern in self._ignored)
@@ -144,7 +156,7 @@ class Watch:
             if (module, name) not in self._known
         ]
 
-    def _marks(self, tensors: list[tuple[str, Tensor]]) -> dict[str, tuple[int | str, ...]]:
+    def _marks(self, tensors: list[tuple[str, Tensor]]) -> dict[str, tuple[Any, ...]]:
         if self.auditing:
             return {name: (id(each), internals.writes(each), fingerprint(each)) for name, each in tensors}
         return {name: (id(each), internals.writes(each)) for name, each in tensors}

@@ -148,8 +148,8 @@ def _resumed(batches: Iterable[list[Any]], cursor: Cursor) -> Batches:
     if reached != cursor.digest:
         raise SharedError(
             f"cannot go on from step {cursor.position} of epoch {cursor.epoch}: the data now comes in another order, "
-            "so samples would repeat and go missing. Let it shuffle with torch's, numpy's or Python's global generator, "
-            "or save between epochs"
+            "so samples would repeat and go missing. Let it shuffle with torch's, numpy's or Python's global "
+            "generator, or save between epochs"
         )
     yield from digested
 

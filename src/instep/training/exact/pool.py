@@ -1,12 +1,13 @@
 """Flat buffers that hold gradients while the ranks sum them."""
 
 from bisect import bisect_right
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from itertools import accumulate
 
 import torch
 from torch import Tensor
 
+from instep.torch_internals import training as internals
 from instep.training.exact.link import Link
 from instep.training.exact.tree import Plan
 
@@ -20,6 +21,8 @@ class Pool:
     All ranks build it together.
     """
 
+    is_returned: Callable[[], bool]  # whether the script has let go of all that `lend` gave it
+
     def __init__(self, shapes: Mapping[int, Tensor], slots: list[int], device: torch.device, link: Link) -> None:
         """`shapes` holds a meta tensor for each key."""
         self.shapes, self.slots = shapes, [max(count, 1) for count in slots]
@@ -27,13 +30,16 @@ class Pool:
         self.unit = ALIGNMENT // dtype.itemsize
         starts = [0, *accumulate(max(-(-shape.numel() // self.unit), 1) * self.unit for shape in shapes.values())]
         self.length = starts[-1]
+        self._places = {
+            key: (shape.shape, shape.stride(), start)
+            for (key, shape), start in zip(shapes.items(), starts, strict=False)
+        }
         self.everyone = self._map(dtype, link)  # all ranks' buffers, on one host
         if self.everyone:
-            self.flats = self.everyone[link.rank]
+            self._use(self.everyone[link.rank])
         else:
-            self.flats = [torch.zeros(self.length, dtype=dtype, device=device) for _ in range(self.slots[link.rank])]
-        places = list(zip(shapes, shapes.values(), starts, strict=False))
-        self.views = [{key: _view(flat, shape, start) for key, shape, start in places} for flat in self.flats]
+            self._use([torch.zeros(self.length, dtype=dtype, device=device) for _ in range(self.slots[link.rank])])
+        self.retired = False  # then all ranks build another at the end of the sweep
         size = min(_HOST_MESSAGE * link.size, _LARGEST_BUCKET) if device.type == "cpu" else _LARGEST_BUCKET
         size //= dtype.itemsize
         self.buckets = [range(start, min(start + size, self.length)) for start in range(0, self.length, size)]
@@ -45,7 +51,25 @@ class Pool:
         self.blocks: dict[tuple[int, int], list[tuple[list[Tensor], list[Tensor]]]] = {}  # see exchange.sum_in_memory
 
     def fits(self, plan: Plan) -> bool:
-        return all(needed <= held for needed, held in zip(plan.slots, self.slots, strict=True))
+        return not self.retired and all(needed <= held for needed, held in zip(plan.slots, self.slots, strict=True))
+
+    def lend(self, keys: set[int]) -> dict[int, Tensor]:
+        """New tensors on the result, with which the script may do as it likes, such as assign to `.data`."""
+        flat, self.is_returned = internals.alias(self.flats[0])
+        # Detached, so that optimizers may detach them in place, which a view does not allow.
+        return {key: flat.as_strided(*place).detach() for key, place in self._places.items() if key in keys}
+
+    def give_up(self) -> None:
+        """Leave the result to the script, which has kept some of it."""
+        if self.everyone:
+            self.retired = True
+        else:
+            self._use([torch.zeros_like(self.flats[0]), *self.flats[1:]])
+
+    def _use(self, flats: list[Tensor]) -> None:
+        self.flats = flats
+        self.views = [{key: flat.as_strided(*place) for key, place in self._places.items()} for flat in flats]
+        self.is_returned = lambda: True
 
     def _map(self, dtype: torch.dtype, link: Link) -> list[list[Tensor]] | None:
         size = self.length * dtype.itemsize
@@ -59,8 +83,3 @@ class Pool:
             ]
             for start, count in zip(segment.starts, self.slots, strict=False)
         ]
-
-
-def _view(flat: Tensor, shape: Tensor, start: int) -> Tensor:
-    # Detached, so that optimizers may detach it in place, which a view does not allow.
-    return flat.as_strided(shape.shape, shape.stride(), start).detach()

@@ -16,7 +16,8 @@ class Statistics:
     def __init__(self, model: nn.Module) -> None:
         self._places: list[tuple[nn.Module, str]] = []
         self._counted: list[nn.Module] = []
-        for module in model.modules():
+        self._names = {module: f"{name}." * bool(name) for name, module in model.named_modules()}
+        for module in self._names:
             self._places += [(module, name) for name in internals.power_iteration_buffers(module)]
             if isinstance(module, internals.Norm) and module.running_mean is not None:
                 self._places += [(module, "running_mean"), (module, "running_var")]
@@ -24,6 +25,8 @@ class Statistics:
         self._sizes = [getattr(module, name).numel() for module, name in self._places]
         self._length = sum(self._sizes)
         self.width = self._length + len(self._counted)
+        self._all_writes = 0
+        self.writes = 0  # by forward passes outside shards, since the ranks last compared this number
         self._vectors = lru_cache(maxsize=1)(self._spread)
 
     def known(self) -> set[tuple[nn.Module, str]]:
@@ -31,9 +34,15 @@ class Statistics:
 
     def begin(self, device: torch.device) -> None:
         self._values = [internals.own_buffers(module)[name] for module, name in self._places]
-        self._counters = [module.num_batches_tracked for module in self._counted]
+        self._counters = [internals.own_buffers(module)["num_batches_tracked"] for module in self._counted]
         self._start = torch.empty(self.width, dtype=torch.float64, device=device)
         self.read(self._start)
+        self.writes += self._count_writes() - self._all_writes
+
+    def starts(self) -> dict[str, Tensor]:
+        """The values that the sweep began with."""
+        values = self._start[: self._length].split(self._sizes)
+        return {self._names[module] + name: each for (module, name), each in zip(self._places, values, strict=True)}
 
     def read(self, row: Tensor) -> None:
         if self._values:
@@ -79,3 +88,7 @@ class Statistics:
             internals.copy_all(self._values, row[: self._length].split(self._sizes))
         if self._counters:
             internals.copy_all(self._counters, row[self._length :].unbind())
+        self._all_writes = self._count_writes()
+
+    def _count_writes(self) -> int:
+        return sum(map(internals.writes, self._counters))

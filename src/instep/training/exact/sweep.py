@@ -3,7 +3,7 @@
 import math
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, cast
 
 import numpy as np
 import torch
@@ -14,6 +14,7 @@ from instep.torch_internals import training as internals
 from instep.training.exact import tree
 from instep.training.exact.errors import ExactError, describe
 from instep.training.exact.gradients import Sum
+from instep.training.exact.loading import Shards
 from instep.training.exact.verify import Witness
 
 if TYPE_CHECKING:
@@ -21,6 +22,7 @@ if TYPE_CHECKING:
     from instep.training.exact.loader import Step
 
 LOSS_COLUMNS = 2  # a shard's row holds its summed loss and its weight, and then its running statistics
+WRITES_BYTES = 8
 
 
 class Sweep:
@@ -32,6 +34,7 @@ class Sweep:
         self._sum = Sum(engine.gradients, self._plan)
         self._rows = torch.zeros(engine.table_shape, dtype=torch.float64, device=engine.device)
         self._witness = Witness(engine.gradients.names) if engine.verify_next else None
+        self._receive: Callable[[int, Tensor], None] = self._sum.receive
         self._backwards = 0
         self.in_backward = False
         self.error: str | None = None  # of a `backward`, which the script's loop body raised and not this
@@ -76,7 +79,7 @@ class Sweep:
 
     def _recompute(self, witness: Witness) -> Iterator[Any]:
         label = self._step._label
-        batch = self._step._loader.data.dataset.load(label.spare)
+        batch = cast(Shards, self._step._loader.data.dataset).load(label.spare)
         self._row = torch.zeros_like(self._rows[0])
         self._receive = witness.observe(label.spare_shard, batch, self._row, None)
         self._step.verifying = True
@@ -136,11 +139,15 @@ class Sweep:
         engine, step = self._engine, self._step
         on_host = engine.device.type == "cpu"
         rows = self._rows.numpy().reshape(-1).view(np.uint8) if on_host else self._used[:0]
-        payloads = self._link.meet(self._place(), np.concatenate([rows, self._used]))
-        used = payloads[:, len(rows) : len(rows) + len(self._used)].any(0)
+        writes = np.array([engine.watch.writes + engine.statistics.writes], np.int64).view(np.uint8)
+        engine.watch.writes = engine.statistics.writes = 0
+        payloads = self._link.meet(self._place(), np.concatenate([rows, writes, self._used]))
+        start = len(rows) + WRITES_BYTES
+        used = payloads[:, start : start + len(self._used)].max(0)
         table = self._table(payloads[:, : len(rows)] if on_host else None)
-        if engine.watch.auditing:
-            engine.watch.compare_replicas(self._link)
+        uneven = payloads[:, len(rows) : start].tobytes() != writes.tobytes() * self._link.size
+        if self._link.size > 1 and (engine.watch.auditing or uneven):
+            engine.watch.compare_replicas(self._link, engine.statistics.starts())
         if self._witness:
             engine.verify_next = False
             self._witness.judge(self._link, self._number)
