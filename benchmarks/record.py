@@ -3,7 +3,7 @@
 usage: record.py [recording] [wide] [diff]
 
 Recording: the same script runs under every launcher at once, and they take turns of a few steps, so that a slow spell
-of the machine hits all alike. A figure is the median of the turns' ratios. It includes the guard, which `run` always has.
+of the machine hits all alike. A figure is the median of the turns' ratios, and includes the guard.
 Diff: the steps of a real record are repeated with fresh values. The time is the whole command's.
 """
 

@@ -7,8 +7,8 @@ import sys
 from pathlib import Path
 
 import msgspec
-
 from forked_ranks import on_ranks
+
 from instep.analysis import diff
 from instep.records import fingerprints as fp
 from instep.records import recording

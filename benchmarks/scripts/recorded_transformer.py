@@ -28,7 +28,9 @@ def trainer(width, batch):
     torch.set_num_threads(1)
     torch.manual_seed(0)
     layer = nn.TransformerEncoderLayer(width, 4, 4 * width, dropout=0.0, batch_first=True)
-    model = nn.Sequential(nn.Embedding(VOCABULARY, width), nn.TransformerEncoder(layer, 4), nn.Linear(width, VOCABULARY))
+    model = nn.Sequential(
+        nn.Embedding(VOCABULARY, width), nn.TransformerEncoder(layer, 4), nn.Linear(width, VOCABULARY)
+    )
     model = nn.parallel.DistributedDataParallel(model)
     optimizer = torch.optim.AdamW(model.parameters(), lr=1e-4)
     batches = iter(DataLoader(TensorDataset(torch.randint(VOCABULARY, (2000 * batch, LENGTH + 1))), batch))

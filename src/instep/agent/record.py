@@ -28,10 +28,12 @@ def _install(torch: ModuleType) -> None:
         folder, plan = msgspec.json.decode(os.environ[PLAN_VARIABLE], type=tuple[str, Plan])
         shared = recorder.Recorder(Path(folder), plan)
         training = loop.Loop(shared)
-        modules.Modules(shared).install()
+        calls = modules.Modules(shared)
+        calls.install()
         if plan.depth == "op":
             each_operation = operations.Operations(shared)
             each_operation.install()
+            calls.on_outermost.append(each_operation.install)
             training.on_step_end.append(each_operation.forget)
         training.install()  # this switches the others on, so that a missing seam leaves them all idle
     except Exception as error:

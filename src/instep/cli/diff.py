@@ -25,6 +25,5 @@ def main(argv: list[str]) -> int:
     for question in report.not_checked:
         question.waived = bool(options.skip)
     status = outputs.deliver(report, options)
-    if report.errors:
-        outputs.keep(report)
+    outputs.keep(report)
     return status

@@ -35,13 +35,13 @@ def ignores(options: argparse.Namespace) -> Ignores:
 
 def write_files(report: Report, options: argparse.Namespace) -> None:
     """Accept what the user intends, add the source around each line, and write the files and annotations asked for."""
-    sources.add_context(ignores(options).apply(report))
+    _complete(ignores(options).apply(report))
     _export(report, options)
 
 
 def keep(report: Report) -> None:
     """Save the report under `.instep/` and say where."""
-    sources.add_context(report)
+    _complete(report)
     try:
         print(f"instep: saved in {store.keep(report)}", file=sys.stderr)
     except OSError as error:
@@ -50,7 +50,7 @@ def keep(report: Report) -> None:
 
 def deliver(report: Report, options: argparse.Namespace) -> int:
     """Show a finished report, write the files asked for, and return the exit status."""
-    sources.add_context(report)
+    _complete(report)
     return deliver_as_saved(report, options)
 
 
@@ -62,6 +62,12 @@ def deliver_as_saved(report: Report, options: argparse.Namespace) -> int:
         terminal.show(ignores(options).apply(report), sys.stdout)
     written = _export(report, options)
     return report.exit_status or (0 if written else 2)
+
+
+def _complete(report: Report) -> None:
+    """The script's arguments are left out, since reports are sent around and arguments may hold secrets."""
+    report.subject = report.subject or next((word for word in sys.argv[2:] if word.endswith(".py")), "")
+    sources.add_context(report)
 
 
 def _export(report: Report, options: argparse.Namespace) -> bool:

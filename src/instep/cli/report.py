@@ -23,4 +23,5 @@ def main(argv: list[str]) -> int:
         report = store.load(options.path)
     except store.ReportError as error:
         raise UsageError(str(error)) from None
-    return outputs.deliver_as_saved(report, options)
+    status = outputs.deliver_as_saved(report, options)
+    return 0 if status == 3 and report.command == "run" else status  # `run` is asked no questions

@@ -84,6 +84,7 @@ class NotChecked(Struct):
 class Report(Struct, kw_only=True):
     format: int = FORMAT
     command: str = ""  # the subcommand that made it
+    subject: str = ""  # the script, or the two records
     findings: list[Finding] = []
     passed: list[Kind] = []
     not_checked: list[NotChecked] = []

@@ -85,6 +85,7 @@ class Start(Entry):
     world: Count
     process: str
     began: float
+    restart: Count = 0  # how often torchrun had restarted the job
 
 
 class Facts(Entry):

@@ -23,6 +23,7 @@ class Recording(NamedTuple):
     ranks: dict[int, list[Process]]  # a rank has several after restarts, or when one command ran several jobs
     world: int
     left_out: int  # processes beside the ranks
+    stumps: list[Path]  # files that end before their first entry
 
     @property
     def plan(self) -> fp.Plan:
@@ -33,11 +34,16 @@ def open_folder(folder: Path) -> Recording:
     """Files gathered from several hosts may lie side by side, or in a subfolder for each host."""
     if not folder.is_dir():
         raise RecordError(f"{folder} is not a folder" if folder.exists() else f"{folder} does not exist")
-    paths = sorted(path for depth in ("", "*/", "*/*/") for path in folder.glob(f"{depth}*{fp.SUFFIX}"))
+    paths = [path for depth in ("", "*/", "*/*/") for path in sorted(folder.glob(f"{depth}[!.]*{fp.SUFFIX}"))]
     if not paths:
         raise RecordError(f"{folder} holds no record: make one with `instep run --record DIR`")
-    copies = {(path.name, path.stat().st_size): path for path in paths}  # hosts that shared a disk all have each file
-    processes = sorted((Process(path, _start_of(path)) for path in copies.values()), key=lambda each: each.start.began)
+    # Hosts that shared a disk all have each file, though one may have been copied while it still grew.
+    longest = {path.name: path for path in sorted(paths, key=lambda path: path.stat().st_size)}
+    starts = {path: _start_of(path) for path in longest.values()}
+    stumps = [path for path, start in starts.items() if start is None]
+    processes = sorted((Process(path, start) for path, start in starts.items() if start), key=_age)
+    if not processes:
+        raise RecordError(f"{stumps[0]} is no record, or was cut short before its first entry")
     members = [each for each in processes if each.start.rank is not None]
     chosen = members or [each for each in processes if each.start.process == "MainProcess"]
     chosen = chosen or sorted(processes, key=lambda each: each.start.process)
@@ -45,20 +51,25 @@ def open_folder(folder: Path) -> Recording:
     for process in chosen:
         ranks[process.start.rank or 0].append(process)
     for rank, lives in ranks.items():
-        if other := next((each for each in lives if each.start.plan.launch != lives[0].start.plan.launch), None):
+        launches = {each.start.restart: each.start.plan.launch for each in lives}  # a restart may move a rank
+        if other := next((each for each in lives if each.start.plan.launch != launches[each.start.restart]), None):
             raise RecordError(
-                f"{folder} holds more than one run: {lives[0].path} and {other.path} are both rank {rank}"
+                f"{folder} holds more than one run: {other.path} and {lives[-1].path} are both rank {rank}"
             )
     if len({(each.start.plan.depth, each.start.plan.first, each.start.plan.last) for each in chosen}) > 1:
         raise RecordError(f"{folder} holds more than one run: its files were recorded at different depths or steps")
     world = max(each.start.world for each in chosen)
-    return Recording(folder, dict(sorted(ranks.items())), world, len(processes) - len(chosen))
+    return Recording(folder, dict(sorted(ranks.items())), world, len(processes) - len(chosen), stumps)
 
 
-def _start_of(path: Path) -> fp.Start:
+def _age(process: Process) -> tuple[int, float]:
+    return process.start.restart, process.start.began
+
+
+def _start_of(path: Path) -> fp.Start | None:
     start = next(iter(Reader(path, fp.LogEntry)), None)
     if start is None:
-        raise RecordError(f"{path} is no record, or was cut short before its first entry")
+        return None
     if not isinstance(start, fp.Start) or not (start.rank or 0) < start.world <= _LARGEST_WORLD:
         raise RecordError(f"{path} is damaged: its first entry does not say whose record it is")
     if start.format != fp.FORMAT:

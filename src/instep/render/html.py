@@ -7,10 +7,10 @@ import jinja2
 from markupsafe import Markup, escape
 
 from instep.findings import Location, Report, catalogue, phrases
-from instep.render import pictures
+from instep.render import excerpts, pictures
 from instep.render.text import plain, verdict
 
-_CODE = re.compile(r"`([^`\n]+)`")
+_CODE = re.compile(r"(`[^`\n]+`|(?<![\w/.])(?:instep|torch|dist)(?:\.\w+(?:\([^()\n]{0,120}\))?)+)")
 
 
 def write(report: Report, path: Path) -> None:
@@ -26,17 +26,17 @@ def page(report: Report) -> str:
         lstrip_blocks=True,
         finalize=lambda value: plain(value) if type(value) is str else value,
     )
-    environment.filters.update(prose=_prose, ranks=phrases.ranks, pieces=_pieces)
+    environment.filters.update(prose=_prose, ranks=phrases.ranks, pieces=_pieces, excerpts=excerpts.of)
     return environment.get_template("report.html").render(
         report=report, verdict=verdict(report), catalogue=catalogue.entries(), pictures=pictures
     )
 
 
 def _prose(text: str) -> Markup:
-    """Words between backticks are code. Nothing else in the text is markup."""
+    """Words between backticks are code, and so are calls of instep and torch. Nothing else in the text is markup."""
     parts = _CODE.split(plain(text))
     return Markup().join(
-        Markup("<code>{}</code>").format(part) if i % 2 else escape(part) for i, part in enumerate(parts)
+        Markup("<code>{}</code>").format(part.strip("`")) if i % 2 else escape(part) for i, part in enumerate(parts)
     )
 
 

@@ -28,6 +28,10 @@ class Split(NamedTuple):
     cells: list[Cell]  # every rank, where there are too many for a row each
     hidden: int  # ranks in no row
 
+    @property
+    def waits(self) -> bool:
+        return any(mark.kind == "wait" for _, _, track in self.rows for mark in track.own)
+
 
 def split(tracks: list[Track]) -> Split:
     alike: dict[object, Track] = {}
@@ -70,6 +74,7 @@ class Seen(NamedTuple):
 
 def seen(lanes: list[Lane]) -> Seen:
     lanes = sorted(lanes, key=lambda lane: (lane.role != "train", lane.epoch, lane.rank, lane.worker or 0))
+    lanes = _without_repeated_evaluation(lanes)
     census = _Census(lanes)
     notes = [census.notes(lane) for lane in lanes]
     chosen = sorted(sorted(range(len(lanes)), key=lambda index: not notes[index])[:MOST_LANES])
@@ -83,6 +88,15 @@ def seen(lanes: list[Lane]) -> Seen:
     marked = {lane.rank for lane, note in zip(lanes, notes, strict=True) if note}
     cells = [Cell(rank, "c1" if rank in marked else "c0") for rank in sorted({lane.rank for lane in lanes})]
     return Seen(rows, _bounded(cells, "c0") if len(lanes) > len(rows) else [], len(lanes) - len(rows))
+
+
+def _without_repeated_evaluation(lanes: list[Lane]) -> list[Lane]:
+    """Evaluation is meant to be the same each time, so it is drawn once."""
+    firsts: dict[object, Lane] = {}
+    for index, lane in enumerate(lanes):
+        alike = lane.rank, lane.worker, tuple(lane.samples), tuple(lane.streams)
+        firsts.setdefault(alike if lane.role == "eval" else index, lane)
+    return list(firsts.values())
 
 
 class _Census:
@@ -176,7 +190,14 @@ def errors(layers: list[LayerError]) -> Errors:
     ticks = [
         Dot(round(8 + 90 * (power - low) / (high - low), 1), f"1e{power}") for power in range(high, low - 1, -stride)
     ]
-    return Errors([(each.name, dot(each.float32), dot(each.float64)) for each in worst], [Dot(1, "0"), *ticks], size)
+    return Errors(
+        [
+            (f"layer {each.name}" if each.name.isdecimal() else each.name, dot(each.float32), dot(each.float64))
+            for each in worst
+        ],
+        [Dot(1, "0"), *ticks],
+        size,
+    )
 
 
 def _values(layers: Iterable[LayerError]) -> list[float]:

@@ -37,7 +37,7 @@ def finding_text(finding: Finding) -> Text:
     colour = _COLOURS[finding.severity]
     title = f"{finding.severity}[{finding.kind}/{finding.slug}]"
     text = Text.assemble((plain(title), colour), (f": {plain(finding.message)}\n", "bold"))
-    width = max((len(str(location.line)) for location in finding.locations), default=1)
+    width = max([2, *(len(str(location.line)) for location in finding.locations)])
     for index, location in enumerate(finding.locations):
         text += _excerpt(location, width, *(("^", colour) if index == 0 else ("-", _GUTTER)))
     for detail in finding.details + [f"accepted by {finding.accepted}"] * bool(finding.accepted):

@@ -20,6 +20,10 @@ def write(text: str, file: TextIO) -> None:
 
 
 def verdict(report: Report) -> str:
+    if report.command == "diff":
+        unsure = "no difference found, but not everything could be compared"
+        accepted = any(finding.accepted for finding in report.findings)
+        return "the runs part" if report.errors or accepted else "no difference found" if report.ok else unsure
     if report.errors:
         return f"{phrases.count(len(report.errors), 'error')} found"
     return "no error found" if report.ok else "no error found, but not everything could be checked"

@@ -1,12 +1,13 @@
 """Seeing every operation, and reading tensors, without being seen.
 
 A TorchDispatchMode would change the job's bits: while one is active torch takes other formulas for some gradients, and
-torch.compile gives up. A fallback kernel on a dispatch key of our own changes neither, and views never reach it.
+torch.compile gives up. A kernel for each operator, on a dispatch key of our own, changes neither. One Python fallback
+for all would be simpler, but torch fails an assertion when that meets a tensor subclass or a dispatch mode.
 """
 
 import re
 from collections.abc import Callable
-from functools import partial
+from functools import cache, partial
 from typing import Any, NamedTuple
 
 import torch
@@ -27,9 +28,11 @@ is_jit_tracing = _C._is_tracing
 compile_context = CompileContext.try_get
 LOADER_ITERATOR = torch.utils.data.dataloader._BaseDataLoaderIter
 
-_libraries: list[torch.library.Library] = []
+_libraries: dict[str, torch.library.Library] = {}
+_considered: set[str] = set()
 _UNSEEN = re.compile(
-    r"profiler::|aten::(detach_$|resize_|resize_as_|set_$|set_data|record_stream|sym_|is_(?!nonzero)|size$"
+    r"(profiler|prim|prims|streams|inductor)::|"
+    r"aten::(detach_$|resize_|resize_as_|set_$|set_data|record_stream|sym_|is_(?!nonzero)|size$"
     r"|stride$|result_type|_has_|_unsafe_view|_fw_|_make_dual|_unpack_dual|_version|_backward$|retain|requires_grad_)"
 )
 _ALLOCATES = re.compile(r"(new_)?empty(_like|_strided|_permuted)?")
@@ -53,13 +56,21 @@ class Operator(NamedTuple):
     fills_part: bool  # the rest of its result may be memory that nothing has initialised
 
 
-def describe(op: Any) -> Operator:
+@cache
+def describe(qualified: str) -> Operator:
+    """From a name such as `aten::add.Tensor`."""
+    namespace, _, rest = qualified.partition("::")
+    name, _, overload = rest.partition(".")
+
+    def find() -> Any:
+        return getattr(getattr(getattr(torch.ops, namespace), name), overload or "default")
+
+    op = find()
     schema = op._schema
-    namespace, name = schema.name.split("::")
     written = [each for each in schema.arguments if each.alias_info and each.alias_info.is_write]
     return Operator(
         IMPORT if name == _IMPORTS else name if namespace == "aten" else f"{namespace}.{name}",
-        op._op,
+        op._op if namespace == "aten" else lambda *args, **kwargs: find()._op(*args, **kwargs),  # it may be redefined
         "c10d" in namespace or namespace == "symm_mem",
         bool(_ALLOCATES.fullmatch(name)),
         bool(written),
@@ -72,17 +83,26 @@ def describe(op: Any) -> Operator:
 
 
 def install_kernel(kernel: Callable[..., Any]) -> None:
-    """`kernel(op, *args, **kwargs)` is given each operation that computes values, in threads that are observing."""
-    registered = set(_C._dispatch_get_all_op_names())
-    libraries = {namespace: torch.library.Library(namespace, "IMPL") for namespace in ("_", "aten", "profiler")}
-    _libraries.extend(libraries.values())
-    for schema in _C._jit_get_all_schemas():
-        namespace = schema.name.partition("::")[0]
+    """`kernel(name, *args, **kwargs)` is given each operation that computes values, in threads that are observing.
+
+    Call it again to take in the operators that have been defined since.
+    """
+    if not _libraries:
+        _library("_").fallback(torch.library.fallthrough_kernel, _KEY_NAME)
+    new = set(_C._dispatch_get_all_op_names()) - _considered
+    for schema in _C._jit_get_all_schemas() if new else ():
         name = f"{schema.name}.{schema.overload_name}".removesuffix(".")
-        if namespace in libraries and name in registered and (_UNSEEN.match(schema.name) or _is_view(schema)):
-            # Library.impl would spend longer on each name than all of this takes.
-            libraries[namespace].m.impl(name, _KEY_NAME, torch.library.fallthrough_kernel, False)
-    libraries["_"].fallback(kernel, _KEY_NAME)
+        if name in new and name not in _considered:
+            _considered.add(name)
+            if not _UNSEEN.match(schema.name) and not _is_view(schema):
+                # Library.impl would spend longer on each name than all of this takes.
+                _library(name.partition("::")[0]).m.impl(name, _KEY_NAME, partial(kernel, name), False)
+
+
+def _library(namespace: str) -> torch.library.Library:
+    if namespace not in _libraries:
+        _libraries[namespace] = torch.library.Library(namespace, "IMPL")
+    return _libraries[namespace]
 
 
 def _is_view(schema: Any) -> bool:

@@ -31,6 +31,7 @@ class Followed:
     events: int = 0
     aside: tuple[int, Difference] | None = None  # the first values that differ without reaching the training
     overflowed: bool = False
+    lopsided: bool = False  # only one run had some call of a model
 
 
 def follow(rank: int, a: Stream, b: Stream, keeps: Callable[[fp.Site], bool], until: int | None) -> Followed:
@@ -58,10 +59,15 @@ def follow(rank: int, a: Stream, b: Stream, keeps: Callable[[fp.Site], bool], un
         if guess := next((each for each in outcome.differences if _is_suspect(each, harmless)), None):
             latest = step, guess
         for each in outcome.differences:
+            followed.lopsided |= each.event.site.kind == "output" and not (each.a and each.b)
             harmless.add(matching.identity(each.event.site))
-            if not followed.aside and each.differs(fp.OUTPUTS) and each.event.site.kind != "generator":
+            if not followed.aside and each.differs(fp.OUTPUTS) and _is_worth_a_note(each.event.site):
                 followed.aside = step, each
     return followed
+
+
+def _is_worth_a_note(site: fp.Site) -> bool:
+    return site.kind != "generator" and site.caveat != "unwritten"
 
 
 def cause(difference: Difference) -> Cause:

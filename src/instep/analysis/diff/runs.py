@@ -31,6 +31,8 @@ class _Comparison:
         for name, run in (("A", a), ("B", b)):
             if missing := [rank for rank in range(run.world) if rank not in run.ranks]:
                 self.doubts[f"{name} has no file, so gather those of all hosts into it"] = missing
+            if run.stumps:
+                self.doubts[f"{run.stumps[0]} of {name} is cut short before its first entry"] = []
 
     def add_rank(self, rank: int) -> None:
         ours, theirs = self.a.ranks[rank], self.b.ranks[rank]
@@ -41,8 +43,8 @@ class _Comparison:
                 self._add_process(rank, turn, one, other)
 
     def report(self) -> Report:
-        report = Report(command="diff", remarks=list(self._remarks()))
-        doubts = [f"{phrases.ranks(ranks)}: {text}" for text, ranks in self.doubts.items()]
+        report = Report(command="diff", subject=f"{self.a.folder} {self.b.folder}", remarks=list(self._remarks()))
+        doubts = [f"{phrases.ranks(ranks)}: {text}" if ranks else text for text, ranks in self.doubts.items()]
         if self.partings:
             report.findings.append(self._finding())
             report.remarks += [f"not compared: {doubt}" for doubt in doubts]
@@ -53,14 +55,16 @@ class _Comparison:
         report.passed = [] if doubts else ["unrepeatable"]
         if self.events:
             first, last = min(self.steps, default=None), max(self.steps, default=None)
-            span = "no optimizer step" if first is None else f"step {first}" if first == last else f"steps {first}-{last}"
+            span = (
+                "no optimizer step" if first is None else f"step {first}" if first == last else f"steps {first}-{last}"
+            )
             amount = f"{phrases.count(self.events, 'event')} at depth `{self.depth}`, with {span}"
             report.remarks.append(f"the training is the same, bit for bit, as far as both records go: {amount}")
         return report
 
     def _keeps(self, site: fp.Site) -> bool:
         if self.a.world != self.b.world:  # each rank then has other data, and only the updates can be the same
-            return site.kind in ("initial", "gradient", "setting", "weights")
+            return site.kind in ("initial", "gradient", "setting", "weights", "final")
         if site.kind == "initial" and self.a.plan.first != self.b.plan.first:
             return False
         return (
@@ -95,6 +99,8 @@ class _Comparison:
     def _doubts(self, followed: Followed, a: Stream, b: Stream) -> Iterator[str]:
         if followed.overflowed:
             yield "the runs do too many different things within one step"
+        if followed.lopsided and not followed.whole:
+            yield "no optimizer step was seen, and one run calls its model more often than the other"
         for name, run, stream, other in (("A", self.a, a, b), ("B", self.b, b, a)):
             yield from (f"in {name}, {gap}" for gap in stream.gaps)
             step = max(stream.finished + 1, run.plan.first)

@@ -136,6 +136,8 @@ def _details(parting: Parting, ranks: list[int]) -> Iterator[str]:
     if site.kind in ("gradient", "weights", "initial", "final"):
         names = [each.event.site.name for each in parting.others if each.event.site.kind == site.kind]
         yield f"{phrases.count(len(names), 'tensor')} in all: {phrases.names(names)}"
+    if site.kind in ("weights", "state"):
+        yield "gradients and settings were the same, so the cause is in the optimizer's step or its earlier state"
     if site.kind == "final":
         yield "they were equal after the last optimizer step, which is the line shown, and were changed later"
     if site.kind == "gradient" and len(ranks) > 1:

@@ -115,7 +115,8 @@ class Journal:
         rank, world = self._member or _place_in_environment()
         name = "process" if rank is None else f"rank-{rank}"
         writer = log.Writer(self._folder / f"{name}-{secrets.token_hex(4)}{fp.SUFFIX}")
-        writer.write(fp.Start(fp.FORMAT, self._plan, rank, world, multiprocessing.current_process().name, self._began))
+        restart, process = os.environ.get("TORCHELASTIC_RESTART_COUNT", ""), multiprocessing.current_process().name
+        writer.write(fp.Start(fp.FORMAT, self._plan, rank, world, process, self._began, int(restart or 0)))
         return writer
 
 

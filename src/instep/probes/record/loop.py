@@ -45,7 +45,7 @@ class Loop:
     def _start(self) -> None:
         self._facts: dict[str, str] = {}
         self._gaps: set[str] = set()
-        self._sites: dict[tuple[fp.Kind, int], dict[str, int]] = {}  # saves most of the cost of a small tensor
+        self._sites: dict[tuple[fp.Kind, int], dict[str, tuple[int, int]]] = {}  # a tensor's site and layout
         self._backward_in_step = False
         self._final: weakref.finalize[..., Optimizer] | None = None
         self._final_place: Place | None = None
@@ -144,6 +144,8 @@ class Loop:
             self._begin_recording()
         elif plan.last is not None and recorder.journal.step > plan.last:
             recorder.end()
+            if os.environ.get("RANK", "0") == "0":
+                print(f"instep: the record is complete with step {plan.last}; the job goes on", file=sys.stderr)
 
     def _record_step(self, optimizer: Optimizer) -> None:
         recorder, journal = self.recorder, self.recorder.journal
@@ -197,15 +199,22 @@ class Loop:
     def _tensors(self, kind: fp.Kind, tensors: list[tuple[str, torch.Tensor]], frame: FrameType | None) -> None:
         recorder = self.recorder
         place = recorder.backward_place if kind == "gradient" else recorder.place_of(frame) if frame else None
-        sites = self._sites.setdefault((kind, id(place)), {})
+        known = self._sites.setdefault((kind, id(place)), {})
+        rows, linked = recorder.journal.rows, bool(recorder.writers)
         for name, tensor in tensors:
             found = Reading(tensor)
+            parts = found.parts
             if found.unread and kind not in self._gaps:
                 self._gaps.add(kind)
                 recorder.journal.note(fp.Gap(f"the {kind} of `{name}`, a {type(tensor).__name__}, could not be read"))
-            if (site := sites.get(name)) is None:
-                site = sites[name] = recorder.site(kind, name, None, "optimizer", place=place)
-            recorder.add(site, found.parts, found.first, 0, 0, 0, found.storages)
+            if (ids := known.get(name)) is None:
+                site = recorder.site(kind, name, None, "optimizer", place=place)
+                ids = known[name] = site, recorder.journal.layout(found.first)
+            value = parts[0] if len(parts) == 2 and type(parts[0]) is int else parts
+            if linked:
+                recorder.add(ids[0], value, found.first, storages=found.storages)
+            else:  # most of what a step costs to record is in this loop
+                rows.append((*ids, 0, 0, 0, value))
 
     def _settings(self, optimizer: Optimizer, frame: FrameType | None) -> None:
         """The number itself is the fingerprint, so that a report can show it."""

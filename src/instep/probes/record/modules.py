@@ -3,6 +3,7 @@
 import functools
 import sys
 import weakref
+from collections.abc import Callable
 from itertools import chain
 from types import FrameType
 from typing import Any, NamedTuple
@@ -14,11 +15,21 @@ from instep.probes.record import reading
 from instep.probes.record.reading import Reading
 from instep.probes.record.recorder import Recorder, shielded, user_frame
 from instep.records import fingerprints as fp
-from instep.torch_internals import dynamo, patch
+from instep.torch_internals import autograd, dynamo, patch
 
 _WRAPPERS = {"DistributedDataParallel", "DataParallel", "FullyShardedDataParallel", "OptimizedModule"}
 # Reading the generator around one of these would cost more than all else that is done for it.
-_NEVER_DRAW = {nn.Linear, nn.Conv1d, nn.Conv2d, nn.Embedding, nn.LayerNorm, nn.RMSNorm, nn.BatchNorm2d, nn.ReLU, nn.GELU}
+_NEVER_DRAW = {
+    nn.Linear,
+    nn.Conv1d,
+    nn.Conv2d,
+    nn.Embedding,
+    nn.LayerNorm,
+    nn.RMSNorm,
+    nn.BatchNorm2d,
+    nn.ReLU,
+    nn.GELU,
+}
 
 
 class _Known(NamedTuple):
@@ -39,8 +50,10 @@ class _Call(NamedTuple):
 class Modules:
     def __init__(self, recorder: Recorder) -> None:
         self.recorder = recorder
+        self.on_outermost: list[Callable[[], None]] = []
         self._known: dict[int, _Known] = {}
         self._deep = recorder.plan.depth != "step"
+        self._hooked: tuple[object, list[int]] = None, []
 
     def install(self) -> None:
         original, recorder, deep = nn.Module.__call__, self.recorder, self._deep
@@ -77,6 +90,8 @@ class Modules:
         known = self._known.get(id(module)) or self._meet(module, frame, outermost)
         if outermost:
             recorder.phase = "forward" if torch.is_grad_enabled() else "evaluation"
+            for listener in self.on_outermost:
+                listener()
             if known.learns:
                 recorder.journal.sign_of_training()
         recorder.module = known.name
@@ -99,13 +114,18 @@ class Modules:
         constants = [each for each in inputs.constants if type(each) is not str]  # paths differ by machine
         recorder.add(site, outputs.parts, first, inputs.parts, constants, drew_from, outputs.storages)
         if self._deep and first is not None and node is not None:
-            site = recorder.site("backward", name, call.frame, "backward")
-            node.register_prehook(functools.partial(self._gradient_arrives, site, first.output_nr))
+            # A container's output is mostly its last child's, and is then read once for both.
+            if (output := (autograd.node_number(node), first.output_nr)) != self._hooked[0]:
+                self._hooked = output, []
+                node.register_prehook(functools.partial(self._gradient_arrives, self._hooked[1], first.output_nr))
+            self._hooked[1].insert(0, recorder.site("backward", name, call.frame, "backward"))
 
     @shielded
-    def _gradient_arrives(self, site: int, index: int, gradients: tuple[torch.Tensor | None, ...]) -> None:
+    def _gradient_arrives(self, sites: list[int], index: int, gradients: tuple[torch.Tensor | None, ...]) -> None:
         if (gradient := gradients[index]) is not None and self.recorder.watching():
-            self.recorder.add_reading(site, Reading(gradient))
+            found = Reading(gradient)
+            for site in sites:
+                self.recorder.add_reading(site, found)
 
     def _meet(self, root: nn.Module, frame: FrameType | None, outermost: bool) -> _Known:
         """Name a module and all below it as the user would, without the wrappers' prefixes."""

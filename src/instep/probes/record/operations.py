@@ -1,5 +1,6 @@
 """Records each operation: its tensors, its constants, the generator that it drew from, and its results."""
 
+import os
 import sys
 from functools import cache
 from types import FrameType
@@ -17,18 +18,21 @@ from instep.torch_internals.observing import Operator
 
 _MOST_NODES = 1 << 20
 _MOST_WRITERS = 7  # of parts of one storage, that are remembered beside the last
-_is_own_file = cache(usercode.is_own_file)
+_OPTIMIZERS = os.path.join(os.path.dirname(torch.__file__), "optim", "")
 
 
 class Operations:
     def __init__(self, recorder: Recorder) -> None:
         self.recorder = recorder
-        self._operators: dict[int, tuple[Operator, Any]] = {}  # by the id of an overload, which is kept alive
+        self._imported = 0
         self._origins: dict[int, int] = {}  # the site that made an autograd node, by the node's sequence number
         self._unwritten: set[int] = set()  # storages from torch.empty that no operation has filled as a whole
 
     def install(self) -> None:
-        observing.install_kernel(self.kernel)
+        """Also later, for the operators that libraries have brought meanwhile."""
+        if self._imported != len(sys.modules):
+            self._imported = len(sys.modules)
+            observing.install_kernel(self.kernel)
 
     def forget(self) -> None:
         if len(self._origins) > _MOST_NODES >> 4:
@@ -37,12 +41,10 @@ class Operations:
             self._unwritten.clear()
 
     @dynamo.never_compile
-    def kernel(self, op: Any, /, *args: Any, **kwargs: Any) -> Any:
+    def kernel(self, name: str, /, *args: Any, **kwargs: Any) -> Any:
         observing.set_observing(False)  # the operations that this one is made of are its own affair
         try:
-            if (known := self._operators.get(id(op))) is None:
-                known = self._operators[id(op)] = observing.describe(op), op
-            operator, caller = known[0], sys._getframe().f_back
+            operator, caller = observing.describe(name), sys._getframe().f_back
             with observing.no_torch_function():
                 before = self._before(operator, caller, args, kwargs)
                 result = operator.call(*args, **kwargs)
@@ -60,7 +62,7 @@ class Operations:
     ) -> tuple[Reading, torch.Generator | None, int, int] | None:
         recorder = self.recorder
         try:
-            if not recorder.watching() or (caller and _is_own_file(caller.f_code.co_filename)):
+            if (caller and _is_left_out(caller.f_code.co_filename)) or not recorder.watching():
                 return None
             if operator.collective:  # its buffers are written later, by another thread or stream
                 recorder.add(recorder.site("collective", operator.name, None, "other", False), 0)
@@ -135,6 +137,12 @@ class Operations:
         place, module = (forward.place, forward.module) if forward else (recorder.backward_place, "")
         frame = None if frame is recorder.backward_frame else frame
         return recorder.site("op", name, frame, "backward", defined, module, node.name(), place, caveat, own)
+
+
+@cache
+def _is_left_out(file: str) -> bool:
+    """A stock optimizer is one operation, whose gradients, settings, state and weights are recorded by name."""
+    return usercode.is_own_file(file) or file.startswith(_OPTIMIZERS)
 
 
 def _generator_state(own: torch.Generator | None) -> int:

@@ -144,7 +144,7 @@ def shielded(probe: Callable[..., T]) -> Callable[..., T | None]:
     @functools.wraps(probe)
     def run(self: Any, *args: Any) -> T | None:
         try:
-            with observing.no_torch_function(), observing.no_dispatch_hooks():
+            with observing.no_torch_function():
                 return probe(self, *args)
         except Exception as error:
             self.recorder.fail(error)
