@@ -223,6 +223,8 @@ def collectives_that_only_nccl_takes():
     dist.all_gather_into_tensor(stacked, own)
     dist.reduce_scatter_tensor(mean, stacked, dist.ReduceOp.AVG, async_op=True).get_future().wait()
     assert stacked.tolist() == [[1, 1], [2, 2]] and torch.equal(mean, own)
+    dist.all_reduce(count := own.long() * 3, dist.ReduceOp.AVG)
+    assert count.tolist() == [4, 4]
     uneven = [torch.empty(size, device="cuda") for size in (1, 2)]
     dist.all_gather(uneven, own[: rank + 1])
     assert torch.cat(uneven).tolist() == [1, 2, 2]

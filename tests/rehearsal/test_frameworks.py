@@ -8,7 +8,7 @@ import transformers
 from accelerate import Accelerator
 from forked_ranks import agreed
 from torch import nn
-from transformers import Trainer, TrainingArguments
+from transformers import GPT2Config, GPT2Model, Trainer, TrainingArguments
 
 from instep import rehearsal
 
@@ -52,6 +52,7 @@ def test_lightning(tmp_path):
             self.model = Model()
 
         def training_step(self, batch):
+            self.log("rank", float(self.global_rank), on_step=False, on_epoch=True, sync_dist=True)
             return self.model(**batch)
 
         def configure_optimizers(self):
@@ -61,6 +62,7 @@ def test_lightning(tmp_path):
         module, settings = Module(), {"precision": "16-mixed", "sync_batchnorm": True, "logger": False}
         trainer = lightning.Trainer(accelerator="gpu", devices=8, num_nodes=4, max_epochs=1, **settings)
         trainer.fit(module, torch.utils.data.DataLoader(DATA, batch_size=2))
+        assert trainer.callback_metrics["rank"] == 0.5
         return trainer.global_step, trainer.precision_plugin.scaler.is_enabled(), *module.model.outcome()
 
     assert on_pretend_gpus(work, tmp_path)[:3] == (2, True, {("cuda", True)})
@@ -87,3 +89,12 @@ def test_the_hugging_face_trainer(tmp_path):
         return trainer.train().global_step, trainer.args.world_size, *model.outcome()
 
     assert on_pretend_gpus(work, tmp_path)[:3] == (2, 2, {("cuda", True)})
+
+
+def test_transformers_fetches_no_kernels(tmp_path):
+    def work():
+        model = GPT2Model(GPT2Config(vocab_size=4, n_embd=4, n_layer=1, n_head=1, n_positions=4)).cuda()
+        model.set_use_kernels(True)
+        return model.train()(torch.zeros(1, 2, dtype=torch.long).cuda())[0].is_cuda
+
+    assert on_pretend_gpus(work, tmp_path)

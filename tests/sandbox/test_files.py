@@ -280,7 +280,9 @@ def test_a_machine_with_no_method_is_refused_unless_the_user_accepts(tmp_path):
 @pytest.mark.parametrize("method", ["overlay", "landlock"])
 def test_only_a_checkpoint_that_was_there_counts_as_resumed(method, tmp_path):
     model = torch.nn.Linear(1, 1)
-    for name, content in ("old.pt", {"model": model.state_dict()}), ("data.pt", {"x": torch.ones(1)}):
+    (tmp_path / "cache/torch/hub").mkdir(parents=True)
+    files = {"old.pt": {"model": model.state_dict()}, "data.pt": {"x": torch.ones(1)}}
+    for name, content in (files | {"cache/torch/hub/pretrained.pt": model.state_dict()}).items():
         torch.save(content, tmp_path / name)
         os.utime(tmp_path / name, (0, 0))
 
@@ -289,6 +291,7 @@ def test_only_a_checkpoint_that_was_there_counts_as_resumed(method, tmp_path):
         state = torch.load("new.pt")
         torch.load("data.pt")
         model.load_state_dict(state)
+        model.load_state_dict(torch.load("cache/torch/hub/pretrained.pt"))
 
     def resume():
         model.load_state_dict(torch.load("old.pt")["model"])

@@ -24,14 +24,15 @@ def install() -> None:
             patch.wrap(c10d, name, _with_future)
     patch.wrap(c10d, "all_gather", _all_gather)
     patch.wrap(c10d, "all_to_all", _all_to_all)
-    for name in "all_gather", "all_to_all", *flat:
+    patch.wrap(c10d, "all_reduce", _all_reduce)
+    for name in "all_gather", "all_to_all", "all_reduce", *flat:
         patch.replace(dist, name, getattr(c10d, name))
 
 
 class _Pending:
     """Stands for the work of a collective that is finished by `wait`, and has a future all the same."""
 
-    def __init__(self, work: Any, results: list[torch.Tensor], finish: Callable[[], None] = lambda: None) -> None:
+    def __init__(self, work: Any, results: list[torch.Tensor], finish: Callable[[], object] = lambda: None) -> None:
         self._work, self._results, self._finish = work, results, finish
         self._waited = False
 
@@ -41,6 +42,12 @@ class _Pending:
             self._finish()
             self._waited = True
         return True
+
+    def as_result(self, async_op: bool) -> "_Pending | None":
+        if async_op:
+            return self
+        self.wait()
+        return None
 
     def is_completed(self) -> bool:
         return self.wait()
@@ -67,6 +74,21 @@ def _flatten(given: dict[str, Any]) -> None:
 def _with_future(original: Callable[..., Any], output: torch.Tensor, *args: Any, **kwargs: Any) -> Any:
     work = original(output, *args, **kwargs)
     return _Pending(work, [output]) if work is not None and audience.caller_is_told() else work
+
+
+def _all_reduce(
+    original: Callable[..., Any],
+    tensor: torch.Tensor,
+    op: Any = dist.ReduceOp.SUM,
+    group: Any = None,
+    async_op: bool = False,
+) -> Any:
+    """NCCL averages integers too, as a sum and a division that truncates. Lightning's logging relies on it."""
+    if op != dist.ReduceOp.AVG or tensor.is_floating_point() or tensor.is_complex() or not plays_nccl(group):
+        return original(tensor, op, group, async_op)
+    work = original(tensor, dist.ReduceOp.SUM, group, True)
+    pending = _Pending(work, [tensor], lambda: tensor.div_(dist.get_world_size(group), rounding_mode="trunc"))
+    return pending.as_result(async_op)
 
 
 def _all_gather(
@@ -102,8 +124,4 @@ def _all_to_all(
             output.detach().copy_(part.view(output.shape))
 
     work = dist.all_to_all_single(received, sent, wanted, given, group=group, async_op=True)
-    pending = _Pending(work, output_tensor_list, unpack)
-    if async_op:
-        return pending
-    pending.wait()
-    return None
+    return _Pending(work, output_tensor_list, unpack).as_result(async_op)

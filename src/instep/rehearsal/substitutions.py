@@ -14,6 +14,7 @@ TEXTS = {
     "mesh": "a CUDA device mesh was played by a CPU mesh",
     "streams": "CUDA streams and events did nothing, so races between streams cannot show",
     "attention": "attention could use the plain kernel, which the script had turned off",
+    "hub-kernels": "Transformers kept its own layers in place of kernels from the Hub",
     "graphs": "make_graphed_callables left its callables as they were",
     "compile": "torch.compile ran its functions uncompiled",
     "spawn": "the script started its own ranks",

@@ -29,7 +29,7 @@ def restore(plan: Plan, folder: str = "/") -> None:
 
 def keep(plan: Plan, upper: str, fetched: Iterable[str]) -> None:
     """Copy the hubs' new files, and the `fetched` ones, out of the layer, which the caller sees at `upper`."""
-    for wanted in {path.removeprefix(plan.downloads) for path in (*_hubs(), *fetched)}:
+    for wanted in {path.removeprefix(plan.downloads) for path in (*hubs(), *fetched)}:
         for prefix in "", plan.downloads:  # the second is for what was written through one of our links
             for source in _files(upper + prefix, wanted):
                 _store(source, plan.downloads + source.removeprefix(upper + prefix))
@@ -39,7 +39,7 @@ def _caches() -> str:
     return os.environ.get("XDG_CACHE_HOME") or os.path.expanduser("~/.cache")
 
 
-def _hubs() -> list[str]:
+def hubs() -> list[str]:
     hugging_face = os.environ.get("HF_HOME") or os.path.join(_caches(), "huggingface")
     torch = os.environ.get("TORCH_HOME") or os.path.join(_caches(), "torch")
     folders = [os.environ.get("HF_HUB_CACHE") or os.path.join(hugging_face, "hub"), os.path.join(torch, "hub")]

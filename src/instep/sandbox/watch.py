@@ -14,7 +14,7 @@ from typing import Any
 import wrapt
 
 from instep.probes import usercode
-from instep.sandbox import notes
+from instep.sandbox import downloads, notes
 from instep.sandbox.plan import Plan, is_within
 from instep.torch_internals import patch
 
@@ -126,7 +126,8 @@ class _Checkpoints:
 
     def _old(self, path: Any) -> str | None:
         with contextlib.suppress(OSError):
-            downloaded = is_within(os.path.realpath(path), self._plan.downloads)
+            caches = self._plan.downloads, *downloads.hubs()  # pretrained weights are where a run starts
+            downloaded = any(is_within(os.path.realpath(path), cache) for cache in caches)
             if os.stat(path).st_mtime < self._plan.started and not downloaded:
                 return os.path.abspath(path)
         return None
