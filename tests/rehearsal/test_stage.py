@@ -78,9 +78,10 @@ def test_probes_can_tell_the_streams_apart():
     def work():
         there, own = torch.ones(1).cuda(), torch.Generator()
         calls = [((there,), {}), ((there.cpu(),), {}), ((), {"device": "cuda"}), ((there,), {"generator": own})]
+        calls.append(((), {"generator": torch.default_generator}))
         return [pretend.stream_of(*call)[0] for call in calls]
 
-    assert played(work)[0] == ["cuda", "cpu", "cuda", "own"]
+    assert played(work)[0] == ["cuda", "cpu", "cuda", "own", "cpu"]
 
 
 def test_data_parallel_splits_the_batch_and_sums_the_gradients():

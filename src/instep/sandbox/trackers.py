@@ -29,8 +29,10 @@ _HUB_WRITERS = ["create_repo", "create_commit", "upload_file", "upload_folder", 
 
 def library_environment(network: bool) -> dict[str, str]:
     """The variables that libraries read as they are imported, for a parent that imports them before it forks."""
+    # Asked in the default way whether it exists, CUDA starts, and no fork could then use it.
+    forkable = {"PYTORCH_NVML_BASED_CUDA_CHECK": "1"}
     # Unless it knows that it is offline, the hub asks for each cached file again and again.
-    return _OFF | ({} if network else {"HF_HUB_OFFLINE": "1"})
+    return _OFF | forkable | ({} if network else {"HF_HUB_OFFLINE": "1"})
 
 
 def environment(plan: Plan) -> dict[str, str]:
