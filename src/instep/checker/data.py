@@ -16,8 +16,9 @@ from instep.records import check
 from instep.records.plan import Variation
 
 _REORDERING = {"set-order", "string-hash", "completion-order", "thread-race"}
-_MOST_BATCHES = 200  # of an evaluation that is run in full
+_MOST_SECONDS = 20  # that an evaluation in full may be expected to take
 _NUMBER = re.compile(r"\d\.\d+")
+_COUNTED = "the count that is summed over the ranks includes the repeats"
 _LABEL = "following the padding of the evaluation"
 
 
@@ -37,17 +38,19 @@ def answer(session: Session) -> Report:
 
 def _follow(session: Session, padding: Padding) -> Finding | None:
     base, padded = session.first, padding.padded
-    if summed := padding.counted_at(base.run):
-        return padding.finding("the count that is summed over the ranks includes the repeats", summed.place)
+    if padding.ran_whole and (summed := padding.counted_at(base.run)):
+        return padding.finding(_COUNTED, summed.place)
     if not base.run.everywhere(check.Summed) and not base.run.everywhere(check.Gathered):
         return None
     unknown = "whether the script removes the repeats from its result was not checked: "
     variation = Variation()
     if not padding.ran_whole:  # scripts find the padding by its position, which shortening moves
-        if sum(chunk.batches for chunk in padded.chunks) > _MOST_BATCHES or session.limits.head < limits.LIGHT.head:
+        if _is_too_long(session, padding):
             return padding.finding(unknown + "the evaluation is too long to run in full", proven=False)
         variation = Variation(whole_loaders=frozenset(each.loader.number for each in padding.passes))
         base = session.launch(_LABEL, variation=variation)
+        if summed := padding.counted_at(base.run):
+            return padding.finding(_COUNTED, summed.place)
     # A count of correct answers often stays the same when one sample is exchanged.
     counts = all(number.is_integer() for each in base.run.everywhere(check.Summed) for number in each.numbers)
     for choice in range(3 if counts and base.run.everywhere(check.Summed) else 1):
@@ -60,6 +63,14 @@ def _follow(session: Session, padding: Padding) -> Finding | None:
         if summed or _printed(base) != _printed(swapped):
             return _confirmed(session, padding, (base, swapped), (variation, swap))
     return None
+
+
+def _is_too_long(session: Session, padding: Padding) -> bool:
+    batches = sum(chunk.batches for chunk in padding.padded.chunks)
+    passes = sum(each.loader == padding.padded.loader.number for each in session.first.ranks[-1].of(check.PassBegan))
+    # Most of a launch goes into starting it and into training, so an evaluation's batch takes well under the mean.
+    seconds = session.first.seconds / max(len(session.first.ranks[-1].of(check.Forward)), 1) / 10
+    return session.limits.head < limits.LIGHT.head or batches * passes * seconds > _MOST_SECONDS
 
 
 def _confirmed(

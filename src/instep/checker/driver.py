@@ -1,6 +1,6 @@
 """A whole check: run A under the guard, and then each question in turn."""
 
-import importlib.util
+import importlib
 import traceback
 from typing import Any
 
@@ -24,9 +24,7 @@ QUESTIONS: dict[Kind, str] = {
 
 def run(job: Job, ignores: Ignores, progress: Progress = lambda text: None) -> Report:
     with Session(job, progress) as session:
-        wanted = {kind: name for kind, name in QUESTIONS.items() if kind not in job.skip}
-        asked = {kind: importlib.import_module(name) for kind, name in wanted.items() if importlib.util.find_spec(name)}
-        session.report.not_checked += [NotChecked(kind, "it is not built yet") for kind in wanted if kind not in asked]
+        asked = {kind: importlib.import_module(name) for kind, name in QUESTIONS.items() if kind not in job.skip}
 
         def plugins() -> dict[str, dict[str, Any]]:
             wanted = [question.plugins(session) for question in asked.values() if hasattr(question, "plugins")]

@@ -21,6 +21,8 @@ def run(session: Session, plugins: Plugins) -> Launch:
         altered = {remark.topic for remark in launch.run.everywhere(check.Remark)}
         if launch.ending == "retry":
             _heed(session, launch.run.everywhere(check.Retry)[0])
+        elif launch.better_methods and not session.methods:
+            session.methods = launch.better_methods
         elif launch.ending in ("crashed", "hung") and (gentler := limits.gentler(session.limits, altered)):
             hung = launch if launch.ending == "hung" and _shortened_alike(launch) else None
             session.limits = gentler

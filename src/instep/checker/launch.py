@@ -8,7 +8,7 @@ from dataclasses import dataclass, field
 from multiprocessing.connection import wait
 from pathlib import Path
 from threading import Event
-from typing import Literal
+from typing import Any, Literal
 
 import psutil
 
@@ -34,6 +34,8 @@ class Launch:
     guard: Report = field(default_factory=Report)
     statuses: list[int | None] = field(default_factory=list)
     failed: int = 0  # the process that crashed first
+    seconds: float = 0.0
+    better_methods: list[Any] = field(default_factory=list)  # of the sandbox, if it may have caused a crash
     remarks: list[str] = field(default_factory=list)
 
     @property
@@ -86,11 +88,11 @@ class Supervisor:
         self._busy = (0.0, 0.0)  # CPU seconds, and when they last grew
 
     def follow(self, timeout: float, progress: Callable[[int], None]) -> None:
-        deadline = time.monotonic() + timeout
-        while (ending := self._ending()) is None and time.monotonic() < deadline:
+        began = time.monotonic()
+        while (ending := self._ending()) is None and time.monotonic() < began + timeout:
             progress(self._steps // self._world)
             wait([fork.line for fork in self._forks if fork.status is None], _POLL_SECONDS)
-        self._launch.ending = ending or "timed out"
+        self._launch.ending, self._launch.seconds = ending or "timed out", time.monotonic() - began
         self._launch.statuses = [fork.status for fork in self._forks]
 
     def collect(self) -> None:

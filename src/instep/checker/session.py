@@ -41,6 +41,7 @@ class Session:
         self.limits = limits.LIGHT
         self.solo = False
         self.report = Report(command="check")
+        self.methods: list[Any] = []  # of the sandbox, where its own choice has failed the script
         self._cleanup = ExitStack()
         self._numbers = count()
 
@@ -91,6 +92,8 @@ class Session:
             orders.write(given)
             self._supervise(launch, label, given, {**shared, **environment}, watcher)
             launch.remarks = _sandbox_remarks(launch, box)
+            if launch.ending == "crashed":
+                launch.better_methods = box.better_methods(crashes.traceback_in(launch.output(launch.failed)))
         launch.guard = watcher.report
         if launch.ending == "crashed" and any(finding.kind == "hang" for finding in launch.guard.errors):
             launch.ending = "hung"
@@ -105,6 +108,7 @@ class Session:
             network=job.allow_network,
             unprotected=not job.sandbox,
             arguments=job.arguments,
+            methods=self.methods,
         )
 
     def _supervise(

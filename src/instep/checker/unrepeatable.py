@@ -31,6 +31,8 @@ def answer(session: Session) -> Report:
         why = second.problem or "the script did not train"
         report.not_checked.append(NotChecked("unrepeatable", f"in a second run, with other chance, {why}"))
         report.findings += [each for each in second.guard.errors if each.kind == "hang"]
+    if all(each.is_nan for each in first.run.everywhere(check.Backward) or [check.Backward(None, 0)]):
+        report.not_checked.append(NotChecked("unrepeatable", "every loss was NaN, which hides any difference"))
     report.passed.append("unrepeatable")
     return report
 

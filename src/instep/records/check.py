@@ -51,6 +51,12 @@ class Retry(_Event):
     parameters: int = 0
 
 
+class Skipped(_Event):
+    """A loop jumped to its last turn."""
+
+    backwards: int  # about how many backward passes that left out
+
+
 class Stopped(_Event):
     reason: Literal["steps", "epochs", "time"]
 
@@ -65,11 +71,13 @@ class ProbeFailed(_Event):
 class Loader(_Event):
     number: int
     stack: tuple[Place, ...]  # where it was made
+    maker: str  # the package whose code made it, or "" for the user's own
     sampler_place: Place | None  # where its DistributedSampler was made
     split_place: Place | None  # where its Subset was made
     stream_place: Place | None  # an iterable dataset's `__iter__`
     iterable: bool
     samplers: tuple[str, ...]  # class names, outermost first
+    drops_last: bool
     shuffles: bool  # a sampler says that it does
     replacement: bool  # it is meant to repeat samples, or to draw only some
     partitions: bool  # its sampler promises that the ranks together see the whole dataset
@@ -155,6 +163,7 @@ class Output(_Event):
 class Backward(_Event):
     place: Place | None
     loss: int
+    is_nan: bool = False
 
 
 class Step(_Event):
@@ -236,6 +245,7 @@ Event = (
     | Joined
     | Remark
     | Retry
+    | Skipped
     | Stopped
     | ProbeFailed
     | Loader

@@ -94,7 +94,7 @@ def _word(leak: _Leak, has_clean: bool, told: list[Story]) -> Finding | None:
         return None
     size = training.loader.size or 2
     split = blame.private_permutation(told[0], told[1], size) if len(told) > 1 else None
-    fix = "split with a generator that has the same seed on every rank: generator=torch.Generator().manual_seed(0)"
+    fix = "split alike on every rank: call instep.seed(0) first, or pass generator=torch.Generator().manual_seed(0)"
     return finding(
         "eval-leak",
         "evaluation runs on the training data" if leak.is_training_set else "evaluation data is also trained on",
@@ -107,7 +107,7 @@ def _word(leak: _Leak, has_clean: bool, told: list[Story]) -> Finding | None:
             (training.place, "the training loader"),
         ),
         details=[
-            f"{leak.count:,} of {leak.of:,} evaluation samples ({blame.share(leak.count, leak.of)}) are in the "
+            f"{leak.count:,} of {leak.of:,} evaluation samples compared ({blame.share(leak.count, leak.of)}) are in the "
             "training data of some rank, so the metrics are too good"
         ],
         **({"fix": fix} if split else {}),
@@ -118,6 +118,8 @@ def left_out(passes: list[Pass], holdings: Holdings) -> Finding | None:
     """`drop_last` on an evaluation loader."""
     first, size = passes[0], passes[0].loader.size or 0
     if not all(each.complete and holdings.is_indexed(each) and holdings.same(first, each) for each in passes):
+        return None
+    if not first.loader.drops_last or len({each.loader.members for each in passes}) > 1:
         return None
     missing = size - len(distinct(np.concatenate([each.indices for each in passes])))
     if not 0 < missing < min(len(passes) * (first.batch_size + 1), size / 2) or sharding.draws_freely(passes):
@@ -154,7 +156,7 @@ class Padding:
     def counted_at(self, run: Run) -> check.Summed | None:
         """A sum over the ranks that is the number of samples with the padding, where none is that without it."""
         sums = [each for each in run.ranks[0].of(check.Summed) if len(each.numbers) < self.total - self.extra]
-        if not self.ran_whole or any(self.total - self.extra in each.numbers for each in sums):
+        if any(self.total - self.extra in each.numbers for each in sums):
             return None
         return next((each for each in sums if self.total in each.numbers), None)
 

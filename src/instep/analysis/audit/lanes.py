@@ -2,6 +2,8 @@
 
 from collections import Counter
 
+import numpy as np
+
 from instep.analysis.audit.holdings import Holdings
 from instep.analysis.audit.story import Pass, Story
 from instep.records.seen import Lane
@@ -15,23 +17,39 @@ def lanes(told: list[Story]) -> list[Lane]:
         epochs: Counter[str] = Counter()
         for each in story.passes:
             if each.role != "unused" and len(each.samples) and epochs[each.role] < _MOST_EPOCHS:
-                samples, streams = _samples(each, holdings), _streams(each)
-                found.append(Lane(each.rank, None, epochs[each.role], each.role, len(each.samples), samples, streams))
+                for worker, samples in _by_worker(each).items():
+                    shown = _identities(samples[:_MOST_SAMPLES].tolist(), each, holdings)
+                    streams = _streams(each, worker)
+                    found.append(Lane(each.rank, worker, epochs[each.role], each.role, len(samples), shown, streams))
                 epochs[each.role] += 1
     return found
 
 
-def _samples(each: Pass, holdings: Holdings) -> list[int]:
+def _by_worker(each: Pass) -> dict[int | None, np.ndarray]:
+    """Workers take batches in turn."""
+    workers = list(dict.fromkeys(batch.worker for batch in each.arrived))
+    if len(workers) < 2:
+        return {next(iter(workers), None): each.samples}
+    if each.loader.iterable:
+        owners = np.repeat([batch.worker or 0 for batch in each.arrived], [len(b.contents) for b in each.arrived])
+    else:
+        owners = np.arange(len(each.samples)) // max(each.batch_size, 1) % len(workers)
+    return {worker: each.samples[owners == worker] for worker in workers}
+
+
+def _identities(samples: list[int], each: Pass, holdings: Holdings) -> list[int]:
     """An index stands for its content, or where that is not known, for its place in this very dataset."""
-    samples, holding = each.samples[:_MOST_SAMPLES].tolist(), holdings.of(each)
     if each.loader.iterable:
         return samples
+    holding = holdings.of(each)
     contents = holding.contents if holding and not holding.ignores_index else {}
     dataset = next(iter(contents.values()), hash((each.rank, each.loader.source)))
     return [hash((contents[index],) if index in contents else (dataset, index)) for index in samples]
 
 
-def _streams(each: Pass) -> list[int]:
-    loading = [draw for draw in each.draws if draw.during != "sampler" and not draw.fresh and not each.loader.iterable]
-    stepping = [draw for turn in each.turns for draw in turn.draws if draw.shape[:1] and draw.shape[0] in turn.sizes]
+def _streams(each: Pass, worker: int | None) -> list[int]:
+    keys = {batch.key for batch in each.arrived if batch.worker == worker and not each.loader.iterable}
+    loading = [draw for draw in each.draws if draw.during != "sampler" and not draw.fresh and draw.key in keys]
+    turns = [] if worker else each.turns
+    stepping = [draw for turn in turns for draw in turn.draws if draw.shape[:1] and draw.shape[0] in turn.sizes]
     return [draw.state for draw in (*loading, *stepping)][:_MOST_STREAMS]

@@ -117,23 +117,25 @@ def _called(stack: tuple[Place, ...], note: str) -> list[tuple[Place | None, str
 
 def _of_stream(suspect: check.Suspect, at: Parting, run: Run) -> Finding:
     names = {suspect.key, "torch"} if suspect.key == "cuda" else {suspect.key}
-    late = next((each for each in run.everywhere(check.Seeding) if each.stream in names and each.stack), None)
-    if not late:
-        return _finding(
-            "unseeded-stream", f"{suspect.what} is never seeded", at, *_called(suspect.stack[:1], "its first draw")
-        )
-    ranks = [rank.number for rank in run.ranks if any(each.stream in names for each in rank.of(check.Seeding))]
-    if 0 < len(ranks) < len(run.ranks):
-        message = f"{suspect.what} is seeded only on {phrases.ranks(ranks)}"
-        return _finding(
-            "unseeded-stream",
-            message,
-            at,
-            (late.stack[0], "other ranks do not get here"),
-            *_called(suspect.stack[:1], "its first draw"),
-        )
-    noted = *_called(suspect.stack, "draws before the seed is set"), (late.stack[0], "the seed is set here")
-    return _finding("seeded-too-late", f"{suspect.what} is used before it is seeded", at, *noted)
+    seedings = {
+        process.lineage: found[0].stack[0]
+        for process in run.processes
+        if (found := [each for each in process.of(check.Seeding) if each.stream in names and each.stack])
+    }
+    first_draw = _called(suspect.stack[:1], "its first draw")
+    seeded = [rank for rank in run.ranks if rank.lineage in seedings]
+    if len(seeded) == len(run.ranks):
+        seeding = seedings[seeded[0].lineage], "the seed is set here"
+        noted = *_called(suspect.stack, "draws before the seed is set"), seeding
+        return _finding("seeded-too-late", f"{suspect.what} is used before it is seeded", at, *noted)
+    if seeded:
+        message = f"{suspect.what} is seeded only on {phrases.ranks(rank.number for rank in seeded)}"
+        seeding = seedings[seeded[0].lineage], "other ranks do not get here"
+        return _finding("unseeded-stream", message, at, seeding, *first_draw)
+    if above := next((place for name, place in seedings.items() if run.ranks[0].lineage.startswith(f"{name}/")), None):
+        message = f"{suspect.what} is seeded in the process that starts the ranks, and not in the ranks"
+        return _finding("unseeded-stream", message, at, (above, "a spawned process does not inherit this"), *first_draw)
+    return _finding("unseeded-stream", f"{suspect.what} is never seeded", at, *first_draw)
 
 
 def of_seeds(seeds: list[check.Seeding], at: Parting, clocks: list[check.Suspect]) -> Finding:

@@ -65,18 +65,31 @@ def overlap(told: list[Story]) -> Finding | None:
         if len(mine) < 2 or draw.state == theirs[0][0].state or len({*one}) < len(one):
             continue
         if (common := shared(one, other)) > len(one) // 10:
-            return finding(
-                "ranks-overlap",
-                "the ranks' shares of the training data overlap",
-                ranks=[story.number for story in told],
-                locations=blame.locations(
-                    (draw.place, "each rank draws another order here"), (blame.seeding(draw), "seeded here")
-                ),
-                details=[
-                    f"{common:,} of {len(one):,} rows of an epoch ({blame.share(common, len(one))}) are on two ranks"
-                ],
-            )
+            detail = f"{common:,} of {len(one):,} rows of an epoch ({blame.share(common, len(one))}) are on two ranks"
+        elif _takes_a_share(mine[0], told):
+            detail = f"each rank walks 1/{len(told)} of its own order, so some rows are on two ranks, and some on none"
+        else:
+            continue
+        return finding(
+            "ranks-overlap",
+            "the ranks' shares of the training data overlap",
+            ranks=[story.number for story in told],
+            locations=blame.locations(
+                (draw.place, "each rank draws another order here"), (blame.seeding(draw), "seeded here")
+            ),
+            details=[detail],
+        )
     return None
+
+
+def _takes_a_share(epoch: Epoch, told: list[Story]) -> bool:
+    """For a shortened epoch, in which the ranks are unlikely to meet: whether it would cover 1/N of data they share."""
+    draw, turns = epoch
+    skipped, batch = sum(turn.skipped for turn in turns[1:]), max(turns[0].sizes, default=0)
+    private = blame.unshared(told[0].setup_draws, told[1].setup_draws)
+    if not skipped or not draw.shape or any(each.name not in PERMUTATIONS for each in private):
+        return False
+    return abs((len(turns) + skipped) * batch - draw.shape[0] / len(told)) <= batch
 
 
 def same_order(story: Story, world: list[int]) -> Finding | None:

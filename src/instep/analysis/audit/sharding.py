@@ -187,7 +187,7 @@ def _overlap(passes: list[Pass], told: dict[int, Story], which: str, part: int, 
         f"the ranks' shares of the {'training' if first.role == 'train' else 'evaluation'} data overlap",
         ranks=[each.rank for each in passes],
         locations=blame.locations((place, note), (blame.seeding(draw), seeded), (first.place, "the loader")),
-        details=[f"{which} ({blame.share(part, whole)}) are also on another rank, and others are on none"],
+        details=[f"{which} ({blame.share(part, whole)}) are another rank's too, and others are left out"],
         **fix,
     )
 

@@ -94,6 +94,7 @@ class Turn:
     draws: list[check.Draw]
     backward: check.Backward
     source: Pass | None
+    skipped: int = 0  # how many turns before it were left out
     trial: int = 0  # scripts that train several models in turn may seed them alike
 
     @property
@@ -129,7 +130,8 @@ class Story:
 
     @property
     def setup_draws(self) -> list[check.Draw]:
-        return [draw for turns, draw in self.free_draws if not turns and draw.during in ("other", "no_grad")]
+        early = [draw for turns, draw in self.free_draws if not turns and draw.during in ("other", "no_grad")]
+        return [draw for draw in early if not any(draw is each.seed_draw for each in self._passes.values())]
 
     def _pass(self, key: check.BatchKey | check.Indices | check.PassEnded | None) -> Pass | None:
         return self._passes.get((key.loader, key.epoch)) if key else None
@@ -179,7 +181,7 @@ class Story:
             each.role = "train" if trains else "eval" if count["eval"] else "unused"
 
     def _follow(self) -> None:
-        steps = batches = trial = 0
+        steps = batches = trial = skipped = 0
         optimizers: set[int] = set()
         forwards: list[check.Forward] = []
         draws: list[check.Draw] = []
@@ -198,10 +200,13 @@ class Story:
             elif isinstance(event, check.Output):  # what fed an evaluation is not training's
                 draws = [draw for draw in draws if draw.during == "forward" or (sources and draw.during == "other")]
             elif isinstance(event, check.Backward):
-                turn = Turn(steps, batches or steps, forwards, draws, event, next(iter(sources.values()), None), trial)
+                feeding = next(iter(sources.values()), None)
+                turn, skipped = Turn(steps, batches or steps, forwards, draws, event, feeding, skipped, trial), 0
                 for each in (self.turns, unstepped, *(source.turns for source in sources.values())):
                     each.append(turn)
                 forwards, draws = [], []
+            elif isinstance(event, check.Skipped):
+                skipped = event.backwards
             elif isinstance(event, check.Step):
                 trial += event.optimizer not in optimizers and steps >= _STEPS_OF_A_TRIAL
                 optimizers.add(event.optimizer)

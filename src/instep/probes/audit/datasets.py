@@ -23,7 +23,8 @@ from instep.torch_internals import loading, patch
 _ENDLESS = re.compile(r"while (True|1)\b|\b(cycle|count|repeat)\(")
 _REPEATING = re.compile(r"^RA(Sampler|S)|Repeat|Weighted")
 _made: dict[int, tuple[Place, ...]] = {}  # by id, since a dataset may be unhashable
-_first_loaders: dict[int, tuple[Place, ...]] = {}  # by the id of their dataset
+_makers: dict[int, str] = {}
+_first_loaders: dict[int, tuple[tuple[Place, ...], str]] = {}  # where and by whom, by the id of their dataset
 _sources: dict[int, int] = {}
 _source_numbers = iter(range(1 << 62))
 
@@ -43,9 +44,12 @@ def _remember(original: Callable[..., None], made: Any, /, *args: Any, **kwargs:
     stack = tuple(place for place in position.stack(6) if not _constructs(place, made))[:4]
     if isinstance(made, DataLoader):
         caller = next(each for each in usercode.frames() if not usercode.is_own_file(each.f_code.co_filename))
+        maker = ""
         if not usercode.is_user_file(caller.f_code.co_filename):  # a framework rebuilds the script's loader
-            stack = _first_loaders.get(id(made.dataset), stack)
-        _keep(_first_loaders, made.dataset, stack)
+            package = caller.f_globals.get("__name__", "").partition(".")[0]
+            stack, maker = _first_loaders.get(id(made.dataset), (stack, package))
+        _keep(_first_loaders, made.dataset, (stack, maker))
+        _keep(_makers, made, maker)
     _keep(_made, made, stack)
 
 
@@ -105,11 +109,13 @@ def describe(number: int, loader: DataLoader, source: Source) -> None:
         check.Loader(
             number=number,
             stack=made_at(loader),
+            maker=_makers.get(id(loader), ""),
             sampler_place=next(iter(made_at(dealer)), None),
             split_place=next(iter(made_at(loader.dataset)), None),
             stream_place=_stream_place(loader.dataset) if iterable else None,
             iterable=iterable,
             samplers=tuple(type(each).__name__ for each in samplers),
+            drops_last=any(getattr(each, "drop_last", False) is True for each in samplers),
             shuffles=any(getattr(each, "shuffle", False) is True for each in samplers),
             replacement=any(map(_draws_freely, samplers)) or _has_repeats(source.members),
             partitions=dealer is not None and type(dealer).__iter__ is DistributedSampler.__iter__,

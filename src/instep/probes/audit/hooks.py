@@ -22,6 +22,7 @@ from instep.records.plan import Limits
 from instep.torch_internals import patch, pretend
 
 _MOST_ELEMENTS = 1_000_000  # of a set that is put in order
+_MOST_POPPED = 1000  # each pop sorts the set
 _THREAD_DELAY = 0.03
 _thread_numbers = count()
 
@@ -63,6 +64,17 @@ class _Hooks:
             return values
         key = chance.suspect("set", "the order of a set of strings", position.stack())
         return _InOrder(sorted(values, key=repr, reverse=chance.is_flipped(key)))
+
+    def popped(self, function: Any) -> Any:
+        owner = getattr(function, "__self__", None)
+        if type(owner) is not set or len(owner) > _MOST_POPPED or (ordered := self.order(owner)) is owner:
+            return function
+
+        def pop() -> Any:
+            owner.remove(first := next(iter(ordered)))
+            return first
+
+        return pop
 
     def hashed(self, function: Any) -> Any:
         if function is not hash or self._fixed_hashes:
@@ -140,7 +152,7 @@ def _fill(made: Any) -> None:
         made.fill((0.25 if made.dtype.kind == "f" else 1) if varied else 0)
     tensors = [*made.parameters(), *made.buffers()] if isinstance(made, torch.nn.Module) else [made]
     with torch.no_grad(), pretend.without_overrides():
-        for tensor in tensors:
+        for tensor in (each.to_local() if hasattr(each, "to_local") else each for each in tensors):
             if type(tensor) in (torch.Tensor, torch.nn.Parameter) and tensor.layout == torch.strided:
                 tensor.data.fill_((0.25 if tensor.is_floating_point() else 1) if varied else 0)
 

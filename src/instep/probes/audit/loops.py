@@ -87,6 +87,7 @@ class Loops:
                 return
             if done < len(values) - 1 and self._is_enough(work, done, len(values)):
                 _remark("long loops were shortened to their first turns and their last")
+                journal.write(check.Skipped((len(values) - done - 1) * work.backwards // done))
                 yield values[-1]
                 return
 

@@ -9,7 +9,19 @@ import re
 HOOK = "__instep_check__"
 
 # Functions whose result depends on the order of their arguments' elements, and those that only pass a loop's on.
-_ORDERED = {"list", "tuple", "enumerate", "zip", "iter", "map", "filter", "join", "extend", "fromkeys", "fromiter"}
+_ORDERED = {"sorted", "min", "max", "sum", "Counter", "deque"} | {
+    "list",
+    "tuple",
+    "enumerate",
+    "zip",
+    "iter",
+    "map",
+    "filter",
+    "join",
+    "extend",
+    "fromkeys",
+    "fromiter",
+}
 _TRANSPARENT = {"enumerate", "tqdm", "track"}
 CALLS = {
     "empty": ("empty", "empty_like", "new_empty", "empty_strided", "to_empty", "skip_init"),
@@ -87,6 +99,8 @@ class _Rewriter(ast.NodeTransformer):
         name = _name(node)
         if name in _ORDERED:
             node.args = [each if isinstance(each, ast.Starred) else _hooked("order", each) for each in node.args]
+        elif name == "pop" and not node.args:
+            node.func = _hooked("popped", node.func)
         elif name in _METHODS:
             node.func = _hooked(_METHODS[name], node.func)
         return node

@@ -33,7 +33,8 @@ _thread = _Thread()
 
 def install() -> None:
     patch.wrap(bit_generator, "randbits", lambda original, bits: _entropy("a numpy generator without a seed"))
-    patch.wrap(random, "_urandom", _system_bytes)
+    patch.wrap(random, "_urandom", partial(_system_bytes, "random.SystemRandom"))
+    patch.wrap(os, "urandom", partial(_system_bytes, "a value from os.urandom or uuid4"))
     patch.wrap(random.Random, "seed", _seed_random)
     patch.replace(random, "seed", draws.GLOBAL_RANDOM.seed)
     patch.wrap(np.random, "seed", _seed_numpy)
@@ -75,17 +76,19 @@ def _entropy(what: str) -> int:
 
 
 def _called_by_user() -> bool:
-    """Whether the user's code asked for this through `random` alone, and so not for a file name or a secret."""
+    """Whether the user's code asked for this through `random` or `uuid` alone, and so not for a file name or a secret."""
     for frame in usercode.frames(sys._getframe(1)):
-        if frame.f_globals is not vars(random) and not usercode.is_own_file(frame.f_code.co_filename):
+        if frame.f_globals.get("__name__") not in ("random", "uuid") and not usercode.is_own_file(
+            frame.f_code.co_filename
+        ):
             return usercode.is_user_file(frame.f_code.co_filename)
     return False
 
 
-def _system_bytes(original: Callable[[int], bytes], size: int) -> bytes:
+def _system_bytes(what: str, original: Callable[[int], bytes], size: int) -> bytes:
     if not _called_by_user():
         return original(size)
-    words = (_entropy("random.SystemRandom").to_bytes(8) for _ in range(0, size, 8))
+    words = (_entropy(what).to_bytes(8) for _ in range(0, size, 8))
     return b"".join(words)[:size]
 
 

@@ -90,7 +90,9 @@ def _after_forward(module: nn.Module, output: Any) -> None:
 @journal.guarded
 def _backward() -> None:
     with pretend.without_overrides():
-        journal.write(check.Backward(position.place(), contents.digest_of(position.losses)))
+        parts = [part for loss in contents.tensors(position.losses) for part in contents.dense_parts(loss)]
+        is_nan = any(bool(part.isnan().any()) for part in parts)
+        journal.write(check.Backward(position.place(), contents.digest_of(position.losses), is_nan))
 
 
 @journal.guarded
