@@ -52,7 +52,7 @@ def prepare(given: orders.Orders, lineage: str, launched: bool) -> None:
     directory = Path(given.directory)
     os.environ[orders.LINEAGE] = lineage
     journal.begin(directory, lineage, int(os.environ.get("RANK", 0)) if launched else None)
-    layout = groups.Layout(given.solo, launched, end)
+    layout = groups.Layout(given.solo or not given.audited, launched, end)
     rehearsal.install(given.stage, layout.substituted)
     chance.variation = given.variation
     for probe in (position, draws, seeding, randomness, timeline, results, layout):
