@@ -1,6 +1,7 @@
 """A report as one page that needs no network and runs no script."""
 
 import re
+from functools import cache
 from pathlib import Path
 
 import jinja2
@@ -18,6 +19,11 @@ def write(report: Report, path: Path) -> None:
 
 
 def page(report: Report) -> str:
+    return _template().render(report=report, verdict=verdict(report), catalogue=catalogue.entries(), pictures=pictures)
+
+
+@cache
+def _template() -> jinja2.Template:
     environment = jinja2.Environment(
         loader=jinja2.FileSystemLoader(Path(__file__).with_name("page")),
         autoescape=True,
@@ -27,9 +33,7 @@ def page(report: Report) -> str:
         finalize=lambda value: plain(value) if type(value) is str else value,
     )
     environment.filters.update(prose=_prose, ranks=phrases.ranks, pieces=_pieces, excerpts=excerpts.of)
-    return environment.get_template("report.html").render(
-        report=report, verdict=verdict(report), catalogue=catalogue.entries(), pictures=pictures
-    )
+    return environment.get_template("report.html")
 
 
 def _prose(text: str) -> Markup:

@@ -32,7 +32,7 @@ class Samples(Dataset):
         row = self.values[index].copy()
         if planted("data") and index == 9:
             row[3] = np.nextafter(row[3], np.float32(9))
-        return torch.from_numpy(row), index % 4
+        return torch.from_numpy(row), index % 4  # sample
 
 
 class Identity(torch.autograd.Function):
@@ -51,13 +51,18 @@ def nudge(gradient):
     return torch.nextafter(gradient, gradient + 1)  # hook
 
 
+@torch.library.custom_op("planted::unsteady", mutates_args=())
+def unsteady(x: torch.Tensor) -> torch.Tensor:
+    return torch.nextafter(x, x + int(planted("kernel")))
+
+
 class Block(nn.Module):
     def __init__(self):
         super().__init__()
-        self.linear, self.norm, self.drop = nn.Linear(8, 8), nn.LayerNorm(8), nn.Dropout(0.1)
+        self.linear, self.norm, self.drop = nn.Linear(8, 8), nn.LayerNorm(8), nn.Dropout(0.1)  # layers
 
     def forward(self, x):
-        x = self.linear(x)
+        x = self.linear(x)  # linear
         if planted("forward"):
             x.data[0, 0] = torch.nextafter(x.data[0, 0], torch.tensor(9.0, device=device))  # forward
         if planted("hook"):
@@ -77,6 +82,7 @@ class Net(nn.Module):
         return self.head(self.block(x))
 
 
+torch.backends.cudnn.benchmark = "benchmark" in sys.argv
 torch.manual_seed(1 if "seed" in sys.argv else 0)
 net = Net().to(device)
 model = nn.parallel.DistributedDataParallel(net) if world > 1 else net
@@ -87,6 +93,7 @@ for x, y in DataLoader(Samples(), batch_size=4):  # data
         x[1, 2] = torch.nextafter(x[1, 2], x[1, 2] + 1)  # augmentation
     if planted("draw"):
         torch.rand(1, device=device)  # draw
+    x = unsteady(x)  # kernel
     loss = nn.functional.cross_entropy(model(x), y)  # call
     if planted("penalty"):
         loss = loss + 1e-3 * net.head.weight.square().sum()  # penalty

@@ -102,7 +102,7 @@ def _locations(parting: Parting) -> list[Location]:
     found = list(_at(site, f"{note}, in B" if moved else note))
     if moved and blamed.a:
         found += _at(blamed.a.site, "the same place in A")
-    if site.caller:
+    if site.caller and _is_helper(site, parting.proof.event.site):
         found.append(Location.at(site.caller, "called from here"))
     if blamed is not parting.proof:
         found += _at(parting.proof.event.site, "it has reached the training here")
@@ -112,6 +112,12 @@ def _locations(parting: Parting) -> list[Location]:
         found += _at(guess.event.site, f"a possible source (a guess): {when}, {_statement(guess)}")
     lines = [(each.file, each.line, each.source) for each in found]
     return [each for index, each in enumerate(found) if lines.index(lines[index]) == index]
+
+
+def _is_helper(site: fp.Site, proof: fp.Site) -> bool:
+    """Who called the function that holds the training loop is of no interest."""
+    loop = proof.place.function if proof.place and proof.kind != "op" else None
+    return site.place is not None and site.place.function not in ("main", loop)
 
 
 def _line(site: fp.Site) -> tuple[int, str] | None:
