@@ -90,9 +90,13 @@ def test_an_accepted_finding_stays_as_a_note_without_an_annotation(capsys):
 
 def run_pytest(*arguments):
     environment = {**os.environ, "PYTEST_DISABLE_PLUGIN_AUTOLOAD": "1"}
-    (plugin,) = tomllib.loads((ROOT / "pyproject.toml").read_text())["project"]["entry-points"]["pytest11"].values()
-    command = [sys.executable, "-m", "pytest", "-q", "-p", plugin, *arguments]
+    command = [sys.executable, "-m", "pytest", "-q", "-p", "instep.pytest_plugin", *arguments]
     return subprocess.run(command, capture_output=True, text=True, timeout=280, env=environment).stdout
+
+
+def test_the_plugin_is_registered():
+    project = tomllib.loads((ROOT / "pyproject.toml").read_text())["project"]
+    assert project["entry-points"]["pytest11"] == {"instep": "instep.pytest_plugin"}
 
 
 def test_the_plugin_imports_no_torch_until_it_is_called():

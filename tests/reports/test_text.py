@@ -12,7 +12,7 @@ from hypothesis import strategies as st
 from sample_reports import MARKUP, everything, saying
 
 from instep.cli import main
-from instep.findings import Finding, Location, Report, catalogue, phrases, store
+from instep.findings import Finding, Location, NotChecked, Report, catalogue, phrases, store
 from instep.render import github, html, terminal
 
 DOCS = Path(__file__).parents[2] / "docs"
@@ -59,10 +59,13 @@ def test_any_text_stays_text(text):
     error, warning = github.annotations(report)
     assert re.fullmatch(r"::error file=[^:,]*,line=2,col=2,endColumn=9,title=[^:,]*::[^\r\n]*", error)
     assert len(warning.splitlines()) == 1
-    tags = {
-        re.sub(r"\s.*", "", tag, flags=re.DOTALL) for tag in re.findall(r"<([^<>]*)>", html.page(saying("<x>" + text)))
-    }
-    assert "x" not in tags
+    assert "<x>" not in html.page(saying(f"<x>{text}`<x>`"))
+
+
+def test_questions_that_are_open_for_one_reason_share_a_line():
+    report = Report(not_checked=[NotChecked("hang", "it crashed"), NotChecked("rng", "it crashed")])
+    assert terminal.report_text(report).plain.splitlines()[0] == "not checked: hang, rng: it crashed"
+    assert len(list(github.annotations(report))) == 1
 
 
 def test_annotations_are_relative_to_the_checkout(tmp_path, monkeypatch, capsys):

@@ -7,7 +7,7 @@ from contextlib import contextmanager
 from typing import TextIO
 
 from instep.findings import Finding, Location, Report
-from instep.render.text import plain, write
+from instep.render.text import open_questions, plain, write
 
 _DATA = str.maketrans({"%": "%25", "\r": "%0D", "\n": "%0A"})
 _PROPERTY = {**_DATA, **str.maketrans({":": "%3A", ",": "%2C"})}
@@ -32,9 +32,9 @@ def annotations(report: Report) -> Iterator[str]:
     for finding in report.findings:
         if not finding.accepted:
             yield _annotation(finding)
-    for question in report.not_checked:
-        if not question.waived:
-            yield _command("warning", {"title": f"instep: {question.kind} was not checked"}, question.reason)
+    for kinds, reason, waived in open_questions(report):
+        if not waived:
+            yield _command("warning", {"title": f"instep did not check {kinds}"}, reason)
 
 
 def _annotation(finding: Finding) -> str:

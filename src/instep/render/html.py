@@ -9,7 +9,7 @@ from markupsafe import Markup, escape
 
 from instep.findings import Location, Report, catalogue, phrases
 from instep.render import excerpts, pictures
-from instep.render.text import plain, verdict
+from instep.render.text import open_questions, plain, verdict
 
 _CODE = re.compile(r"(`[^`\n]+`|(?<![\w/.])(?:instep|torch|dist)(?:\.\w+(?:\([^()\n]{0,120}\))?)+)")
 
@@ -32,7 +32,9 @@ def _template() -> jinja2.Template:
         lstrip_blocks=True,
         finalize=lambda value: plain(value) if type(value) is str else value,
     )
-    environment.filters.update(prose=_prose, ranks=phrases.ranks, pieces=_pieces, excerpts=excerpts.of)
+    environment.filters.update(
+        prose=_prose, ranks=phrases.ranks, pieces=_pieces, excerpts=excerpts.of, open_questions=open_questions
+    )
     return environment.get_template("report.html")
 
 

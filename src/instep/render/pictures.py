@@ -33,12 +33,12 @@ class Split(NamedTuple):
         return any(mark.kind == "wait" for _, _, track in self.rows for mark in track.own)
 
 
-def split(tracks: list[Track]) -> Split:
+def split(tracks: list[Track], blamed: list[int]) -> Split:
     alike: dict[object, Track] = {}
     for track in tracks:
         key = track.name, tuple(track.shared), tuple(track.own)
         alike.setdefault(key, replace(track, ranks=[])).ranks += track.ranks
-    groups = sorted(alike.values(), key=lambda track: -len(track.ranks))
+    groups = sorted(alike.values(), key=lambda track: (-len(track.ranks), track.ranks == blamed))
     shown = groups[:MOST_TRACKS]
     styles = [f"c{min(index, _COLOURS - 1)}" for index in range(len(groups))]
     cells = sorted(Cell(rank, style) for track, style in zip(groups, styles, strict=True) for rank in track.ranks)

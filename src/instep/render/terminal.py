@@ -7,7 +7,7 @@ from rich.console import Console
 from rich.text import Text
 
 from instep.findings import Finding, Location, Report
-from instep.render.text import plain, verdict, write
+from instep.render.text import open_questions, plain, verdict, write
 
 _COLOURS = {"error": "bold red", "note": "bold yellow"}
 _GUTTER = "bold blue"
@@ -26,9 +26,9 @@ def report_text(report: Report) -> Text:
     lines += [Text(plain(remark)) for remark in report.remarks]
     if report.passed:
         lines.append(Text.assemble(("passed", "bold green"), ": ", ", ".join(report.passed)))
-    for question in report.not_checked:
-        label = "skipped" if question.waived else "not checked"
-        lines.append(Text.assemble((label, "bold yellow"), f": {question.kind}: ", plain(question.reason)))
+    for kinds, reason, waived in open_questions(report):
+        label = "skipped" if waived else "not checked"
+        lines.append(Text.assemble((label, "bold yellow"), f": {kinds}: ", plain(reason)))
     lines.append(Text(verdict(report), "bold"))
     return Text("\n").join(lines)
 

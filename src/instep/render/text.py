@@ -19,6 +19,14 @@ def write(text: str, file: TextIO) -> None:
     file.flush()
 
 
+def open_questions(report: Report) -> list[tuple[str, str, bool]]:
+    """Kinds, reason and whether they were waived. A crash leaves all questions open for one reason."""
+    kinds: dict[tuple[str, bool], list[str]] = {}
+    for question in report.not_checked:
+        kinds.setdefault((question.reason, question.waived), []).append(question.kind)
+    return [(", ".join(names), *why) for why, names in kinds.items()]
+
+
 def verdict(report: Report) -> str:
     if report.command == "diff":
         unsure = "no difference found, but not everything could be compared"

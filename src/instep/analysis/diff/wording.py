@@ -156,14 +156,20 @@ def _details(parting: Parting, ranks: list[int]) -> Iterator[str]:
 def _tracks(parting: Parting) -> list[Track]:
     following = parting.others[parting.others.index(parting.blamed) :]
     previous = parting.blamed.event.previous
-    shared = [_mark(previous, "")] if previous else []
+    shared = [_mark(previous)] if previous else []
     return [
-        Track([parting.rank], shared, [_mark(each.site, each.layout) for each in events if each][:4], name)
+        Track(
+            [parting.rank], shared, [_mark(each.site, each.layout, _short(each)) for each in events if each][:4], name
+        )
         for name, events in (("A", [each.a for each in following]), ("B", [each.b for each in following]))
     ]
 
 
-def _mark(site: fp.Site, layout: str) -> Mark:
+def _short(event: Event) -> str:
+    return repr(_number(event)) if event.site.kind == "setting" else f"fingerprint `{event.values[fp.OUTPUTS]:016x}`"
+
+
+def _mark(site: fp.Site, *facts: str) -> Mark:
     where = f"line {site.place.line}" if site.place else ""
     label = site.name if site.kind in ("op", "module", "batch", "loss") else f"{site.kind}: {site.name}"
-    return Mark(label, note=", ".join(filter(None, [where, layout])))
+    return Mark(label, note=", ".join(filter(None, [where, *facts])))
