@@ -1,12 +1,15 @@
 """Exact beside DDP with `no_sync` on the same micro-batches, and Sampler beside DistributedSampler.
 
-usage: exact.py [steps] [sum] [fixed] [memory] [sampler] [shards]
+usage: exact.py [steps] [sum] [fixed] [memory] [sampler] [shards] [wide] [helpers]
 
 Ranks are forked processes with one thread each, on loopback. Both sides load through a DataLoader and step AdamW.
 """
 
+import collections
 import contextlib
 import copy
+import functools
+import hashlib
 import itertools
 import multiprocessing
 import os
@@ -25,7 +28,7 @@ import torch.nn.functional as F
 from harness import figure, interleave, seconds
 from torch import nn
 from torch.nn.parallel import DistributedDataParallel
-from torch.utils.data import DataLoader, DistributedSampler, TensorDataset
+from torch.utils.data import DataLoader, DistributedSampler, RandomSampler, TensorDataset
 
 import instep
 
@@ -147,15 +150,21 @@ def steps():
 
 
 def fixed():
-    def work():
-        return race(three_ways(tiny, RANKS) | {"alone": stock_steps(*tiny(), RANKS, wrap=False)}, 100, 11)
+    """What a step of one tiny shard a rank takes beyond a plain loop that talks to nobody."""
 
-    times = on_ranks(RANKS, work)
-    beside = f"DDP: {times['ddp'] - times['alone']:.3f} ms"
-    figure("fixed cost a step over no communication, one host", times["exact"] - times["alone"], "ms", 0.3, beside)
-    figure(
-        "fixed cost a step over no communication, gloo", times["exact over gloo"] - times["alone"], "ms", None, beside
-    )
+    def work(ranks):
+        model, data, _ = tiny()
+        loops = three_ways(lambda: (model, data, ranks), ranks)
+        return race(loops | {"plain": stock_steps(model, data, ranks, ranks, wrap=False)}, 150, 9)
+
+    one, two = on_ranks(1, work, 1), on_ranks(RANKS, work, RANKS)
+    for title, times, name, target in [
+        ("one process", one, "exact", 0.3),
+        ("one host", two, "exact", 0.3),
+        ("gloo", two, "exact over gloo", None),
+    ]:
+        beside = f"DDP: {times['ddp'] - times['plain']:.3f} ms"
+        figure(f"fixed cost a step over a plain loop, {title}", times[name] - times["plain"], "ms", target, beside)
 
 
 def time_sums(megabytes):
@@ -246,7 +255,100 @@ def shards():
             figure(title, milliseconds / plain, "x", None, f"one batch: {plain:.1f} ms")
 
 
-SECTIONS = {"steps": steps, "sum": sums, "fixed": fixed, "memory": memory, "sampler": sampler, "shards": shards}
+def wide():
+    """Many tensors, which cost Python time each, and many ranks."""
+
+    def deep():
+        return *mlp(32, 1000)[:2], 64
+
+    for title, ranks, build in [("2,002 small tensors", RANKS, deep), ("MLP on 8 ranks", 8, mlp)]:
+        times = on_ranks(ranks, lambda build=build: race(three_ways(build, 8), 1, 7))
+        for name, transport in [("exact", "one host"), ("exact over gloo", "gloo")]:
+            beside = f"DDP: {times['ddp']:.1f} ms"
+            figure(f"step over DDP's, {title}, {transport}", times[name] / times["ddp"], "x", None, beside)
+
+
+def helper_pairs():
+    """Each name beside what a script would do without it."""
+    indices, model, flag = range(10**6), mlp(256)[0], torch.ones(1)
+    deep, data = mlp(32, 1000)[0], labelled(256, samples=20_000)
+    run = instep.Exact(model)
+
+    def exhaust(items):
+        collections.deque(items, 0)
+
+    @torch.no_grad()
+    def gathered():
+        loader = DataLoader(data, 256 // RANKS, sampler=DistributedSampler(data, shuffle=False))
+        own = torch.cat([model(x) for x, _ in loader])
+        dist.all_gather([torch.empty_like(own) for _ in range(RANKS)], own)
+
+    def broadcast():
+        box = [list(RandomSampler(indices)) if run.rank == 0 else None]
+        dist.broadcast_object_list(box)
+        exhaust(box[0][run.rank :: RANKS])
+
+    def hashed():
+        digest = hashlib.sha256()
+        for tensor in model.state_dict().values():
+            digest.update(tensor.numpy())
+
+    return {
+        "Sampler, an epoch of 1e6, over DistributedSampler": (
+            lambda: exhaust(instep.Sampler(indices)),
+            lambda: exhaust(DistributedSampler(indices)),
+        ),
+        "distribute, 1e6 samples, over one broadcast list": (
+            lambda: exhaust(instep.distribute(RandomSampler(indices))),
+            broadcast,
+        ),
+        "run.map, 20,000 samples, over a loop and all_gather": (
+            lambda: run.map(lambda batch: model(batch[0]), data, 256),
+            gathered,
+        ),
+        "agree, 100 times, over all_reduce": (
+            lambda: [instep.agree(flag) for _ in range(100)],
+            lambda: [dist.all_reduce(flag.clone()) for _ in range(100)],
+        ),
+        "keep, 2,002 tensors, over 0 * sum": (
+            lambda: instep.keep(flag, deep).backward(),
+            lambda: sum(0 * each.sum() for each in deep.parameters()).backward(),
+        ),
+        "fingerprint over SHA-256": (lambda: instep.fingerprint(model), hashed),
+        "Exact(), 2,002 tensors, over DDP()": (
+            lambda: instep.Exact(deep).close(),
+            lambda: DistributedDataParallel(deep),
+        ),
+    }
+
+
+def helpers():
+    def timed(action):
+        dist.barrier()
+        return 1e3 * seconds(action)
+
+    def work():
+        return {
+            title: interleave({"own": functools.partial(timed, own), "stock": functools.partial(timed, stock)}, 3)
+            for title, (own, stock) in helper_pairs().items()
+        }
+
+    for title, times in on_ranks(RANKS, work).items():
+        figure(
+            title, times["own"] / times["stock"], "x", None, f"{times['own']:.2f} ms; stock: {times['stock']:.2f} ms"
+        )
+
+
+SECTIONS = {
+    "steps": steps,
+    "sum": sums,
+    "fixed": fixed,
+    "memory": memory,
+    "sampler": sampler,
+    "shards": shards,
+    "wide": wide,
+    "helpers": helpers,
+}
 
 if __name__ == "__main__":
     os.environ.setdefault("GLOO_SOCKET_IFNAME", "lo" if sys.platform == "linux" else "lo0")

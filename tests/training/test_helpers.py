@@ -53,6 +53,14 @@ def test_the_cpu_generators_layout_is_as_assumed():
     assert torch.equal(generator.get_state(), torch.Generator().manual_seed(5).get_state())
 
 
+def test_numpys_state_is_set_whole_and_apart_from_torchs():
+    np.random.randn()  # leaves a spare draw
+    seeds.reseed((1,), {})
+    _, words, position, spare, _ = np.random.get_state()
+    assert (words.tobytes(), position, spare) == (seeds._stream((1,), 2536)[40:][::-1], 624, 0)
+    assert abs(np.corrcoef(np.random.rand(4000), torch.rand(4000, dtype=torch.float64).tolist())[0, 1]) < 0.06
+
+
 def test_every_kind_of_owned_generator_is_found_and_reseeded():
     class Holder:
         def __init__(self, **parts):

@@ -157,7 +157,7 @@ def test_distribute_takes_batch_samplers_and_workers_and_leaves_the_scripts_stre
 
 def test_distribute_streams_an_endless_sampler_and_passes_on_its_failure():
     def endless():
-        yield from range(5000)
+        yield from range(20_000)
         raise OSError("index file is gone")
 
     def work():

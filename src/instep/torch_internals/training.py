@@ -9,7 +9,6 @@ from typing import Any
 
 import numpy as np
 import torch
-from torch.multiprocessing.reductions import StorageWeakRef
 from torch.nn.modules.batchnorm import _NormBase
 from torch.nn.utils.parametrizations import _SpectralNorm
 from torch.utils.data import BatchSampler
@@ -83,9 +82,11 @@ def writes(tensor: torch.Tensor | None) -> int:
 
 
 def alias(flat: torch.Tensor) -> tuple[torch.Tensor, Callable[[], bool]]:
-    """The same memory under a storage of its own, and a test of whether every tensor on that storage is gone."""
+    """The same memory under a storage of its own, and a test of whether no other tensor is on that storage."""
     storage = flat.untyped_storage()[: flat.nbytes]
-    return flat.new_empty(0).set_(storage, 0, flat.shape), StorageWeakRef(storage).expired
+    own = flat.new_empty(0).set_(storage, 0, flat.shape)
+    alone = torch._C._storage_Use_Count(storage._cdata)
+    return own, lambda: torch._C._storage_Use_Count(storage._cdata) == alone
 
 
 def own_buffers(module: torch.nn.Module) -> dict[str, Any]:

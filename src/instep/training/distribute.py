@@ -13,7 +13,7 @@ from torch.utils.data import DistributedSampler
 from instep.training import generators, ranks, seeds
 from instep.training.rng_state import RngState
 
-_SAMPLES_A_MESSAGE = 2048  # for each rank
+_SAMPLES_A_MESSAGE = 8192  # for each rank
 
 
 def distribute(
@@ -119,7 +119,10 @@ class Draw:
             self._items = iter(self._sampler)
         items = []
         for item in self._items:
-            items.append(item if type(item) is int else (item := _plain(item)))
+            if type(item) is int and (samples := samples - 1) > 0:
+                items.append(item)
+                continue
+            items.append(item := _plain(item))
             samples -= len(item) or 1 if type(item) is list else 1
             if samples <= 0 and len(items) % multiple == 0:
                 return items
@@ -129,9 +132,11 @@ class Draw:
 
 def _plain(item: Any) -> Any:
     """A copy, since samplers reuse their lists, and without tensors, which would be sent with their whole storage."""
+    if type(item) is list and set(map(type, item)) == {int}:
+        return item.copy()
     if isinstance(item, (torch.Tensor, np.ndarray, np.generic)):
         return item.tolist()
-    return [each if type(each) is int else _plain(each) for each in item] if isinstance(item, list) else item
+    return [_plain(each) for each in item] if isinstance(item, list) else item
 
 
 def set_epoch(sampler: object, epoch: int) -> None:

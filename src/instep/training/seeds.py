@@ -1,5 +1,6 @@
 """Seeding: once for a script, and as a function of position for everything that must not depend on the rank."""
 
+import ctypes
 import hashlib
 import operator
 import random
@@ -46,7 +47,10 @@ def reseed(key: Key, others: Named) -> None:
     """
     data = _stream(key, 32 + internals.TWISTER_BYTES)
     random.seed(int.from_bytes(data[:16], "little"))
-    np.random.seed(np.frombuffer(data, "<u4", 4, 16))
+    np.random.seed(int.from_bytes(data[16:20], "little"))
+    if type(twister := np.random.get_bit_generator()) is np.random.MT19937:
+        # Seeding from an array takes five times as long. Its state begins with 624 words: these are torch's, backwards.
+        ctypes.memmove(twister.ctypes.state_address, data[:39:-1], 4 * 624)
     internals.set_twister(torch.default_generator, data[32:])
     for path, generator in others.items():
         _reseed_one(generator, (*key, "own", path))

@@ -8,9 +8,8 @@ parameters, are summed in a tree of their own, and join the first at the very en
 import weakref
 from collections.abc import Callable, Iterable
 from functools import partial
-from itertools import groupby
+from itertools import compress, groupby
 
-import numpy as np
 import torch
 from torch import Tensor, nn
 
@@ -117,19 +116,20 @@ class Sum:
         if self._started:
             self._all.messages.finish()
 
-    def seal(self) -> np.ndarray:
+    def seal(self) -> bytearray:
         """After the last shard: make the pools ready for other ranks to read, and flag the keys that were used."""
         for pool in self._pools:
             self._partials.settle(pool, slice(-1, None) if pool in self._started else slice(None))
         self.flush()
-        flags = np.zeros(self._all.flag_count, np.uint8)
+        flags = bytearray(self._all.flag_count)
         flags[-1] = any(pool.retired for pool in self._all.pools)
-        flags[list(self._partials.keys())] = 1
+        for key in self._partials.used():
+            flags[key] = 1
         return flags
 
-    def finish(self, used: np.ndarray, scale: float | Tensor) -> None:
+    def finish(self, used: bytes, scale: float | Tensor) -> None:
         """All ranks call this together, with the flags of all. A parameter that no shard reached keeps its `.grad`."""
-        keys = set(np.flatnonzero(used[:-1]).tolist())
+        keys = set(compress(range(len(used) - 1), used))
         for pool in self._all.pools if used[-1] else ():
             pool.retired = pool.everyone is not None
         self._all.make_room(keys, self._plan)

@@ -12,7 +12,6 @@ from contextlib import contextmanager, suppress
 from datetime import timedelta
 from typing import Any
 
-import numpy as np
 import torch
 import torch.distributed as dist
 
@@ -37,15 +36,14 @@ class Link:
             self.host = self.wire = dist.new_group(backend="gloo", timeout=timeout, group_desc=GROUP_NAME)
             if device.type == "cuda":
                 self.wire = dist.new_group(backend="nccl", timeout=timeout, group_desc=GROUP_NAME)
-        self._row = np.zeros(_HEAD, np.uint8)
+        self._width = _HEAD
         self._board: Board | None = None
         self._shared_pools = False
         self._farewell: threading.Thread | None = None
 
     def widen(self, payload: int, shared_memory: bool, shared_pools: bool) -> None:
         """Fix the size of all later meetings. If all ranks are on one host, they and the pools may share memory."""
-        width = _HEAD + -(-payload // 8) * 8
-        self._row = np.zeros(width, np.uint8)
+        width = self._width = _HEAD + payload
         if shared_memory and self.size > 1:
             sizes = [Board.bytes_needed(self.size, width)] + [0] * (self.size - 1)
             if segment := Segment.open(sizes, self.rank, self.collect):
@@ -55,19 +53,18 @@ class Link:
     def segment(self, sizes: list[int]) -> Segment | None:
         return Segment.open(sizes, self.rank, self.collect) if self._shared_pools else None
 
-    def meet(self, place: str, payload: np.ndarray | None = None) -> np.ndarray:
+    def meet(self, place: str, payload: bytes = b"") -> list[bytes]:
         """Every rank's payload. Raises on all ranks unless all are at the same place and none has failed."""
         self._await_farewell()
         rows = self._gather(place, "", payload)
-        heads = rows[:, :_HEAD].tobytes()
-        if heads != heads[:_HEAD] * self.size:
+        if len({row[:_HEAD] for row in rows}) > 1:
             raise SharedError(_disagreement(rows, self.rank))
-        return rows[:, _HEAD:]
+        return [row[_HEAD:] for row in rows]
 
     def barrier(self) -> None:
         """After a meeting, where pools are shared."""
         if self._board and self._shared_pools:
-            self._board.gather(self._row[:0])
+            self._board.gather(b"")
 
     def collect(self, value: Any) -> list[Any]:
         """After a meeting: every rank's value."""
@@ -124,27 +121,25 @@ class Link:
 
     def _send_failure(self, failure: str) -> None:
         with suppress(ExactError):  # the others are gone, and this rank is raising already
-            self._gather("", failure, None)
+            self._gather("", failure, b"")
 
     def _await_farewell(self) -> None:
         if self._farewell:
             self._farewell.join()
             self._farewell = None
 
-    def _gather(self, place: str, failure: str, payload: np.ndarray | None) -> np.ndarray:
+    def _gather(self, place: str, failure: str, payload: bytes) -> list[bytes]:
         head = place.encode()[:_PLACE].ljust(_PLACE, b"\0") + failure.encode(errors="replace")[: _HEAD - _PLACE]
-        end = _HEAD + (0 if payload is None else len(payload))
-        self._row[:_HEAD] = np.frombuffer(head.ljust(_HEAD, b"\0"), np.uint8)
-        if payload is not None:
-            self._row[_HEAD:end] = payload
+        own = head.ljust(_HEAD, b"\0") + payload
         if self.size == 1:
-            return self._row[None]
+            return [own]
         if self._board:
-            return self._board.gather(self._row[:end])
-        rows = torch.empty(self.size, len(self._row), dtype=torch.uint8, device="cpu")
+            return self._board.gather(own)
+        padded = torch.frombuffer(bytearray(own).ljust(self._width), dtype=torch.uint8)
+        rows = padded.new_empty(self.size, self._width)
         with _contact():
-            dist.all_gather(list(rows), torch.from_numpy(self._row), group=self.host)
-        return rows.numpy()
+            dist.all_gather(list(rows), padded, group=self.host)
+        return [row[: len(own)].tobytes() for row in rows.numpy()]
 
     def _barrier(self) -> None:
         with _contact():
@@ -159,9 +154,9 @@ def _contact() -> Iterator[None]:
         raise SharedError(f"another rank has ended or stopped answering; see its output ({error})") from error
 
 
-def _disagreement(rows: np.ndarray, own: int) -> str:
-    def text(part: np.ndarray) -> str:
-        return part.tobytes().rstrip(b"\0").decode(errors="replace")
+def _disagreement(rows: list[bytes], own: int) -> str:
+    def text(part: bytes) -> str:
+        return part.rstrip(b"\0").decode(errors="replace")
 
     for rank, row in enumerate(rows):
         if failure := text(row[_PLACE:_HEAD]):

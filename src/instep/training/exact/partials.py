@@ -51,7 +51,7 @@ class Partials:
             while level:
                 self.add(*level.popitem())
 
-    def keys(self) -> set[int]:
+    def used(self) -> set[int]:
         return set().union(*self._bottoms)
 
     def settle(self, pool: Pool, slots: slice = slice(None)) -> None:

@@ -55,9 +55,8 @@ class Pool:
 
     def lend(self, keys: set[int]) -> dict[int, Tensor]:
         """New tensors on the result, with which the script may do as it likes, such as assign to `.data`."""
-        flat, self.is_returned = internals.alias(self.flats[0])
         # Detached, so that optimizers may detach them in place, which a view does not allow.
-        return {key: flat.as_strided(*place).detach() for key, place in self._places.items() if key in keys}
+        return {key: self._lent.as_strided(*place).detach() for key, place in self._places.items() if key in keys}
 
     def give_up(self) -> None:
         """Leave the result to the script, which has kept some of it."""
@@ -69,7 +68,7 @@ class Pool:
     def _use(self, flats: list[Tensor]) -> None:
         self.flats = flats
         self.views = [{key: flat.as_strided(*place) for key, place in self._places.items()} for flat in flats]
-        self.is_returned = lambda: True
+        self._lent, self.is_returned = internals.alias(flats[0])
 
     def _map(self, dtype: torch.dtype, link: Link) -> list[list[Tensor]] | None:
         size = self.length * dtype.itemsize

@@ -6,11 +6,10 @@ import os
 import secrets
 import time
 import weakref
-from collections.abc import Callable, Iterator
-from contextlib import contextmanager, suppress
+from collections.abc import Callable
+from contextlib import suppress
+from itertools import accumulate
 from typing import Any
-
-import numpy as np
 
 FOLDER = "/dev/shm"
 _SPIN_SECONDS = 0.003
@@ -32,7 +31,7 @@ class Segment:
     @classmethod
     def open(cls, sizes: list[int], rank: int, collect: Collect) -> "Segment | None":
         """All ranks call this together. None, on all of them, if they are on several hosts or there is no room."""
-        starts = [0, *np.cumsum([max(-(-size // mmap.PAGESIZE), 1) * mmap.PAGESIZE for size in sizes]).tolist()]
+        starts = [0, *accumulate(max(-(-size // mmap.PAGESIZE), 1) * mmap.PAGESIZE for size in sizes)]
         path = _create(starts[-1]) if rank == 0 else None
         try:
             named = collect(path)[0]
@@ -50,14 +49,12 @@ class Segment:
             return cls(file.fileno(), starts)
         return None
 
-    @contextmanager
-    def locked(self) -> Iterator[None]:
-        """Also a memory fence, which Python has no other way to ask for."""
+    def __enter__(self) -> None:
+        """Lock it. That is also a memory fence, which Python has no other way to ask for."""
         fcntl.lockf(self._file, fcntl.LOCK_EX)
-        try:
-            yield
-        finally:
-            fcntl.lockf(self._file, fcntl.LOCK_UN)
+
+    def __exit__(self, *error: object) -> None:
+        fcntl.lockf(self._file, fcntl.LOCK_UN)
 
 
 def _create(size: int) -> str | None:
@@ -84,25 +81,26 @@ class Board:
         self._segment, self._rank, self._barrier = segment, rank, barrier
         counters = memoryview(segment.memory)[: (ranks + 2) * _LINE].cast("q")[:: _LINE // 8]
         self._arrived, self._given_up = counters[:ranks], counters[ranks:]
-        tables = np.frombuffer(segment.memory, np.uint8, 2 * ranks * width, (ranks + 2) * _LINE)
-        self._tables = tables.reshape(2, ranks, width)
+        starts = range((ranks + 2) * _LINE, self.bytes_needed(ranks, width), width)
+        self._tables = starts[:ranks], starts[ranks:]
         self._meeting = 0
 
-    def gather(self, row: np.ndarray) -> np.ndarray:
-        """The result is valid until the meeting after next."""
+    def gather(self, row: bytes) -> list[bytes]:
+        """As much of each rank's row as this one is long."""
         self._meeting = meeting = self._meeting + 1
-        self._tables[meeting % 2, self._rank, : len(row)] = row
-        with self._segment.locked():
+        memory, starts = self._segment.memory, self._tables[meeting % 2]
+        memory[starts[self._rank] : starts[self._rank] + len(row)] = row
+        with self._segment:
             self._arrived[self._rank] = meeting
         self._wait(meeting)
-        with self._segment.locked():
+        with self._segment:
             # Under the lock, nobody gives up once all have arrived. So either all ranks enter the barrier or none.
             if min(self._arrived) < meeting:
                 self._given_up[meeting % 2] = meeting
             slow = self._given_up[meeting % 2] == meeting
         if slow:
             self._barrier()
-        return self._tables[meeting % 2]
+        return [memory[start : start + len(row)] for start in starts]
 
     def _wait(self, meeting: int) -> None:
         start = time.monotonic()

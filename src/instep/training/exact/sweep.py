@@ -3,6 +3,8 @@
 import math
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
+from functools import reduce
+from operator import or_
 from typing import TYPE_CHECKING, Any, cast
 
 import numpy as np
@@ -137,15 +139,14 @@ class Sweep:
 
     def finish(self) -> None:
         engine, step = self._engine, self._step
-        on_host = engine.device.type == "cpu"
-        rows = self._rows.numpy().reshape(-1).view(np.uint8) if on_host else self._used[:0]
-        writes = np.array([engine.watch.writes + engine.statistics.writes], np.int64).view(np.uint8)
+        rows = self._rows.numpy().tobytes() if engine.device.type == "cpu" else b""
+        writes = (engine.watch.writes + engine.statistics.writes).to_bytes(WRITES_BYTES, signed=True)
         engine.watch.writes = engine.statistics.writes = 0
-        payloads = self._link.meet(self._place(), np.concatenate([rows, writes, self._used]))
-        start = len(rows) + WRITES_BYTES
-        used = payloads[:, start : start + len(self._used)].max(0)
-        table = self._table(payloads[:, : len(rows)] if on_host else None)
-        uneven = payloads[:, len(rows) : start].tobytes() != writes.tobytes() * self._link.size
+        payloads = self._link.meet(self._place(), writes + self._used + rows)
+        start = WRITES_BYTES + len(self._used)
+        used = reduce(or_, (int.from_bytes(each[WRITES_BYTES:start]) for each in payloads)).to_bytes(len(self._used))
+        table = self._table([each[start:] for each in payloads] if rows else None)
+        uneven = not all(each.startswith(writes) for each in payloads)
         if self._link.size > 1 and (engine.watch.auditing or uneven):
             engine.watch.compare_replicas(self._link, engine.statistics.starts())
         if self._witness:
@@ -175,12 +176,13 @@ class Sweep:
         where = f"sweep {step._sweeps}, batch {step.position} of epoch {step.epoch}"
         return f"step {self._number} ({where}, {data}{notes}) of [{step._loader.name}]"
 
-    def _table(self, payloads: np.ndarray | None) -> Any:
+    def _table(self, payloads: list[bytes] | None) -> Any:
         """Every shard's row, in shard order: an array from the meeting's payloads, or else a tensor on the device."""
         counts = list(enumerate(map(len, self._plan.moves)))
         if payloads is not None:
-            rows = payloads.view(np.float64).reshape(-1, *self._rows.shape)
-            return np.concatenate([rows[rank, :count] for rank, count in counts])
+            columns = self._engine.table_shape[1]
+            rows = bytearray().join(payloads[rank][: 8 * columns * count] for rank, count in counts)
+            return np.frombuffer(rows).reshape(-1, columns)
         everyone = self._rows[None]
         if self._link.size > 1:
             everyone = self._rows.new_empty(self._link.size, *self._rows.shape)

@@ -19,7 +19,7 @@ _STRAY = (
 )
 
 _engines: "weakref.WeakKeyDictionary[Engine, set[int]]" = weakref.WeakKeyDictionary()  # and their parameters' ids
-_sizes: "weakref.WeakKeyDictionary[Optimizer, tuple[int, weakref.WeakSet[Engine]]]" = weakref.WeakKeyDictionary()
+_sizes: "weakref.WeakKeyDictionary[Optimizer, tuple[int, list[weakref.ref[Engine]]]]" = weakref.WeakKeyDictionary()
 
 
 def arm(engine: Engine) -> None:
@@ -54,9 +54,10 @@ def _before_step(optimizer: Optimizer, args: Any, kwargs: Any) -> None:
     if dynamo.is_tracing() or not _engines:
         return
     size = sum(len(group["params"]) for group in optimizer.param_groups)
-    if optimizer not in _sizes or _sizes[optimizer][0] != size:
-        _sizes[optimizer] = size, _inspect(optimizer)
-    for engine in _sizes[optimizer][1]:
+    known = _sizes.get(optimizer)
+    if known is None or known[0] != size:
+        known = _sizes[optimizer] = size, [weakref.ref(engine) for engine in _inspect(optimizer)]
+    for engine in filter(None, (reference() for reference in known[1])):
         if engine.thread is not None:
             raise ExactError(
                 "optimizer.step() was called before the loop over the step's shards had ended, so the gradient is not "
@@ -67,10 +68,10 @@ def _before_step(optimizer: Optimizer, args: Any, kwargs: Any) -> None:
             raise ExactError(step._failure)
 
 
-def _inspect(optimizer: Optimizer) -> "weakref.WeakSet[Engine]":
+def _inspect(optimizer: Optimizer) -> list[Engine]:
     """The runs whose parameters the optimizer steps."""
     held = {id(parameter): parameter for group in optimizer.param_groups for parameter in group["params"]}
-    owners = weakref.WeakSet(engine for engine, known in _engines.items() if not known.isdisjoint(held))
+    owners = [engine for engine, known in _engines.items() if not known.isdisjoint(held)]
     for key in set(held).difference(*_engines.values()):
         if owners and held[key].grad is not None:
             raise ExactError(_STRAY.format(tuple(held[key].shape)))
