@@ -7,12 +7,10 @@ from typing import Any, NamedTuple
 
 import torch
 from torch.utils._python_dispatch import TorchDispatchMode
-from torch.utils._pytree import keystr, tree_flatten_with_path
 
 WIDER = dict.fromkeys((torch.float32, torch.float16, torch.bfloat16), torch.float64) | {
     torch.complex64: torch.complex128
 }
-DispatchMode = TorchDispatchMode
 
 _aten = torch.ops.aten
 _PYTHON_KEYS = torch._C.DispatchKeySet(torch._C.DispatchKey.Python).add(torch._C.DispatchKey.PythonTLSSnapshot)
@@ -46,16 +44,13 @@ def _is_written(argument: Any) -> bool:
     return bool(argument.alias_info and argument.alias_info.is_write)
 
 
-def named_leaves(value: Any) -> list[tuple[str, Any]]:
-    """What a nest of containers holds, each with the subscripts that lead to it."""
-    return [(keystr(path), leaf) for path, leaf in tree_flatten_with_path(value)[0]]
+class DispatchMode(TorchDispatchMode):
+    @classmethod
+    def _should_skip_dynamo(cls) -> bool:
+        return False  # nothing is compiled under these modes, and the wrapper would import dynamo
 
 
-def version_of(tensor: torch.Tensor) -> int:
-    return 0 if tensor.is_inference() else tensor._version
-
-
-class Float64(TorchDispatchMode):
+class Float64(DispatchMode):
     """Widens every dtype argument and input. `on_narrow()` hears when a result is still rounded to fewer bits.
 
     The default dtype must be float64 too: it decides what a division of integers gives.
@@ -64,10 +59,6 @@ class Float64(TorchDispatchMode):
     def __init__(self, on_narrow: Callable[[], None] = lambda: None) -> None:
         super().__init__()
         self._on_narrow = on_narrow
-
-    @classmethod
-    def _should_skip_dynamo(cls) -> bool:
-        return False  # the wrapper would import dynamo, and double the cost of each operation
 
     def __torch_dispatch__(self, op: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         kwargs = kwargs or {}

@@ -46,7 +46,7 @@ def local_clip(ranks: Ranks) -> Cause | None:
 def _gather(graph: Graph, loss: Node) -> Cause | None:
     for node in graph.ancestors(loss):
         op = node.op
-        is_differentiable = op.library and "/distributed/nn/" in op.library.file.replace("\\", "/")
+        is_differentiable = "differentiable" in op.facts
         carries = "carried" in op.facts or any(each.op.grad for each in graph.inputs(node))
         if op.name.startswith("dist.") and op.name != "dist.broadcast" and carries and not is_differentiable:
             message = f"`{op.name}` passes no gradient back, so a rank's samples get none from the other ranks' losses"
@@ -69,7 +69,7 @@ def _after_backward(evidence: Evidence) -> Cause | None:
         if op.name == "gradients" or not touched.isdisjoint(op.inputs):
             touched.add(number)
             changes.append(op)
-    changes = [op for op in changes if op.stack and not (op.library and "clip_grad" in op.library.file)]
+    changes = [op for op in changes if op.stack and "clipping" not in op.facts]
     reductions = [index for index, op in enumerate(changes) if op.name.startswith("dist.")]
     edits = [index for index, op in enumerate(changes) if op.name.endswith("_") and "zero" not in op.name]
     scalings = [index for index, op in enumerate(changes) if "div" in op.name or "mul" in op.name]
@@ -87,8 +87,9 @@ def _after_backward(evidence: Evidence) -> Cause | None:
         message = "each rank changes its own gradient, before the ranks have averaged theirs"
         places = [(place_of(changes[edits[0]]), ""), (place_of(changes[reductions[0]]), "averaged here")]
         return Cause("clip-before-reduce", message, places)
-    if step := evidence.ours[0] if evidence.ours[0].clip_limit != evidence.theirs[0].clip_limit else None:
-        message = f"gradients are clipped to {step.clip_limit} on the ranks, and to {evidence.theirs[0].clip_limit} on one process"
+    step, limit = evidence.ours[0], evidence.theirs[0].clip_limit
+    if step.clip_limit != limit:
+        message = f"gradients are clipped to {step.clip_limit} on the ranks, and to {limit} on one process"
         return Cause("setting-differs", message, [(step.clipped_at, "")])
     if edits:
         op, message = (

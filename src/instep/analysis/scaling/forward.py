@@ -132,8 +132,8 @@ def _own_count(graph: Graph, node: Node, evidence: Evidence) -> Cause | None:
         note = f"divided by the sum of this {party}'s class weights" if "weighted" in op.facts else "a mean"
     else:
         return None
-    what = "class weights" if "weighted" in op.facts else "number of tokens or samples"
-    message = f"each {party} divides its loss by its own {what}, so a {party} with fewer counts for too much"
+    what = "class weights" if "weighted" in op.facts else "count of tokens or samples"
+    message = f"each {party} takes the mean over its own {what}, and the {party}s then count equally"
     fix = ""
     if "trainer-local-tokens" in op.facts:
         fix = "set average_tokens_across_devices=True in TrainingArguments"
@@ -166,7 +166,7 @@ def _statistic(graph: Graph, node: Node, evidence: Evidence) -> Cause | None:
         source = earlier[0]
     message = f"the loss depends on a statistic (`{source.op.name}`) of each {evidence.party}'s own part of the batch"
     places = [(place_of(source.op), f"over one {evidence.party}'s samples"), (place_of(node.op), "used here")]
-    return Cause("local-statistic", message, places)
+    return Cause("local-statistic", message, places, op=source.op)
 
 
 def _unknown(graph: Graph, node: Node, evidence: Evidence) -> Cause:

@@ -1,10 +1,14 @@
 """Records what N ranks were given and what they made of it, and plays that recording to one process or to N."""
 
+import sys
+import time
+from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
 import msgspec
 
+from instep.probes import steps, usercode
 from instep.probes.scaling import (
     batches,
     gradients,
@@ -20,6 +24,9 @@ from instep.probes.scaling import (
     weights,
 )
 from instep.records.scaling import Orders
+from instep.torch_internals import patch
+
+_LONGEST_PAUSE = 0.05
 
 
 def install(settings: dict[str, Any], directory: Path) -> None:
@@ -39,3 +46,10 @@ def install(settings: dict[str, Any], directory: Path) -> None:
     if orders.seam == "rows":
         rows.install()
     tracing.install()
+    patch.wrap(time, "sleep", _sleep)
+
+
+def _sleep(original: Callable[[float], None], seconds: float) -> None:
+    """The first run has sat through the script's pauses, such as for an upload; the others need not."""
+    is_pause = steps.finished and usercode.is_user_file(sys._getframe(2).f_code.co_filename)
+    original(min(seconds, _LONGEST_PAUSE) if is_pause else seconds)

@@ -151,8 +151,10 @@ def _delivered() -> Counter[int]:
 
 
 def _is_trained_on(loader: int) -> bool:
+    """A script may make a new loader for each epoch, so this goes by how steadily each one feeds steps."""
     steps = tape.recording.of(scaling.Step, 0)
-    return 2 * sum(any(key.loader == loader for key in step.batches) for step in steps) > len(steps)
+    fed = Counter(each for step in steps for each in {key.loader for key in step.batches})
+    return 2 * fed[loader] > max(fed.values(), default=0)
 
 
 @cache

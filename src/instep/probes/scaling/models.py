@@ -58,7 +58,7 @@ def root_of(called: nn.Module) -> tuple[str, nn.Module] | None:
 def tensors_of(root: nn.Module, label: str | None = None) -> Iterator[tuple[str, torch.Tensor, bool]]:
     """Name, tensor, and whether it is a parameter. With a label, the names are remembered."""
     seen: set[int] = set()
-    for path, module in _modules(root, ""):
+    for path, module in modules_of(root):
         if label:
             module_names[module] = path.removesuffix(".") or type(module).__name__
         for is_parameter, members in ((True, module._parameters), (False, module._buffers)):
@@ -78,11 +78,11 @@ def parameters_of(optimizer: torch.optim.Optimizer) -> Iterator[tuple[str, torch
             yield _names.get(parameter) or f"optimizer#{number}/param_groups[{index}][{slot}]", parameter
 
 
-def _modules(module: nn.Module, path: str) -> Iterator[tuple[str, nn.Module]]:
+def modules_of(module: nn.Module, path: str = "") -> Iterator[tuple[str, nn.Module]]:
     module = _unwrapped(module)
     yield path, module
     for name, child in module.named_children():
-        yield from _modules(child, f"{path}{name}.")
+        yield from modules_of(child, f"{path}{name}.")
 
 
 def _unwrapped(module: nn.Module) -> nn.Module:

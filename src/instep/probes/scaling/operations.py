@@ -84,7 +84,7 @@ def summarise(tensor: torch.Tensor | None, samples: int) -> tuple[bytes, bytes]:
         return b"", b""
     array = tape.array_of(tensor)
     sample = sketches.sample(array, samples).tobytes() if array.dtype.kind in "fc" else b""
-    return sketches.sketch(array, _BUCKETS).tobytes(), sample
+    return sketches.sketch(array, _BUCKETS).tobytes() or bytes(8), sample
 
 
 def _ends_in_one_underscore(name: str) -> bool:

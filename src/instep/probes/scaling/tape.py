@@ -77,9 +77,9 @@ def keys(rank: int) -> list[str]:
 
 
 def array_of(tensor: torch.Tensor) -> np.ndarray:
-    """The values of a plain tensor, in its own memory where numpy can use that."""
+    """A copy of a plain tensor's values. Memory that numpy has seen can never be resized, which FSDP counts on."""
     with promotion.unseen():
-        tensor = tensor.detach().cpu()
+        tensor = tensor.detach().to("cpu", copy=True)
         tensor = tensor if tensor.layout == torch.strided else tensor.to_dense()
         if tensor.is_floating_point() and tensor.dtype not in (torch.float16, torch.float32, torch.float64):
             tensor = tensor.float()

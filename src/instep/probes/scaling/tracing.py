@@ -13,6 +13,7 @@ from torch.overrides import TorchFunctionMode
 from instep.probes import position, steps, usercode
 from instep.probes.scaling import gradients, models, notes, operations, sites
 from instep.records import scaling
+from instep.records.places import Place
 from instep.torch_internals import patch, pretend, promotion
 
 _SAMPLES = 24  # of a rank's values; the reference keeps enough more to hold them
@@ -58,7 +59,6 @@ def _write(result: operations.Result) -> None:
     tensor = None if number in _from_gradients else result.tensor
     samples = _SAMPLES * (8 * len(notes.orders.lineages) + 24 if notes.orders.reference else 1)
     sketch, sample = operations.summarise(tensor, samples)
-    caller = sites.caller()
     with pretend.without_overrides():
         grad, shape = (False, ()) if tensor is None else (tensor.requires_grad, tuple(tensor.shape))
     op = scaling.Op(
@@ -69,7 +69,7 @@ def _write(result: operations.Result) -> None:
         replica=lane[2],
         inputs=result.inputs,
         stack=position.stack(),
-        library=None if usercode.is_user_file(caller.f_code.co_filename) else usercode.place_of(caller),
+        library=_library(),
         module=models.module_names.get(_modules[-1], "") if _modules else "",
         made_at=vars(_modules[-1]).get(_MADE_AT) if _modules else None,
         grad=grad,
@@ -86,13 +86,37 @@ def _flat(values: tuple[Any, ...]) -> list[Any]:
     return [each for value in values for each in (value if isinstance(value, tuple) else [value])][:8]
 
 
+def _library() -> Place | None:
+    """The line of a library other than torch, if that made the call for the user."""
+    for frame in usercode.frames():
+        if usercode.is_user_file(frame.f_code.co_filename):
+            break
+        if frame.f_globals.get("__name__", "").partition(".")[0] not in ("torch", "instep", "contextlib"):
+            return usercode.place_of(frame)
+    return None
+
+
 def _facts(result: operations.Result) -> list[str]:
     facts = ["carried"] if result.kwargs.get("carried") else []
+    home = sites.caller().f_globals.get("__name__", "")
+    if home == "torch.nn.utils.clip_grad":
+        facts.append("clipping")
+    if result.name.startswith("dist.") and _is_differentiable():
+        facts.append("differentiable")
     if isinstance(result.kwargs.get("weight"), torch.Tensor):
         facts.append("weighted")
     if (result.tensor is not None and not result.tensor.ndim) or "batch_norm" in result.name:
         facts += _frameworks()
     return facts
+
+
+def _is_differentiable() -> bool:
+    """Torch's own autograd functions around collectives reduce the gradient too."""
+    homes = (frame.f_globals.get("__name__", "") for frame in usercode.frames())
+    return any(
+        home.startswith(("torch.distributed.nn", "torch.nn.modules._functions", "torch.distributed.fsdp"))
+        for home in homes
+    )
 
 
 def _frameworks() -> list[str]:

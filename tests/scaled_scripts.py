@@ -1,0 +1,272 @@
+"""One small training script, and variations of it with a known answer to the `scaling` question.
+
+An answer is "pass", the slug of an error, "note SLUG", or "abstain WORDS". The line to name ends in `#!`.
+"""
+
+import textwrap
+from typing import NamedTuple
+
+_SCRIPT = """
+import contextlib, os, random
+import numpy as np
+import torch
+import torch.distributed as dist
+import torch.distributed.nn.functional as dist_fn
+import torch.nn.functional as F
+from torch import nn
+from torch.nn.parallel import DistributedDataParallel as DDP
+from torch.nn.utils.rnn import pad_sequence
+from torch.utils.data import DataLoader, DistributedSampler, TensorDataset
+
+dist.init_process_group("gloo")
+rank, world = dist.get_rank(), dist.get_world_size()
+torch.manual_seed(0)
+X = torch.randn(48, 6)
+Y = X[:, :3].argmax(1)
+data, collate = TensorDataset(X, Y), None
+net = nn.Sequential(nn.Linear(6, 8), nn.Tanh(), nn.Linear(8, 3))
+B = {batch}
+{setup}
+sampler = DistributedSampler(data)
+loader = DataLoader(data, B, sampler=sampler, collate_fn=collate{options})
+model = {model}
+optimizer = {optimizer}
+torch.manual_seed(1 + rank), random.seed(rank), np.random.seed(rank)
+{before}
+for epoch in range({epochs}):
+    sampler.set_epoch(epoch)
+    for i, (x, y) in enumerate({batches}):
+{body}
+"""
+_STEP = "optimizer.step()\noptimizer.zero_grad()"
+_LOSS = "loss = F.cross_entropy(model(x), y)"
+FIXED = "4"
+
+
+class Script(NamedTuple):
+    text: str
+    answer: str
+
+    @property
+    def line(self):
+        return next((number for number, text in enumerate(self.text.splitlines(), 1) if text.endswith("#!")), None)
+
+
+def script(answer, loss=_LOSS, backward="loss.backward()", step=_STEP, **parts):
+    body = "\n".join(textwrap.dedent(each).strip() for each in (loss, backward, step))
+    fields = {"batch": "12 // world", "setup": "", "options": "", "model": "DDP(net)", "before": "", "epochs": 1}
+    fields |= {"optimizer": "torch.optim.Adam(model.parameters(), 0.01)", "batches": "loader"}
+    fields |= {name: textwrap.dedent(str(text)).strip() for name, text in parts.items()}
+    return Script(_SCRIPT.format(body=textwrap.indent(body, " " * 8), **fields), answer)
+
+
+_TEXT = """
+data = [torch.randint(1, 9, (int(n),)) for n in torch.randint(3, 12, (48,))]
+def collate(rows):
+    x = pad_sequence(rows, batch_first=True{side})
+    return x, x
+net = nn.Sequential(nn.Embedding(9, 8), nn.Dropout(0.2), nn.Linear(8, 9))
+"""
+_PER_SAMPLE = 'loss = F.cross_entropy(model(x).mT, y, ignore_index=0, reduction="sum") / len(x)'
+_MASKING = """
+data = [torch.randint(2, 9, (int(n),)) for n in torch.randint(8, 14, (48,))]
+def collate(rows):
+    x = pad_sequence(rows, batch_first=True)
+    hidden = torch.bernoulli(0.5 * (x > 0)).bool()
+    return x.masked_fill(hidden, 1), x * hidden
+net = nn.Sequential(nn.Embedding(9, 8), nn.Linear(8, 9))
+"""
+_ACCUMULATE = "if (i + 1) % every == 0:\n    optimizer.step()\n    optimizer.zero_grad()"
+_SUMMED = 'loss = F.cross_entropy(model(x), y, reduction="sum")'
+_REDUCE = "for p in net.parameters():\n    dist.all_reduce(p.grad){}\n" + _STEP
+_DEEP = """
+X = torch.randn(1536, 6)
+data = TensorDataset(X, X[:, :3].argmax(1))
+layers = [nn.Linear(96 if i else 6, 96) for i in range(24)]
+[nn.init.kaiming_normal_(each.weight) for each in layers]
+net = nn.Sequential(*(m for each in layers for m in (each, nn.ReLU())), nn.Linear(96, 3))
+"""
+_SHARD = "Xr, Yr = X[rank::world], Y[rank::world]"
+_DRAWN = "((Xr[j], Yr[j]) for j in (torch.randint(len(Xr), (B,)) for _ in range(4)))"
+
+SCRIPTS = {
+    "fixed batch": script("pass", batch=FIXED),
+    "uneven last batch": script("pass", batch=5, epochs=2),
+    "sum over a constant batch size": script("pass", _SUMMED + " / B", batch=FIXED),
+    "sum over a divided batch size": script("pass", _SUMMED + " / B", batch="10 // world"),
+    "sum with a fixed batch": script("summed-loss", _SUMMED + "  #!", batch=FIXED),
+    "sum over the global batch": script("loss-divided-twice", _SUMMED + "\nloss = loss / 12  #!"),
+    "sum that SGD makes up for": script(
+        "note scaled-learning-rate", _SUMMED, optimizer="torch.optim.SGD(model.parameters(), 0.01 * world)  #!"
+    ),
+    "sum hidden by clipping": script(
+        "summed-loss", _SUMMED + "  #!", step="nn.utils.clip_grad_norm_(model.parameters(), 1e-3)\n" + _STEP
+    ),
+    "mean times the world size": script("gradient-scale", _LOSS + "\nloss = loss * world  #!"),
+    "labels of a constant size": script(
+        "abstain crashed", "loss = F.mse_loss(model(x), torch.ones(B, 3))  #!", batch=FIXED
+    ),
+    "accumulation divided by the world": script(
+        "pass", _LOSS + " / every", step=_ACCUMULATE, batch=2, before="every = 6 // world"
+    ),
+    "accumulation that is not divided": script(
+        "gradient-scale", backward="loss.backward()  #!", step=_ACCUMULATE, batch=2, before="every = 6 // world"
+    ),
+    "micro-batches cut from one batch": script(
+        "pass",
+        "for a, b in zip(x.split(2), y.split(2)):\n    (F.cross_entropy(model(a), b) * 2 / len(x)).backward()",
+        backward="",
+    ),
+    "a peek at the loader": script("pass", before="if rank == 0:\n    print(next(iter(loader)))"),
+    "workers": script("pass", options=", num_workers=2, persistent_workers=True", epochs=2),
+    "left padding and dropout": script("pass", _PER_SAMPLE, setup=_TEXT.format(side=', padding_side="left"')),
+    "token mean with left padding": script(
+        "local-mean",
+        "loss = F.cross_entropy(model(x).mT, y, ignore_index=0)  #!",
+        setup=_TEXT.format(side=', padding_side="left"'),
+    ),
+    "pooling over the padding": script(
+        "gradient-differs", "pooled = model(x).mean(1)  #!\nloss = pooled.square().mean()", setup=_TEXT.format(side="")
+    ),
+    "masks drawn in collate": script("pass", _PER_SAMPLE, setup=_MASKING, options=", num_workers=1"),
+    "mean over masks drawn in collate": script(
+        "local-mean", "loss = F.cross_entropy(model(x).mT, y, ignore_index=0)  #!", setup=_MASKING
+    ),
+    "an epsilon in the count": script(
+        "note below-resolution", _SUMMED + " / (len(x) + 1e-6)", backward="loss.backward()  #!"
+    ),
+    "a fault of one in 100,000": script(
+        "local-mean", "loss = F.cross_entropy(model(x), y, weight=torch.tensor([1, 1.0001, 1]))  #!"
+    ),
+    "a rank with nothing to average": script(
+        "local-mean", "keep = y >= (3 if i == 2 else 0) * (x[:, 0] != X[sampler_first, 0])\nloss = model(x)[keep].mean()  #!",
+        before="order = DistributedSampler(data, 1, 0)\nsampler_first = list(order)[24]",
+    ),
+    "noise from three libraries": script(
+        "pass",
+        """
+        gain = torch.tensor([random.uniform(0.5, 1.5) for _ in x])[:, None]
+        x = x * gain + torch.from_numpy(np.random.normal(size=x.shape)).float() + torch.randn(B, 6)
+        """
+        + _LOSS,
+        batch=FIXED,
+    ),
+    "mixup": script(
+        "abstain random value",
+        """
+        order, share = torch.randperm(len(x)), 0.7  #!
+        out = model(share * x + (1 - share) * x[order])
+        loss = share * F.cross_entropy(out, y) + (1 - share) * F.cross_entropy(out, y[order])
+        """,
+    ),
+    "mixup by rolling": script("abstain mixup", "x = 0.7 * x + 0.3 * x.roll(1, 0)  #!\n" + _LOSS),
+    "one draw for the batch": script("abstain random value", "x = x * random.random()  #!\n" + _LOSS),
+    "a draw that does not matter": script("summed-loss", "print(random.random())\n" + _SUMMED + "  #!"),
+    "an input that is not recorded": script(
+        "abstain could not be recorded", "loss = F.cross_entropy(model(x + rank), y)", backward="loss.backward()  #!"
+    ),
+    "rows of a shard": script("pass", before=_SHARD, batches=_DRAWN),
+    "rows of a shard, fixed batch": script("pass", before=_SHARD, batches=_DRAWN, batch=FIXED),
+    "pieces of a shard": script("pass", before=_SHARD, batches="zip(Xr.split(B), Yr.split(B))", batch=FIXED),
+    "made-up batches": script(
+        "pass", batches="((torch.randn(B, 6), torch.randint(3, (B,))) for _ in range(4))", batch=FIXED
+    ),
+    "BatchNorm without a loader": script(
+        "per-rank-batchnorm", setup="net.insert(1, nn.BatchNorm1d(8))  #!", before=_SHARD, batches=_DRAWN, batch=FIXED
+    ),
+    "gradients summed by hand": script("gradient-scale", model="net", step=_REDUCE.format("  #!")),
+    "gradients summed by hand, loss divided": script("pass", _LOSS + " / world", model="net", step=_REDUCE.format("")),
+    "gradients divided again": script(
+        "gradient-scale", step="for p in net.parameters():\n    p.grad /= world  #!\n" + _STEP
+    ),
+    "clipping that never binds, before the sum": script(
+        "clip-before-reduce",
+        _LOSS + " / world",
+        model="net",
+        step="nn.utils.clip_grad_norm_(net.parameters(), 50)  #!\n" + _REDUCE.format(""),
+    ),
+    "clipping by hand before the sum": script(
+        "clip-before-reduce",
+        model="net",
+        step="for p in net.parameters():\n    p.grad.clamp_(-0.05, 0.05)  #!\n" + _REDUCE.format("\n    p.grad /= world"),
+    ),
+    "a hook that sums": script(
+        "gradient-differs",
+        before="""
+        def hook(state, bucket):
+            return dist.all_reduce(bucket.buffer(), async_op=True).get_future().then(lambda done: done.value()[0])
+        model.register_comm_hook(None, hook)  #!
+        """,
+    ),
+    "gathered labels without their offset": script(
+        "gradient-differs",
+        """
+        z = model(x)
+        scores = z @ torch.cat(dist_fn.all_gather(z)).T
+        loss = F.cross_entropy(scores, torch.arange(len(z)))  #!
+        """,
+    ),
+    "the hardest samples of each rank": script(
+        "gradient-differs", 'loss = F.cross_entropy(model(x), y, reduction="none").topk(2).values.mean()  #!'
+    ),
+    "a fault behind a layer of zeros": script(
+        "local-statistic",
+        "out = model(x)\nloss = F.cross_entropy(out, y) + out.mean(0).square().sum()  #!",
+        setup="nn.init.zeros_(net[2].weight), nn.init.zeros_(net[2].bias)",
+    ),
+    "a teacher and a parameter outside the model": script(
+        "pass",
+        "with torch.no_grad():\n    target = teacher(x)\nloss = F.mse_loss(model(x * scale), target)",
+        step="dist.all_reduce(scale.grad)\nscale.grad /= world\n" + _STEP + "\nteacher[0].weight.data.lerp_(net[0].weight.data, 0.5)",
+        setup="import copy\nteacher, scale = copy.deepcopy(net), torch.full((6,), 2.0, requires_grad=True)",
+        optimizer="torch.optim.Adam([scale, *model.parameters()], 0.01)",
+    ),
+    "checkpointed activations": script(
+        "pass",
+        setup="""
+        from torch.utils.checkpoint import checkpoint
+        class Net(nn.Sequential):
+            def forward(self, x):
+                return self[2](checkpoint(lambda h: self[1](h + torch.randn_like(h)), self[0](x), use_reentrant=False))
+        net = Net(*net)
+        """,
+    ),
+    "ZeRO": script(
+        "pass",
+        setup="from torch.distributed.optim import ZeroRedundancyOptimizer",
+        optimizer="ZeroRedundancyOptimizer(model.parameters(), torch.optim.Adam, lr=0.01)",
+    ),
+    "no wrapper on one process": script("pass", model="DDP(net) if world > 1 else net"),
+    "rate scaled by the world": script(
+        "note scaled-learning-rate", optimizer="torch.optim.Adam(model.parameters(), 0.01 * world)  #!", batch=FIXED
+    ),
+    "decay scaled by the world": script(
+        "setting-differs", optimizer="torch.optim.AdamW(model.parameters(), weight_decay=0.1 / world)  #!"
+    ),
+    "schedule that shrinks with the steps": script(
+        "pass",
+        step=_STEP + "\nschedule.step()",
+        before="schedule = torch.optim.lr_scheduler.CosineAnnealingLR(optimizer, len(data) // (B * world))",
+        batch=FIXED,
+    ),
+    "schedule sized for one rank's batch": script(
+        "schedule-speed",
+        step=_STEP + "\nschedule.step()",
+        before="schedule = torch.optim.lr_scheduler.CosineAnnealingLR(optimizer, 2 * len(data) // B)  #!",
+        epochs=2,
+    ),
+    "warm-up by hand, divided by the world": script(
+        "schedule-speed", step='optimizer.param_groups[0]["lr"] = 0.01 * min(1, (i + 1) / (12 // world))  #!\n' + _STEP, batch="6 // world"
+    ),
+    "clipping of scaled gradients": script(
+        "note scaled-clip",
+        backward="scaler.scale(loss).backward()",
+        step="nn.utils.clip_grad_norm_(net.parameters(), 1.0)  #!\nscaler.step(optimizer)\nscaler.update()\noptimizer.zero_grad()",
+        before='scaler = torch.amp.GradScaler("cpu")',
+    ),
+    "gradients of zero": script("abstain is zero", _LOSS + " * 0", backward="loss.backward()  #!"),
+    "gradients that are not finite": script("abstain not finite", _LOSS + " * torch.nan", backward="loss.backward()  #!"),
+    "no optimizer step": script("abstain no step", step="net.zero_grad()"),
+    "ranks that share nothing": script("abstain", model="net"),
+    "a deep ReLU net": script("pass", setup=_DEEP, batch="192 // world", epochs=3),
+}
