@@ -12,7 +12,7 @@ _OWN_FRAME = re.compile(
 )
 _HEADER = "Traceback (most recent call last):"
 _CHAIN = re.compile(
-    r"(The above exception was the direct cause|During handling of the above|-- Process \d+ term)[^\n]*\s*$"
+    r"(The above exception was the direct cause|During handling of the above|[\w.]+: Caught \w+ in DataLoader worker process \d+\.\s+Original|-- Process \d+ term)[^\n]*\s*$"
 )
 _ERROR = re.compile(r"^(\[rank\d+\]: )?([\w.]+(Error|Exception|Interrupt|Exit|Iteration)\b.*)$", re.M)
 _MOST_LINES = 120

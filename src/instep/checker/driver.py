@@ -1,10 +1,12 @@
 """A whole check: run A under the guard, and then each question in turn."""
 
 import importlib
+import threading
 import traceback
+from concurrent.futures import ThreadPoolExecutor
 from typing import Any
 
-from instep.checker import crashes, first
+from instep.checker import crashes, first, limits
 from instep.checker.job import Job
 from instep.checker.launch import Launch
 from instep.checker.session import Progress, Session
@@ -20,6 +22,8 @@ QUESTIONS: dict[Kind, str] = {
     "rng": "instep.checker.rng",
     "scaling": "instep.checker.scaling",
 }
+_INDEPENDENT = {"scaling"}  # these read no other question's findings
+_QUICK_SECONDS = 3.0
 
 
 def run(job: Job, ignores: Ignores, progress: Progress = lambda text: None) -> Report:
@@ -34,10 +38,27 @@ def run(job: Job, ignores: Ignores, progress: Progress = lambda text: None) -> R
         session.first = first.run(session, plugins)
         report = session.report
         _add(report, _guard_answers(session.first), ignores)
-        for kind, question in asked.items():
-            _add(report, _answer(kind, question, session), ignores)
+        _ask(asked, session, ignores)
         report.remarks = [*_remarks(session), *report.remarks]
     return _settled(report, job)
+
+
+def _ask(asked: dict[Kind, Any], session: Session, ignores: Ignores) -> None:
+    """A quick launch spends half its time waiting, so two of them go side by side."""
+    has_room = (
+        session.job.sandbox and session.first.seconds < _QUICK_SECONDS and session.limits.head >= limits.LIGHT.head
+    )
+    with ThreadPoolExecutor(1) as pool:
+        try:
+            apart = [kind for kind in asked if has_room and kind in _INDEPENDENT]
+            begun = {kind: pool.submit(_answer, kind, asked[kind], session) for kind in apart}
+            for kind, question in asked.items():
+                session.speaker = None if kind in begun else threading.current_thread()
+                _add(
+                    session.report, begun[kind].result() if kind in begun else _answer(kind, question, session), ignores
+                )
+        finally:
+            session.abandoned.set()
 
 
 def _answer(kind: Kind, question: Any, session: Session) -> Report:

@@ -4,8 +4,10 @@ import os
 import socket
 import sys
 import tempfile
+import threading
 from collections.abc import Callable, Iterable, Mapping
 from contextlib import ExitStack
+from functools import partial
 from itertools import count
 from pathlib import Path
 from typing import Any
@@ -41,6 +43,8 @@ class Session:
         self.limits = limits.LIGHT
         self.solo = False
         self.report = Report(command="check")
+        self.speaker: threading.Thread | None = threading.current_thread()  # whose progress is shown; None is any
+        self.abandoned = threading.Event()  # ends the launches of other threads
         self.methods: list[Any] = []  # of the sandbox, where its own choice has failed the script
         self._cleanup = ExitStack()
         self._numbers = count()
@@ -119,7 +123,7 @@ class Session:
             for process, own in enumerate(self._environments(given.stage.devices)):
                 started.append(self._fork(launch, process, own | variables, given.variation))
             supervisor = Supervisor(launch, started, watcher.halted)
-            supervisor.follow(self.job.timeout, lambda steps: self.progress(_status(label, steps)))
+            supervisor.follow(self.job.timeout, partial(self._tick, label))
         except (EOFError, ConnectionError):
             raise self._parents.failure() from None
         finally:
@@ -128,6 +132,12 @@ class Session:
                     kill_tree(fork.pid)
                 fork.line.close()
         supervisor.collect()
+
+    def _tick(self, label: str, steps: int) -> None:
+        if self.abandoned.is_set():
+            raise CannotCheck("the check was interrupted")
+        if self.speaker in (None, threading.current_thread()):
+            self.progress(f"{label}: {phrases.count(steps, 'step')}" if steps else label)
 
     def _fork(self, launch: Launch, process: int, variables: dict[str, str], variation: Variation) -> forks.Fork:
         controls = [control.fileno() for control in self._parents.controls][:: -1 if variation.varies(HASH_SEED) else 1]
@@ -157,10 +167,6 @@ class Session:
 def _free_port() -> int:
     with socket.create_server(("127.0.0.1", 0)) as server:
         return server.getsockname()[1]
-
-
-def _status(label: str, steps: int) -> str:
-    return f"{label}: {phrases.count(steps, 'step')}" if steps else label
 
 
 def _sandbox_remarks(launch: Launch, box: sandbox.Sandbox) -> list[str]:

@@ -28,6 +28,7 @@ class _Thread(threading.local):
 
 thread = _Thread()
 backwards = 0
+sampler_seconds = 0.0  # of CPU time
 in_backward = False
 losses: Any = None  # what the backward pass that is running began from
 

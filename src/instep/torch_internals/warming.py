@@ -2,9 +2,9 @@
 
 import importlib
 
-_MODULES = ("torch._dynamo", "torch.distributed.nn", "torch.profiler._cupti_monitor")
+_MODULES = ("torch._dynamo", "torch.distributed.nn")
 
 
 def import_what_training_needs() -> None:
-    for name in _MODULES[:2]:
+    for name in _MODULES:
         importlib.import_module(name)

@@ -27,6 +27,8 @@ from instep.torch_internals import warming
 def preload() -> None:
     warming.import_what_training_needs()
     rehearsal.preload()
+    for name in ("backward", "collectives", "compiled", "membership", "owners", "replicas"):
+        importlib.import_module(f"instep.probes.guard.{name}")
 
 
 def main(request: bytes, descriptors: list[int]) -> NoReturn:

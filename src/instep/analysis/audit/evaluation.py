@@ -107,8 +107,8 @@ def _word(leak: _Leak, has_clean: bool, told: list[Story]) -> Finding | None:
             (training.place, "the training loader"),
         ),
         details=[
-            f"{leak.count:,} of {leak.of:,} evaluation samples compared ({blame.share(leak.count, leak.of)}) are in the "
-            "training data of some rank, so the metrics are too good"
+            f"{leak.count:,} of {leak.of:,} evaluation samples compared ({blame.share(leak.count, leak.of)}) are in "
+            "the training data of some rank, so the metrics are too good"
         ],
         **({"fix": fix} if split else {}),
     )

@@ -44,7 +44,7 @@ class Budget:
         if not timeline.is_model(module):
             return
         if self._began is None:
-            self._began = time.process_time()
+            self._began = _training_time()
             self._weigh(module, (args, kwargs))
         self._mind_the_time()
 
@@ -79,10 +79,15 @@ class Budget:
 
     def _mind_the_time(self, done: int = 0) -> None:
         seconds = self._limits.seconds
-        if seconds is None or self._began is None or time.process_time() - self._began < seconds:
+        if seconds is None or self._began is None or _training_time() - self._began < seconds:
             return
         if not self._limits.tightest:
             self._end(check.Retry("heavy"))
         # Ranks stop together only at a step, so an evaluation gets longer.
-        if done >= 2 or (steps.finished >= 2 and time.process_time() - self._began > 2 * seconds):
+        if done >= 2 or (steps.finished >= 2 and _training_time() - self._began > 2 * seconds):
             self._end(check.Stopped("time"))
+
+
+def _training_time() -> float:
+    """A smaller batch or fewer steps would not make a long epoch's indices any cheaper."""
+    return time.process_time() - position.sampler_seconds

@@ -3,6 +3,7 @@
 import inspect
 import re
 import weakref
+from array import array
 from collections.abc import Callable, Iterator, Sized
 from contextlib import suppress
 from dataclasses import dataclass
@@ -70,15 +71,19 @@ class Source:
     number: int
     dataset: Any
     members: np.ndarray | None  # the underlying index of each of the loader's, where they differ
+    sign: object  # changes when a subset is given other indices
 
     @classmethod
-    def of(cls, dataset: Any) -> "Source":
-        members = None
-        while isinstance(dataset, Subset) and (outer := _integers(dataset.indices)) is not None:
+    def of(cls, dataset: Any, through_subsets: bool) -> "Source":
+        members, sign = None, _sign(dataset)
+        while through_subsets and isinstance(dataset, Subset) and (outer := _integers(dataset.indices)) is not None:
             members, dataset = outer if members is None else outer[members], dataset.dataset
         if id(dataset) not in _sources:
             _keep(_sources, dataset, next(_source_numbers))
-        return cls(_sources[id(dataset)], dataset, members)
+        return cls(_sources[id(dataset)], dataset, members, sign)
+
+    def is_current(self, dataset: Any) -> bool:
+        return self.sign == _sign(dataset)
 
     def underlying(self, batches: list[Any]) -> tuple[np.ndarray, int]:
         """The indices of these batches, and how many the last has. Keys that are no numbers become negative ones."""
@@ -92,11 +97,20 @@ class Source:
         return indices, len(batches[-1]) if nested else min(len(batches), 1)
 
 
+def _sign(dataset: Any) -> object:
+    if not isinstance(dataset, Subset):
+        return id(dataset)
+    return _sign(dataset.dataset), len(dataset), contents.digest_of(dataset.indices[:64])
+
+
 def _integers(keys: Any) -> np.ndarray | None:
+    if type(keys) is list:
+        with suppress(TypeError, OverflowError):  # several times faster than numpy's own reading of a list
+            return np.frombuffer(array("q", keys), np.int64)
     with suppress(TypeError, ValueError, OverflowError):
-        array = np.asarray(keys)
-        if array.ndim == 1 and (array.dtype.kind in "iu" or not len(array)):
-            return array.astype(np.int64)
+        found = np.asarray(keys)
+        if found.ndim == 1 and (found.dtype.kind in "iu" or not len(found)):
+            return found.astype(np.int64)
     return None
 
 
@@ -117,7 +131,7 @@ def describe(number: int, loader: DataLoader, source: Source) -> None:
             samplers=tuple(type(each).__name__ for each in samplers),
             drops_last=any(getattr(each, "drop_last", False) is True for each in samplers),
             shuffles=any(getattr(each, "shuffle", False) is True for each in samplers),
-            replacement=any(map(_draws_freely, samplers)) or _has_repeats(source.members),
+            replacement=any(map(_draws_freely, samplers)) or bool(_has_repeats(source.members)),
             partitions=dealer is not None and type(dealer).__iter__ is DistributedSampler.__iter__,
             members=0 if source.members is None else contents.digest_of(source.members),
             size=len(loader.dataset) if not iterable and isinstance(loader.dataset, Sized) else None,
@@ -152,7 +166,7 @@ def _draws_freely(sampler: Any) -> bool:
 
 
 def _has_repeats(members: np.ndarray | None) -> bool:
-    return members is not None and bool((np.diff(np.sort(members)) == 0).any())
+    return members is not None and len(members) > 1 and np.bincount(members - members.min()).max() > 1
 
 
 def _stream_place(dataset: Any) -> Place | None:

@@ -1,11 +1,12 @@
 """Stands between a DataLoader and its sampler: records the whole epoch's indices, and passes on a few batches."""
 
+import time
 from collections.abc import Iterator, Sized
 from dataclasses import dataclass
 from itertools import chain, count, islice
 from typing import Any
 
-from torch.utils.data import DataLoader, IterableDataset
+from torch.utils.data import BatchSampler, DataLoader, IterableDataset
 
 from instep.probes import position
 from instep.probes.audit import chance, datasets, journal
@@ -13,7 +14,8 @@ from instep.records import check
 from instep.records.plan import Limits, Variation
 from instep.torch_internals import loading
 
-MOST_INDICES = 4_000_000  # of one rank's epoch; a longer one is judged by its beginning
+_EPOCHS_IN_FULL = 2  # of a long loader; of later ones only the first batches are recorded
+MOST_INDICES = 16_000_000  # of one rank's epoch; a longer one is judged by its beginning
 _UNSIZED_INDICES = 100_000  # a sampler with no length that gives more than this is taken to be endless
 
 
@@ -23,6 +25,27 @@ class Order:
 
     key: check.BatchKey
     indices: Any
+
+
+class _Batches:
+    """What torch's BatchSampler gives, with a way to take the rest of an epoch that makes no list for each batch."""
+
+    def __init__(self, batcher: BatchSampler) -> None:
+        self.size, self._drops_last = batcher.batch_size, batcher.drop_last
+        self._indices = chain.from_iterable([batcher.sampler])  # the sampler starts at the first batch, as in torch
+
+    def __iter__(self) -> "_Batches":
+        return self
+
+    def __next__(self) -> list[Any]:
+        batch = list(islice(self._indices, self.size))
+        if len(batch) < (self.size if self._drops_last else 1):
+            raise StopIteration
+        return batch
+
+    def remaining(self, batches: int) -> list[Any]:
+        indices = list(islice(self._indices, batches * self.size))
+        return indices[: len(indices) - len(indices) % self.size] if self._drops_last else indices
 
 
 class Epochs:
@@ -41,7 +64,8 @@ class Epochs:
 
     def begin(self, loader: DataLoader) -> None:
         self.epoch += 1
-        self.source = datasets.Source.of(loader.dataset)
+        if not self.epoch or not self.source.is_current(loader.dataset):
+            self.source = datasets.Source.of(loader.dataset, self._audited)
         self._sampler = loading.index_sampler(loader)
         self._length = _length_of(loader.dataset) if self._iterable else _length_of(self._sampler)
         if self._iterable and self._length is not None:
@@ -68,7 +92,8 @@ class Epochs:
         return self.shortened(len(self._sampler))
 
     def __iter__(self) -> Iterator[Order]:
-        batches = self._sample(lambda: iter(self._sampler))
+        is_stock = type(self._sampler) is BatchSampler and not self._iterable
+        batches = _Batches(self._sampler) if is_stock else self._sample(lambda: iter(self._sampler))
         if not self._iterable:
             batches = self._chosen(batches, self.epoch)
         keys = (check.BatchKey(*place, batch) for place in [(self.number, self.epoch)] for batch in count())
@@ -98,6 +123,8 @@ class Epochs:
         if expected * size > MOST_INDICES:
             expected, rest = 1, self._take(batches, 1)
             self._record(epoch, rest, complete=False)
+        elif isinstance(batches, _Batches) and self._length is not None and expected > 1:
+            expected, rest = 1, self._skip(batches, epoch, expected)
         else:
             rest = self._take(batches, expected + 1)
             self._record(epoch, rest, complete=len(rest) <= expected)
@@ -109,22 +136,35 @@ class Epochs:
                 self._note(f"long epochs were shortened to their first {len(seen)} batches and their last")
             yield self._swapped(rest[-1], seen)
 
+    def _skip(self, batches: _Batches, epoch: int, expected: int) -> list[Any]:
+        """The last batch, and one more if the sampler goes on past its length."""
+        indices = self._sample(lambda: batches.remaining(expected))
+        more, count = self._take(batches, 1), -(-len(indices) // batches.size)
+        last = indices[(count - 1) * batches.size :]
+        del indices[(count - 1) * batches.size :]
+        if epoch < _EPOCHS_IN_FULL or len(indices) < _UNSIZED_INDICES:
+            self._record(epoch, [indices, last], complete=not more, count=count)
+        return [last, *more] if last else []
+
     def _take(self, batches: Iterator[Any], most: int) -> list[Any]:
         # Some batch samplers refill one list.
         return self._sample(lambda: [each[:] if type(each) is list else each for each in islice(batches, most)])
 
     def _sample(self, action: Any) -> Any:
         position.thread.sampling = check.BatchKey(self.number, self.epoch, 0)
+        began = time.process_time()
         try:
             return action()
         finally:
+            position.sampler_seconds += time.process_time() - began
             position.thread.sampling = None
 
     @journal.guarded
-    def _record(self, epoch: int, batches: list[Any], complete: bool) -> None:
+    def _record(self, epoch: int, batches: list[Any], complete: bool, count: int | None = None) -> None:
         if self._audited:
-            indices, last_size = self.source.underlying(batches)
-            journal.write(check.Indices(self.number, epoch, indices.tobytes(), len(batches), last_size, complete))
+            indices, last_size = self._sample(lambda: self.source.underlying(batches))
+            count = len(batches) if count is None else count
+            journal.write(check.Indices(self.number, epoch, indices.tobytes(), count, last_size, complete))
 
     def _cut(self, indices: Any) -> Any:
         if self._samples is None or not self._batched or not isinstance(indices, Sized):

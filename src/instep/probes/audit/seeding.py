@@ -76,7 +76,7 @@ def _entropy(what: str) -> int:
 
 
 def _called_by_user() -> bool:
-    """Whether the user's code asked for this through `random` or `uuid` alone, and so not for a file name or a secret."""
+    """Whether the user's code asked through `random` or `uuid` alone, and so not for a file name or a secret."""
     for frame in usercode.frames(sys._getframe(1)):
         if frame.f_globals.get("__name__") not in ("random", "uuid") and not usercode.is_own_file(
             frame.f_code.co_filename
