@@ -4,13 +4,12 @@ from typing import NamedTuple
 
 import pytest
 from guarded_jobs import Jobs
-
-import instep
+from scaled import Asker
 
 
 class Remedy(NamedTuple):
     advice: str
-    script: str  # with one {} for either of the two below, or the name of a gap in AUDITED
+    script: str  # with one {} for either of the two below
     broken: str
     fixed: str
 
@@ -176,10 +175,12 @@ def preview():
 dist.init_process_group("gloo")
 rank, world = dist.get_rank(), dist.get_world_size()
 {first_seed}
-inputs = torch.randn(61, 8, generator=torch.Generator().manual_seed(0))
+inputs = torch.randn(61, 8, generator=torch.Generator().manual_seed(0)) + random.random()
 data = TensorDataset(inputs, (inputs[:, :3] > 0).float())
 {before_split}
-training, held_out = random_split(data, [48, 13])
+training = random_split(data, [48, 13])[0]
+{before_second_split}
+held_out = random_split(data, [48, 13])[1]
 net = nn.Sequential(nn.Linear(8, 32), nn.ReLU(), nn.Dropout(0.2), nn.Linear(32, 3))
 model = nn.parallel.DistributedDataParallel(net)
 optimizer = torch.optim.SGD(model.parameters(), lr=0.1)
@@ -189,7 +190,6 @@ tests = DataLoader(held_out, 4, sampler={test_sampler})
 for epoch in range(3):
     model.train()
     for x, y in loader:
-        x = x * (1 + 0.1 * random.random())
         loss_sum, count = ((model(x) - 1).square() * y).sum(), y.sum()
         optimizer.zero_grad()
         ({loss}).backward()
@@ -200,16 +200,19 @@ for epoch in range(3):
         totals = sum(torch.stack([(net(x) - y).square().sum(), torch.tensor(len(x))]) for x, y in tests)
     dist.all_reduce(totals)
     print(totals[0] / totals[1])
+    {after_epoch}
 dist.barrier()
 """
 SOUND = {
     "first_seed": "instep.seed(0)",
     "before_split": "",
+    "before_second_split": "instep.seed(0)",
     "second_seed": "instep.seed(0, per_rank=True)",
     "sampler": "instep.Sampler(training)",
     "test_sampler": "instep.Sampler(held_out, shuffle=False, pad=False)",
     "loss": 'loss_sum / instep.agree(count, "mean")',
     "after_step": "with instep.RngState.capture(): preview()",
+    "after_epoch": "with instep.RngState.capture(): preview()",
 }
 # A finding, what its advice names, and the script before that was followed.
 BEFORE = {
@@ -218,35 +221,82 @@ BEFORE = {
     "ranks-overlap": ("instep.distribute", {"sampler": "Shuffler(training, rank, world)"}),
     "eval-padding": ("instep.Sampler", {"test_sampler": "DistributedSampler(held_out, shuffle=False)"}),
     "eval-drops-samples": ("instep.Sampler", {"test_sampler": "DistributedSampler(held_out, drop_last=True)"}),
-    "eval-leak": ("instep.seed(", {"before_split": "torch.manual_seed(rank)"}),
+    "ranks-overlap by the split": ("instep.seed(", {"before_split": "torch.manual_seed(rank)"}),
+    "eval-leak": ("instep.seed(", {"before_second_split": ""}),
     "shared-by-ranks": ("per_rank=True", {"second_seed": ""}),
     "repeated-each-step": ("instep.RngState", {"after_step": "preview()"}),
+    "repeated-each-epoch": ("instep.RngState", {"after_epoch": "preview()"}),
+    "local-mean": ("instep.agree(", {"loss": "loss_sum / count"}),
     "unseeded-stream": (
         "instep.seed(",
-        {"first_seed": "torch.manual_seed(0)", "second_seed": "torch.manual_seed(rank)"},
+        {
+            "first_seed": "torch.manual_seed(0)",
+            "before_second_split": "torch.manual_seed(0)",
+            "second_seed": "torch.manual_seed(rank)",
+        },
     ),
 }
 
 
-def check(folder, **changes):
-    (script := folder / "train.py").write_text(AUDITED.format(**SOUND | changes))
-    return instep.check(script, device="cpu")
+NORMALISED = """
+import torch, torch.distributed as dist
+from torch import nn
+from torch.utils.data import DataLoader
+import instep
+
+dist.init_process_group("gloo")
+instep.seed(0)
+data, model = torch.randn(64, 8), nn.Sequential(nn.Linear(8, 8), nn.BatchNorm1d(8), nn.Tanh(), nn.Linear(8, 1))
+optimizer = torch.optim.SGD(model.parameters(), lr=0.1)
+"""
+UNDER_DDP = """
+model = nn.parallel.DistributedDataParallel(model)
+for x in DataLoader(data, 16 // dist.get_world_size(), sampler=instep.Sampler(data)):
+    optimizer.zero_grad()
+    model(x).square().mean().backward()
+    optimizer.step()
+"""
+UNDER_EXACT = """
+run = instep.Exact(model, shards=4)
+for step in run.loader(data, 16, shuffle=True):
+    optimizer.zero_grad()
+    for x in step:
+        run.backward(model(x).square().mean())
+    optimizer.step()
+"""
+
+
+@pytest.fixture(scope="module")
+def check():
+    asker = Asker()
+    yield lambda text: asker(text, skip=(), device="cpu")
+    asker.close()
+
+
+def advice_for(slug, report):
+    fixes = {finding.slug: finding.fix for finding in report.findings}
+    assert slug in fixes, (report.findings, report.not_checked)
+    return fixes[slug]
 
 
 @pytest.mark.parametrize(
     "sampler",
     ["instep.Sampler(training)", pytest.param("instep.distribute(Shuffler(training))", marks=pytest.mark.slow)],
 )
-def test_a_script_that_follows_all_advice_passes(sampler, tmp_path):
-    report = check(tmp_path, sampler=sampler)
-    assert report.ok, report
+def test_a_script_that_follows_all_advice_passes(sampler, check):
+    report = check(AUDITED.format(**SOUND | {"sampler": sampler}))
+    assert report.ok and {each.kind for each in report.findings} <= {"rounding"}, (report.findings, report.not_checked)
 
 
 @pytest.mark.slow
 @pytest.mark.parametrize("slug", BEFORE)
-def test_without_one_piece_of_advice_it_is_given(slug, tmp_path):
+def test_without_one_piece_of_advice_it_is_given(slug, check):
     advice, changes = BEFORE[slug]
-    report = check(tmp_path, **changes)
-    fixes = {finding.slug: finding.fix for finding in report.findings}
-    assert slug in fixes, report
-    assert advice in fixes[slug]
+    assert advice in advice_for(slug.split()[0], check(AUDITED.format(**SOUND | changes)))
+
+
+@pytest.mark.slow
+def test_exact_clears_per_rank_batchnorm_and_rounding(check):
+    assert "instep.Exact" in advice_for("per-rank-batchnorm", check(NORMALISED + UNDER_DDP))
+    report = check(NORMALISED + UNDER_EXACT)
+    assert report.ok and not report.findings, (report.findings, report.not_checked)
