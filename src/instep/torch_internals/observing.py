@@ -17,7 +17,7 @@ from torch._guards import CompileContext
 from instep.records.fingerprints import IMPORT
 
 _KEY_NAME = "DeferredInit"  # above autograd and autocast; torch reserves it for torchdistx, and registers nothing on it
-_KEY = _C._parse_dispatch_key(_KEY_NAME)
+_KEY: Any = _C._parse_dispatch_key(_KEY_NAME)
 _PYTHON_KEYS = _C.DispatchKeySet(_C.DispatchKey.Python).add(_C.DispatchKey.PythonTLSSnapshot)
 
 set_observing = partial(_C._dispatch_tls_set_dispatch_key_included, _KEY)  # for this thread and its backward passes
@@ -99,7 +99,7 @@ def install_kernel(kernel: Callable[..., Any]) -> None:
                 _library(name.partition("::")[0]).m.impl(name, _KEY_NAME, partial(kernel, name), False)
 
 
-def _library(namespace: str) -> torch.library.Library:
+def _library(namespace: str) -> Any:
     if namespace not in _libraries:
         _libraries[namespace] = torch.library.Library(namespace, "IMPL")
     return _libraries[namespace]

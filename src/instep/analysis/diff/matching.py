@@ -82,7 +82,7 @@ class Side:
         self._links = np.concatenate([self._links, links])
         self._position += len(ids)
         self._kept += len(rows)
-        self._clock += np.count_nonzero(flags["ticks"])
+        self._clock += int(np.count_nonzero(flags["ticks"]))
 
     def keep(self, chosen: np.ndarray | slice) -> None:
         self.waiting, self._ranks = self.waiting[chosen], self._ranks[chosen]

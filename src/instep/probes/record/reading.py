@@ -42,7 +42,7 @@ class Reading:
     def __init__(self, value: Any = None, operands: bool = False) -> None:
         self.parts: list[Any] = []  # of arrays
         self.constants: list[Any] = []  # numbers and text
-        self.storages: list[int] = []
+        self.storages: list[Any] = []  # their addresses
         self.first: torch.Tensor | None = None  # the first tensor that could be read
         self.unread = False
         self.operands = operands
@@ -161,7 +161,7 @@ def global_states() -> dict[str, int]:
     """Twisters are read where they lie: their `getstate` would take a quarter of what recording a step may cost."""
     states = {"torch": torch_state(), "Python": digest_memory(*_PYTHON_STATE)}
     if "numpy.random" in sys.modules:
-        bits = np.random.get_bit_generator()
+        bits = np.random.get_bit_generator()  # type: ignore[attr-defined]
         if type(bits) is np.random.MT19937:
             states["numpy"] = digest_memory(bits.ctypes.state_address, _TWISTER_BYTES)
         else:
