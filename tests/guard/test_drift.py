@@ -18,13 +18,17 @@ for step in range({steps}):
 
 
 SCALED = "for p in model.parameters():\n    p.grad.div_(1 + (step > 4) * (rank == 2))"
+ONCE = "if rank == 2 and step == 4:\n    "
 FAULTS = {
     "gradients-differ": ("p.grad.div_", loop(before=SCALED)),
-    "hyperparameters-differ": ('["lr"]', loop(after='if rank == 2 and step == 4:\n    optimizer.param_groups[0]["lr"] /= 2')),
-    "weights-changed": ("p.mul_", loop(after="if rank == 2 and step == 4:\n    for p in model.parameters():\n        with torch.no_grad():\n            p.mul_(0.5)")),
+    "hyperparameters-differ": ('["lr"]', loop(after=ONCE + 'optimizer.param_groups[0]["lr"] /= 2')),
+    "weights-changed": ("p.data.mul_", loop(after=ONCE + "for p in model.parameters(): p.data.mul_(0.5)")),
     "skipped-step": ("if rank == 2", loop(before="if rank == 2 and step == 5:\n    continue")),
-    "optimizer-state-differs": ("load_state_dict", loop(setup="saved = optimizer.state_dict()", after="if rank == 2 and step == 4:\n    optimizer.load_state_dict(saved)")),
-}  # fmt: skip
+    "optimizer-state-differs": (
+        "load_state_dict",
+        loop(setup="saved = optimizer.state_dict()", after=ONCE + "optimizer.load_state_dict(saved)"),
+    ),
+}
 
 
 @pytest.mark.parametrize("hosts", [1, 3])

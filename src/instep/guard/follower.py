@@ -32,6 +32,7 @@ from instep.records.trace import (
 from instep.records.wire import HISTORY, Ask, Dossier, Move, Progress, Run, Standing
 
 _QUIET_SECONDS = 0.09
+_MOVES_A_SECOND = 250_000  # that all ranks together may send the judge
 _WINDOW = 1 << 15  # events in a dossier
 _AFTERMATH = 512  # of them after the event that was asked for
 _STREAM_TAIL = 256
@@ -76,7 +77,8 @@ class Follower:
         progress.fate = self.ended.fate if self.ended else "running"
         if progress.moved:
             self._moved_at, self._stood = now, False
-        if self.ended is not was or (not self._stood and now - self._moved_at > _QUIET_SECONDS):
+        quiet = _QUIET_SECONDS + len(self._on_streams) * self.joined.world / _MOVES_A_SECOND
+        if self.ended is not was or (not self._stood and now - self._moved_at > quiet):
             progress.standing, self._stood = self._standing(), True
         return None if progress == Progress(progress.rank, progress.fate) else progress
 

@@ -5,7 +5,7 @@ from collections.abc import Callable
 from instep.findings import Kind, phrases
 from instep.guard.follower import Follower
 from instep.guard.judge import Judge
-from instep.guard.relay import LOST_SECONDS, Parcel, Relay
+from instep.guard.relay import LOST_SECONDS, Parcel, Relay, interval
 from instep.records.trace import Joined
 from instep.records.wire import Ask, Downward, Notice, Release, Upward
 
@@ -29,7 +29,7 @@ class Job:
         self._held: list[Upward] = []  # until it is clear where the judge is
         self._asks: list[tuple[Ask, Follower, float]] = []
         self._hosts: dict[int, tuple[Parcel, float]] = {}  # by first rank: the last parcel, and when it came
-        self._active_since = self._closing_since = 0.0
+        self._active_since = self._closing_since = self._polled = 0.0
         self._farewell = False
         self._judged: dict[str, str] | None = None
 
@@ -45,7 +45,10 @@ class Job:
 
     def tick(self, now: float, closing: bool) -> list[Downward]:
         """Returns what this launcher has to act on."""
-        upward: list[Upward] = [news for follower in self.followers.values() if (news := follower.poll(now))]
+        upward: list[Upward] = []
+        # The judge pays for each message, so the ranks of a large job report less often.
+        if closing or self.urgent or now - self._polled >= interval(self.world):
+            upward, self._polled = [news for each in self.followers.values() if (news := each.poll(now))], now
         if closing or self._is_over():
             self._closing_since = self._closing_since or now
         self._connect(now)

@@ -204,7 +204,7 @@ class Judge:
         if unreduced:
             yield from self._until(lambda: len({*self._standings, *self._left()}) == self.world, _RETRY_SECONDS)
         # A proof takes time in proportion to the moves, and healthy ranks stand still all the time.
-        self._next_proof = self._now + 2e-5 * sum(len(standing.moves) for standing in self._standings.values())
+        self._next_proof = self._now + 1e-5 * sum(len(standing.moves) for standing in self._standings.values())
         waits = deadlock.prove(self.ledger, self._standings, self._left(), self._standings)
         if waits:
             yield from self._verify(waits)

@@ -7,6 +7,7 @@ import signal
 import subprocess
 from collections.abc import Callable, Sequence
 from contextlib import suppress
+from importlib import import_module
 from typing import Any
 
 import psutil
@@ -16,6 +17,7 @@ from instep.torch_internals import patch
 
 _ENDING = signal.SIGTERM, signal.SIGINT, signal.SIGHUP, signal.SIGQUIT
 _WAKE = signal.SIGURG  # ignored by default, and used by no scheduler
+_TASK_VARIABLES = {"RANK", "SLURM_PROCID", "OMPI_COMM_WORLD_RANK", "PMI_RANK"}  # other launchers hold the other ranks
 
 
 class Launcher:
@@ -66,6 +68,10 @@ class Launcher:
         for number in (*_ENDING, signal.SIGUSR1, signal.SIGUSR2):
             if signal.getsignal(number) != signal.SIG_IGN:
                 signal.signal(number, forward)
+        # The watcher may import torch for its store client, which would add its own stack trace when the job ends.
+        os.environ["TORCH_CPP_LOG_LEVEL"] = "ERROR"
+        if _TASK_VARIABLES & os.environ.keys():
+            import_module("torch.distributed")  # now, while the rank does the same
         status = child.wait()
         self._on_end()
         return status

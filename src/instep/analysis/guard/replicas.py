@@ -4,7 +4,7 @@ from dataclasses import dataclass, field
 
 from instep.records.trace import COHORT_SHIFT
 
-_KEPT = 1 << 14
+_KEPT = 1 << 12
 
 
 @dataclass
@@ -12,19 +12,20 @@ class Parting:
     """The first sample of a cohort on which ranks differ."""
 
     key: int
-    ranks: dict[int, list[int]]  # by digest
+    ranks: dict[int, int]  # by digest, with a bit for each rank
     since: int = 0  # samples that have differed after it
     healed: bool = False  # a later one agreed
 
     def sides(self) -> list[list[int]]:
-        return sorted((sorted(ranks) for ranks in self.ranks.values()), key=lambda ranks: (len(ranks), -ranks[0]))
+        sides = ([rank for rank, bit in enumerate(bin(bits)[:1:-1]) if bit == "1"] for bits in self.ranks.values())
+        return sorted(sides, key=lambda ranks: (len(ranks), -ranks[0]))
 
 
 @dataclass
 class Replicas:
     partings: dict[int, Parting] = field(default_factory=dict)  # by cohort
     compared: bool = False
-    _samples: dict[int, tuple[int, dict[int, list[int]]]] = field(default_factory=dict)  # with their order of arrival
+    _samples: dict[int, tuple[int, dict[int, int]]] = field(default_factory=dict)  # with their order of arrival
     _arrivals: int = 0
 
     def add(self, rank: int, key: int, digest: int) -> None:
@@ -33,7 +34,7 @@ class Replicas:
         if len(self._samples) > 2 * _KEPT:
             self._samples = dict([*self._samples.items()][_KEPT:])
         is_first, agrees = not seen, digest in seen
-        seen.setdefault(digest, []).append(rank)
+        seen[digest] = seen.get(digest, 0) | 1 << rank
         if is_first:
             return
         self.compared = True

@@ -1,0 +1,90 @@
+"""Trains one of several workloads under DDP for some steps, and prints rank 0's timings as JSON."""
+
+import json
+import resource
+import sys
+import time
+
+import psutil
+import torch
+import torch.distributed as dist
+from torch import nn
+
+TEXT = " ".join(f"word{index % 97}'s" for index in range(1500))
+
+
+class Block(nn.Module):
+    def __init__(self, width):
+        super().__init__()
+        self.norms = nn.ModuleList(nn.LayerNorm(width) for _ in range(2))
+        self.attention = nn.MultiheadAttention(width, 4, batch_first=True)
+        self.mlp = nn.Sequential(nn.Linear(width, 4 * width), nn.GELU(), nn.Linear(4 * width, width))
+
+    def forward(self, x, mask=None):
+        normed = self.norms[0](x)
+        if mask is not None:
+            normed = normed * mask
+        x = x + self.attention(normed, normed, normed, need_weights=False)[0]
+        return x + self.mlp(self.norms[1](x))
+
+
+def code_of(word):
+    total = 0
+    for character in word:
+        if character.isalpha():
+            total += ord(character)
+        elif character.isdigit():
+            total *= 3
+    return total % 256 if total else 0
+
+
+def tokenized():
+    counts = [0.0] * 256
+    for word in TEXT.split():
+        if len(word) > 1 and not word.startswith("#"):
+            counts[code_of(word)] += 0.001
+    return torch.tensor(counts).expand(64, 256)
+
+
+def metrics():
+    for _ in range(200):
+        dist.all_reduce(torch.ones(4))
+    return torch.ones(64, 256)
+
+
+def mlp():
+    return nn.Sequential(nn.Linear(256, 512), nn.ReLU(), nn.Linear(512, 512), nn.ReLU(), nn.Linear(512, 10))
+
+
+WORKLOADS = {
+    "mlp": (mlp, lambda: torch.randn(64, 256)),
+    "transformer": (lambda: nn.Sequential(*(Block(128) for _ in range(4))), lambda: torch.randn(12, 64, 128)),
+    "hot-loops": (mlp, tokenized),
+    "many-collectives": (mlp, metrics),
+    "many-tensors": (lambda: nn.Sequential(*(nn.LayerNorm(16) for _ in range(1500))), lambda: torch.randn(4, 16)),
+}
+
+
+def main(workload, steps):
+    dist.init_process_group("gloo")
+    build, batch = WORKLOADS[workload]
+    model = nn.parallel.DistributedDataParallel(build())
+    optimizer = torch.optim.AdamW(model.parameters(), lr=1e-4)
+    times, launcher = [], psutil.Process().parent()
+    for step in range(-8, steps):
+        if step == 0:
+            times, spent = [], sum(launcher.cpu_times()[:2])
+        start = time.perf_counter()
+        optimizer.zero_grad()
+        model(batch()).square().mean().backward()
+        optimizer.step()
+        times.append(time.perf_counter() - start)
+    if dist.get_rank() == 0:
+        share = (sum(launcher.cpu_times()[:2]) - spent) / sum(times)
+        memory = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss / 1024
+        print(json.dumps({"mean": sum(times) / steps, "worst": max(times), "launcher": share, "memory": memory}))
+    dist.destroy_process_group()
+    time.sleep(0.02)
+
+
+main(sys.argv[1], int(sys.argv[2]))
