@@ -82,9 +82,30 @@ _REDUCE = "for p in net.parameters():\n    dist.all_reduce(p.grad){}\n" + _STEP
 _DEEP = """
 X = torch.randn(1536, 6)
 data = TensorDataset(X, X[:, :3].argmax(1))
-layers = [nn.Linear(96 if i else 6, 96) for i in range(24)]
-[nn.init.kaiming_normal_(each.weight) for each in layers]
-net = nn.Sequential(*(m for each in layers for m in (each, nn.ReLU())), nn.Linear(96, 3))
+blocks = ((nn.Linear(96 if i else 6, 96), nn.SyncBatchNorm(96), nn.ReLU()) for i in range(12))
+net = nn.Sequential(*(layer for block in blocks for layer in block), nn.Linear(96, 3)).cuda()
+"""
+_SPAWNING = """
+import os
+import torch
+import torch.distributed as dist
+from torch.utils.data import DataLoader, DistributedSampler
+
+WORLD = 2
+
+def main(rank):
+    dist.init_process_group("gloo", "file://" + os.path.abspath("store"), rank=rank, world_size=WORLD)
+    torch.manual_seed(0)
+    data = torch.randn(32, 4)
+    model = torch.nn.parallel.DistributedDataParallel(torch.nn.Linear(4, 2))
+    optimizer = torch.optim.SGD(model.parameters(), 0.1)
+    for x in DataLoader(data, 8 // WORLD, sampler=DistributedSampler(data, WORLD, rank)):
+        loss = model(x).square().mean(){loss}
+        loss.backward()
+        optimizer.step()
+
+if __name__ == "__main__":
+    torch.multiprocessing.spawn(main, nprocs=WORLD)
 """
 _SHARD = "Xr, Yr = X[rank::world], Y[rank::world]"
 _DRAWN = "((Xr[j], Yr[j]) for j in (torch.randint(len(Xr), (B,)) for _ in range(4)))"
@@ -199,7 +220,7 @@ SCRIPTS = {
         """,
     ),
     "gathered labels without their offset": script(
-        "gradient-differs",
+        "unshifted-labels",
         """
         z = model(x)
         scores = z @ torch.cat(dist_fn.all_gather(z)).T
@@ -207,7 +228,7 @@ SCRIPTS = {
         """,
     ),
     "the hardest samples of each rank": script(
-        "gradient-differs", 'loss = F.cross_entropy(model(x), y, reduction="none").topk(2).values.mean()  #!'
+        "local-statistic", 'loss = F.cross_entropy(model(x), y, reduction="none").topk(2).values.mean()  #!'
     ),
     "a fault behind a layer of zeros": script(
         "local-statistic",
@@ -268,5 +289,10 @@ SCRIPTS = {
     "gradients that are not finite": script("abstain not finite", _LOSS + " * torch.nan", backward="loss.backward()  #!"),
     "no optimizer step": script("abstain no step", step="net.zero_grad()"),
     "ranks that share nothing": script("abstain", model="net"),
-    "a deep ReLU net": script("pass", setup=_DEEP, batch="192 // world", epochs=3),
+    "a deep ReLU net": script(
+        "pass", "loss = F.cross_entropy(model(x.cuda()), y.cuda())", setup=_DEEP, batch="192 // world", epochs=3
+    ),
+    "a refusal of one GPU": script("pass", setup="assert torch.cuda.device_count() >= 2"),
+    "a constant number of ranks": Script(_SPAWNING.format(loss=""), "pass"),
+    "a constant number of ranks in the loss": Script(_SPAWNING.format(loss=" / WORLD  #!"), "loss-divided-twice"),
 }

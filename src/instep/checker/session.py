@@ -69,6 +69,7 @@ class Session:
         label: str,
         *,
         world: int | None = None,
+        devices: int | None = None,  # how many the script is told of, if not one for each rank
         plugins: Mapping[str, dict[str, Any]] = {},
         steps: int | None = None,
         autocast: bool = False,
@@ -85,7 +86,7 @@ class Session:
             shared = {**watcher.environment, **box.environment, orders.VARIABLE: str(launch.directory)}
             given = orders.Orders(
                 directory=str(launch.directory),
-                stage=Stage(world or self.nproc, self.job.device, autocast, grad_scaler),
+                stage=Stage(devices or world or self.nproc, self.job.device, autocast, grad_scaler),
                 limits=bounds if steps is None else replace(bounds, steps=steps, finishes=False),
                 variation=variation,
                 audited=audited,
@@ -94,7 +95,7 @@ class Session:
                 variables=shared,
             )
             orders.write(given)
-            self._supervise(launch, label, given, {**shared, **environment}, watcher)
+            self._supervise(launch, label, given, {**shared, **environment}, watcher, world or self.nproc)
             launch.remarks = _sandbox_remarks(launch, box)
             if launch.ending == "crashed":
                 launch.better_methods = box.better_methods(crashes.traceback_in(launch.output(launch.failed)))
@@ -116,11 +117,11 @@ class Session:
         )
 
     def _supervise(
-        self, launch: Launch, label: str, given: orders.Orders, variables: dict[str, str], watcher: Watcher
+        self, launch: Launch, label: str, given: orders.Orders, variables: dict[str, str], watcher: Watcher, world: int
     ) -> None:
         started: list[forks.Fork] = []
         try:
-            for process, own in enumerate(self._environments(given.stage.devices)):
+            for process, own in enumerate(self._environments(world)):
                 started.append(self._fork(launch, process, own | variables, given.variation))
             supervisor = Supervisor(launch, started, watcher.halted)
             supervisor.follow(self.job.timeout, partial(self._tick, label))

@@ -21,6 +21,7 @@ class Orders(Struct, frozen=True, kw_only=True):
     source: str = ""  # the recording's directory
     lineages: tuple[str, ...] = ()  # of the recording's ranks
     reference: bool = False  # one process plays all ranks
+    own_ranks: int = 0  # the script starts this many ranks whatever it is told, and must be made to start one
     turns: int = 1  # the reference takes the ranks' batches in this many turns, and joins those of one turn
     shift: int = 0  # each rank replays the rank this much further on
     float64: bool = False

@@ -23,12 +23,8 @@ _BATCH_SIZE = re.compile(r"batch|bsz|\bbs\b|\bB\b", re.IGNORECASE)
 
 def misfit(graph: Graph, loss: Node, evidence: Evidence) -> Cause:
     """The loss is no multiple of the reference's: find the operation whose inputs fit and whose result does not."""
-    node = loss
-    while wrong := [each for each in graph.inputs(node) if not each.fit.holds]:
-        if _scales(node) and all(_is_count(graph, each) for each in wrong):
-            break
-        node = min(wrong, key=lambda each: each.number)
-    for recognise in (_batch_norm, _negatives, _unfair, _own_count, _summed_term, _statistic):
+    node = _first_misfit(graph, loss)
+    for recognise in (_batch_norm, _unshifted_labels, _negatives, _unfair, _own_count, _summed_term, _statistic):
         if cause := recognise(graph, node, evidence):
             cause.op = cause.op or node.op
             return cause
@@ -80,6 +76,36 @@ def constant_divisors(evidence: Evidence) -> dict[str, float]:
             if is_sum and (_BATCH_SIZE.search(source) or (is_scalar and "accum" not in source.lower())):
                 found[node.op.site] = sizes.own / sizes.joined
     return found
+
+
+def has_unshifted_labels(evidence: Evidence) -> bool:
+    wrong = ((graph, graph.loss) for graph in evidence.graphs if graph.loss and not graph.loss.fit.holds)
+    return any(_unshifted_labels(graph, _first_misfit(graph, loss), evidence) for graph, loss in wrong)
+
+
+def _first_misfit(graph: Graph, node: Node) -> Node:
+    while wrong := [each for each in graph.inputs(node) if not each.fit.holds]:
+        if _scales(node) and all(_is_count(graph, each) for each in wrong):
+            break
+        node = min(wrong, key=lambda each: each.number)
+    return node
+
+
+def _unshifted_labels(graph: Graph, node: Node, evidence: Evidence) -> Cause | None:
+    if node.op.name not in ("cross_entropy", "nll_loss"):
+        return None
+    gathers = any(each.op.name.startswith("dist.all_gather") for each in graph.ancestors(node))
+    for labels in graph.inputs(node) if gathers else ():
+        counts = [each for each in (*graph.ancestors(labels), labels) if each.op.name == "arange"]
+        is_local = labels.reference and labels.op.shape != labels.reference.shape and not labels.op.sample
+        if counts and is_local and len(labels.peers) > 1 and len({peer.sketch for peer in labels.peers}) == 1:
+            message = "every rank's labels count from zero, though its scores are against the samples of all ranks"
+            return Cause(
+                "unshifted-labels",
+                message,
+                [(place_of(counts[0].op), "the same on all ranks"), (place_of(node.op), "")],
+            )
+    return None
 
 
 def _batch_norm(graph: Graph, node: Node, evidence: Evidence) -> Cause | None:

@@ -119,7 +119,7 @@ def _schedule(
         speed: _distance(one, other, calls, speed) for speed in (devices**power for power in (0, 1, -1, 2, -2))
     }
     speed = min(distances, key=lambda each: distances[each])
-    if distances[1] <= 1e-6:
+    if not 1e-6 < distances[1] < math.inf:
         return []
     is_stretched = stretch_of(reference) is not None
     if speed == 1 or distances[speed] > distances[1] / 4:
@@ -147,24 +147,30 @@ def _schedule(
 
 def _distance(ours: np.ndarray, theirs: np.ndarray, calls: float, speed: float) -> float:
     """Between the ranks' rates and the reference's played `speed` times as fast, whatever their overall scale."""
-    moves = np.flatnonzero(np.diff(theirs) < 0)
-    rises = np.flatnonzero(np.diff(theirs[moves[0] :]) > 0) if len(moves) else moves
-    changes = np.flatnonzero(np.diff(theirs))
-    # Up to the end of its first fall: a cosine comes up again after the job has ended.
-    end = moves[0] + rises[0] if len(rises) else changes[-1] + 2 if len(changes) else len(theirs)
-    times = np.arange(min(end / min(speed, 1), (len(ours) - 1) / calls, (min(end, len(theirs) - 1)) / speed) + 1e-9)
+    times = np.arange(min((len(ours) - 1) / calls, _end_of(theirs) / speed) + 1e-9)
+    if len(times) < 2:
+        return math.inf
     one = np.interp(times * calls, np.arange(len(ours)), ours)
-    other = np.interp(times * speed, np.arange(len(theirs)), theirs)
-    if len(times) < 2 or not one.any() or not other.any():
-        return 0.0 if len(times) > 1 and not (one.any() or other.any()) else math.inf
-    scale = ours[0] / theirs[0] if ours[0] and theirs[0] else _peak_ratio(ours, theirs)
-    return float(np.abs(one - scale * other).mean() / max(one.max(), scale * other.max()))
+    # A warm-up may count its steps from zero or from one.
+    others = [np.interp(times * speed + lead, np.arange(len(theirs)), theirs) for lead in {0, speed - 1}]
+    scales = {1.0, _peak_ratio(ours, theirs), ours[0] / theirs[0] if ours[0] and theirs[0] else 1.0}
+    scaled = (scale * other for scale in scales for other in others)
+    return min(float(np.abs(one - other).mean() / (max(one.max(), other.max()) or 1)) for other in scaled)
+
+
+def _end_of(rates: np.ndarray) -> int:
+    """Where a schedule stops changing, or has fallen and rises again, as a cosine does once the job is over."""
+    slopes = np.diff(rates)
+    falls, changes = np.flatnonzero(slopes < 0), np.flatnonzero(slopes)
+    if len(falls) and len(rises := np.flatnonzero(slopes[falls[0] :] > 0)):
+        return falls[0] + rises[0]
+    return min(changes[-1] + 2, len(slopes)) if len(changes) else len(slopes)
 
 
 def _peak_ratio(ours: np.ndarray, theirs: np.ndarray) -> float:
     """A warm-up that is still rising shows no peak, and twice the pace then looks like twice the rate."""
     peaked = all(side.argmax() < len(side) - 1 for side in (ours, theirs))
-    return ours.max() / theirs.max() if peaked else 1.0
+    return ours.max() / theirs.max() if peaked and ours.any() and theirs.any() else 1.0
 
 
 def _first_parting(ranks: Run, reference: Run) -> int | None:

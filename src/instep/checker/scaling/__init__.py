@@ -13,7 +13,8 @@ from instep.records.scaling_run import Run
 _MOST_STEPS = 32  # past the end of the first epoch, with its uneven batch
 _FEWEST_STEPS = 2  # the first may begin from zeros that hide a fault
 _SECONDS = 0.75  # of training in one launch, as the first run timed it
-_WEIGHT_BYTES = 256 << 20
+_WEIGHT_BYTES = 256 << 20  # of all steps' weights on the tape
+_LIGHT_BYTES = 40 << 20  # of weights, up to which two launches run at once
 
 
 def plugins(session: Session) -> dict[str, dict[str, Any]]:
@@ -26,8 +27,9 @@ def answer(session: Session) -> Report:
         findings=[wording.scaled_clip(each) for each in watched.of(scaling.Feature, 0) if each.name == "scaled-clip"]
     )
     try:
-        launcher = Launcher(session, pairing.seam_of(session.first.ranks[0]), _steps(watched, session.first.steps))
-        Comparison(launcher, _devices(session, watched), report).run()
+        devices, steps = _devices(session, watched), _steps(watched, session.first.steps)
+        is_light = all(each.weight_bytes < _LIGHT_BYTES for each in watched.of(scaling.Pace))
+        Comparison(Launcher(session, pairing.seam_of(session.first.ranks[0]), steps, is_light), devices, report).run()
         report.passed.append("scaling")
     except NoVerdict as reason:
         report.not_checked.append(NotChecked("scaling", str(reason)))

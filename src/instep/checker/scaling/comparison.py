@@ -87,7 +87,7 @@ class Comparison:
             measures = [_Measure(step, each, each) for step, each in enumerate(narrow)]
             return self._equal(measures, ranks)
         shift = int(ranks.world > 1 and self._launcher.orders.seam != "none")
-        swapped, wide = self._launcher.ranks(float64=True, shift=shift), self._launcher.reference(float64=True)
+        swapped, wide = self._launcher.both(shift, float64=True)
         measures = self._measures(narrow, swapped, wide)
         if (suspect := _first_fault(measures)) is None:
             return self._equal(measures, ranks)
@@ -97,12 +97,15 @@ class Comparison:
             return self._equal(measures, ranks)
         if compensated := self._compensated(measures, plain, wide):
             return compensated
-        self._trust(fault, plain, swapped if shift else plain, wide)
+        self._trust(fault, plain, wide)
         upto = {"float64": True, "traced": fault.step, "steps": fault.step + 1}
         traced = plain if fault.step == suspect.step else self._launcher.ranks(**upto)
         evidence = Evidence(
             traced, self._launcher.reference(**upto), fault.step, self._launcher.orders.turns, self._devices
         )
+        # Labels that ignore the rank make the loss depend on which rank has which batch, so the control must fail.
+        if not self._is_same(swapped, plain) and not forward.has_unshifted_labels(evidence):
+            raise _unrecorded(evidence.ours)
         if not self._launcher.orders.rescaled and (divisors := forward.constant_divisors(evidence)):
             self._launcher.change(rescaled=divisors)
             return self._gradients(ranks, self._launcher.reference())
@@ -115,7 +118,7 @@ class Comparison:
     def _behind_batch_norm(self) -> list[Finding]:
         """Many accept per-rank statistics, and those would hide every other fault."""
         self._launcher.change(fixed_norms=True)
-        found = self._gradients(self._launcher.ranks(), self._launcher.reference())
+        found = self._gradients(*self._launcher.both())
         return [each for each in found if each.severity == "error" and each.slug != "per-rank-batchnorm"]
 
     def _differences(self, ranks: Run, reference: Run) -> list[Difference]:
@@ -166,7 +169,7 @@ class Comparison:
             return []
         return [wording.compensated(ranks.steps[0][0], self._devices)]
 
-    def _trust(self, fault: _Measure, plain: Run, swapped: Run, reference: Run) -> None:
+    def _trust(self, fault: _Measure, plain: Run, reference: Run) -> None:
         """Raises unless the difference must be the script's, and cannot be the reference's."""
         loose = reference.of(scaling.Loose)
         if unjoined := [each for each in loose if not each.site]:
@@ -176,9 +179,8 @@ class Comparison:
         ours, theirs = plain.steps[fault.step], reference.steps[fault.step]
         orders = self._launcher.orders
         is_unproven = orders.seam == "rows" or orders.turns > 1
-        if not self._is_same(swapped, plain) or (is_unproven and not pairing.same_inputs(ours, theirs)):
-            where = line(ours[0].backward_at)
-            raise NoVerdict(f"the loss at {where} depends on something of each rank's own that could not be recorded")
+        if is_unproven and not pairing.same_inputs(ours, theirs):
+            raise _unrecorded(ours)
         narrow = plain.feature("narrow") or reference.feature("narrow")
         if narrow and not precision.stays_put(fault.narrow.size, fault.wide.size):
             raise NoVerdict(
@@ -211,7 +213,7 @@ class Comparison:
     def _settings(self) -> list[Finding]:
         ranks, reference = self._recording, self._reference
         if settings.may_differ(ranks, reference, self._steps):
-            ranks, reference = self._launcher.ranks(forecast=True), self._launcher.reference(forecast=True)
+            ranks, reference = self._launcher.both(forecast=True)
         found = settings.findings(ranks, reference, self._steps, self._devices)
         said = any(each.slug == "scaled-learning-rate" for each in self._report.findings)
         return [each for each in found if not said or each.slug == "schedule-speed"]
@@ -219,3 +221,8 @@ class Comparison:
 
 def _first_fault(measures: list[_Measure]) -> _Measure | None:
     return next((each for each in measures if each.is_fault), None)
+
+
+def _unrecorded(ranks: differences.Ranks) -> NoVerdict:
+    where = line(ranks[0].backward_at)
+    return NoVerdict(f"the loss at {where} depends on something of each rank's own that could not be recorded")

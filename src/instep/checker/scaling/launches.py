@@ -1,6 +1,7 @@
 """The launches of the comparison: one that records, and any number that replay it."""
 
 import re
+from concurrent.futures import ThreadPoolExecutor
 from typing import Any
 
 import msgspec
@@ -11,7 +12,7 @@ from instep.checker import crashes
 from instep.checker.launch import Launch
 from instep.checker.session import Session
 from instep.probes import usercode
-from instep.records import scaling
+from instep.records import check, scaling
 from instep.records.scaling_run import Run
 
 PLUGIN = "instep.probes.scaling"
@@ -28,8 +29,10 @@ def events_of(launch: Launch) -> Run:
 
 
 class Launcher:
-    def __init__(self, session: Session, seam: scaling.Seam, steps: int) -> None:
-        self.session = session
+    def __init__(self, session: Session, seam: scaling.Seam, steps: int, is_light: bool) -> None:
+        self.session, self._is_light = session, is_light
+        self._own_ranks = 0
+        self._devices: int | None = None
         self.orders = scaling.Orders(seam=seam, steps=steps)
 
     def change(self, **changes: Any) -> None:
@@ -47,18 +50,34 @@ class Launcher:
         return _sound(launch, "in float64" if orders.float64 else "in a replay")
 
     def reference(self, **changes: Any) -> Run:
-        orders = replace(self.orders, reference=True, **changes)
+        orders = replace(self.orders, reference=True, own_ranks=self._own_ranks, **changes)
         launch = self._launch("one process", orders)
+        if launch.world > 1 and not self._own_ranks:
+            self._own_ranks = launch.world
+            return self.reference(**changes)
         if launch.world > 1:
             raise NoVerdict(f"the script starts {launch.world} ranks even where it has one device")
-        return _sound(
-            launch, "on one process in float64" if orders.float64 else "on one process with all ranks' samples"
-        )
+        if not launch.run.everywhere(check.Forward):
+            if self._devices is None and not self.session.solo:  # it may refuse a machine with one GPU
+                self._devices = self.session.nproc
+                return self.reference(**changes)
+            if not launch.problem:
+                raise NoVerdict("the script ends without training when it is run as one process")
+        return _sound(launch, "on one process in float64" if orders.float64 else "on one process with all samples")
+
+    def both(self, shift: int = 0, **changes: Any) -> tuple[Run, Run]:
+        """The ranks and the reference, side by side where there is memory for that."""
+        if not self._is_light:
+            return self.ranks(shift=shift, **changes), self.reference(**changes)
+        with ThreadPoolExecutor(1) as pool:
+            reference = pool.submit(self.reference, **changes)
+            return self.ranks(shift=shift, **changes), reference.result()
 
     def _launch(self, label: str, orders: scaling.Orders) -> Launch:
         return self.session.launch(
             f"{label}, float64" if orders.float64 else label,
             world=1 if orders.reference else None,
+            devices=self._devices if orders.reference else None,
             plugins={PLUGIN: msgspec.to_builtins(orders)},
             steps=orders.steps,
             grad_scaler=False,

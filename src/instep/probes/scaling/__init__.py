@@ -18,6 +18,7 @@ from instep.probes.scaling import (
     precision,
     rows,
     schedules,
+    spawning,
     tape,
     tracing,
     watching,
@@ -36,6 +37,8 @@ def install(settings: dict[str, Any], directory: Path) -> None:
         return watching.install()
     if orders.role == "replay":
         tape.load(Path(orders.source), orders.lineages)
+    if orders.own_ranks:
+        spawning.install()
     if orders.float64:
         precision.install()
     for probe in (models, weights, gradients, schedules):
