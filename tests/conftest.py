@@ -18,14 +18,14 @@ def pytest_runtest_setup(item):
 
 
 @pytest.fixture(scope="session")
-def _jobs():
+def jobs():
     from guarded_jobs import Jobs
 
-    jobs = Jobs()
-    yield jobs
-    jobs.close()
+    made = Jobs()
+    yield made
+    made.close()
 
 
 @pytest.fixture
-def guarded(_jobs, tmp_path):
-    return partial(_jobs.run, tmp_path)
+def guarded(jobs, tmp_path):
+    return partial(jobs.run, tmp_path)

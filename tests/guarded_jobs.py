@@ -2,13 +2,13 @@
 
 import json
 import os
-import subprocess
 import sys
 import textwrap
 from contextlib import ExitStack
 from dataclasses import dataclass, field
 from pathlib import Path
 
+import psutil
 from torch.distributed import TCPStore
 
 from instep.findings import Report
@@ -59,11 +59,11 @@ class Jobs:
     def __init__(self):
         environment = os.environ | injecting("instep.agent.guard") | {"INSTEP_GUARD": "", "OMP_NUM_THREADS": "1"}
         command = [sys.executable, "-c", (TESTS / "zygote.py").read_text()]  # as a file it would count as user code
-        self._zygote = subprocess.Popen(command, env=environment, stdin=-1, stdout=-1, text=True)
+        self.zygote = psutil.Popen(command, env=environment, stdin=-1, stdout=-1, text=True)
 
     def close(self):
-        processes.kill_tree(self._zygote.pid)
-        self._zygote.communicate()
+        processes.kill_tree(self.zygote.pid)
+        self.zygote.communicate()
 
     def run(self, folder, source, *arguments, world=2, hosts=1, prelude=PRELUDE, **options):
         """With several `hosts`, each has its own watcher, and they meet only through the job's store."""
@@ -87,8 +87,8 @@ class Jobs:
                 for rank in range(world)
             ]
             request = {"folder": str(folder), "script": str(script), "arguments": arguments, "ranks": ranks}
-            print(json.dumps(request), file=self._zygote.stdin, flush=True)
-            outcome.statuses = json.loads(self._zygote.stdout.readline())
+            print(json.dumps(request), file=self.zygote.stdin, flush=True)
+            outcome.statuses = json.loads(self.zygote.stdout.readline())
         assert all(watcher.report == watchers[0].report for watcher in watchers), [each.report for each in watchers]
         outcome.report = watchers[0].report
         outcome.output = "".join((folder / f"rank{rank}.log").read_text() for rank in range(world))

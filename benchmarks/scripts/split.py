@@ -1,4 +1,4 @@
-"""The last rank skips a collective and notes the time. `mismatch` then issues another; `cycle` waits elsewhere."""
+"""The last rank goes its own way, and notes the time. The argument says how: `mismatch`, `cycle` or `drift`."""
 
 import sys
 import time
@@ -11,10 +11,12 @@ dist.init_process_group("gloo")
 other = dist.new_group() if sys.argv[1] == "cycle" else None
 model = torch.nn.parallel.DistributedDataParallel(torch.nn.Linear(64, 64))
 optimizer = torch.optim.SGD(model.parameters(), lr=0.01)
-for step in range(2000):
-    if step == 1500 and dist.get_rank() == dist.get_world_size() - 1:
+for step in range(100_000):
+    if step == 1000 and dist.get_rank() == dist.get_world_size() - 1:
         Path("split").write_text(repr(time.time()))
-        break
+        if sys.argv[1] != "drift":
+            break
+        model.module.weight.data.mul_(2)
     model(torch.randn(8, 64)).mean().backward()
     optimizer.step()
 dist.barrier(other)

@@ -1,11 +1,10 @@
-"""Trains one of several workloads under DDP for some steps, and prints rank 0's timings as JSON."""
+"""Trains one of several workloads under DDP in bursts. It reads each one's length, and prints its timings."""
 
 import json
 import resource
 import sys
 import time
 
-import psutil
 import torch
 import torch.distributed as dist
 from torch import nn
@@ -53,38 +52,46 @@ def metrics():
 
 
 def mlp():
-    return nn.Sequential(nn.Linear(256, 512), nn.ReLU(), nn.Linear(512, 512), nn.ReLU(), nn.Linear(512, 10))
+    return nn.Sequential(nn.Linear(256, 256), nn.ReLU(), nn.Linear(256, 256), nn.ReLU(), nn.Linear(256, 10))
 
 
 WORKLOADS = {
     "mlp": (mlp, lambda: torch.randn(64, 256)),
-    "transformer": (lambda: nn.Sequential(*(Block(128) for _ in range(4))), lambda: torch.randn(12, 64, 128)),
+    "transformer": (lambda: nn.Sequential(*(Block(128) for _ in range(4))), lambda: torch.randn(6, 64, 128)),
     "hot-loops": (mlp, tokenized),
     "many-collectives": (mlp, metrics),
     "many-tensors": (lambda: nn.Sequential(*(nn.LayerNorm(16) for _ in range(1500))), lambda: torch.randn(4, 16)),
 }
 
 
-def main(workload, steps):
+def bursts():
+    """Rank 0 reads their lengths. The others wait for it in a collective."""
+    while True:
+        length = torch.tensor(0 if dist.get_rank() else int(sys.stdin.readline() or 0))
+        dist.broadcast(length, 0)
+        if not length:
+            return
+        yield int(length)
+
+
+def main(workload):
     dist.init_process_group("gloo")
     build, batch = WORKLOADS[workload]
     model = nn.parallel.DistributedDataParallel(build())
     optimizer = torch.optim.AdamW(model.parameters(), lr=1e-4)
-    times, launcher = [], psutil.Process().parent()
-    for step in range(-8, steps):
-        if step == 0:
-            times, spent = [], sum(launcher.cpu_times()[:2])
-        start = time.perf_counter()
-        optimizer.zero_grad()
-        model(batch()).square().mean().backward()
-        optimizer.step()
-        times.append(time.perf_counter() - start)
-    if dist.get_rank() == 0:
-        share = (sum(launcher.cpu_times()[:2]) - spent) / sum(times)
-        memory = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss / 1024
-        print(json.dumps({"mean": sum(times) / steps, "worst": max(times), "launcher": share, "memory": memory}))
+    for steps in bursts():
+        times = []
+        for _ in range(steps):
+            start = time.perf_counter()
+            optimizer.zero_grad()
+            model(batch()).square().mean().backward()
+            optimizer.step()
+            times.append(time.perf_counter() - start)
+        if dist.get_rank() == 0:
+            memory = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss / 1024
+            print(json.dumps({"total": sum(times), "worst": max(times), "memory": memory}), flush=True)
     dist.destroy_process_group()
     time.sleep(0.02)
 
 
-main(sys.argv[1], int(sys.argv[2]))
+main(sys.argv[1])

@@ -59,6 +59,13 @@ class Job:
         self.done = self.done or (bool(self._closing_since) and self._is_finished(now))
         return downward
 
+    @property
+    def others_are_warned(self) -> bool:
+        """The store may live in rank 0, which must therefore last until all launchers have heard the verdict."""
+        if not (self.judge and self.relay) or self.relay.failure:
+            return True
+        return all(parcel.warned or first in self.judge.lost for first, (parcel, _) in self._hosts.items())
+
     def gaps(self) -> dict[str, str]:
         """By kind, why the job has not been checked in full."""
         if self._judged is not None:
@@ -166,8 +173,9 @@ class Job:
         elif isinstance(message, Release):
             self._farewell |= message.final
             self._judged = message.gaps if message.final else self._judged
-            for follower in self.followers.values():
-                follower.ring.release()
+            if not (message.final and self.judge and self.relay):  # then rank 0 holds the store until `discard`
+                for follower in self.followers.values():
+                    follower.ring.release()
 
     def _answers(self, now: float) -> list[Upward]:
         due = [each for each in self._asks if each[1].ended or each[1].files.snapshot.exists() or now > each[2]]

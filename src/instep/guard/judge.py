@@ -15,6 +15,7 @@ from instep.analysis.guard.parties import Party
 from instep.analysis.guard.replicas import Parting, Replicas
 from instep.analysis.guard.timeline import Timeline
 from instep.findings import Finding, phrases
+from instep.guard.relay import interval
 from instep.records.trace import HOST, Fate
 from instep.records.wire import Ask, Dossier, Downward, Notice, Progress, Release, Standing, Upward, Verdict
 
@@ -22,7 +23,6 @@ Dossiers = dict[int, Dossier]
 Inquiry = Generator[Ask | None, Any, Any]
 
 _MOST_ASKED = 16
-_SETTLE_SECONDS = 0.1  # for ranks that are only a moment behind
 _ANSWER_SECONDS = 5.0
 _RETRY_SECONDS = 1.0
 _PATIENCE = 2000  # samples for which replicas may differ on purpose before they are averaged
@@ -44,6 +44,7 @@ class Judge:
         self.failure = ""
         self.settled = False  # there is nothing more to prove of this job
         self._explain_after, self._stop_on_drift, self._accept = explain_after, stop_on_drift, accept
+        self._settle = 3.5 * interval(world)  # for ranks whose news is only a moment behind
         self._standings: dict[int, Standing] = {}
         self._stood_since: dict[int, float] = {}
         self._now = self._next_proof = self._next_look = 0.0
@@ -167,7 +168,7 @@ class Judge:
 
     def _mismatch(self, book: Book) -> Inquiry:
         members = book.channel.members
-        yield from self._until(lambda: sum(map(len, book.sides())) == len(members), _SETTLE_SECONDS)
+        yield from self._until(lambda: sum(map(len, book.sides())) == len(members), self._settle)
         sides, entry = book.sides(), (book.channel.key, book.first_dispute)
         dossiers = yield from self._fetch(sides := [sides[0], sides[-1], *sides[1:-1][:2]], entry=entry)
         arrived = {rank for side in book.sides() for rank in side}
@@ -180,14 +181,14 @@ class Judge:
             return all(self.ledger.has_issued(rank, doubt.channel, doubt.index + 1) for rank in doubt.ranks)
 
         yield from self._until(is_past, _RETRY_SECONDS)
-        yield from self._until(lambda: False, _SETTLE_SECONDS / 2)
+        yield from self._until(lambda: False, self._settle / 2)
         sides, entry = [[rank] for rank in sorted(doubt.ranks)], (doubt.channel, doubt.index)
         found = _parties((yield from self._fetch(sides, entry=entry)), [(side, entry) for side in sides])
         if found and (finding := order.examine(found)):
             self._announce(finding, True)
 
     def _drift(self, cohort: int, parting: Parting) -> Inquiry:
-        yield from self._until(lambda: sum(map(len, parting.sides())) == self.world, _SETTLE_SECONDS)
+        yield from self._until(lambda: sum(map(len, parting.sides())) == self.world, self._settle)
         sides = [parting.sides()[0], parting.sides()[-1]]
         found = _parties((yield from self._fetch(sides, sample=parting.key)), [(side, None) for side in sides])
         self._examined[cohort] = drift.explain(parting.key, found) if found else None

@@ -14,7 +14,7 @@ from typing import Any
 
 import msgspec
 
-from instep.records.wire import FORMAT, Downward, Upward
+from instep.records.wire import FORMAT, Downward, Upward, Verdict
 
 LOST_SECONDS = 10.0
 _HEARTBEAT_SECONDS = 1.0
@@ -29,6 +29,7 @@ class Parcel(msgspec.Struct):
     ranks: list[int]
     messages: list[Upward]
     last: bool = False
+    warned: bool = False  # this watcher has heard that the job must end
 
 
 def interval(world: int) -> float:
@@ -48,12 +49,12 @@ class Uplink:
     def __init__(self, store: Any, job: str, host: str) -> None:
         self._store, self._prefix, self._host = store, f"instep/{job}", host
         self._heard = 0
-        self._sent_at = 0.0
+        self._sent_at, self._warned = 0.0, False
 
     def send(self, ranks: list[int], messages: list[Upward], last: bool = False) -> None:
         if not (messages or last or time.monotonic() - self._sent_at > _HEARTBEAT_SECONDS):
             return
-        body = msgspec.msgpack.encode(Parcel(FORMAT, self._host, ranks, messages, last))
+        body = msgspec.msgpack.encode(Parcel(FORMAT, self._host, ranks, messages, last, self._warned))
         if len(body) <= _MOST_BYTES:
             self._store.queue_push(f"{self._prefix}/up", body)
         elif len(messages) > 1:
@@ -64,7 +65,10 @@ class Uplink:
     def receive(self) -> Iterator[Downward]:
         latest = self._store.add(f"{self._prefix}/broadcasts", 0)
         for number in range(max(self._heard, latest - _KEPT_BROADCASTS // 2), latest):
-            yield msgspec.msgpack.decode(self._store.get(f"{self._prefix}/down/{number}"), type=Downward)
+            message = msgspec.msgpack.decode(self._store.get(f"{self._prefix}/down/{number}"), type=Downward)
+            if isinstance(message, Verdict) and message.ends_job:
+                self._sent_at, self._warned = 0.0, True
+            yield message
         self._heard = latest
 
     def judge_beat(self) -> int:

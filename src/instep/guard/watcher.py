@@ -17,6 +17,7 @@ from instep.findings import Finding, NotChecked, Report
 from instep.guard.follower import Follower
 from instep.guard.job import KINDS, Job
 from instep.guard.judge import Judge
+from instep.guard.relay import LOST_SECONDS
 from instep.records.log import Reader
 from instep.records.ring import DIRECTORY_VARIABLE, Gate
 from instep.records.trace import LogEntry
@@ -125,7 +126,7 @@ class Watcher:
                 self._act(job, message, now)
             if job.done and (self.halted.is_set() or not self._halt_by):
                 self._retire(job)
-        if self._halt_by and not self.halted.is_set() and (finishing or now > self._halt_by or self._all_at_rest()):
+        if self._halt_by and not self.halted.is_set() and (finishing or self._may_halt(now)):
             self._halt()
         return bool(self._jobs) or not finishing
 
@@ -151,6 +152,11 @@ class Watcher:
                 self._gate.close()
                 self._halt_by, self._stuck = now + _GRACE_SECONDS, set(message.stuck)
             self._listener.found(finding, self.is_judge)
+
+    def _may_halt(self, now: float) -> bool:
+        waited = now - self._halt_by + _GRACE_SECONDS
+        warned = waited > LOST_SECONDS or all(job.others_are_warned for job in self._jobs)
+        return waited > _GRACE_SECONDS or (self._all_at_rest() and warned)
 
     def _all_at_rest(self) -> bool:
         """Ranks stop at their next collective. Asking for a snapshot also has them flush their output."""

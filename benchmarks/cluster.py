@@ -1,0 +1,139 @@
+"""The guard across hosts: two real launchers, and thousands of simulated ranks. Name parts to run only those.
+
+The simulation replays what the watcher of a real two-rank job heard. The last rank says what rank 1 said, and every
+other what rank 0 did. One process plays all the hosts, each with a connection of its own to a real TCPStore.
+"""
+
+import multiprocessing
+import resource
+import sys
+import tempfile
+import time
+from functools import partial
+from pathlib import Path
+from unittest import mock
+
+import msgspec
+from guarded import FAULTS, job, report_time, step_time
+from harness import SCRIPTS, TORCHRUN, figure
+from msgspec.structs import replace
+from torch.distributed import TCPStore
+
+from instep.findings import Finding
+from instep.guard import Watcher
+from instep.guard.job import Job
+from instep.guard.judge import Judge
+from instep.guard.relay import Relay, Uplink, connect, interval
+from instep.launch.environment import injecting
+from instep.records.trace import Joined
+from instep.records.wire import Ask, Dossier, Verdict
+
+RANKS_A_HOST = 8
+
+
+def overhear(fault):
+    """Each rank's messages before the fault and after it, its dossier, and the line that was blamed."""
+    heard, receive = [], Judge.receive
+
+    def note(judge, message, now):
+        heard.append((time.time(), message))
+        receive(judge, message, now)
+
+    with tempfile.TemporaryDirectory() as folder, mock.patch.object(Judge, "receive", note):
+        with Watcher(stop_on_drift=True) as watcher:
+            variables = watcher.environment | injecting("instep.agent.guard")
+            with job(TORCHRUN, 1, SCRIPTS / "split.py", fault, cwd=folder, env=variables):
+                assert watcher.halted.wait(120)
+        split = float(Path(folder, "split").read_text())
+    dossiers = {message.rank: message for _, message in reversed(heard) if isinstance(message, Dossier)}
+    asked = min(when for when, message in heard if isinstance(message, Dossier))
+    before = [message for when, message in heard if when < split]
+    after = [message for when, message in heard if split <= when < asked]
+    return before, after, dossiers, watcher.report.findings[0].locations[0].line
+
+
+def as_said_by(rank, world, messages):
+    def widened(channel):
+        return replace(channel, listed=(0, world, 1), strided=True)
+
+    for message in messages:
+        if message.rank == (rank == world - 1):
+            if isinstance(message, Dossier):
+                calls = [replace(call, channel=widened(call.channel)) for call in message.calls]
+                yield replace(message, rank=rank, calls=calls)
+            else:
+                yield replace(message, rank=rank, channels=[widened(each) for each in message.channels])
+
+
+def play_hosts(address, world, before, after, dossiers, pipe):
+    hosts = {
+        Uplink(connect(address), "job", f"host{first}"): list(range(first, first + RANKS_A_HOST))
+        for first in range(0, world, RANKS_A_HOST)
+    }
+
+    def tell(messages):
+        for uplink, ranks in hosts.items():
+            uplink.send(ranks, [said for rank in ranks for said in as_said_by(rank, world, messages)])
+
+    tell(before)
+    pipe.send("ready")
+    pipe.recv()
+    time.sleep(3 * interval(world))  # the longest that a watcher and its relay take to pass news on
+    tell(after)
+    while True:
+        time.sleep(interval(world))
+        for uplink, ranks in hosts.items():
+            for ask in (each for each in uplink.receive() if isinstance(each, Ask)):
+                answers = [replace(dossier, ask=ask.number) for dossier in dossiers.values()]
+                uplink.send(
+                    ranks, [said for rank in {*ask.ranks} & {*ranks} for said in as_said_by(rank, world, answers)]
+                )
+
+
+def simulate(world, before, after, dossiers, line):
+    """Seconds from the fault to its finding, and the judge's processor time in them and for each earlier message."""
+    store = TCPStore("127.0.0.1", 0, is_master=True, wait_for_workers=False)
+    address, (ours, theirs) = ("127.0.0.1", store.port), multiprocessing.Pipe()
+    hosts = multiprocessing.get_context("spawn").Process(
+        target=play_hosts, args=(address, world, before, after, dossiers, theirs), daemon=True
+    )
+    hosts.start()
+    assert ours.poll(120)
+    watched = Job(Joined("job", 0, world, 0, address, 0), Judge)
+    watched.judge, watched.relay = Judge(world, stop_on_drift=True), Relay(address, "job", world, True, [])
+    spent = time.process_time()
+    watched.relay.start()
+    while len(watched.judge.fates) < world:
+        assert not watched.tick(time.monotonic(), False)
+        time.sleep(0.05)
+    routine = (time.process_time() - spent) / (world * sum(message.rank == 0 for message in before))
+    start, spent, verdicts = time.monotonic(), time.process_time(), []
+    ours.send("go")
+    while not verdicts:
+        assert time.monotonic() - start < 60
+        time.sleep(0.005 if watched.urgent else 0.05)
+        verdicts = [each for each in watched.tick(time.monotonic(), False) if isinstance(each, Verdict)]
+    result = time.monotonic() - start, time.process_time() - spent, routine
+    hosts.kill()
+    watched.discard()
+    finding = msgspec.json.decode(verdicts[0].finding, type=Finding)
+    assert finding.locations[0].line == line and finding.ranks == [world - 1], finding
+    return result
+
+
+def scale():
+    resource.setrlimit(resource.RLIMIT_NOFILE, (resource.getrlimit(resource.RLIMIT_NOFILE)[1],) * 2)
+    for fault in FAULTS:
+        heard = overhear(fault)
+        (_, less, _), (delay, work, routine) = (simulate(world, *heard) for world in (1024, 4096))
+        figure(f"4,096 ranks: from a {fault} to its finding", delay, "s", 5)
+        figure("  the judge's processor time", work, "s", beside=f"{less:.2f} s at 1,024 ranks")
+    figure("4,096 ranks: the judge's share of a core while all is well", 100 * routine * 4096 / interval(4096), "%")
+
+
+PARTS = {name: partial(step_time, name, 2) for name in ("mlp", "transformer")}
+PARTS |= {"report": partial(report_time, 2, 2), "scale": scale}
+
+if __name__ == "__main__":
+    for part in sys.argv[1:] or PARTS:
+        PARTS[part]()
