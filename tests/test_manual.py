@@ -1,0 +1,59 @@
+"""The manual's worked problems give the reports that they show, their fixes work, and its links lead somewhere."""
+
+import re
+import shlex
+from pathlib import Path
+
+import pytest
+from launching import INSTEP, Launch
+
+ROOT = Path(__file__).parents[1]
+PAGES = [*sorted(ROOT.glob("*.md")), *sorted(ROOT.glob("docs/**/*.md"))]
+PROBLEMS = sorted(ROOT.glob("docs/problems/*.md"))
+
+
+def block(page, language):
+    return re.search(f"```{language}\n(.*?)```", page.read_text("utf-8"), re.DOTALL)[1]
+
+
+def follow(page, folder, source, status):
+    (folder / "train.py").write_text(source)
+    words = shlex.split(block(page, "console").splitlines()[0])[2:]
+    launch = Launch(folder, *INSTEP, *words, PET_LOCAL_ADDR="127.0.0.1").wait(status)
+    return launch.out + launch.err
+
+
+def patched(source, diff):
+    """Lines that replace nothing go first."""
+    for removed, added in re.findall(r"((?:^-.*\n)*)((?:^\+.*\n)+)", diff, re.MULTILINE):
+        old, new = (re.sub(r"(?m)^.", "", lines) for lines in (removed, added))
+        assert old in source
+        source = source.replace(old, new, 1)
+    return source
+
+
+@pytest.mark.parametrize("page", PROBLEMS, ids=lambda page: page.stem)
+def test_a_problem_gets_the_report_that_its_page_shows(page, tmp_path):
+    def gist(report):
+        return re.findall(r"^error\[.*?\]", report, re.MULTILINE), re.search(r"--> (\S+)", report)[1]
+
+    assert gist(follow(page, tmp_path, block(page, "python"), 1)) == gist(block(page, "console"))
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("page", PROBLEMS, ids=lambda page: page.stem)
+def test_the_fix_that_a_page_shows_clears_its_problem(page, tmp_path):
+    assert "error[" not in follow(page, tmp_path, patched(block(page, "python"), block(page, "diff")), 0)
+
+
+def anchors(page):
+    titles = re.findall(r"^#+ (.*)", page.read_text("utf-8"), re.MULTILINE)
+    return {re.sub(r"[^\w -]", "", title).lower().replace(" ", "-") for title in titles}
+
+
+def test_links_lead_somewhere():
+    for page in PAGES:
+        prose = re.sub(r"(?s)```.*?```|`[^`\n]*`", "", page.read_text("utf-8"))
+        for file, anchor in re.findall(r"\]\((?!https:)([^)#]*)#?([^)]*)\)", prose):
+            target = page.parent / file if file else page
+            assert target.exists() and (not anchor or anchor in anchors(target)), (page.name, file, anchor)
