@@ -12,7 +12,7 @@ from launching import INSTEP, until
 pytestmark = pytest.mark.skipif(not network.can_make_hosts(), reason="needs the right to make namespaces")
 slow = pytest.mark.slow
 
-RUN = [*INSTEP, "run", "--json", "report.json", "--explain-after", "2"]
+RUN = [*INSTEP, "run", "--json", "report.json"]
 TRAIN = """
 import itertools, signal
 signal.signal(signal.SIGUSR1, lambda *_: print("got SIGUSR1", flush=True))
@@ -150,7 +150,7 @@ def test_a_partition_that_heals(hosts):
 
 @slow
 def test_a_stopped_rank_is_pointed_out_and_may_go_on(hosts):
-    launches = running(hosts, "static")
+    launches = running(hosts, "static", "--explain-after", "2")
     rank_of(launches[1]).suspend()
     until(lambda: "it is stopped" in launches[0].err)
     rank_of(launches[1]).resume()
