@@ -207,6 +207,7 @@ def peak_megabytes(loop, shards):
         with contextlib.suppress(psutil.Error):
             while all(process.is_alive() for process in processes):
                 samples.append(sum(psutil.Process(process.pid).memory_full_info().pss for process in processes))
+                time.sleep(0.005)
 
     def work():
         model, data, _ = mlp(1536, 12)

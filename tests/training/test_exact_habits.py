@@ -1,6 +1,7 @@
 """Things that scripts do around the loop, each of which must keep the promise or be refused."""
 
 import random
+import weakref
 
 import numpy as np
 import pytest
@@ -63,6 +64,45 @@ def generators_in_the_loop():
     return result
 
 
+def forever(loader):
+    while True:
+        yield from loader
+
+
+def moved(step):
+    for x, y in step:
+        yield x.float(), y
+
+
+def steps_and_shards_from_helpers():
+    model, rng = nn.Linear(8, 4), np.random.default_rng(0)
+    run = instep.Exact(model, shards=4)
+    steps = forever(run.loader(vectors(), 25))
+    for _ in range(3):
+        for x, y in moved(next(steps)):
+            run.backward(*classify(model, (x * rng.beta(1, 1), y)))
+    return instep.fingerprint(model.weight.grad)
+
+
+def a_generator_for_each_step():
+    model = nn.Linear(8, 4)
+    run = instep.Exact(model, shards=4)
+    for step in run.loader(vectors(), 12):
+        noise = torch.Generator().manual_seed(run.step)
+        for x, y in step:
+            run.backward(*classify(model, (x + torch.randn(x.shape, generator=noise), y)))
+    return instep.fingerprint(model.weight.grad)
+
+
+def parts_in_a_dict():
+    parts = {"net": nn.Linear(8, 4), "temperature": nn.Parameter(torch.ones(()))}
+    run = instep.Exact(parts, shards=4)
+    for step in run.loader(vectors(), 25):
+        for batch in step:
+            run.backward(*classify(lambda x: parts["net"](x) / parts["temperature"], batch))
+    return instep.fingerprint(parts["net"].weight.grad, parts["temperature"].grad.item())
+
+
 def scripted():
     return train(torch.jit.script(mlp().model), vectors())
 
@@ -100,6 +140,9 @@ def sampling_on_one_rank():
         global_generator_in_the_dataset,
         global_generator_in_the_model,
         generators_in_the_loop,
+        steps_and_shards_from_helpers,
+        a_generator_for_each_step,
+        parts_in_a_dict,
         scripted,
         clamping_through_data,
         line_search,
@@ -112,6 +155,50 @@ def test_the_bits_stay_the_same(habit):
         return habit()
 
     assert agreed(1, work) == agreed(3, work)
+
+
+def test_variables_left_by_earlier_steps_do_not_change_a_generators_stream():
+    def work(state):
+        run, sources, draws, states = instep.Exact(nn.Linear(1, 1), shards=2), [random.Random()], [], []
+        if state:
+            run.load_state_dict(state)
+        loader = run.loader(range(2), 2)
+        for _ in range(loader.epoch, 3):
+            for step in loader:
+                for _ in step:
+                    alias = sources[0]
+                    draws.append(alias.random())
+            states.append(run.state_dict())
+        return draws, states
+
+    draws, states = agreed(1, work, None)
+    assert agreed(1, work, states[0])[0] == draws[2:] and len(set(draws)) == 6
+
+
+def test_looking_for_generators_keeps_none_of_the_scripts_tensors():
+    def work():
+        run, large = instep.Exact(nn.Linear(1, 1), shards=2), torch.zeros(1)
+        watched = weakref.ref(large)
+        for step in run.loader(range(2), 2):
+            list(step)
+        del large
+        return watched() is None
+
+    assert agreed(1, work)
+
+
+def test_a_model_converted_in_the_middle_is_named():
+    def work():
+        model = nn.Linear(8, 4)
+        with pytest.raises(instep.ExactError, match="`bias` changed its device, dtype or shape"):
+            train(
+                model,
+                vectors(),
+                lambda model, batch: (model(batch[0].to(model.bias)).mean(), None),
+                lambda run: model.double(),
+            )
+
+    on_ranks(2, work)
 
 
 @TRANSPORTS

@@ -10,7 +10,14 @@ import torch
 import torch.distributed.checkpoint as dcp
 from forked_ranks import agreed, on_ranks
 from torch import nn
-from torch.utils.data import DistributedSampler, IterableDataset, RandomSampler, WeightedRandomSampler, get_worker_info
+from torch.utils.data import (
+    DistributedSampler,
+    IterableDataset,
+    RandomSampler,
+    SubsetRandomSampler,
+    WeightedRandomSampler,
+    get_worker_info,
+)
 
 import instep
 from instep.training.exact import order
@@ -140,6 +147,75 @@ def test_epochs_cover_the_dataset_in_new_orders_also_with_a_loader_built_for_eac
 
     epochs = agreed(2, work)
     assert len(set(epochs)) == 3 and all(sorted(epoch) == list(range(21)) for epoch in epochs)
+
+
+def samples(steps):
+    return [index for batch in steps for index in batch]
+
+
+@pytest.mark.parametrize("name", [None, "train"])
+def test_a_new_batch_size_does_not_repeat_the_order(name):
+    def work():
+        run, data = tiny(), range(24)
+        orders = set()
+        for size in (4, 8, 12):
+            loader = run.loader(data, size, shuffle=True, name=name)
+            orders.add(tuple(samples(read(run, loader))))
+        return len(orders), loader.epoch
+
+    assert agreed(1, work) == (3, 3 if name else 1)
+
+
+def test_a_dataset_that_grows_is_read_whole_and_resumes_under_a_name():
+    def work():
+        run, data = tiny(), list(range(8))
+        loader = run.loader(data, 4, shuffle=True, name="replay")
+        read(run, loader)
+        data += range(8, 20)
+        first, state = read(run, loader, 2), run.state_dict()
+        rest, again = read(run, loader), tiny()
+        again.load_state_dict(state)
+        with pytest.raises(instep.ExactError, match=r"epoch of 20 samples.*has 8 samples"):
+            read(again, again.loader(data[:8], 4, shuffle=True, name="replay"))
+        assert read(again, again.loader(data, 4, shuffle=True, name="replay")) == rest
+        return sorted(samples(first + rest))
+
+    assert agreed(2, work) == list(range(20))
+
+
+@pytest.mark.parametrize("border", [16, 24])
+def test_loaders_on_one_dataset_keep_their_own_places(border):
+    def work(state):
+        run, data, seen = tiny(), range(32), []
+        train, test = (
+            run.loader(data, 4, sampler=SubsetRandomSampler(part)) for part in (data[:border], data[border:])
+        )
+        if state:
+            run.load_state_dict(state)
+        for step in train:
+            own = [batch.tolist() for batch in step]
+            seen.append((own, read(run, test), run.state_dict()))
+            assert sorted(samples(seen[-1][1])) == list(data[border:])
+        assert train.epoch == 1
+        return seen
+
+    whole = agreed(1, work, None)
+    assert sorted(samples(samples(own for own, _, _ in whole))) == list(range(border))
+    assert agreed(1, work, whole[1][2]) == whole[2:]
+
+
+def test_zipped_loaders_have_their_own_orders_and_a_nested_loop_is_refused():
+    def work():
+        run, data = tiny(shards=1), range(16)
+        left, right = (run.loader(data, 8, shuffle=True) for _ in range(2))
+        for steps in zip(left, right, strict=True):
+            first, second = ([batch.tolist() for batch in step] for step in steps)
+            assert first != second
+        with pytest.raises(instep.ExactError, match="another loop took steps"):
+            for step in left:
+                list(step), read(run, left)
+
+    on_ranks(1, work)
 
 
 def test_a_state_saved_at_an_epochs_last_step_resumes_at_the_end_of_that_epoch():

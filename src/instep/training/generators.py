@@ -1,13 +1,16 @@
 """Finding the generators that a script made itself, which no global seed reaches."""
 
 import random
+import sys
 import sysconfig
 from collections import OrderedDict
 from collections.abc import Iterable, Iterator, Mapping
 from contextlib import contextmanager, suppress
+from dataclasses import dataclass
 from functools import partial
+from inspect import CO_OPTIMIZED
 from types import CodeType, FrameType, FunctionType, MethodType, ModuleType
-from typing import Any
+from typing import Any, get_args
 
 import numpy as np
 import torch
@@ -16,6 +19,7 @@ Generator = torch.Generator | np.random.Generator | np.random.RandomState | rand
 Named = Mapping[str, Generator]  # by the path to each, which is the same in every process
 Parts = Iterable[tuple[object, object]]
 
+_KINDS = frozenset(get_args(Generator))
 _DEPTH = 8
 _WIDTH = 64  # a longer list holds samples, not transforms
 _STANDARD_LIBRARY = sysconfig.get_path("stdlib")
@@ -33,15 +37,69 @@ def used_by(*owners: object) -> Named:
     return _search(enumerate(owners), through_code=True)
 
 
-def used_at(frame: FrameType | None) -> Named:
-    """Those that the script's innermost running function can name, outside its modules."""
-    while frame and not _is_scripts(frame.f_code, frame.f_globals):
-        frame = frame.f_back
-    if frame is None:
+class Callers:
+    """Those that the script's running functions can name, outside its modules.
+
+    A search is repeated after `forget`, and when a variable holds another generator, as one made for each step does.
+    """
+
+    def __init__(self) -> None:
+        self._functions: dict[int, _Function] = {}
+
+    def forget(self) -> None:
+        for function in self._functions.values():
+            function.direct = None
+
+    def used_at(self, frame: FrameType | None) -> Named:
+        searches = []
+        while frame:
+            code = frame.f_code
+            if id(code) not in self._functions:
+                self._functions[id(code)] = _Function(code, _is_scripts(code, frame.f_globals))
+            if (function := self._functions[id(code)]).is_scripts:
+                searches += function.searches(frame)
+            frame = frame.f_back
+        paths: dict[int, tuple[str, Generator]] = {}
+        for search in searches:
+            for path, generator in search.items():
+                paths.setdefault(id(generator), (path, generator))
+        return dict(paths.values())
+
+
+@dataclass
+class _Function:
+    code: CodeType  # held, so that no other takes its id
+    is_scripts: bool
+    first_names: frozenset[str] | None = None
+    direct: dict[str, Generator] | None = None
+    found: tuple[Named, ...] = ()
+
+    def searches(self, frame: FrameType) -> tuple[Named, ...]:
+        own = {name: frame.f_globals.get(name) for name in self.code.co_names} | _locals(frame)
+        direct = {name: value for name, value in own.items() if type(value) in _KINDS}
+        if direct != self.direct:
+            names = {**dict(_globals(self.code, frame.f_globals)), **own}
+            if self.first_names is None:
+                self.first_names = frozenset(name for name, value in names.items() if value is not None)
+            # What earlier steps left in variables comes last: a resumed run lacks it, and must find the same paths.
+            early, late = sorted(names.keys() & self.first_names), sorted(names.keys() - self.first_names)
+            self.direct, self.found = direct, (self._search(names, early), self._search(names, late))
+        return self.found
+
+    def _search(self, values: dict[str, Any], names: list[str]) -> Named:
+        roots = [(f"{self.code.co_qualname}.{name}", values[name]) for name in names]
+        return _search(roots, through_code=True, skipped=(torch.nn.Module, torch.optim.Optimizer))
+
+
+def _locals(frame: FrameType) -> dict[str, Any]:
+    if not frame.f_code.co_flags & CO_OPTIMIZED:
         return {}
-    local = {} if frame.f_locals is frame.f_globals else dict(frame.f_locals)
-    names = sorted({**dict(_globals(frame.f_code, frame.f_globals)), **local}.items())
-    return _search(names, through_code=True, skipped=(torch.nn.Module, torch.optim.Optimizer))
+    snapshot = frame.f_locals
+    values = dict(snapshot)
+    # Before Python 3.13 the frame keeps this snapshot, and so the last step's tensors. The script may hold it too.
+    if type(snapshot) is dict and sys.getrefcount(snapshot) <= 3:
+        snapshot.clear()
+    return values
 
 
 @contextmanager

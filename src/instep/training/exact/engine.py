@@ -36,6 +36,7 @@ class Engine:
         self.statistics = Statistics(model)
         self.watch = models.Watch(model, self.statistics.known(), ignored)
         self.cursors = Cursors()
+        self.callers = generators.Callers()
         self.table_shape = (-(-shards // link.size), LOSS_COLUMNS + self.statistics.width)
         double = any(parameter.dtype == torch.float64 for parameter in model.parameters())
         self.loss_dtype = torch.float64 if double else torch.float32
@@ -85,6 +86,8 @@ class Engine:
         self._lent = {**{f"model{path}": each for path, each in self._models.items()}, **scripts}
         self.statistics.begin(self.device)
         self.thread = threading.get_ident()
+        if self.device.type == "cuda":
+            torch.backends.cudnn.benchmark = False  # again, since scripts turn it on after building their model
         try:
             if torch.get_num_threads() != self.threads:
                 raise ExactError(
@@ -101,7 +104,7 @@ class Engine:
         step._totals = step._failure = None
         sweep = self.current = Sweep(self, step)
         try:
-            with self.running(step._loader.scripts_generators):
+            with self.running(self.callers.used_at(sys._getframe())):
                 yield from sweep.shards()
         except BaseException as error:
             if isinstance(error, GeneratorExit):

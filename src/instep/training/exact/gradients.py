@@ -14,7 +14,7 @@ import torch
 from torch import Tensor, nn
 
 from instep.training.exact import exchange
-from instep.training.exact.errors import ExactError
+from instep.training.exact.errors import ExactError, SharedError
 from instep.training.exact.link import Link
 from instep.training.exact.partials import Partials
 from instep.training.exact.pool import Pool
@@ -165,9 +165,15 @@ class Sum:
                 total = total.clone()
             if parameter.is_complex():
                 total = torch.view_as_complex(total)
-            parameter.grad = (
-                total.add_(self.carried[parameter]) if self.carried and parameter in self.carried else total
-            )
+            if self.carried and parameter in self.carried:
+                total.add_(self.carried[parameter])
+            try:
+                parameter.grad = total
+            except RuntimeError as error:
+                raise SharedError(
+                    f"`{self._all.names[index]}` changed its device, dtype or shape after Exact took the model: move "
+                    "and convert the model before, or pass Exact(device=...)"
+                ) from error
 
 
 def _arrive(owner: "weakref.ref[Gradients]", index: int, parameter: Tensor) -> None:

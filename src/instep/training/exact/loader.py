@@ -1,15 +1,14 @@
 """`run.loader`: an epoch of steps, each of which is this rank's shards of one global batch."""
 
-import sys
 import warnings
 from collections.abc import Iterator, Sized
 from typing import TYPE_CHECKING, Any, NamedTuple
 
 import torch
 from torch import Tensor
-from torch.utils.data import BatchSampler, IterableDataset
+from torch.utils.data import BatchSampler, IterableDataset, SubsetRandomSampler
 
-from instep.training import generators, seeds
+from instep.training import seeds
 from instep.training.distribute import refuse_sharded
 from instep.training.exact import loading, order, tree
 from instep.training.exact.errors import ExactError
@@ -70,6 +69,7 @@ class Step:
         if self._number is None:
             engine, cursor = self._loader.engine, self._loader.cursor
             self._number, engine.step = engine.step, engine.step + 1
+            cursor.counted += 1
             if cursor.epoch == self.epoch:
                 cursor.position, cursor.digest = self.position + 1, self._label.digest
 
@@ -86,12 +86,12 @@ class Loader:
         if isinstance(dataset, IterableDataset) and options.pop("num_workers", 0):
             warnings.warn("workers would change an IterableDataset's order, so the rank reads it itself", stacklevel=3)
             options = {key: value for key, value in options.items() if key in ("collate_fn", "pin_memory")}
-        length = len(dataset) if isinstance(dataset, Sized) else "?"
-        kind = f"{length} samples in batches of {batch_size or '?'}{', shuffled' * bool(choices['shuffle'])}"
-        self.name, distinction = engine.cursors.claim(dataset, kind, name)
-        self._key: seeds.Key = (engine.seed, *distinction)
-        self.scripts_generators: generators.Named = {}
+        self._claim = engine.cursors.claim(dataset, self._sizes() + _manner(choices), name)
         self.data = loading.data_loader(dataset, _Jobs(self), options)
+
+    @property
+    def name(self) -> str:
+        return self._claim.name
 
     @property
     def cursor(self) -> order.Cursor:
@@ -107,10 +107,11 @@ class Loader:
         return len(self._order)
 
     def __iter__(self) -> Iterator[Step]:
-        engine, cursor = self.engine, self.cursor
+        engine = self.engine
         engine.require_idle("a loader was started")
-        engine.cursors.begin(self.name, self._steps())
-        self.scripts_generators = generators.used_at(sys._getframe())
+        engine.cursors.begin(self._claim, self._sizes(), self._steps())
+        engine.callers.forget()
+        cursor, epoch, counted = self.cursor, self.epoch, self.cursor.counted
         with engine.link.telling():
             fetched = iter(self.data)
         while True:
@@ -127,7 +128,17 @@ class Loader:
             if self.cursor is not cursor:
                 raise ExactError("a state was loaded inside the loop over a loader: leave the loop and start it again")
             step._count()
-        cursor.next_epoch()
+            if cursor.counted != (counted := counted + 1):
+                raise ExactError(
+                    f"another loop took steps from [{self.name}] while this one was open, so samples would repeat and "
+                    "go missing: give that loop a loader of its own, with another name="
+                )
+        if cursor.epoch == epoch:
+            cursor.next_epoch()
+
+    def _sizes(self) -> str:
+        length = len(self.dataset) if isinstance(self.dataset, Sized) else "?"
+        return f"{length} samples in batches of {self.batch_size or '?'}"
 
     def _steps(self) -> int | None:
         try:
@@ -137,14 +148,13 @@ class Loader:
 
     def jobs(self) -> Iterator[loading.Job]:
         link, epoch = self.engine.link, self.cursor.epoch
-        for position, (batch, digest) in enumerate(self._order.batches(self.cursor, self._key), self.cursor.position):
+        key: seeds.Key = (self.engine.seed, self.name)
+        for position, (batch, digest) in enumerate(self._order.batches(self.cursor, key), self.cursor.position):
             parts = tree.split(len(batch), shard_count(len(batch), self.batch_size, self.engine.shards))
             moves = tree.plan(len(parts), link.size).moves
             spare = next(each[0].shard for each in moves[link.rank + 1 :] + moves if each)
             shards = [move.shard for move in moves[link.rank]]
-            *own, other = [
-                ((*self._key, "load", epoch, position, each), batch[parts[each]]) for each in (*shards, spare)
-            ]
+            *own, other = [((*key, "load", epoch, position, each), batch[parts[each]]) for each in (*shards, spare)]
             yield loading.Job(Label(position, digest, [part.stop - part.start for part in parts], other, spare), own)
 
 
@@ -157,6 +167,14 @@ class _Jobs:
 
     def __len__(self) -> int:
         return len(self._loader)
+
+
+def _manner(choices: dict[str, Any]) -> str:
+    """What tells apart loaders on one dataset. Other samplers' lengths may vary by epoch or by rank."""
+    sampler = choices["sampler"]
+    if type(sampler) in (SubsetRandomSampler, range, list):
+        return f", {len(sampler)} of them"
+    return ", sampled" if sampler is not None else ", shuffled" * bool(choices["shuffle"])
 
 
 def shard_count(samples: int, batch_size: int | None, shards: int) -> int:

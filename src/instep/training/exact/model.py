@@ -1,6 +1,6 @@
 """What a run asks of the model: at the start, and while shards run."""
 
-from collections.abc import Iterable
+from collections.abc import Iterable, Mapping
 from fnmatch import fnmatchcase
 from itertools import accumulate, groupby
 from operator import itemgetter
@@ -17,6 +17,20 @@ from instep.training.fingerprint import fingerprint
 
 _AUDIT_EVERY = 1024
 _BROADCAST_BYTES = 16 << 20
+
+Learners = nn.Module | Iterable[nn.Module | nn.Parameter] | Mapping[str, nn.Module | nn.Parameter]
+
+
+def as_module(learners: Learners) -> nn.Module:
+    if isinstance(learners, nn.Module):
+        return learners
+    parts: Any = [learners] if isinstance(learners, Tensor) else learners
+    whole = nn.Module()
+    for name, part in parts.items() if isinstance(parts, Mapping) else enumerate(parts):
+        if not isinstance(part, nn.Module | nn.Parameter):
+            raise TypeError(f"Exact takes modules and nn.Parameters, not a {type(part).__name__}")
+        setattr(whole, str(name), part)
+    return whole
 
 
 def device_of(model: nn.Module) -> torch.device:

@@ -38,8 +38,10 @@ class Cursor:
     position: int = 0  # finished steps of this epoch
     digest: str = ""
     saved_rest: str = ""
+    sizes: str = ""  # of the dataset and the batch in this epoch
     drawn: list[list[int]] | None = None  # the epoch, if a sampler drew it whole
     restored: bool = False  # and not iterated since
+    counted: int = 0  # steps in this process, of any epoch
 
     def next_epoch(self) -> None:
         self.epoch, self.position, self.digest, self.saved_rest, self.drawn = self.epoch + 1, 0, "", "", None
@@ -48,7 +50,7 @@ class Cursor:
         rest = self.saved_rest
         if self.drawn is not None and self.position:
             rest = base64.b64encode(zlib.compress(msgspec.json.encode(self.drawn[self.position :]), 1)).decode()
-        return [self.epoch, self.position, self.digest, rest]
+        return [self.epoch, self.position, self.digest, rest, self.sizes]
 
     def rest(self) -> list[list[int]]:
         return msgspec.json.decode(zlib.decompress(base64.b64decode(self.saved_rest)))
@@ -58,17 +60,17 @@ class Computed:
     """In order or shuffled. Any rank computes any batch, so nothing is sent or stored."""
 
     def __init__(self, dataset: Sized, batch_size: int, shuffle: bool, drop_last: bool) -> None:
-        self._samples, self._size, self._shuffle = len(dataset), batch_size, shuffle
-        self._end = self._samples - self._samples % batch_size * drop_last
+        self._dataset, self._size, self._shuffle, self._drop_last = dataset, batch_size, shuffle, drop_last
 
     def __len__(self) -> int:
-        return -(-self._end // self._size)
+        return _steps(len(self._dataset), self._size, self._drop_last)
 
     def batches(self, cursor: Cursor, key: seeds.Key) -> Batches:
-        order = Permutation(self._samples, (*key, "order", cursor.epoch)) if self._shuffle else None
-        start, count = cursor.position * self._size, self._size
-        while start < self._end:
-            positions = np.arange(start, min(start + count, self._end))
+        samples = len(self._dataset)  # it may have grown since the last epoch
+        order = Permutation(samples, (*key, "order", cursor.epoch)) if self._shuffle else None
+        start, count, end = cursor.position * self._size, self._size, min(len(self) * self._size, samples)
+        while start < end:
+            positions = np.arange(start, min(start + count, end))
             indices = (order.at(positions) if order else positions).tolist()
             for offset in range(0, len(indices), self._size):
                 yield indices[offset : offset + self._size], ""
@@ -125,8 +127,7 @@ class Streamed:
         self._owned = generators.used_by(dataset)
 
     def __len__(self) -> int:
-        steps, left = divmod(len(self._dataset), self._size)  # type: ignore[arg-type]
-        return steps + (left > 0 and not self._drop_last)
+        return _steps(len(self._dataset), self._size, self._drop_last)  # type: ignore[arg-type]
 
     def batches(self, cursor: Cursor, key: seeds.Key) -> Batches:
         set_epoch(self._dataset, cursor.epoch)
@@ -138,6 +139,11 @@ class Streamed:
         while (batch := list(islice(samples, self._size))) and not (self._drop_last and len(batch) < self._size):
             yield batch
             seeds.reseed((*key, position := position + 1), self._owned)
+
+
+def _steps(samples: int, batch_size: int, drop_last: bool) -> int:
+    steps, left = divmod(samples, batch_size)
+    return steps + (left > 0 and not drop_last)
 
 
 def _resumed(batches: Iterable[list[Any]], cursor: Cursor) -> Batches:

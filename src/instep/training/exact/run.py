@@ -12,7 +12,7 @@ from datetime import timedelta
 from typing import Any, Self
 
 import torch
-from torch import Tensor, nn
+from torch import Tensor
 
 from instep.training.exact import environment, tripwires
 from instep.training.exact import model as models
@@ -37,7 +37,8 @@ class Exact:
     """Takes DDP's place, and trains to the same bits on any number of ranks. Every rank must make the same calls.
 
     Args:
-        model: Everything that learns, as one module or several. Rank 0's values are copied to the others.
+        model: Everything that learns: a module, or a list or dict of modules and parameters. Rank 0's values are
+            copied to the others.
         seed: Decides the order of the data and every random draw from here on. Seed before building the model too.
         shards: How many pieces a global batch is cut into, and so the most ranks that have work. It is part of the
             experiment, like the batch size.
@@ -52,7 +53,7 @@ class Exact:
 
     def __init__(
         self,
-        model: nn.Module | Iterable[nn.Module],
+        model: models.Learners,
         *,
         seed: int = 0,
         shards: int = 8,
@@ -69,7 +70,7 @@ class Exact:
             raise ValueError(
                 f"shards must be from 1 to {MOST_SHARDS} and threads at least 1, not {shards} and {threads}"
             )
-        self.model = model if isinstance(model, nn.Module) else nn.ModuleList(model)
+        self.model = models.as_module(model)
         if device is not None:
             self.model.to(_own(torch.device(device)))
         self.device = models.device_of(self.model)
@@ -105,7 +106,8 @@ class Exact:
     def loader(self, dataset: Any, batch_size: int | None = None, *, name: str | None = None, **options: Any) -> Loader:
         """Steps over global batches of the whole dataset. Takes DataLoader's options, with samplers that ignore ranks.
 
-        `name` ties it to its place in a saved state, where its dataset's length and its batch size do not.
+        Loaders of one `name` count their epochs together, and share a place in a saved state. Without one, those do
+        that have the same dataset and batch size.
         """
         return Loader(self._engine, dataset, batch_size, name, **options)
 
