@@ -33,7 +33,8 @@ def _rank(folder, plan, path, arguments):
         record.attach()
     sys.argv = [path, *arguments]
     try:
-        return runpy.run_path(path, run_name="__main__").get("result")
+        names = runpy.run_path(path, run_name="__main__")  # they live until exit, as a script's globals do
+        return names.get("result")
     except ZeroDivisionError as error:  # how these scripts crash
         sys.last_value = error
     finally:

@@ -23,13 +23,14 @@ def attach() -> None:
 
 def _install(torch: ModuleType) -> None:
     try:
-        from instep.probes.record import loop, modules, operations, recorder
+        from instep.probes.record import loop, modules, operations, recorder, saves
 
         folder, plan = msgspec.json.decode(os.environ[PLAN_VARIABLE], type=tuple[str, Plan])
         shared = recorder.Recorder(Path(folder), plan)
         training = loop.Loop(shared)
         calls = modules.Modules(shared)
         calls.install()
+        saves.Saves(shared).install()
         if plan.depth == "op":
             each_operation = operations.Operations(shared)
             each_operation.install()

@@ -26,6 +26,8 @@ Kind = Literal[
     "state",  # one tensor that the optimizer keeps, after a step
     "initial",  # one parameter or buffer, before its model's first recorded call
     "final",  # one parameter, as it was left after the last step
+    "leaf",  # one tensor that backward will reach, in a job without an optimizer
+    "saved",  # one tensor that the job writes to a file
     "generator",  # a global generator at the end of a step in which it moved
     "module",
     "backward",  # the gradient that reaches a module's output
@@ -40,6 +42,7 @@ Caveat = Literal[
     "",
     "unread",  # some input could not be read
     "unwritten",  # some input came from torch.empty, and may still hold anything
+    "received",  # the operation is a collective, and its values are what a later event found in one of its buffers
 ]
 
 # An event is a row of `Events.ids` and a row of `Events.values`.

@@ -249,7 +249,7 @@ def _pair(ours: list[Event], theirs: list[Event], whole: bool, stepped: bool) ->
 
 
 def _is_firm(a: Event, b: Event, same_line: bool) -> bool:
-    if not (a.site.firm and b.site.firm) or (a.site.kind == "op" and not same_line):
+    if not (a.site.firm and b.site.firm) or (a.site.kind in ("op", "saved") and not same_line):
         return False
     # Backward's kernels are handed workspaces and unused seeds, which hold anything. And operands are read in the order
     # of their memory, which is one of the constants.

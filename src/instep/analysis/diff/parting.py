@@ -10,6 +10,7 @@ from instep.records import fingerprints as fp
 from instep.records.recording import Stream
 
 Cause = Literal["control flow", "inputs", "constants", "generator", "operation", "state"]
+Harmless = dict[Hashable, tuple[int, Difference] | None]  # sites that differed without effect, and their first values
 
 
 @dataclass
@@ -20,7 +21,7 @@ class Parting:
     proof: Difference  # the first that is part of the training; it may be the blamed one
     others: list[Difference]  # all of that step
     guess: tuple[int, Difference] | None  # a step and a difference in it, which may have led to the blamed one
-    facts: tuple[dict[str, str], dict[str, str]]
+    since: tuple[int, Difference] | None  # an earlier step in which the blamed line already differed
 
 
 @dataclass
@@ -36,7 +37,7 @@ class Followed:
 
 def follow(rank: int, a: Stream, b: Stream, keeps: Callable[[fp.Site], bool], until: int | None) -> Followed:
     followed, sides = Followed(), (Side(a, keeps), Side(b, keeps))
-    harmless: set[Hashable] = set()
+    harmless: Harmless = {}
     latest = None
     while a.step is not None and b.step is not None and (until is None or max(a.step, b.step) <= until):
         step = min(a.step, b.step)
@@ -52,15 +53,16 @@ def follow(rank: int, a: Stream, b: Stream, keeps: Callable[[fp.Site], bool], un
         if proof := next((each for each in outcome.differences if each.firm), None):
             blamed = _trace_back(proof, outcome.differences, harmless)
             guess = _guess(blamed, outcome.differences, harmless)
-            facts = a.facts_at(step), b.facts_at(step)
+            since = harmless.get(matching.identity(blamed.event.site))
             source = (step, guess) if guess else latest
-            followed.parting = Parting(rank, step, blamed, proof, outcome.differences, source, facts)
+            followed.parting = Parting(rank, step, blamed, proof, outcome.differences, source, since)
             break
         if guess := next((each for each in outcome.differences if _is_suspect(each, harmless)), None):
             latest = step, guess
         for each in outcome.differences:
             followed.lopsided |= each.event.site.kind == "output" and not (each.a and each.b)
-            harmless.add(matching.identity(each.event.site))
+            if not harmless.get(key := matching.identity(each.event.site)):
+                harmless[key] = (step, each) if each.differs(fp.OUTPUTS) else None
             if not followed.aside and each.differs(fp.OUTPUTS) and _is_worth_a_note(each.event.site):
                 followed.aside = step, each
     return followed
@@ -74,7 +76,7 @@ def cause(difference: Difference) -> Cause:
     kind = difference.event.site.kind
     if not (difference.a and difference.b):
         return "control flow"
-    if kind in ("gradient", "weights", "state", "initial", "final", "setting", "backward"):
+    if kind in ("gradient", "weights", "state", "initial", "final", "leaf", "saved", "setting", "backward"):
         return "state"
     if kind in ("input", "loss") or difference.differs(fp.INPUTS):
         return "inputs"
@@ -85,7 +87,7 @@ def cause(difference: Difference) -> Cause:
     return "constants" if difference.differs(fp.CONSTANTS) else "operation"
 
 
-def _trace_back(proof: Difference, differences: list[Difference], harmless: set[Hashable]) -> Difference:
+def _trace_back(proof: Difference, differences: list[Difference], harmless: Harmless) -> Difference:
     """Follow the differing tensors and generators back from the proof, to a difference that nothing else explains."""
     by_site = {(run, event.number): each for each in differences for run, event in enumerate(each[:2]) if event}
     ancestors, parents, queue = {id(proof): proof}, {}, [proof]
@@ -132,13 +134,13 @@ def _resized(difference: Difference) -> bool:
     return bool(difference.a and difference.b and difference.a.layout != difference.b.layout)
 
 
-def _guess(blamed: Difference, differences: list[Difference], harmless: set[Hashable]) -> Difference | None:
+def _guess(blamed: Difference, differences: list[Difference], harmless: Harmless) -> Difference | None:
     """Values also travel as Python's numbers, or through numpy, where they cannot be followed."""
     before = (each for each in differences if each.order < blamed.order and _is_suspect(each, harmless))
     return next(before, None)
 
 
-def _is_suspect(difference: Difference, harmless: set[Hashable]) -> bool:
+def _is_suspect(difference: Difference, harmless: Harmless) -> bool:
     site = difference.event.site
     if site.kind == "generator" or not site.place or matching.identity(site) in harmless:
         return False

@@ -27,6 +27,8 @@ _SUBJECTS = {
     "state": "the optimizer's `{}`",
     "final": "`{}` at the end of the run",
     "initial": "`{}` before its first use",
+    "leaf": "`{}`, which is trained without an optimizer,",
+    "saved": "`{}`, as it is saved,",
     "backward": "the gradient that reaches the output of `{}`",
 }
 _PREDICATES = {
@@ -59,6 +61,8 @@ def describe_aside(rank: int, step: int, difference: Difference) -> Finding:
 def subject(site: fp.Site) -> str:
     if site.kind != "op":
         return _SUBJECTS.get(site.kind, "`{}`").format(site.name)
+    if site.caveat == "received":
+        return f"what `{site.name}` delivers"
     if site.name == fp.IMPORT:
         return "a tensor made from an array or from Python's numbers"
     if site.node:
@@ -69,7 +73,7 @@ def subject(site: fp.Site) -> str:
 
 def _statement(difference: Difference) -> str:
     site = difference.event.site
-    is_value = site.kind in _SUBJECTS or (site.kind, site.name) == ("op", fp.IMPORT)
+    is_value = site.kind in _SUBJECTS or (site.kind, site.name) == ("op", fp.IMPORT) or site.caveat == "received"
     if not (difference.a and difference.b):
         verb = "has" if is_value else "draws from a generator with" if _draws(difference.event) else "runs"
         return f"only {'A' if difference.a else 'B'} {verb} {subject(site)}"
@@ -87,7 +91,8 @@ def _draws(event: Event) -> bool:
 
 
 def _number(event: Event) -> float:
-    return struct.unpack("d", struct.pack("Q", event.values[fp.OUTPUTS]))[0]
+    (number,) = struct.unpack("d", struct.pack("Q", event.values[fp.OUTPUTS]))
+    return number if event.site.firm else bool(number)
 
 
 def _at(site: fp.Site | None, note: str) -> Iterator[Location]:
@@ -130,7 +135,14 @@ def _details(parting: Parting, ranks: list[int]) -> Iterator[str]:
         yield f"as a result, {_statement(parting.proof)}"
     if blamed.a and blamed.b and blamed.a.layout != blamed.b.layout:
         yield f"it is {blamed.a.layout or 'no tensor'} in A, and {blamed.b.layout or 'no tensor'} in B"
-    if site.kind == "op" and cause(blamed) == "inputs" and site.caveat == "unwritten":
+    if parting.since and site.kind == "op":
+        yield f"this line has differed since step {parting.since[0]}, when {_statement(parting.since[1])}"
+    elif site.caveat == "received":
+        yield (
+            "no recorded operation on any rank made the difference: the collective may reduce in another way or order, "
+            "as NCCL does on another topology"
+        )
+    elif site.kind == "op" and cause(blamed) == "inputs" and site.caveat == "unwritten":
         yield "one of its inputs came from `torch.empty`, and no recorded operation has filled all of it"
     elif site.kind == "op" and cause(blamed) == "inputs" and site.name != fp.IMPORT:
         yield (
@@ -139,13 +151,17 @@ def _details(parting: Parting, ranks: list[int]) -> Iterator[str]:
         )
     if site.kind in ("module", "output") and cause(blamed) == "operation":
         yield "the cause is in the module's own computation, or in its buffers, or its weights changed between steps"
-    if site.kind in ("gradient", "weights", "initial", "final"):
+    if site.kind in ("gradient", "weights", "initial", "final", "leaf", "saved"):
         names = [each.event.site.name for each in parting.others if each.event.site.kind == site.kind]
         yield f"{phrases.count(len(names), 'tensor')} in all: {phrases.names(names)}"
-    if site.kind in ("weights", "state"):
+    if site.kind in ("weights", "state") and parting.guess and parting.guess[1].event.site.kind == "setting":
+        yield f"the gradients were the same, and {_statement(parting.guess[1])}"
+    elif site.kind in ("weights", "state"):
         yield "gradients and settings were the same, so the cause is in the optimizer's step or its earlier state"
     if site.kind == "final":
         yield "they were equal after the last optimizer step, which is the line shown, and were changed later"
+    if site.kind == "saved":
+        yield "the training was the same up to here, so look at what updates them, such as an average of the weights"
     if site.kind == "gradient" and len(ranks) > 1:
         yield "gradients are read after the ranks have averaged them, so the cause may lie on any rank"
     generators = [each.event.site.name for each in parting.others if each.event.site.kind == "generator"]

@@ -16,6 +16,7 @@ from torch.optim import Optimizer
 
 from instep.probes import steps
 from instep.probes.record import facts, reading
+from instep.probes.record.leaves import Leaves
 from instep.probes.record.reading import Reading
 from instep.probes.record.recorder import Recorder, shielded, user_frame
 from instep.records import fingerprints as fp
@@ -29,11 +30,13 @@ class Loop:
     def __init__(self, recorder: Recorder) -> None:
         self.recorder = recorder
         self.on_step_end: list[Callable[[], None]] = []
+        self._leaves = Leaves(recorder)
 
     def install(self) -> None:
         self._within(observing.LOADER_ITERATOR, "__next__", "data", self._fetch_begins, self._fetch_ends)
         self._within(torch.autograd, "backward", "backward", self._backward_begins, self._backward_ends)
         steps.listen(self._step_begins, self._step_ends)
+        self._leaves.install()
         atexit.register(self._exit)
         os.register_at_fork(after_in_child=self._forked)
         # A forked process of multiprocessing leaves through os._exit, and runs only its finalizers.
@@ -111,8 +114,9 @@ class Loop:
         recorder.journal.sign_of_training()
         frame = recorder.backward_frame = user_frame(sys._getframe())
         recorder.backward_place = recorder.place_of(frame) if frame else None
-        loss = Reading(args[0] if args else kwargs.get("tensors"))
-        recorder.add_reading(recorder.site("loss", "loss", frame, "forward"), loss)
+        roots = args[0] if args else kwargs.get("tensors")
+        self._leaves.before_backward(roots, frame)
+        recorder.add_reading(recorder.site("loss", "loss", frame, "forward"), Reading(roots))
         if recorder.plan.depth != "step":
             recorder.journal.flush()  # jobs hang in backward, and are killed there
         return True
@@ -164,6 +168,7 @@ class Loop:
         self._note_facts()
         journal.flush(ends_step=True)
         recorder.writers.clear()
+        recorder.in_transit.clear()
         self._watch_final(optimizer, frame)
         for listener in self.on_step_end:
             listener()
@@ -200,7 +205,7 @@ class Loop:
         recorder = self.recorder
         place = recorder.backward_place if kind == "gradient" else recorder.place_of(frame) if frame else None
         known = self._sites.setdefault((kind, id(place)), {})
-        rows, linked = recorder.journal.rows, bool(recorder.writers)
+        rows, linked = recorder.journal.rows, recorder.plan.depth == "op"
         for name, tensor in tensors:
             found = Reading(tensor)
             parts = found.parts
@@ -212,7 +217,7 @@ class Loop:
                 ids = known[name] = site, recorder.journal.layout(found.first)
             value = parts[0] if len(parts) == 2 and type(parts[0]) is int else parts
             if linked:
-                recorder.add(ids[0], value, found.first, storages=found.storages)
+                recorder.add(ids[0], value, found.first, read=found)
             else:  # most of what a step costs to record is in this loop
                 rows.append((*ids, 0, 0, 0, value))
 
@@ -221,9 +226,10 @@ class Loop:
         for number, group in enumerate(optimizer.param_groups):
             for key, setting in group.items():
                 for index, value in enumerate(setting if type(setting) is tuple else [setting]):
-                    if isinstance(value, float) or type(value) is int:
+                    if isinstance(value, float | int):
                         name = f"param_groups[{number}][{key!r}]" + (f"[{index}]" if type(setting) is tuple else "")
-                        site = self.recorder.site("setting", name, frame, "optimizer")
+                        # A switch such as `foreach` may leave the bits as they are.
+                        site = self.recorder.site("setting", name, frame, "optimizer", type(value) is not bool)
                         self.recorder.add(site, _BITS.unpack(_FLOAT.pack(value))[0], constants=[name])
 
     def _note_facts(self) -> None:
@@ -239,6 +245,7 @@ class Loop:
             self._note_facts()
         error = getattr(sys, "last_value", None)
         if error is None:
+            self._leaves.at_exit()
             if self._final and (pending := self._final.detach()):
                 self._read_final(pending[0].param_groups)
             for name, found in self._left:

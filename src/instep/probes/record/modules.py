@@ -1,6 +1,7 @@
 """Records calls of modules: the outermost at any depth, and the others, with their gradients, from depth `module`."""
 
 import functools
+import re
 import sys
 import weakref
 from collections.abc import Callable
@@ -11,12 +12,14 @@ from typing import Any, NamedTuple
 import torch
 from torch import nn
 
+from instep.probes import usercode
 from instep.probes.record import reading
 from instep.probes.record.reading import Reading
 from instep.probes.record.recorder import Recorder, shielded, user_frame
 from instep.records import fingerprints as fp
 from instep.torch_internals import autograd, dynamo, patch
 
+_CALL = re.compile(r"(?:self\.)?([\w.]+)\(")
 _WRAPPERS = {"DistributedDataParallel", "DataParallel", "FullyShardedDataParallel", "OptimizedModule"}
 # Reading the generator around one of these would cost more than all else that is done for it.
 _NEVER_DRAW = {
@@ -112,7 +115,7 @@ class Modules:
         site = recorder.site(kind, name, call.frame, call.phase, firm, caveat="unread" if inputs.unread else "")
         drew_from = call.generator if call.generator and reading.torch_state() != call.generator else 0
         constants = [each for each in inputs.constants if type(each) is not str]  # paths differ by machine
-        recorder.add(site, outputs.parts, first, inputs.parts, constants, drew_from, outputs.storages)
+        recorder.add(site, outputs.parts, first, inputs.parts, constants, drew_from, outputs)
         if self._deep and first is not None and node is not None:
             # A container's output is mostly its last child's, and is then read once for both.
             if (output := (autograd.node_number(node), first.output_nr)) != self._hooked[0]:
@@ -134,6 +137,8 @@ class Modules:
             self._remember(model, type(model).__name__)
             model = next(model.children())
         prefix = type(model).__name__
+        if type(model).__module__.startswith("torch.nn.") and frame:  # a job may have several called Sequential
+            prefix = _name_in_call(frame) or prefix
         for name, module in model.named_modules(prefix=prefix):
             self._remember(module, name)
         for name, tensor in chain(model.named_parameters(prefix), model.named_buffers(prefix)):
@@ -150,3 +155,11 @@ class Modules:
         key, known = id(module), self._known
         learns = next(module.parameters(), None) is not None
         known[key] = _Known(name, learns, weakref.ref(module, lambda _: known.pop(key, None)))
+
+
+def _name_in_call(frame: FrameType) -> str | None:
+    """`generator` for `self.generator(z)`, if that line is what calls the module."""
+    caller = next(each for each in usercode.frames() if not usercode.is_own_file(each.f_code.co_filename))
+    place = usercode.place_of(frame)
+    call = _CALL.match(place.source, place.columns[0]) if caller is frame and place.columns else None
+    return call[1] if call else None

@@ -64,8 +64,8 @@ class Operations:
         try:
             if (caller and _is_left_out(caller.f_code.co_filename)) or not recorder.watching():
                 return None
-            if operator.collective:  # its buffers are written later, by another thread or stream
-                recorder.add(recorder.site("collective", operator.name, None, "other", False), 0)
+            if operator.collective:
+                self._collective(operator, user_frame(caller), args)
                 return None
             given = () if operator.allocates else args[operator.first_input :]
             if kwargs:
@@ -78,6 +78,15 @@ class Operations:
         except Exception as error:
             recorder.fail(error)
             return None
+
+    def _collective(self, operator: Operator, frame: FrameType | None, args: tuple[Any, ...]) -> None:
+        recorder = self.recorder
+        recorder.add(recorder.site("collective", operator.name, None, "other", False), 0)
+        if operator.name.startswith("c10d.") and operator.name != "c10d.send":  # these fill their first argument
+            phase = "backward" if autograd.in_backward() else recorder.phase
+            site = recorder.site("op", operator.name, frame, phase, False, caveat="received")
+            sources = tuple(each for storage in reading.storages_in(args) for each in recorder.writers.get(storage, ()))
+            recorder.in_transit.update(dict.fromkeys(reading.storages_in(args[0]), (site, sources)))
 
     def _after(
         self,
@@ -93,6 +102,7 @@ class Operations:
         try:
             if operator.allocates:
                 recorder.writers.pop(storage := reading.storage_of(result), None)
+                recorder.in_transit.pop(storage, None)
                 self._unwritten.add(storage)
                 return
             # An import returns its operand, which may be a whole data set on disk.
@@ -104,7 +114,7 @@ class Operations:
             site = self._site(operator, user_frame(caller), bool(made), caveat, own is not None)
             if made and len(self._origins) < _MOST_NODES:
                 self._origins.update(dict.fromkeys(made, site))
-            read = () if outputs is inputs else inputs.storages
+            read = None if outputs is inputs else inputs
             values = outputs.parts + outputs.constants if outputs.constants and outputs is not inputs else outputs.parts
             position = recorder.add(site, values, outputs.first, inputs.parts, inputs.constants, drew_from, read)
             self._written(operator, outputs, position)
@@ -117,6 +127,7 @@ class Operations:
             operator.fills_part or outputs.first is None or observing.is_part(outputs.first)
         )
         for storage in outputs.storages:
+            self.recorder.in_transit.pop(storage, None)
             if in_part:
                 writers[storage] = (*writers.get(storage, ())[-_MOST_WRITERS:], position)
             else:

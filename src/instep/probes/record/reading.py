@@ -18,7 +18,7 @@ from instep.probes.digest import MASK, digest, digest_memory
 from instep.torch_internals import observing
 
 _UNREADABLE = "unreadable"
-_DEEPEST = 6
+DEEPEST = 6
 _LARGEST_EXPANDED = 1 << 24
 _LARGEST_OPERAND = 1 << 30  # bytes on the host; a larger one is a data set or a table, perhaps mapped from a disk
 _ACCELERATORS = {"cuda", "xpu", "mps"}
@@ -51,6 +51,11 @@ class Reading:
         else:
             self._nest(value if type(value) is tuple else (value,), 0)
 
+    def by_storage(self) -> Iterable[tuple[int, list[Any]]]:
+        """Each tensor's storage and parts."""
+        ends = [index + 1 for index, part in enumerate(self.parts) if type(part) is torch.Size]
+        return zip(self.storages, (self.parts[end - 2 : end] for end in ends), strict=True)
+
     def _nest(self, values: Iterable[Any], depth: int) -> None:
         for value in values:
             kind = type(value)
@@ -66,7 +71,7 @@ class Reading:
                 self.constants.append(value if value.isascii() else ascii(value))
             elif isinstance(value, torch.Tensor):
                 self._tensor(value)
-            elif depth < _DEEPEST:
+            elif depth < DEEPEST:
                 self._nest(value if kind is list or kind is tuple else _items(value, self.parts), depth + 1)
 
     def _tensor(self, tensor: torch.Tensor) -> None:
@@ -133,6 +138,13 @@ def storage_of(tensor: Any) -> int:
         return tensor.data_ptr() - tensor.storage_offset() * tensor.itemsize
     except RuntimeError:
         return 0
+
+
+def storages_in(value: Any) -> list[int]:
+    """Of a tensor or of nested lists of them, without reading any."""
+    if isinstance(value, list | tuple):
+        return [storage for each in value for storage in storages_in(each)]
+    return [storage] if (storage := storage_of(value)) else []
 
 
 def layout_text(dtype: torch.dtype, shape: torch.Size, device: torch.device) -> str:

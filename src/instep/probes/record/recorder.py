@@ -3,7 +3,7 @@
 import functools
 import sys
 import threading
-from collections.abc import Callable, Iterable
+from collections.abc import Callable
 from contextlib import suppress
 from pathlib import Path
 from types import FrameType
@@ -40,6 +40,7 @@ class Recorder:
         self.names: dict[int, str] = {}  # by the id of a parameter, since a weak reference would break swap_tensors
         self._sites: dict[tuple[Any, ...], int] = {}
         self.writers: dict[int, tuple[int, ...]] = {}  # this step's operations, by the storage that they wrote
+        self.in_transit: dict[int, tuple[int, tuple[int, ...]]] = {}  # a collective's site and sources, by its buffer
         self._kept: list[object] = []  # alive, so that their ids stay theirs
         self._places: dict[Place, Place] = {}
         self._states: dict[str, int] = {}
@@ -99,22 +100,37 @@ class Recorder:
         inputs: Parts = 0,
         constants: Parts = 0,
         generator: Parts = 0,
-        storages: Iterable[int] = (),
+        read: Reading | None = None,
     ) -> int:
-        """Link the event to the operations that wrote `storages`, and return its position within the step."""
-        journal = self.journal
+        """Link the event to the operations that wrote what it `read`, and return its position within the step."""
+        journal, writers = self.journal, self.writers
+        arrivals = self._arrivals(read) if read and self.in_transit else ()
         position = journal.flushed + len(journal.rows)
-        if self.writers:
-            for storage in storages:
-                for writer in self.writers.get(storage, ()):
+        for arrival in arrivals:
+            journal.links += position, arrival
+        if read and writers:
+            for storage in read.storages:
+                for writer in writers.get(storage, ()):
                     journal.links += position, writer
         journal.rows.append((site, journal.layout(sample), inputs, constants, generator, outputs))
         if len(journal.rows) >= CHUNK:
             journal.flush()
         return position
 
+    def _arrivals(self, read: Reading) -> list[int]:
+        """A collective's buffers are filled by another thread or stream, so its event waits until the job reads one."""
+        positions = []
+        if not self.in_transit.keys().isdisjoint(read.storages):
+            for storage, parts in read.by_storage():
+                if storage in self.in_transit:
+                    site, sources = self.in_transit[storage]
+                    following = self.journal.flushed + len(self.journal.rows)
+                    self.journal.links += [end for source in sources for end in (following, source)]
+                    positions.append(self.add(site, parts, inputs=parts))
+        return positions
+
     def add_reading(self, site: int, found: Reading, generator: Parts = 0) -> None:
-        self.add(site, found.parts, found.first, 0, 0, generator, found.storages)
+        self.add(site, found.parts, found.first, 0, 0, generator, found)
 
     def moved_generators(self) -> dict[str, int]:
         """One that the job never uses is seeded anew in each run, and makes no difference."""
