@@ -285,6 +285,16 @@ def fsdp2():
 
 
 @together
+def uneven_shards_differ_and_leave_the_generators_in_step():
+    torch.manual_seed(0)
+    layer = fsdp.fully_shard(nn.Linear(4, 3).cuda())
+    layer.reset_parameters()
+    rows, drawn = layer.weight.full_tensor().cpu(), [None, None]
+    dist.all_gather_object(drawn, torch.rand(4, device="cuda").tolist())
+    assert drawn[0] == drawn[1] and not torch.equal(rows[0], rows[2])
+
+
+@together
 def fsdp1():
     _sharded_equals_plain(lambda model: fsdp.FullyShardedDataParallel(model, sync_module_states=True))
 

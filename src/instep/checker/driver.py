@@ -82,6 +82,10 @@ def _guard_answers(launch: Launch) -> Report:
     if not launch.run.everywhere(check.Joined):
         alone = "the script formed no process group, so it was checked as one process, where nothing can hang or drift"
         return Report(remarks=[alone])
+    is_sharded = {each.sharded for each in launch.run.everywhere(check.Model)} == {True}
+    if is_sharded and launch.steps and [each.kind for each in answers.not_checked] == ["drift"]:
+        sharded = "each rank holds its own shard of the weights, so there are no replicas that could drift"
+        return Report(findings=answers.findings, passed=answers.passed, remarks=[sharded])
     return answers
 
 

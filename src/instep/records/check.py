@@ -178,6 +178,7 @@ class Model(_Event):
 
     weights: int
     replicated: bool | None  # whether its wrapper makes every rank a replica; None without a wrapper
+    sharded: bool = False  # whether FSDP, and no DDP, holds its weights
 
 
 class Summed(_Event):

@@ -90,15 +90,31 @@ def draw(index: int | None, function: Callable[..., Any], args: Any, kwargs: Any
         if index is None or pretend.thread.drawing:
             return function(*args, **kwargs)
         host, device = torch.default_generator, _defaults[index]
-        host_state = host.get_state()
-        host.set_state(device.get_state())
+        host_state, state, shard = host.get_state(), device.get_state(), _shard_of(args, kwargs)
+        host.set_state(state if shard is None else _derived(state, shard))
         pretend.thread.drawing = True
         try:
             return function(*args, **kwargs)
         finally:
             pretend.thread.drawing = False
-            _Real.set_state(device, host.get_state())
+            # As on CUDA, the shards of a DTensor differ, and every rank's generator moves on alike.
+            _Real.set_state(device, host.get_state() if shard is None else _derived(state, "next"))
             host.set_state(host_state)
+
+
+def _shard_of(args: Any, kwargs: Any) -> list[int] | None:
+    """For a draw into a DTensor, this rank's place along the mesh dimensions that divide it."""
+    tensor: Any = next(iter(pretend.tensors_in(args, kwargs)), None)
+    if type(tensor).__name__ != "DTensor":
+        return None
+    places = zip(tensor.device_mesh.get_coordinate() or (), tensor.placements, strict=False)
+    return [place for place, placement in places if not placement.is_replicate()]
+
+
+def _derived(state: torch.Tensor, label: object) -> torch.Tensor:
+    known = ctypes.string_at(state.data_ptr(), state.nbytes)
+    seed = xxhash.xxh3_64_intdigest(known + repr(label).encode())
+    return _with_head(_Real().manual_seed(seed).get_state(), known[:_SEED_BYTES])
 
 
 def _on(index: int) -> _CudaGenerator:

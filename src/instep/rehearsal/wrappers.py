@@ -1,5 +1,6 @@
 """DDP, FSDP1 and device meshes (and so FSDP2 and tensor parallelism) on the pretend device."""
 
+import os
 import sys
 from collections.abc import Callable
 from types import ModuleType
@@ -62,6 +63,9 @@ def _patch_fsdp(module: ModuleType) -> None:
 
 
 def _mesh_on_cpu(given: dict[str, Any]) -> None:
+    # Where the script has not touched CUDA, a mesh chooses the device. `fully_shard` makes its own, for the CPU.
+    if not pretend.in_use and "device" not in vars(pretend.thread) and "LOCAL_RANK" in os.environ:
+        pretend.thread.device = int(os.environ["LOCAL_RANK"])
     if given["device_type"] == "cuda":
         substitutions.used("mesh")
         pretend.in_use = True

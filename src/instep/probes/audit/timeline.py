@@ -69,7 +69,8 @@ def _forward(module: nn.Module, args: Any, kwargs: Any) -> None:
     with pretend.without_overrides():
         if not started:
             started = True
-            journal.write(check.Model(contents.digest_of(list(module.parameters())), _is_replicated(module)))
+            weights, replicated = contents.digest_of(list(module.parameters())), _is_replicated(module)
+            journal.write(check.Model(weights, replicated, sharded=bool(replicated) and not _wrappers))
         if _forwards <= _MOST_FORWARDS:
             inputs = contents.tensors((args, kwargs))
             sizes = sorted({len(each) for each in inputs if each.ndim and not each.is_nested})
