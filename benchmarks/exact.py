@@ -246,7 +246,7 @@ def shards():
     def work(build):
         model, data, batch = build()
         loops = {f"exact {count}": exact_steps(copy.deepcopy(model), data, batch, count) for count in (1, 2, 8, 16)}
-        return batch, race(loops | {"plain": stock_steps(model, data, batch, 1, wrap=False)}, 1, 9)
+        return batch, race(loops | {"plain": stock_steps(model, data, batch, 1, wrap=False)}, 1, 5)
 
     for name, build in MODELS.items():
         batch, times = on_ranks(1, work, build)
@@ -263,7 +263,7 @@ def wide():
         return *mlp(32, 1000)[:2], 64
 
     for title, ranks, build in [("2,002 small tensors", RANKS, deep), ("MLP on 8 ranks", 8, mlp)]:
-        times = on_ranks(ranks, lambda build=build: race(three_ways(build, 8), 1, 7))
+        times = on_ranks(ranks, lambda build=build: race(three_ways(build, 8), 1, 5))
         for name, transport in [("exact", "one host"), ("exact over gloo", "gloo")]:
             beside = f"DDP: {times['ddp']:.1f} ms"
             figure(f"step over DDP's, {title}, {transport}", times[name] / times["ddp"], "x", None, beside)

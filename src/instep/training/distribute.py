@@ -117,12 +117,14 @@ class Draw:
     def _take(self, samples: int, multiple: int) -> list[Any]:
         if self._items is None:
             self._items = iter(self._sampler)
-        items = []
+        items: list[Any] = []
         for item in self._items:
-            if type(item) is int and (samples := samples - 1) > 0:
-                items.append(item)
-                continue
             items.append(item := _plain(item))
+            if type(item) is int and len(items) == 1:  # single indices, which need no look at each
+                wanted = samples + -samples % multiple
+                items += islice(self._items, wanted - 1)
+                self.finished = len(items) < wanted
+                return _plain(items)
             samples -= len(item) or 1 if type(item) is list else 1
             if samples <= 0 and len(items) % multiple == 0:
                 return items

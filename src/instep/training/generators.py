@@ -5,10 +5,11 @@ import sys
 import sysconfig
 from collections import OrderedDict
 from collections.abc import Iterable, Iterator, Mapping
-from contextlib import contextmanager, suppress
+from contextlib import AbstractContextManager, contextmanager, nullcontext, suppress
 from dataclasses import dataclass
 from functools import partial
 from inspect import CO_OPTIMIZED
+from itertools import chain
 from types import CodeType, FrameType, FunctionType, MethodType, ModuleType
 from typing import Any, get_args
 
@@ -51,18 +52,15 @@ class Callers:
             function.direct = None
 
     def used_at(self, frame: FrameType | None) -> Named:
-        searches = []
+        paths: dict[int, tuple[str, Generator]] = {}
         while frame:
             code = frame.f_code
-            if id(code) not in self._functions:
-                self._functions[id(code)] = _Function(code, _is_scripts(code, frame.f_globals))
-            if (function := self._functions[id(code)]).is_scripts:
-                searches += function.searches(frame)
+            if not (function := self._functions.get(id(code))):
+                function = self._functions[id(code)] = _Function(code, _is_scripts(code, frame.f_globals))
+            if function.is_scripts:
+                for path, generator in function.used_at(frame):
+                    paths.setdefault(id(generator), (path, generator))
             frame = frame.f_back
-        paths: dict[int, tuple[str, Generator]] = {}
-        for search in searches:
-            for path, generator in search.items():
-                paths.setdefault(id(generator), (path, generator))
         return dict(paths.values())
 
 
@@ -71,19 +69,20 @@ class _Function:
     code: CodeType  # held, so that no other takes its id
     is_scripts: bool
     first_names: frozenset[str] | None = None
-    direct: dict[str, Generator] | None = None
-    found: tuple[Named, ...] = ()
+    direct: list[Generator] | None = None  # in its variables at the last search
+    found: Iterable[tuple[str, Generator]] = ()
 
-    def searches(self, frame: FrameType) -> tuple[Named, ...]:
-        own = {name: frame.f_globals.get(name) for name in self.code.co_names} | _locals(frame)
-        direct = {name: value for name, value in own.items() if type(value) in _KINDS}
+    def used_at(self, frame: FrameType) -> Iterable[tuple[str, Generator]]:
+        local = _locals(frame)
+        variables = chain(local.values(), map(frame.f_globals.get, self.code.co_names))
+        direct = [value for value in variables if type(value) in _KINDS]
         if direct != self.direct:
-            names = {**dict(_globals(self.code, frame.f_globals)), **own}
+            names = dict(_globals(self.code, frame.f_globals)) | local
             if self.first_names is None:
                 self.first_names = frozenset(name for name, value in names.items() if value is not None)
             # What earlier steps left in variables comes last: a resumed run lacks it, and must find the same paths.
             early, late = sorted(names.keys() & self.first_names), sorted(names.keys() - self.first_names)
-            self.direct, self.found = direct, (self._search(names, early), self._search(names, late))
+            self.direct, self.found = direct, [*self._search(names, early).items(), *self._search(names, late).items()]
         return self.found
 
     def _search(self, values: dict[str, Any], names: list[str]) -> Named:
@@ -102,9 +101,13 @@ def _locals(frame: FrameType) -> dict[str, Any]:
     return values
 
 
-@contextmanager
-def borrowed(generators: Named) -> Iterator[None]:
+def borrowed(generators: Named) -> AbstractContextManager[None]:
     """Whatever is drawn from them inside, the script finds them as it left them."""
+    return _restoring(generators) if generators else nullcontext()
+
+
+@contextmanager
+def _restoring(generators: Named) -> Iterator[None]:
     states = [(generator, _state(generator)) for generator in generators.values()]
     try:
         yield

@@ -49,7 +49,8 @@ class Engine:
         self.current: Sweep | None = None
         self.thread: int | None = None  # the one that is running shards
         self._owned = generators.held_by(*model.modules())
-        self._models = generators.used_by(*dict.fromkeys(type(module) for module in model.modules()))
+        named = generators.used_by(*dict.fromkeys(type(module) for module in model.modules()))
+        self._models = {f"model{path}": each for path, each in named.items()}
         self._lent: generators.Named = {}  # the script's own, while shards run
 
     @property
@@ -83,7 +84,7 @@ class Engine:
     @contextmanager
     def running(self, scripts: generators.Named) -> Iterator[None]:
         """Around a rank's own work on shards, which may draw from these generators of the script's."""
-        self._lent = {**{f"model{path}": each for path, each in self._models.items()}, **scripts}
+        self._lent = {**self._models, **scripts}
         self.statistics.begin(self.device)
         self.thread = threading.get_ident()
         if self.device.type == "cuda":

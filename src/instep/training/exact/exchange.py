@@ -80,6 +80,8 @@ class Messages:
                     self._sum(earlier)
 
     def finish(self) -> None:
+        if not (self._arriving or self._results):
+            return
         with self._aside():
             if self._arriving:
                 self._sum(self._arriving)

@@ -2,6 +2,7 @@
 
 import warnings
 from collections.abc import Iterator, Sized
+from functools import lru_cache
 from typing import TYPE_CHECKING, Any, NamedTuple
 
 import torch
@@ -147,15 +148,12 @@ class Loader:
             return None
 
     def jobs(self) -> Iterator[loading.Job]:
-        link, epoch = self.engine.link, self.cursor.epoch
-        key: seeds.Key = (self.engine.seed, self.name)
+        engine, epoch = self.engine, self.cursor.epoch
+        key: seeds.Key = (engine.seed, self.name)
         for position, (batch, digest) in enumerate(self._order.batches(self.cursor, key), self.cursor.position):
-            parts = tree.split(len(batch), shard_count(len(batch), self.batch_size, self.engine.shards))
-            moves = tree.plan(len(parts), link.size).moves
-            spare = next(each[0].shard for each in moves[link.rank + 1 :] + moves if each)
-            shards = [move.shard for move in moves[link.rank]]
-            *own, other = [((*key, "load", epoch, position, each), batch[parts[each]]) for each in (*shards, spare)]
-            yield loading.Job(Label(position, digest, [part.stop - part.start for part in parts], other, spare), own)
+            sizes, parts = _cut(len(batch), self.batch_size, engine.shards, engine.link.rank, engine.link.size)
+            *own, other = [((*key, "load", epoch, position, shard), batch[part]) for shard, part in parts]
+            yield loading.Job(Label(position, digest, sizes, other, parts[-1][0]), own)
 
 
 class _Jobs:
@@ -167,6 +165,19 @@ class _Jobs:
 
     def __len__(self) -> int:
         return len(self._loader)
+
+
+@lru_cache(maxsize=64)
+def _cut(
+    samples: int, batch_size: int | None, shards: int, rank: int, ranks: int
+) -> tuple[list[int], list[tuple[int, slice]]]:
+    """Every shard's size, and the places in the batch of this rank's shards, followed by the next rank's first."""
+    parts = tree.split(samples, shard_count(samples, batch_size, shards))
+    moves = tree.plan(len(parts), ranks).moves
+    spare = next(each[0] for each in moves[rank + 1 :] + moves if each)
+    return [part.stop - part.start for part in parts], [
+        (move.shard, parts[move.shard]) for move in (*moves[rank], spare)
+    ]
 
 
 def _manner(choices: dict[str, Any]) -> str:
