@@ -29,6 +29,32 @@ for step in range(4):
     optimizer.zero_grad()
 """
 
+REPLICATED = """
+import torch
+import torch.distributed as dist
+from torch import nn
+from torch.utils.data import DataLoader, DistributedSampler, Subset
+
+dist.init_process_group("nccl")
+torch.cuda.set_device(rank := dist.get_rank())
+torch.manual_seed(0)
+rows, held_out = torch.randn(32, 8), torch.randn(15, 8)
+model = nn.parallel.DistributedDataParallel(nn.Linear(8, 8).cuda())
+optimizer = torch.optim.SGD(model.parameters(), lr=0.1)
+sampler = DistributedSampler(rows)
+
+def train(epoch):
+    sampler.set_epoch(epoch)
+    for x in DataLoader(rows, 8, sampler=sampler):
+        model(x.cuda()).square().mean().backward()
+        optimizer.step()
+        optimizer.zero_grad()
+
+@torch.no_grad()
+def evaluate(loader):
+    return [model(x.cuda()) for x in loader]
+"""
+
 
 @pytest.fixture(scope="module")
 def check():
@@ -49,3 +75,10 @@ def test_a_sharded_model_that_asserts_its_precision_passes(check):
 
 def test_sharded_ranks_that_never_set_a_device_and_draw_the_same_batches(check):
     assert_named(check(SHARDED.replace("torch.manual_seed({seed})", ""), "scaling", "unrepeatable"), "same-batches")
+
+
+@pytest.mark.parametrize(("rest", "notes"), [("evaluate(DataLoader(Subset(held_out, [14])))", 0), ("", 1)])
+def test_what_an_evaluation_drops_may_be_evaluated_apart(check, rest, notes):
+    even = "evaluate(DataLoader(held_out, 4, sampler=DistributedSampler(held_out, shuffle=False, drop_last=True)))"
+    report = check(f"{REPLICATED}\ntrain(0)\n{even}\n{rest}", "scaling", "unrepeatable")
+    assert report.ok and [each.slug for each in report.findings] == ["eval-drops-samples"] * notes, report

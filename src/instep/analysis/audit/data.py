@@ -61,7 +61,7 @@ class Audit:
             yield rows.same_order(told[0], self._world)
         for passes in evaluations[:4]:
             if len(passes) == len(told) or not passes[0].loader.partitions:
-                yield evaluation.left_out(passes, holdings)
+                yield evaluation.left_out(passes, [each for story in told for each in story.of("eval")], holdings)
 
     def _limits(self) -> Iterator[str]:
         """What a pass does not cover."""

@@ -114,14 +114,16 @@ def _word(leak: _Leak, has_clean: bool, told: list[Story]) -> Finding | None:
     )
 
 
-def left_out(passes: list[Pass], holdings: Holdings) -> Finding | None:
-    """`drop_last` on an evaluation loader."""
+def left_out(passes: list[Pass], evaluations: list[Pass], holdings: Holdings) -> Finding | None:
+    """`drop_last` on an evaluation loader, unless another loader evaluates just what it drops."""
     first, size = passes[0], passes[0].loader.size or 0
     if not all(each.complete and holdings.is_indexed(each) and holdings.same(first, each) for each in passes):
         return None
     if not first.loader.drops_last or len({each.loader.members for each in passes}) > 1:
         return None
-    missing = size - len(distinct(np.concatenate([each.indices for each in passes])))
+    seen = distinct(np.concatenate([each.indices for each in passes]))
+    tails = [each for each in evaluations if len(each.indices) <= size - len(seen) and holdings.same(first, each)]
+    missing = size - len(distinct(np.concatenate([seen, *(each.indices for each in tails)])))
     if not 0 < missing < min(len(passes) * (first.batch_size + 1), size / 2) or sharding.draws_freely(passes):
         return None
     return finding(
