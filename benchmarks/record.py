@@ -3,7 +3,8 @@
 usage: record.py [recording] [wide] [diff]
 
 Recording: the same script runs under every launcher at once, and they take turns of a few steps, so that a slow spell
-of the machine hits all alike. A figure is the median of the turns' ratios, and includes the guard.
+of the machine hits all alike. The batch is chosen so that a step takes about 45 ms.
+A figure is the median of the turns' ratios, and includes the guard.
 Diff: the steps of a real record are repeated with fresh values. The time is the whole command's.
 """
 
@@ -26,37 +27,63 @@ from instep.records import log
 
 SCRIPT = SCRIPTS / "recorded_transformer.py"
 TARGETS = {"step": 1.02, "module": 1.10, "op": 1.5}
-SHAPES = {"recording": (128, 12), "wide": (256, 3)}  # width and batch: 0.9M and 3.3M parameters
+WIDTHS = {"recording": 128, "wide": 256}  # 0.9M and 3.3M parameters
+STEP_SECONDS = 0.045
+# By default glibc hands memory back or not by the luck of each process's heap, which moves a step by several percent.
+STEADY_HEAP = {"MALLOC_TRIM_THRESHOLD_": str(1 << 32), "MALLOC_MMAP_THRESHOLD_": str(1 << 25)}
 
 
 def start(stack, launcher, address, arguments):
     listener = stack.enter_context(Listener(str(address)))
-    job = subprocess.Popen([*launcher, *LOCAL, SCRIPT, address, *arguments], stderr=subprocess.DEVNULL)
+    job = subprocess.Popen(
+        [*launcher, *LOCAL, SCRIPT, address, *arguments], stderr=subprocess.DEVNULL, env=os.environ | STEADY_HEAP
+    )
     stack.callback(job.wait, 60)
+    return listener
+
+
+def connect(stack, listener):
     connection = stack.enter_context(listener.accept())
-    stack.callback(connection.send, 0)
+    stack.callback(connection.send, None)
+    connection.recv()
     return connection
 
 
-def turn(connection, steps):
-    connection.send(steps)
+def turn(connection, steps, batch):
+    connection.send((steps, batch))
     return connection.recv()
 
 
-def recording(folder, shape, rounds=22):
+def fitting_batch(connection):
+    """The one whose step is nearest to the time that the targets are for."""
+    turn(connection, 3, 1)
+    seconds = {}
+    for batch in range(1, 64):
+        seconds[batch] = min(turn(connection, 1, batch) for _ in range(4))
+        if seconds[batch] > STEP_SECONDS:
+            break
+    return min(seconds, key=lambda batch: abs(seconds[batch] - STEP_SECONDS))
+
+
+def recording(folder, width, rounds=32):
     launchers = {"torchrun": TORCHRUN, "guard": [*INSTEP, "run"], "DebugMode": TORCHRUN}
     launchers |= {depth: [*INSTEP, "run", "--record", folder / depth, "--depth", depth] for depth in TARGETS}
     with ExitStack() as stack:
-        jobs = {
-            name: start(stack, launcher, folder / f"{name}.socket", [*map(str, shape), name])
-            for name, launcher in launchers.items()
+        started = {
+            name: start(stack, each, folder / f"{name}.socket", [str(width), name]) for name, each in launchers.items()
         }
-        rows = [{name: turn(job, 1 if name == "DebugMode" else 3) for name, job in jobs.items()} for _ in range(rounds)]
+        jobs = {name: connect(stack, listener) for name, listener in started.items()}
+        batch = fitting_batch(jobs["torchrun"])
+        rows = [
+            {name: turn(job, 1 if name == "DebugMode" else 3, batch) for name, job in jobs.items()}
+            for _ in range(rounds)
+        ]
 
     def ratio(name, base="torchrun"):
         return statistics.median(row[name] / row[base] for row in rows[2:])
 
-    figure(f"step of width {shape[0]} under torchrun", 1000 * statistics.median(row["torchrun"] for row in rows), "ms")
+    plain = statistics.median(row["torchrun"] for row in rows)
+    figure(f"step of width {width} and batch {batch} under torchrun", 1000 * plain, "ms")
     figure("  instep run, without recording", ratio("guard"), "x")
     for depth, target in TARGETS.items():
         figure(f"  --depth {depth}", ratio(depth), "x", target, f"{ratio(depth, 'guard'):.3f}x of instep run alone")
@@ -66,7 +93,8 @@ def recording(folder, shape, rounds=22):
 def real_step(folder):
     """The start of a real record, all its sites and layouts, and its third step."""
     with ExitStack() as stack:
-        turn(start(stack, [*INSTEP, "run", "--record", folder, "--depth", "op"], f"{folder}.socket", ["32", "2"]), 3)
+        listener = start(stack, [*INSTEP, "run", "--record", folder, "--depth", "op"], f"{folder}.socket", ["32"])
+        turn(connect(stack, listener), 3, 2)
     begin, *entries = log.Reader(next(folder.glob(f"*{fp.SUFFIX}")), fp.LogEntry)
     chunks = [each for each in entries if isinstance(each, fp.Events)]
     tables = [site for each in chunks for site in each.sites], [text for each in chunks for text in each.layouts]
@@ -122,6 +150,6 @@ def diffing(folder):
 
 
 if __name__ == "__main__":
-    for part in sys.argv[1:] or [*SHAPES, "diff"]:
+    for part in sys.argv[1:] or [*WIDTHS, "diff"]:
         with tempfile.TemporaryDirectory() as name:
-            diffing(Path(name)) if part == "diff" else recording(Path(name), SHAPES[part])
+            diffing(Path(name)) if part == "diff" else recording(Path(name), WIDTHS[part])

@@ -1,9 +1,10 @@
 """A transformer under DDP that takes a few steps whenever it is asked to, and answers with the time that they took.
 
-usage: recorded_transformer.py SOCKET WIDTH BATCH [DebugMode]
+usage: recorded_transformer.py SOCKET WIDTH [DebugMode]
 """
 
 import contextlib
+import functools
 import sys
 import time
 from multiprocessing.connection import Client
@@ -24,7 +25,7 @@ def debug_mode():
         yield
 
 
-def trainer(width, batch):
+def trainer(width):
     torch.set_num_threads(1)
     torch.manual_seed(0)
     layer = nn.TransformerEncoderLayer(width, 4, 4 * width, dropout=0.0, batch_first=True)
@@ -33,10 +34,11 @@ def trainer(width, batch):
     )
     model = nn.parallel.DistributedDataParallel(model)
     optimizer = torch.optim.AdamW(model.parameters(), lr=1e-4)
-    batches = iter(DataLoader(TensorDataset(torch.randint(VOCABULARY, (2000 * batch, LENGTH + 1))), batch))
+    samples = TensorDataset(torch.randint(VOCABULARY, (1 << 15, LENGTH + 1)))
+    batches = functools.cache(lambda batch: iter(DataLoader(samples, batch)))
 
-    def step():
-        (tokens,) = next(batches)
+    def step(batch):
+        (tokens,) = next(batches(batch))
         loss = nn.functional.cross_entropy(model(tokens[:, :-1]).flatten(0, 1), tokens[:, 1:].flatten())
         optimizer.zero_grad()
         loss.backward()
@@ -47,13 +49,14 @@ def trainer(width, batch):
 
 if __name__ == "__main__":
     dist.init_process_group("gloo")
-    step = trainer(int(sys.argv[2]), int(sys.argv[3]))
+    step = trainer(int(sys.argv[2]))
     around = debug_mode if "DebugMode" in sys.argv else contextlib.nullcontext
     with Client(sys.argv[1]) as driver:
-        while steps := driver.recv():
+        driver.send(step(1))  # nothing is timed until every job has started
+        for steps, batch in iter(driver.recv, None):
             start = time.perf_counter()
             for _ in range(steps):
                 with around():
-                    step()
+                    step(batch)
             driver.send((time.perf_counter() - start) / steps)
     dist.barrier()

@@ -1,6 +1,7 @@
 """Digests of a tensor's bits. They see order and a single ulp, and on a GPU they never make the host wait."""
 
 import ctypes
+import sys
 from functools import lru_cache
 
 import torch
@@ -12,9 +13,10 @@ _KEYS = 1 << 18
 _ROWS = 16  # of that many words are multiplied at once, which takes 32 MB
 _READ_ONLY = 0x100
 
-_bytes_at = ctypes.PYFUNCTYPE(ctypes.py_object, ctypes.c_void_p, ctypes.c_ssize_t, ctypes.c_int)(
+# All addresses from 1 on. A slice of this costs a tenth of a call through ctypes, and only the slice is ever read.
+_MEMORY = ctypes.PYFUNCTYPE(ctypes.py_object, ctypes.c_void_p, ctypes.c_ssize_t, ctypes.c_int)(
     ("PyMemoryView_FromMemory", ctypes.pythonapi)
-)
+)(1, sys.maxsize, _READ_ONLY)
 
 
 def digest(tensor: torch.Tensor, start: int = 0, stop: int | None = None) -> int | torch.Tensor:
@@ -32,7 +34,7 @@ def digest(tensor: torch.Tensor, start: int = 0, stop: int | None = None) -> int
 
 
 def digest_memory(address: int, length: int) -> int:
-    return xxh3_64_intdigest(_bytes_at(address, length, _READ_ONLY) if length else b"") & MASK
+    return xxh3_64_intdigest(_MEMORY[address - 1 : address - 1 + length]) & MASK
 
 
 def digest_in_place(flat: torch.Tensor) -> torch.Tensor:

@@ -110,6 +110,12 @@ def _is_view(schema: Any) -> bool:
     return aliases and schema.name != f"aten::{_IMPORTS}"
 
 
+def ends_in_stock_code(optimizer: torch.optim.Optimizer) -> bool:
+    """Torch's optimizers call their closure before their first operation, and only LBFGS calls it again."""
+    stock = type(optimizer).__module__.startswith("torch.optim.") and not isinstance(optimizer, torch.optim.LBFGS)
+    return stock and not optimizer._optimizer_step_post_hooks
+
+
 def is_part(tensor: torch.Tensor) -> bool:
     """Whether it is a view that leaves some of its base out."""
     return tensor._base is not None and tensor._base.numel() > tensor.numel()

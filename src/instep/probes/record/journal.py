@@ -53,7 +53,7 @@ class Journal:
     def layout(self, tensor: torch.Tensor | None) -> int:
         if tensor is None:
             return 0
-        key = tensor.dtype, tensor.shape, tensor.device
+        key = tensor.dtype, tensor.shape, "cpu" if tensor.is_cpu else tensor.device
         if (number := self._layouts.get(key, 0)) or len(self._layouts) >= _MOST_LAYOUTS:
             return number
         with self._lock:

@@ -13,6 +13,7 @@ from typing import Any
 
 import torch
 from torch.optim import Optimizer
+from xxhash import xxh3_64_intdigest
 
 from instep.probes import steps
 from instep.probes.record import facts, reading
@@ -24,6 +25,7 @@ from instep.records.places import Place
 from instep.torch_internals import dynamo, observing, patch
 
 _FLOAT, _BITS = struct.Struct("d"), struct.Struct("Q")
+_NUMBERS = float, int
 
 
 class Loop:
@@ -49,6 +51,7 @@ class Loop:
         self._facts: dict[str, str] = {}
         self._gaps: set[str] = set()
         self._sites: dict[tuple[fp.Kind, int], dict[str, tuple[int, int]]] = {}  # a tensor's site and layout
+        self._setting_sites: dict[int, dict[object, tuple[int, int, int, int]]] = {}  # how their rows begin
         self._backward_in_step = False
         self._final: weakref.finalize[..., Optimizer] | None = None
         self._final_place: Place | None = None
@@ -133,11 +136,15 @@ class Loop:
             self._gradients(optimizer)
             self._settings(optimizer, user_frame(sys._getframe()))
             self.recorder.stepping = True
+            self.recorder.stock_step = self.recorder.plan.depth == "op" and observing.ends_in_stock_code(optimizer)
 
     @shielded
     def _step_ends(self, optimizer: Optimizer) -> None:
         recorder, plan = self.recorder, self.recorder.plan
         recorder.stepping = False
+        if recorder.stock_step:
+            recorder.stock_step = False
+            recorder.switch(recorder.on)
         if recorder.ended or torch.utils.data.get_worker_info():
             return
         recorder.journal.sign_of_training()
@@ -207,6 +214,10 @@ class Loop:
         known = self._sites.setdefault((kind, id(place)), {})
         rows, linked = recorder.journal.rows, recorder.plan.depth == "op"
         for name, tensor in tensors:
+            # Most of what a step costs to record is in this loop.
+            if not linked and (ids := known.get(name)) and (quick := reading.quick_digest(tensor)):
+                rows.append((*ids, 0, 0, 0, quick))
+                continue
             found = Reading(tensor)
             parts = found.parts
             if found.unread and kind not in self._gaps:
@@ -216,21 +227,24 @@ class Loop:
                 site = recorder.site(kind, name, None, "optimizer", place=place)
                 ids = known[name] = site, recorder.journal.layout(found.first)
             value = parts[0] if len(parts) == 2 and type(parts[0]) is int else parts
-            if linked:
-                recorder.add(ids[0], value, found.first, read=found)
-            else:  # most of what a step costs to record is in this loop
-                rows.append((*ids, 0, 0, 0, value))
+            recorder.add(ids[0], value, found.first, read=found)
 
     def _settings(self, optimizer: Optimizer, frame: FrameType | None) -> None:
         """The number itself is the fingerprint, so that a report can show it."""
+        recorder = self.recorder
+        place = recorder.place_of(frame) if frame else None
+        known = self._setting_sites.setdefault(id(place), {})
         for number, group in enumerate(optimizer.param_groups):
             for key, setting in group.items():
-                for index, value in enumerate(setting if type(setting) is tuple else [setting]):
-                    if isinstance(value, float | int):
-                        name = f"param_groups[{number}][{key!r}]" + (f"[{index}]" if type(setting) is tuple else "")
-                        # A switch such as `foreach` may leave the bits as they are.
-                        site = self.recorder.site("setting", name, frame, "optimizer", type(value) is not bool)
-                        self.recorder.add(site, _BITS.unpack(_FLOAT.pack(value))[0], constants=[name])
+                for index, value in enumerate(setting) if type(setting) is tuple else [(None, setting)]:
+                    if not isinstance(value, _NUMBERS):
+                        continue
+                    if (ids := known.get((number, key, index))) is None:
+                        name = f"param_groups[{number}][{key!r}]" + ("" if index is None else f"[{index}]")
+                        firm = type(value) is not bool  # a switch such as `foreach` may leave the bits as they are
+                        site = recorder.site("setting", name, None, "optimizer", firm, place=place)
+                        ids = known[number, key, index] = site, 0, 0, xxh3_64_intdigest(ascii(name).encode())
+                    recorder.journal.rows.append((*ids, 0, _BITS.unpack(_FLOAT.pack(value))[0]))
 
     def _note_facts(self) -> None:
         if (now := facts.gather()) != self._facts:

@@ -101,7 +101,8 @@ class Modules:
         inputs = Reading((args, kwargs) if kwargs else args)
         if outermost:
             recorder.add_reading(recorder.site("input", known.name, frame, recorder.phase, known.learns), inputs)
-        state = 0 if type(module) in _NEVER_DRAW else reading.torch_state()
+        idle = type(module) in _NEVER_DRAW or (type(module) is nn.Dropout and not (module.training and module.p))
+        state = 0 if idle else reading.torch_state()
         return _Call(known, outermost, frame, recorder.phase, inputs, state)
 
     @shielded
@@ -114,7 +115,7 @@ class Modules:
         kind: fp.Kind = "output" if call.outermost else "module"
         site = recorder.site(kind, name, call.frame, call.phase, firm, caveat="unread" if inputs.unread else "")
         drew_from = call.generator if call.generator and reading.torch_state() != call.generator else 0
-        constants = [each for each in inputs.constants if type(each) is not str]  # paths differ by machine
+        constants = inputs.constants and [each for each in inputs.constants if type(each) is not str]  # not paths
         recorder.add(site, outputs.parts, first, inputs.parts, constants, drew_from, outputs)
         if self._deep and first is not None and node is not None:
             # A container's output is mostly its last child's, and is then read once for both.

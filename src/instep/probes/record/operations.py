@@ -43,8 +43,11 @@ class Operations:
     @dynamo.never_compile
     def kernel(self, name: str, /, *args: Any, **kwargs: Any) -> Any:
         observing.set_observing(False)  # the operations that this one is made of are its own affair
+        caller = sys._getframe().f_back
+        # Merely passing on the rest of an optimizer's operations would double what its step takes.
+        rests = self.recorder.stock_step and self._updating() and caller and _OPTIMIZERS in caller.f_code.co_filename
         try:
-            operator, caller = observing.describe(name), sys._getframe().f_back
+            operator = observing.describe(name)
             with observing.no_torch_function():
                 before = self._before(operator, caller, args, kwargs)
                 result = operator.call(*args, **kwargs)
@@ -55,7 +58,7 @@ class Operations:
             patch.hide_own_frames(error)
             raise
         finally:
-            observing.set_observing(self.recorder.on)
+            observing.set_observing(self.recorder.on and not rests)
 
     def _before(
         self, operator: Operator, caller: FrameType | None, args: tuple[Any, ...], kwargs: dict[str, Any]
@@ -134,13 +137,15 @@ class Operations:
                 writers[storage] = (position,)
                 self._unwritten.discard(storage)
 
+    def _updating(self) -> bool:
+        """A closure runs within the optimizer's step too, but with gradients enabled."""
+        return self.recorder.stepping and self.recorder.phase == "other" and not torch.is_grad_enabled()
+
     def _site(self, operator: Operator, frame: FrameType | None, in_graph: bool, caveat: fp.Caveat, own: bool) -> int:
         recorder, name = self.recorder, operator.name
         defined = not operator.fills_part and caveat != "unwritten"
         if (node := observing.running_node()) is None:
-            # A closure runs within the optimizer's step too, but with gradients enabled.
-            updating = recorder.stepping and recorder.phase == "other" and not torch.is_grad_enabled()
-            phase: fp.Phase = "optimizer" if updating else recorder.phase
+            phase: fp.Phase = "optimizer" if self._updating() else recorder.phase
             return recorder.site("op", name, frame, phase, defined and in_graph, recorder.module, "", None, caveat, own)
         # Backward has no line of its own, unless it is in a hook or a custom function, so it takes its forward's.
         origin = self._origins.get(autograd.node_number(node))

@@ -7,7 +7,7 @@ import random
 import sys
 from collections.abc import Iterable, Mapping
 from dataclasses import is_dataclass
-from functools import cache
+from functools import cache, lru_cache
 from typing import Any
 
 import numpy as np
@@ -24,6 +24,7 @@ _LARGEST_OPERAND = 1 << 30  # bytes on the host; a larger one is a data set or a
 _ACCELERATORS = {"cuda", "xpu", "mps"}
 _PLAIN = {torch.Tensor, torch.nn.Parameter}
 _STRIDED = torch.strided
+_HAS_CUDA = torch.backends.cuda.is_built()
 _TWISTER_BYTES = 4 * 625  # 624 words and a position
 _PYTHON_STATE = id(random.random.__self__) + object.__basicsize__, _TWISTER_BYTES  # type: ignore[attr-defined]
 _is_wrapper = cache(observing.is_wrapper)
@@ -81,13 +82,16 @@ class Reading:
                 self._wrapped(tensor)
                 return
             shape, address, size = tensor.shape, tensor.data_ptr(), tensor.nbytes
-            storage = address - tensor.storage_offset() * tensor.itemsize
+            storage = address - offset * tensor.itemsize if (offset := tensor.storage_offset()) else address
             if not size:
                 found: Any = 0
             # FSDP frees storage under tensors that keep their shape. Reading one would crash the process.
             elif not storage or (size > _LARGEST_OPERAND and self.operands and tensor.is_cpu):
                 return self._pass_over()
             elif tensor.is_cpu and tensor.is_contiguous():
+                found = digest_memory(address, size)
+            elif self.operands and tensor.is_cpu and (order := _dense_order(shape, tensor.stride())):
+                self.constants.append(order)
                 found = digest_memory(address, size)
             elif tensor.is_cpu or _may_launch_on(tensor.device):
                 with observing.no_dispatch_hooks():
@@ -125,9 +129,35 @@ class Reading:
             tensor = tensor[tuple(slice(None) if stride else slice(1) for stride in strides)]
         if not self.operands:
             return tensor
-        order = sorted(range(len(strides)), key=strides.__getitem__, reverse=True)
-        self.constants.append(order)
+        self.constants.append(order := _order(strides))
         return tensor.permute(order)
+
+
+def _order(strides: tuple[int, ...]) -> list[int]:
+    return sorted(range(len(strides)), key=strides.__getitem__, reverse=True)
+
+
+@lru_cache(maxsize=4096)
+def _dense_order(shape: torch.Size, strides: tuple[int, ...]) -> list[int] | None:
+    """The order of the dimensions in memory, if the elements fill it without gaps, as a transposed matrix's do."""
+    order, filled = _order(strides), 1
+    for dimension in reversed(order):
+        if shape[dimension] != 1 and strides[dimension] != filled:
+            return None
+        filled *= shape[dimension]
+    return order
+
+
+def quick_digest(tensor: torch.Tensor) -> int:
+    """What a `Reading` would find in an ordinary tensor on the host, at half the cost; for any other, 0."""
+    try:
+        if type(tensor) in _PLAIN and tensor.is_cpu and tensor.is_contiguous() and not tensor.is_nested:
+            address, size = tensor.data_ptr(), tensor.nbytes
+            if address > tensor.storage_offset() * tensor.itemsize:
+                return digest_memory(address, size)
+    except RuntimeError:
+        pass
+    return 0
 
 
 def storage_of(tensor: Any) -> int:
@@ -147,13 +177,13 @@ def storages_in(value: Any) -> list[int]:
     return [storage] if (storage := storage_of(value)) else []
 
 
-def layout_text(dtype: torch.dtype, shape: torch.Size, device: torch.device) -> str:
-    return f"{str(dtype).removeprefix('torch.')}{list(shape)} on {device.type}"
+def layout_text(dtype: torch.dtype, shape: torch.Size, device: torch.device | str) -> str:
+    return f"{str(dtype).removeprefix('torch.')}{list(shape)} on {torch.device(device).type}"
 
 
 def is_capturing() -> bool:
     """A kernel launched now would become part of the user's CUDA graph."""
-    return torch.cuda.is_initialized() and torch.cuda.is_current_stream_capturing()
+    return _HAS_CUDA and torch.cuda.is_initialized() and torch.cuda.is_current_stream_capturing()
 
 
 def state_of(generator: torch.Generator) -> int:
@@ -164,7 +194,7 @@ def state_of(generator: torch.Generator) -> int:
 
 def torch_state() -> int:
     state = state_of(torch.default_generator)
-    if torch.cuda.is_initialized():
+    if _HAS_CUDA and torch.cuda.is_initialized():
         state ^= state_of(torch.cuda.default_generators[torch.cuda.current_device()])
     return state
 

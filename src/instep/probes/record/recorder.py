@@ -33,6 +33,7 @@ class Recorder:
         self.journal = Journal(self.folder, self.plan)
         self.thread = threading.main_thread().ident
         self.on = self.ended = self.stepping = False
+        self.stock_step = False  # none of the user's code runs between the optimizer's first operation and its end
         self.phase: fp.Phase = "other"
         self.module = ""  # the innermost one that is running
         self.backward_frame: FrameType | None = None  # the user's frame that waits for backward
