@@ -4,7 +4,7 @@ TORCH ?= torch==2.13.0
 BIN := $(VENV)/bin
 export PATH := $(abspath $(BIN)):$(PATH)
 
-.PHONY: demo test test-all lint
+.PHONY: demo test test-all lint benchmarks
 
 demo: $(VENV)/.installed
 	$(BIN)/instep demo
@@ -14,6 +14,9 @@ test: lint
 
 test-all: lint
 	$(BIN)/pytest -q -n 2 -m ""
+
+benchmarks: $(VENV)/.installed-dev
+	set -e; for name in guard cluster check scaling exact record; do $(BIN)/python benchmarks/$$name.py; done
 
 lint: $(VENV)/.installed-dev
 	$(BIN)/ruff check .

@@ -24,7 +24,7 @@ class Host:
             ["unshare", "-nmu", "sh", "-c", _BOOT, self.name, self.folder], stdin=-1, stdout=-1
         )
         assert self._holder.stdout.readline() == b"up\n"
-        self._enter = ["nsenter", "-t", str(self._holder.pid), "-n", "-m", "-u", f"--wd={self.folder}"]
+        self._enter = ["nsenter", "-t", str(self._holder.pid), "-n", "-m", "-u", "env", "-C", self.folder]
         self._launches = []
 
     def shell(self, command):

@@ -46,6 +46,10 @@ def test_the_fix_that_a_page_shows_clears_its_problem(page, tmp_path):
     assert "error[" not in follow(page, tmp_path, patched(block(page, "python"), block(page, "diff")), 0)
 
 
+def test_the_readme_shows_the_report_of_the_first_problem():
+    assert block(ROOT / "README.md", "console") == block(ROOT / "docs/problems/hang.md", "console")
+
+
 def anchors(page):
     titles = re.findall(r"^#+ (.*)", page.read_text("utf-8"), re.MULTILINE)
     return {re.sub(r"[^\w -]", "", title).lower().replace(" ", "-") for title in titles}

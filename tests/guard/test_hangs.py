@@ -1,6 +1,12 @@
 """Kinds of hang that the labelled scripts do not cover, and waits that are no hang."""
 
+import os
+import subprocess
+import sys
+
 import pytest
+
+from instep.guard import Watcher
 
 LOOP = """
 model = DDP(nn.Linear(4, 1))
@@ -169,6 +175,15 @@ def test_a_probe_that_fails_turns_the_guard_off_once(guarded):
     outcome = guarded(f"{LOOP}sys.modules['instep.probes.guard.collectives']._flat = None\nstep()\nstep()")
     assert outcome.statuses == [0, 0] and not outcome.report.passed
     assert len(outcome.notices) == 1 and "the guard is off" in outcome.notices[0]
+
+
+def test_a_torch_that_lacks_a_seam_is_not_checked(tmp_path):
+    source = "import instep.agent.guard as guard, instep.torch_internals.c10d as c10d\nc10d.WAIT_SEAM = c10d, 'gone'"
+    with Watcher() as watcher:
+        command = [sys.executable, "-c", f"{source}\nguard.attach()"]
+        done = subprocess.run(command, env=os.environ | watcher.environment, capture_output=True, timeout=120)
+    assert done.returncode == 0 and done.stderr.count(b"the guard is off") == 1
+    assert ["gone" in each.reason for each in watcher.report.not_checked] == [True, True]
 
 
 def test_a_rank_that_is_saving_may_finish(guarded, tmp_path):

@@ -228,6 +228,18 @@ for name in sorted(totals):
 for name in tasks:
     dist.barrier()
 """,
+    "a group with another name on each member, as `split_group` may give": """
+from torch.distributed.distributed_c10d import _world
+group = dist.ProcessGroup(dist.group.WORLD.get_group_store(), rank, world)
+group._register_backend(torch.device("cpu"), group.BackendType.GLOO, dist.new_group()._get_backend(torch.device("cpu")))
+group._set_default_backend(group.BackendType.GLOO)
+group._set_group_name(f"split{rank}")
+_world.pg_group_ranks[group], _world.pg_backend_config[group] = {each: each for each in range(world)}, "cpu:gloo"
+dist.all_reduce(torch.ones(1), group=group)
+if rank:
+    time.sleep(0.5)
+dist.all_reduce(torch.ones(1), group=group)
+""",
     "loader workers": """
 model = DDP(nn.Linear(4, 1))
 for x in torch.utils.data.DataLoader(torch.randn(12, 4), 4, num_workers=1):

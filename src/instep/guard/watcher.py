@@ -19,7 +19,7 @@ from instep.guard.job import KINDS, Job
 from instep.guard.judge import Judge
 from instep.guard.relay import LOST_SECONDS
 from instep.records.log import Reader
-from instep.records.ring import DIRECTORY_VARIABLE, Gate
+from instep.records.ring import DIRECTORY_VARIABLE, FAILURE_FILE, Gate
 from instep.records.trace import LogEntry
 from instep.records.wire import Downward, Notice, Verdict
 
@@ -185,6 +185,8 @@ class Watcher:
         self._gaps |= job.gaps()
 
     def _sum_up(self) -> None:
+        if (failure := self.directory / FAILURE_FILE).exists():
+            self._gaps = dict.fromkeys(KINDS, f"the guard failed: {failure.read_text('utf-8') or 'the disk is full'}")
         self.saw_nothing = not self._attached and not self._gaps
         if self.saw_nothing:
             self._gaps = dict.fromkeys(

@@ -6,13 +6,18 @@ from array import array
 from pathlib import Path
 
 DIRECTORY_VARIABLE = "INSTEP_GUARD"
+FAILURE_FILE = "failure"  # why a rank could not open its journal; empty if the disk is full
 
 
 def _words(path: Path, create: int = 0) -> memoryview:
-    with open(path, "x+b" if create else "r+b") as file:
-        # Written and not sparse: touching a hole on a full disk would kill the rank with SIGBUS.
-        file.write(bytes(8 * create))
-        file.flush()
+    if create:
+        try:
+            # Written and not sparse: touching a hole on a full disk would kill the rank with SIGBUS.
+            path.write_bytes(bytes(8 * create))
+        except OSError:
+            path.unlink(missing_ok=True)  # the job may need what room there was
+            raise
+    with open(path, "r+b") as file:
         return memoryview(mmap.mmap(file.fileno(), 0)).cast("q")
 
 

@@ -14,6 +14,7 @@ from instep.torch_internals import dynamo, patch
 GROUP_SEAM = distributed_c10d, "_new_process_group_helper"  # (size, rank, members, backend, store, name, ...)
 DESTROY_SEAMS = (dist, "destroy_process_group"), (distributed_c10d, "destroy_process_group")
 WAIT_SEAM = dist.Work, "wait"
+ESTIMATE_SEAM = dist, "_time_estimator"  # a context in which NCCL only estimates what collectives would cost
 SPAWN_SEAM = "torch.multiprocessing.spawn", "_wrap"  # runs the user's function in a child, and exits if it raises
 PYTHON_API = distributed_c10d.__file__
 REDUCE_OPS = {value.value: name for name, value in dist.ReduceOp.RedOpType.__members__.items()}
@@ -34,6 +35,7 @@ _OPERATORS = {
     "_reduce_scatter_base_": ("reduce_scatter", "input_tensor"),
     "reduce_scatter_tensor_coalesced_": ("reduce_scatter", "inputs"),
     "gather_": ("gather", "input_tensors"),
+    "gather_into_tensor_": ("gather", "input_tensor"),
     "scatter_": ("scatter", "output_tensors"),
     "alltoall_": ("all_to_all", "input_tensors"),
     "alltoall_base_": ("all_to_all", "input"),
@@ -111,6 +113,12 @@ def members(group: dist.ProcessGroup) -> tuple[int, ...] | None:
     """Global ranks in the group's order, or None for a group that was not made through torch.distributed."""
     ranks = distributed_c10d._world.pg_group_ranks.get(group)
     return tuple(sorted(ranks, key=ranks.__getitem__)) if ranks else None
+
+
+def ordinal(group: dist.ProcessGroup) -> int:
+    """Its place among the groups of the same members. In torch 2.9 `split_group` may name it otherwise on each."""
+    ranks = distributed_c10d._world.pg_group_ranks
+    return [each for each in ranks if ranks[each] == ranks[group]].index(group)
 
 
 def backend_name(group: dist.ProcessGroup, device_type: str) -> str:

@@ -3,6 +3,8 @@
 import sys
 import threading
 import weakref
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from dataclasses import dataclass, field
 from functools import partial
 from types import FrameType
@@ -45,6 +47,7 @@ class _State:
     works: "weakref.WeakKeyDictionary[dist.Work, int]" = field(default_factory=weakref.WeakKeyDictionary)
     buckets: dict[int, int] = field(default_factory=dict)  # by channel, the last of this backward pass
     buckets_of: int = -1
+    estimating: bool = False
 
 
 _state = _State()
@@ -54,6 +57,7 @@ _interning = threading.RLock()
 def install() -> None:
     c10d.intercept(seams.probe(_on_collective))
     seams.before(c10d.WAIT_SEAM, _on_wait)
+    seams.around(c10d.ESTIMATE_SEAM, _around_estimate)
     journal.on_change.append(_reset)
 
 
@@ -78,8 +82,21 @@ def _reset(_: journal.Journal | None) -> None:
     _state = _State()
 
 
+@contextmanager
+def _around_estimate(original: Callable[..., Any], *args: Any, **kwargs: Any) -> Iterator[Any]:
+    """Inductor does this while it compiles, which a rank with a warm cache does not."""
+    with original(*args, **kwargs) as estimate:
+        _state.estimating = True
+        try:
+            yield estimate
+        finally:
+            _state.estimating = False
+
+
 def _on_collective(operator: c10d.Operator, args: tuple[Any, ...]) -> Any:
     _state.latest_work = None
+    if _state.estimating:
+        return None
     group = c10d.unbox_group(args[operator.group])
     tensors = [] if operator.payload is None else _flat(args[operator.payload])
     device = tensors[0].device if tensors else torch.device("cpu")
@@ -162,7 +179,8 @@ def _group_line(group: dist.ProcessGroup, device_type: str) -> _Line | None:
     backend = c10d.backend_name(group, device_type)
     if len(members) == 1 or not backend or backend in c10d.PRETEND_BACKENDS:
         return None
-    identity = trace.key(group.group_name, members, backend, _state.made.get(group.group_name))
+    generation = _state.made.get(group.group_name)
+    identity = trace.key(members, backend, (group.group_name, generation) if generation else c10d.ordinal(group))
     # Gloo serves the CPU and CUDA in one order.
     twins = (line for line in list(_state.lines.values()) if line and line.channel.key == identity)
     channel = Channel.of(identity, identity, members, pair=False, blocks_host=backend in c10d.HOST_BLOCKING)

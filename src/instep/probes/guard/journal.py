@@ -11,7 +11,7 @@ from threading import get_ident
 from typing import ParamSpec, TypeVar
 
 from instep.records.log import Writer
-from instep.records.ring import DIRECTORY_VARIABLE, Files, Gate, Ring
+from instep.records.ring import DIRECTORY_VARIABLE, FAILURE_FILE, Files, Gate, Ring
 from instep.records.trace import Entry, Failed, Joined, key
 
 P = ParamSpec("P")
@@ -65,7 +65,10 @@ def fail(error: BaseException) -> None:
         with suppress(OSError):
             return journal.log(Failed(reason))
         journal.ring.append(-1, 0)  # a code that the watcher cannot read, for when the disk is full
-    elif os.environ.get("LOCAL_RANK", "0") == "0":
+        return
+    with suppress(OSError):
+        Path(os.environ[DIRECTORY_VARIABLE], FAILURE_FILE).write_text(reason, "utf-8")
+    if os.environ.get("LOCAL_RANK", "0") == "0":
         print(f"instep: the guard is off and the job goes on: {reason}", file=sys.stderr)
 
 

@@ -34,6 +34,8 @@ def install() -> None:
 
 def _around_new_group(original: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
     _on_new_group(*args[:6])
+    if kwargs.get("enable_reconfigure") and journal.current:
+        journal.fail(NotImplementedError("the members of a group made with `enable_reconfigure` may change"))
     return original(*args, **kwargs)
 
 
