@@ -82,3 +82,38 @@ def test_what_an_evaluation_drops_may_be_evaluated_apart(check, rest, notes):
     even = "evaluate(DataLoader(held_out, 4, sampler=DistributedSampler(held_out, shuffle=False, drop_last=True)))"
     report = check(f"{REPLICATED}\ntrain(0)\n{even}\n{rest}", "scaling", "unrepeatable")
     assert report.ok and [each.slug for each in report.findings] == ["eval-drops-samples"] * notes, report
+
+
+def test_a_moving_average_made_before_the_broadcast_is_not_a_replica(check):
+    task = """
+class Task(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.average, self.net = nn.Linear(8, 8).cuda(), model
+
+    def forward(self, x):
+        return self.net(x)
+
+torch.manual_seed(rank)
+model = Task()
+train(0)
+"""
+    report = check(REPLICATED + task, "unrepeatable")
+    assert report.ok and "scaling" in report.passed, report
+
+
+def test_the_users_modules_are_rewritten_once_for_all_launches(check, tmp_path):
+    """The second run would be refused the import if it had to rewrite the module again."""
+    (tmp_path / "helper.py").write_text("WIDTH = 8\n")
+    script = f"""
+import sys
+from instep.probes import imports
+sys.path.append({str(tmp_path)!r})
+if not os.environ["INSTEP_CHECK"].endswith("-0"):
+    imports.rewritten = None
+import helper
+train(0)
+"""
+    report = check(f"import os\n{REPLICATED}{script}", "scaling")
+    assert report.ok and "unrepeatable" in report.passed, report
+    assert [each.name for each in tmp_path.iterdir()] == ["helper.py"]

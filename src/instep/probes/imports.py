@@ -23,6 +23,8 @@ Pass = Callable[[ast.Module, str], ast.Module]  # it is given the tree and the f
 
 LAST = "markers"  # this pass puts one node in several places, which a later pass would change twice
 
+cache_folder: Path | None = None  # in place of `__pycache__`, for launches whose writes to that are thrown away
+
 _passes: dict[str, Pass] = {}
 _version = bytearray()  # of the passes' own code
 
@@ -54,17 +56,17 @@ def rewritten(path: str, stock: CodeType) -> CodeType:
 
 
 def _module_code(original: Callable[..., Any], loader: SourceFileLoader, name: str) -> Any:
-    stock = original(loader, name)
     # A subclass of the loader may have rewritten the code in its own way, which must not be lost.
     if type(loader) is not SourceFileLoader or not usercode.is_user_file(loader.path):
-        return stock
-    cache = Path(cache_from_source(loader.path)).with_suffix(f".instep-{'-'.join(_passes)}.pyc")
+        return original(loader, name)
     key = xxh3_128_digest(_version + os.fsencode(loader.path) + loader.get_data(loader.path))
+    stem = cache_folder / key.hex() if cache_folder else Path(cache_from_source(loader.path))
+    cache = stem.with_suffix(f".instep-{'-'.join(_passes)}.pyc")
     with suppress(OSError, EOFError, ValueError):
         if (stored := cache.read_bytes()).startswith(key):
             return marshal.loads(stored[len(key) :])
-    code = rewritten(loader.path, stock)
-    if not sys.dont_write_bytecode:
+    code = rewritten(loader.path, original(loader, name))
+    if cache_folder or not sys.dont_write_bytecode:
         loader.set_data(str(cache), key + marshal.dumps(code))
     return code
 

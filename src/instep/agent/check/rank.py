@@ -17,7 +17,7 @@ import msgspec
 from instep import rehearsal, sandbox
 from instep.agent import guard, script
 from instep.agent.check import forks, groups, orders, spawning
-from instep.probes import draws, loaders, position
+from instep.probes import draws, imports, loaders, position
 from instep.probes.audit import atomics, chance, hooks, journal, randomness, results, seeding, survey, timeline
 from instep.probes.audit.budget import Budget
 from instep.records import check
@@ -53,6 +53,7 @@ def prepare(given: orders.Orders, lineage: str, launched: bool) -> None:
     """`launched` is for a process that the driver started, and not the script."""
     directory = Path(given.directory)
     os.environ[orders.LINEAGE] = lineage
+    imports.cache_folder = directory.parent / "code"
     journal.begin(directory, lineage, int(os.environ.get("RANK", 0)) if launched else None)
     layout = groups.Layout(given.solo or not given.audited, launched, end)
     rehearsal.install(given.stage, layout.substituted)

@@ -26,6 +26,8 @@ _MOST_POPPED = 1000  # each pop sorts the set
 _THREAD_DELAY = 0.03
 _thread_numbers = count()
 
+waives_dtypes = False  # the launch runs in another precision than the script insists on
+
 
 def install(limits: Limits, fixed_hashes: bool) -> None:
     setattr(builtins, rewriting.HOOK, _Hooks(Loops(limits), fixed_hashes))
@@ -56,6 +58,12 @@ class _Hooks:
 
     def remainder(self, count: Any, interval: Any) -> Any:
         return self._loops.remainder(count, interval)
+
+    def dtype_holds(self, condition: Any) -> Any:
+        return waives_dtypes or condition
+
+    def dtype_fails(self, condition: Any) -> Any:
+        return not waives_dtypes and condition
 
     def order(self, values: Any) -> Any:
         if type(values) not in (set, frozenset) or self._fixed_hashes or not 1 < len(values) <= _MOST_ELEMENTS:

@@ -55,6 +55,10 @@ def _name(call: ast.expr) -> str:
     return function.id if isinstance(function, ast.Name) else getattr(function, "attr", "")
 
 
+def _reads_dtype(test: ast.expr) -> bool:
+    return any(isinstance(node, ast.Attribute) and node.attr == "dtype" for node in ast.walk(test))
+
+
 class _Rewriter(ast.NodeTransformer):
     def visit_For(self, node: ast.For) -> ast.AST:
         self.generic_visit(node)
@@ -65,6 +69,18 @@ class _Rewriter(ast.NodeTransformer):
         self.generic_visit(node)
         if isinstance(node.test, ast.Compare) and isinstance(node.test.ops[0], ast.Lt | ast.LtE):
             node.test = _hooked("goes_on", node.test)
+        return node
+
+    def visit_Assert(self, node: ast.Assert) -> ast.AST:
+        self.generic_visit(node)
+        if _reads_dtype(node.test):
+            node.test = _hooked("dtype_holds", node.test)
+        return node
+
+    def visit_If(self, node: ast.If) -> ast.AST:
+        self.generic_visit(node)
+        if isinstance(node.body[0], ast.Raise) and _reads_dtype(node.test):
+            node.test = _hooked("dtype_fails", node.test)
         return node
 
     def visit_Compare(self, node: ast.Compare) -> ast.AST:

@@ -52,14 +52,19 @@ def _sync(step: int, moment: str, named: Named, required: bool = False) -> None:
     _done.add((step, moment))
     plain = [(name, tensor, sharding.shard_of(tensor), trained) for name, tensor, trained in named]
     plain = [each for each in plain if _is_readable(each[2].local)]
+    # A parameter that no optimizer holds may be a rank's own, as a moving average made before DDP's broadcast is.
+    held = {id(each) for optimizer in list(models.optimizers) for _, each in models.parameters_of(optimizer)}
     if notes.orders.role == "record":
-        pieces = [_record(name, shard, trained and tensor.requires_grad) for name, tensor, shard, trained in plain]
+        pieces = [
+            _record(name, shard, trained and tensor.requires_grad and id(tensor) in held)
+            for name, tensor, shard, trained in plain
+        ]
         return notes.write(scaling.Weights(step, moment, pieces))
     for name, tensor, shard, trained in plain:
         array = _recorded(step, moment, name, tuple(tensor.shape))
         if array is not None and array.shape == tuple(shard.local.shape):
             tape.fill(shard.local, array)
-        elif trained and required:
+        elif trained and required and (notes.orders.reference or id(tensor) in held):
             notes.once(scaling.Failed(f"the script builds another model for one process: `{name}` is not the same"))
             return
 
