@@ -3,7 +3,6 @@
 import shutil
 
 import pytest
-from playwright.sync_api import sync_playwright
 from sample_reports import MARKUP, everything, saying
 
 from instep.findings import Location, Report
@@ -31,8 +30,8 @@ LOWEST_CONTRAST = """() => {
 @pytest.fixture(scope="module")
 def browser():
     if not CHROMIUM:
-        pytest.skip("needs Chromium")
-    with sync_playwright() as playwright:
+        pytest.skip("needs Chromium on the PATH, such as Debian's package `chromium`")
+    with pytest.importorskip("playwright.sync_api").sync_playwright() as playwright:
         yield playwright.chromium.launch(executable_path=CHROMIUM)
 
 

@@ -11,7 +11,9 @@ from instep.findings import Location, Report, catalogue, phrases
 from instep.render import excerpts, pictures
 from instep.render.text import open_questions, plain, verdict
 
-_CODE = re.compile(r"(`[^`\n]+`|(?<![\w/.])(?:instep|torch|dist)(?:\.\w+(?:\([^()\n]{0,120}\))?)+)")
+_CALL = r"(?<![\w/.])(?:\w+ = )?(?:instep|torch|dist|nn)(?:\.\w+(?:\([^()\n]{0,120}\))?)+"
+_CODE = re.compile(rf"(`[^`\n]+`|{_CALL})")
+_POWER = re.compile(r"\b\d(?:\.\d+)?e-\d+\b")
 
 
 def write(report: Report, path: Path) -> None:
@@ -42,8 +44,13 @@ def _prose(text: str) -> Markup:
     """Words between backticks are code, and so are calls of instep and torch. Nothing else in the text is markup."""
     parts = _CODE.split(plain(text))
     return Markup().join(
-        Markup("<code>{}</code>").format(part.strip("`")) if i % 2 else escape(part) for i, part in enumerate(parts)
+        Markup("<code>{}</code>").format(part.strip("`")) if i % 2 else _unbroken(part) for i, part in enumerate(parts)
     )
+
+
+def _unbroken(text: str) -> Markup:
+    """A browser would break 2.4e-01 at its hyphen."""
+    return Markup(_POWER.sub(r'<span class="number">\g<0></span>', str(escape(text))))
 
 
 def _pieces(location: Location) -> tuple[str, str, str]:

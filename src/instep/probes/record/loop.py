@@ -212,10 +212,10 @@ class Loop:
         recorder = self.recorder
         place = recorder.backward_place if kind == "gradient" else recorder.place_of(frame) if frame else None
         known = self._sites.setdefault((kind, id(place)), {})
-        rows, linked = recorder.journal.rows, recorder.plan.depth == "op"
+        rows, written = recorder.journal.rows, recorder.writers.keys() | recorder.in_transit.keys()
         for name, tensor in tensors:
             # Most of what a step costs to record is in this loop.
-            if not linked and (ids := known.get(name)) and (quick := reading.quick_digest(tensor)):
+            if (ids := known.get(name)) and (quick := reading.quick_digest(tensor, written)):
                 rows.append((*ids, 0, 0, 0, quick))
                 continue
             found = Reading(tensor)

@@ -49,6 +49,8 @@ class Reading:
         self.operands = operands
         if type(value) in _PLAIN:
             self._tensor(value)
+        elif type(value) is tuple and len(value) == 1 and type(value[0]) in _PLAIN:  # most modules' arguments
+            self._tensor(value[0])
         else:
             self._nest(value if type(value) is tuple else (value,), 0)
 
@@ -148,12 +150,13 @@ def _dense_order(shape: torch.Size, strides: tuple[int, ...]) -> list[int] | Non
     return order
 
 
-def quick_digest(tensor: torch.Tensor) -> int:
-    """What a `Reading` would find in an ordinary tensor on the host, at half the cost; for any other, 0."""
+def quick_digest(tensor: torch.Tensor, unless: set[int]) -> int:
+    """What a `Reading` finds in an ordinary tensor on the host, at half the cost. 0 for others, and these storages."""
     try:
         if type(tensor) in _PLAIN and tensor.is_cpu and tensor.is_contiguous() and not tensor.is_nested:
             address, size = tensor.data_ptr(), tensor.nbytes
-            if address > tensor.storage_offset() * tensor.itemsize:
+            storage = address - offset * tensor.itemsize if (offset := tensor.storage_offset()) else address
+            if storage and storage not in unless:
                 return digest_memory(address, size)
     except RuntimeError:
         pass
