@@ -2,6 +2,8 @@ import copy
 import dataclasses
 import inspect
 import random
+import re
+from pathlib import Path
 
 import numpy as np
 import pytest
@@ -248,3 +250,10 @@ def test_data_parallel_on_a_gpu():
     sound, broken = (nn.DataParallel(mlp(*middle).cuda(), device_ids=[0, 0]) for middle in ([], [nn.BatchNorm1d(96)]))
     assert instep.compare(sound, sound.module, x, gradients=True)
     assert "batch_norm" in instep.compare(broken, broken.module, x).where
+
+
+def test_the_manuals_example():
+    page = (Path(__file__).parents[2] / "docs" / "scaling.md").read_text()
+    [example] = re.findall(r"^```python\n(.*?)^```", page, re.S | re.M)
+    exec(example, names := {})
+    assert names["result"].error64 > 0.01

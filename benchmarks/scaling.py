@@ -1,0 +1,50 @@
+"""What a whole `instep check`, with its one-process reference, costs: on a small script, and on a 27M-parameter GPT."""
+
+import os
+import sys
+import tempfile
+from concurrent.futures import ThreadPoolExecutor, wait
+from contextlib import suppress
+from functools import partial
+
+import psutil
+from harness import INSTEP, LOCAL, SCRIPTS, TORCHRUN, execute, figure, interleave, seconds
+
+ROUNDS = int(os.environ.get("ROUNDS", 3))
+SMALL = [SCRIPTS / "classifier.py", 2_000, 3]
+SAMPLING_SECONDS = 0.5  # reading the page tables takes CPU time from the check
+
+
+def memory_in_use():
+    """Of all processes below this one. A page that several of them share counts once."""
+    total = 0
+    for process in psutil.Process().children(recursive=True):
+        with suppress(psutil.Error):
+            used = process.memory_full_info()
+            total += getattr(used, "pss", used.uss)
+    return total
+
+
+def small(folder):
+    commands = {"torchrun": [*TORCHRUN, *LOCAL, "--nproc-per-node", 2, *SMALL], "check": [*INSTEP, "check", *SMALL]}
+    runs = {name: partial(seconds, partial(execute, command, cwd=folder)) for name, command in commands.items()}
+    times = interleave(runs, ROUNDS)
+    beside = f"{times['check']:.2f} s; torchrun {times['torchrun']:.2f} s"
+    figure("a whole check of a small script, against torchrun", times["check"] / times["torchrun"], "x", 2, beside)
+
+
+def gpt(folder):
+    peak = 0
+    with ThreadPoolExecutor(1) as pool:
+        check = pool.submit(seconds, partial(execute, [*INSTEP, "check", SCRIPTS / "gpt.py"], cwd=folder))
+        while not wait([check], SAMPLING_SECONDS).done:
+            peak = max(peak, memory_in_use())
+    figure("a whole check of a 27M-parameter GPT", check.result(), "s", 60)
+    figure("its peak memory, over all processes", peak / 1e9, "GB", 4)
+
+
+if __name__ == "__main__":
+    parts = {"small": small, "gpt": gpt}
+    with tempfile.TemporaryDirectory() as scratch:
+        for name in sys.argv[1:] or parts:
+            parts[name](scratch)
