@@ -117,3 +117,19 @@ train(0)
     report = check(f"import os\n{REPLICATED}{script}", "scaling")
     assert report.ok and "unrepeatable" in report.passed, report
     assert [each.name for each in tmp_path.iterdir()] == ["helper.py"]
+
+
+def test_a_crash_that_only_the_shortened_job_reaches_is_told(check):
+    script = f"{REPLICATED}for epoch in range(1000):\n    train(epoch)\nopen('best.pt')"
+    (remark,) = (each for each in check(script, "scaling", "unrepeatable").remarks if "crashed" in each)
+    assert "FileNotFoundError" in remark and f"train.py:{len(script.splitlines())};" in remark
+
+
+def test_a_warm_up_that_advances_once_for_each_rank_is_no_scaled_rate(check):
+    script = """
+schedule = torch.optim.lr_scheduler.LambdaLR(optimizer, lambda tick: min(tick / 500, 1))
+optimizer.register_step_post_hook(lambda *_: [schedule.step() for _ in range(dist.get_world_size())] and None)
+train(0), train(1)
+"""
+    slugs = [each.slug for each in check(REPLICATED + script, "unrepeatable").findings]
+    assert "schedule-speed" in slugs and "scaled-learning-rate" not in slugs

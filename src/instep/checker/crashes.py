@@ -5,6 +5,7 @@ import signal
 from pathlib import Path
 
 import instep
+from instep.probes import usercode
 
 _OWN = re.escape(str(Path(instep.__file__).parent))
 _OWN_FRAME = re.compile(
@@ -12,9 +13,11 @@ _OWN_FRAME = re.compile(
 )
 _HEADER = "Traceback (most recent call last):"
 _CHAIN = re.compile(
-    r"(The above exception was the direct cause|During handling of the above|[\w.]+: Caught \w+ in DataLoader worker process \d+\.\s+Original|-- Process \d+ term)[^\n]*\s*$"
+    r"(The above exception was the direct cause|During handling of the above"
+    r"|[\w.]+: Caught \w+ in DataLoader worker process \d+\.\s+Original|-- Process \d+ term)[^\n]*\s*$"
 )
 _ERROR = re.compile(r"^(\[rank\d+\]: )?([\w.]+(Error|Exception|Interrupt|Exit|Iteration)\b.*)$", re.M)
+_FRAME = re.compile(r'File "([^"]+)", line (\d+)')
 _MOST_LINES = 120
 _TAIL_LINES = 12
 
@@ -27,6 +30,12 @@ def traceback_in(output: str) -> str:
     while _CHAIN.search(output[max(start - 200, 0) : start]) and _HEADER in output[:start]:
         start = output.rindex(_HEADER, 0, start)
     return "\n".join(_OWN_FRAME.sub("", output[start:]).strip().splitlines()[-_MOST_LINES:])
+
+
+def place_in(output: str) -> str:
+    """Words that name the last of the user's lines in the traceback, to follow a summary."""
+    frames = _FRAME.findall(traceback_in(output))
+    return "".join([f" at {Path(file).name}:{line}" for file, line in frames if usercode.is_user_file(file)][-1:])
 
 
 def summary(output: str, status: int) -> str:

@@ -5,7 +5,7 @@ from typing import Any
 
 from msgspec.structs import replace
 
-from instep.checker import limits
+from instep.checker import crashes, limits
 from instep.checker.launch import Launch
 from instep.checker.session import Session
 from instep.records import check
@@ -16,6 +16,7 @@ Plugins = Callable[[], dict[str, dict[str, Any]]]
 def run(session: Session, plugins: Plugins) -> Launch:
     """A crash or a hang is the script's own only if it also comes without the shortening."""
     hung: Launch | None = None
+    crashed: Launch | None = None
     while True:
         launch = session.launch("first run", plugins=plugins(), audited=True)
         altered = {remark.topic for remark in launch.run.everywhere(check.Remark)}
@@ -25,6 +26,7 @@ def run(session: Session, plugins: Plugins) -> Launch:
             session.methods = launch.better_methods
         elif launch.ending in ("crashed", "hung") and (gentler := limits.gentler(session.limits, altered)):
             hung = launch if launch.ending == "hung" and _shortened_alike(launch) else None
+            crashed = launch if launch.ending == "crashed" and launch.steps else None
             session.limits = gentler
         elif (
             _never_stepped(launch) and "shortened" in altered and (longer := limits.with_longer_epochs(session.limits))
@@ -34,6 +36,11 @@ def run(session: Session, plugins: Plugins) -> Launch:
             break
     if hung and launch.ending == "stopped":  # the whole job did not get as far as the shortened one
         return hung
+    if crashed and launch.ending == "stopped":
+        launch.remarks.append(
+            f"when its loops were shortened, {crashed.problem}{crashes.place_in(crashed.output(crashed.failed))}; "
+            "run in full it was stopped earlier, so see whether the real job would crash there"
+        )
     if any(stop.reason == "time" for stop in launch.run.everywhere(check.Stopped)):
         session.limits = replace(session.limits, steps=max(launch.steps, 1))
     return launch

@@ -47,7 +47,11 @@ def findings(ranks: Run, reference: Run, steps: int, devices: int) -> list[Findi
             place = next((step.groups[0].set_at for step, _ in pairs[::-1] if step.groups[0].set_at), pairs[0][0].place)
             by_hand = [scaling.Schedule(None, place, len(side), side) for side in rates]
             found += _schedule(by_hand[0], by_hand[1], ranks, reference, devices)
-        found += _constants(pairs, stretch_of(reference) is not None, devices, with_rate=not varies)
+        ours, theirs = pairs[-1]
+        is_hurried = ours.ticks != theirs.ticks and _ratio(ours, theirs, "initial_lr") == 1
+        if is_hurried and not varies and schedules and not found and (ratio := _ratio(ours, theirs, "lr") or 1) > 1:
+            found.append(_hurried_warm_up(ratio, schedules[0][0], devices))
+        found += _constants(pairs, stretch_of(reference) is not None, devices, with_rate=not (varies or is_hurried))
     return list({(each.slug, each.message): each for each in found}.values())
 
 
@@ -94,7 +98,8 @@ def _constants(pairs: list[Pair], is_stretched: bool, devices: int, with_rate: b
             for name in one.settings.keys() & other.settings.keys() & ({"lr"} if number else one.settings.keys()):
                 if _ratio(ours, theirs, name, index) in (None, 1) or name in found or ("lr" in name and not with_rate):
                     continue
-                if name == "lr" or "lr" not in name:
+                # Rates at different points of a schedule are that schedule's matter.
+                if (name == "lr" and ours.ticks == theirs.ticks) or "lr" not in name:
                     found[name] = _constant(name, one.settings[name], other.settings[name], ours, is_stretched, devices)
     return list(found.values())
 
@@ -131,6 +136,8 @@ def _schedule(
     # Where each rank keeps its batch, N ranks have N times fewer steps, and a schedule should shrink with them.
     if is_stretched and speed == devices and (calls < 1.5 or _is_sized_by_dataset(ours.made_at)):
         return []
+    if is_stretched and speed == devices and _only_warms_up_alike(one, other):
+        return [_hurried_warm_up(speed, ours, devices)]
     pace = f"{speed:g} times too fast" if speed > 1 else f"{1 / speed:g} times too slowly"
     details, fix = [], {}
     places = [(ours.made_at, "its length is set here"), (ours.stepped_at, "")]
@@ -143,6 +150,19 @@ def _schedule(
         details = [f"at step {step} it gives {rates[0]:.4g}, where one process has {rates[1]:.4g}"]
     message = f"the learning-rate schedule runs {pace} on {devices} ranks"
     return [finding("schedule-speed", message, step=step, locations=_locations(*places), details=details, **fix)]
+
+
+def _only_warms_up_alike(ours: np.ndarray, theirs: np.ndarray) -> bool:
+    """Tick for tick: the ranks' schedule was lengthened for them, all but its warm-up."""
+    end = min(len(ours), len(theirs)) - 1
+    return ours.argmax() == theirs.argmax() > 0 and ours[end] > theirs[end]
+
+
+def _hurried_warm_up(speed: float, schedule: scaling.Schedule, devices: int) -> Finding:
+    """A note, as it takes the same number of samples where each rank keeps its batch."""
+    message = f"the learning rate warms up {speed:g} times as fast on {devices} ranks as on one process"
+    where = _locations((schedule.made_at, "its length is set here"), (schedule.stepped_at, ""))
+    return finding("schedule-speed", message, severity="note", locations=where, fix=_ACCELERATE_FIX)
 
 
 def _distance(ours: np.ndarray, theirs: np.ndarray, calls: float, speed: float) -> float:

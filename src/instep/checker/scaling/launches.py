@@ -1,6 +1,5 @@
 """The launches of the comparison: one that records, and any number that replay it."""
 
-import re
 from concurrent.futures import ThreadPoolExecutor
 from typing import Any
 
@@ -11,13 +10,10 @@ from instep.analysis.scaling import NoVerdict
 from instep.checker import crashes
 from instep.checker.launch import Launch
 from instep.checker.session import Session
-from instep.probes import usercode
 from instep.records import check, scaling
 from instep.records.scaling_run import Run
 
 PLUGIN = "instep.probes.scaling"
-
-_FRAME = re.compile(r'File "([^"]+)", line (\d+)')
 
 
 class Broke(NoVerdict):
@@ -89,9 +85,7 @@ def _sound(launch: Launch, when: str) -> Run:
     if failures := run.of(scaling.Failed):
         raise NoVerdict(failures[0].reason)
     if launch.ending == "crashed":
-        frames = _FRAME.findall(crashes.traceback_in(launch.output(launch.failed)))
-        own = [f" at {file.rpartition('/')[2]}:{number}" for file, number in frames if usercode.is_user_file(file)]
-        raise Broke(f"{when}, {launch.problem}{''.join(own[-1:])}")
+        raise Broke(f"{when}, {launch.problem}{crashes.place_in(launch.output(launch.failed))}")
     if launch.problem:
         raise Broke(f"{when}, {launch.problem}")
     return run
