@@ -23,12 +23,14 @@ class Orders(Struct, frozen=True, kw_only=True):
     reference: bool = False  # one process plays all ranks
     own_ranks: int = 0  # the script starts this many ranks whatever it is told, and must be made to start one
     turns: int = 1  # the reference takes the ranks' batches in this many turns, and joins those of one turn
-    shift: int = 0  # each rank replays the rank this much further on
+    shift: int = 0  # each rank replays the rank this much further on; the reference joins them from that one
     float64: bool = False
     traced: int | None = None  # the step whose operations are recorded
     redrawn: frozenset[str] = frozenset()  # sites whose values are not replayed, and are drawn anew
+    flattened: frozenset[str] = frozenset()  # sites whose draws all get the first value that was recorded there
     forecast: bool = False  # loaders give their real lengths, and schedules are run on past the last step
     rescaled: dict[str, float] = {}  # by site, what the result of a division is multiplied by
+    pinned: dict[str, float] = {}  # by site, the Python number that a product or division is given in every step
     fixed_norms: bool = False  # BatchNorm ignores the statistics of its batch
 
 
@@ -114,6 +116,14 @@ class Loose(_Event):
     what: str
 
 
+class Noise(_Event):
+    """The reference joined the ranks' draws here, which is right if its batch is theirs in the same order."""
+
+    site: str
+    place: Place | None
+    is_normal: bool  # such noise is added to the data, and decides no mask or count
+
+
 class Assumed(_Event):
     """The reference joined something in a way that suits most scripts."""
 
@@ -188,6 +198,5 @@ class Op(_Event):
     facts: list[str]
 
 
-Event = (
-    Born | Failed | Pace | Feature | Stored | Pass | Length | Weights | Loose | Assumed | Sizes | Step | Schedule | Op
-)
+Recorded = Stored | Pass | Length | Weights
+Event = Born | Failed | Pace | Feature | Recorded | Loose | Noise | Assumed | Sizes | Step | Schedule | Op

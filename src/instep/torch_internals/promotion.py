@@ -63,7 +63,8 @@ class Float64(DispatchMode):
     def __torch_dispatch__(self, op: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         kwargs = kwargs or {}
         if op is _aten.lift_fresh.default:
-            return _widen(args[0])
+            with torch._C.DisableTorchFunction():  # `torch.FloatTensor(...)` comes here with those modes still on
+                return _widen(args[0])
         if op is _aten.view.dtype and args[0].dtype == WIDER.get(args[1]):
             return op(args[0], args[0].dtype)
         is_view, written, random = effects(op)

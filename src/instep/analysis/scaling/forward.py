@@ -78,6 +78,22 @@ def constant_divisors(evidence: Evidence) -> dict[str, float]:
     return found
 
 
+def differing_weights(evidence: Evidence) -> dict[str, float]:
+    """By site, a fraction that all ranks multiply or divide by, where the reference has another."""
+    found = {}
+    for graph in evidence.graphs if evidence.stretch else ():
+        for node in graph.ancestors(graph.loss) if graph.loss else ():
+            if not (_scales(node) and node.reference and len(node.op.numbers) == 1):
+                continue
+            if any(op.name == "dist.all_reduce" for op in graph.ops[: node.number]):
+                break  # the number may be a count over all ranks
+            numbers = {*node.op.numbers, *node.reference.numbers}
+            is_shared = all(peer.numbers == node.op.numbers for peer in node.peers)
+            if is_shared and len(numbers) > 1 and not all(each.is_integer() for each in numbers):
+                found[node.op.site] = node.op.numbers[0]
+    return found
+
+
 def has_unshifted_labels(evidence: Evidence) -> bool:
     wrong = ((graph, graph.loss) for graph in evidence.graphs if graph.loss and not graph.loss.fit.holds)
     return any(_unshifted_labels(graph, _first_misfit(graph, loss), evidence) for graph, loss in wrong)

@@ -98,6 +98,8 @@ class Comparison:
         if compensated := self._compensated(measures, plain, wide):
             return compensated
         self._trust(fault, plain, wide)
+        if noise := self._misplaced_noise(wide):
+            return self._without(noise)
         upto = {"float64": True, "traced": fault.step, "steps": fault.step + 1}
         traced = plain if fault.step == suspect.step else self._launcher.ranks(**upto)
         evidence = Evidence(
@@ -106,6 +108,9 @@ class Comparison:
         # Labels that ignore the rank make the loss depend on which rank has which batch, so the control must fail.
         if not self._is_same(swapped, plain) and not forward.has_unshifted_labels(evidence):
             raise _unrecorded(evidence.ours)
+        if not self._launcher.orders.pinned and (weights := self._annealed_weights(evidence)):
+            self._launcher.change(pinned=weights)
+            return self._gradients(*self._launcher.both())
         if not self._launcher.orders.rescaled and (divisors := forward.constant_divisors(evidence)):
             self._launcher.change(rescaled=divisors)
             return self._gradients(ranks, self._launcher.reference())
@@ -114,6 +119,38 @@ class Comparison:
             self._report.findings.append(found)
             return self._behind_batch_norm()
         return [found]
+
+    def _misplaced_noise(self, reference: Run) -> list[scaling.Noise]:
+        """Noise meets other samples than on the ranks if the script sorts its batch, or puts two views in a row.
+
+        The reference's gradient then depends on the order in which the ranks are joined.
+        """
+        noise = reference.of(scaling.Noise)
+        if not noise or self._launcher.orders.flattened or self._recording.world == 1:
+            return []
+        return [] if self._is_same(self._launcher.reference(float64=True, shift=1), reference) else noise
+
+    def _without(self, noise: list[scaling.Noise]) -> list[Finding]:
+        """Equal draws suit any order of the samples, but would hide a fault that comes from a drawn mask."""
+        self._launcher.change(flattened=frozenset(each.site for each in noise))
+        found = self._gradients(*self._launcher.both())
+        deciding = [each for each in noise if not each.is_normal]
+        if deciding and not any(each.severity == "error" for each in found):
+            where = line(deciding[0].place)
+            raise NoVerdict(f"at {where} values are drawn for a batch that one process holds in another order")
+        return found
+
+    def _annealed_weights(self, evidence: Evidence) -> dict[str, float]:
+        """A weight that follows the samples seen so far is too slow in a reference that is not told of its larger batch."""
+        if not (weights := forward.differing_weights(evidence)):
+            return {}
+        sizes = [ranks[0].sizes for ranks in self._recording.steps[: self._steps]]
+        alike = [step for step, each in enumerate(sizes) if step != evidence.step and each == sizes[evidence.step]]
+        if not alike:
+            return {}
+        other = self._launcher.ranks(traced=alike[-1]).of(scaling.Op, 0)
+        moved = (op for op in other if op.site in weights and op.numbers and op.numbers != [weights[op.site]])
+        return {op.site: max(op.numbers[0], weights[op.site], key=abs) for op in moved}
 
     def _behind_batch_norm(self) -> list[Finding]:
         """Many accept per-rank statistics, and those would hide every other fault."""

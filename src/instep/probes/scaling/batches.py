@@ -57,7 +57,7 @@ def ranks_of_turn(turn: int) -> list[int]:
     if not orders.reference:
         return [(position.rank() + orders.shift) % world]
     size = world // orders.turns
-    return [turn % orders.turns * size + each for each in range(size)]
+    return [turn % orders.turns * size + (each + orders.shift) % size for each in range(size)]
 
 
 def sources(key: BatchKey) -> list[Source]:

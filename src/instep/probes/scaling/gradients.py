@@ -63,7 +63,7 @@ def _hooked(original: Callable[..., None], /, *args: Any, **kwargs: Any) -> None
 def _forward(module: nn.Module, args: Any, kwargs: Any) -> None:
     if torch.is_grad_enabled() and current.inputs_read != current.backwards:
         first = next((each for each in contents.tensors((args, kwargs)) if not each.is_nested), None)
-        if first is not None and not first.requires_grad:
+        if first is not None and first.grad_fn is None:
             current.inputs_read = current.backwards
             current.sizes += first.shape[:1]
             current.inputs += sketches.checksum(tape.array_of(sharding.shard_of(first).local))

@@ -6,6 +6,7 @@ from collections.abc import Callable
 from functools import cache
 from typing import Any
 
+import numpy as np
 import torch
 from torch.nn import functional
 
@@ -18,6 +19,7 @@ from instep.torch_internals import patch, promotion
 _MOST_DRAWS = 4096  # from one line, for one batch
 _MOST_ELEMENTS = 1 << 25
 _ORDERS = {"randperm", "permutation", "permuted", "shuffle"}
+_NORMAL = {"randn", "randn_like", "normal", "normal_", "standard_normal"}
 _UNRECORDED = {"shuffle", "rrelu_with_noise", "bytes", "randbytes"}  # their result is not what they return
 _OWN = object()  # this process keeps what it drew
 
@@ -110,12 +112,20 @@ def _exchange(site: str, name: str, result: Any) -> tuple[Any] | None:
         lanes = [each.get(models.replica(), []) for each in _recorded(site)]
         value = lanes[0][count].read() if lanes and count < len(lanes[0]) else _OWN
         value = value if joining.shape_of(value) == joining.shape_of(own) else _OWN
+    if site in notes.orders.flattened and isinstance(own, np.ndarray):
+        value = np.full_like(own if value is _OWN else value, _first_value(site))
     if value is _OWN:
         return None
     if is_tensor:
         with promotion.unseen():
             tape.fill(result if result.shape == value.shape else result.resize_(value.shape), value)
     return (result if is_tensor else value,)
+
+
+@cache
+def _first_value(site: str) -> Any:
+    lanes = (lane for key in sorted(tape.keys(0)) if key.endswith(site) for lane in tape.entries(0, key).values())
+    return next((value for lane in lanes for entry in lane for value in np.ravel(entry.read())), 0)
 
 
 def _recorded(site: str) -> list[dict[int, list[tape.Entry]]]:
@@ -135,11 +145,14 @@ def _for_one_process(site: str, name: str, key: str, count: int, own: Any) -> An
     shape, place = joining.shape_of(own), position.place()
     parts = [lane[count].read() for lane in lanes if count < len(lane)]
     if len(parts) == len(lanes) > 1 and name not in _ORDERS:
+        joined = scaling.Noise(site, place, name in _NORMAL)
         if (axis := joining.batch_axis(shape, parts)) is not None:
+            notes.once(joined)
             if joining.is_ragged(parts, axis):
                 notes.once(scaling.Assumed(place, "this noise was joined as if batches were padded at their ends"))
             return joining.join(parts, axis, own)
         if all(joining.shape_of(part) == shape for part in parts) and _is_fixed_batch(site, shape, len(lanes[0])):
+            notes.once(joined)
             notes.once(scaling.Assumed(place, "this draw was taken to be one for each sample of a batch"))
             batches.note_sizes(scaling.Sizes(shape[0], shape[0], shape[0] * len(parts)))
             return joining.join(parts, 0)

@@ -1,7 +1,7 @@
 """The seam for scripts without a DataLoader: the calls in which a batch first becomes a tensor.
 
 Those are a choice of rows from a larger tensor, a conversion from numpy or Python, a stack, or a copy to the device.
-What is computed from such a tensor is left to the script.
+What is computed from such a tensor is left to the script, but for the rows that it makes of a flat window of tokens.
 """
 
 import sys
@@ -21,12 +21,13 @@ from instep.torch_internals import patch, pretend, promotion
 
 _CHOICES = {"__getitem__", "index_select", "narrow", "take"}
 _PIECES = {"split", "chunk", "tensor_split"}
-_STACKS = {"stack", "pad_sequence"}
+_RESHAPES = {"view", "reshape", "unflatten"}
 _CONVERSIONS = {"tensor", "as_tensor", "asarray", "to", "cuda", "cat"}
 _MOST_CALLS = 8  # between two backward passes; a line with more handles single samples
 _MOST_ELEMENTS = 1 << 25
 
 _derived: "weakref.WeakSet[torch.UntypedStorage]" = weakref.WeakSet()
+_unjoined: "weakref.WeakSet[torch.UntypedStorage]" = weakref.WeakSet()  # the reference's own, for want of a join
 _counts: Counter[str] = Counter()
 _recent: Counter[tuple[str, int]] = Counter()
 
@@ -38,16 +39,22 @@ def install() -> None:
 
 class _Mode(TorchFunctionMode):
     def __torch_function__(self, function: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        result = function(*args, **(kwargs or {}))
-        if not _is_fetching() or not isinstance(result, torch.Tensor | tuple):
-            return result
+        if not _is_fetching():
+            return function(*args, **(kwargs or {}))
         name = getattr(function, "__name__", "")
-        inputs = pretend.tensors_in(args, kwargs or {})
-        is_derived = any((storage := pretend.storage_of(each)) is not None and storage in _derived for each in inputs)
+        if name == "pad_sequence" and all(map(_is_data, args[0])):
+            args = (_tap(name, list(args[0])), *args[1:])  # padded batches could not be joined
+        result = function(*args, **(kwargs or {}))
+        if not isinstance(result, torch.Tensor | tuple):
+            return result
+        inputs = [each for each in map(pretend.storage_of, pretend.tensors_in(args, kwargs or {})) if each is not None]
+        is_derived, is_unjoined = (any(each in marked for each in inputs) for marked in (_derived, _unjoined))
         if _may_be_batch(name, args, result, is_derived):
             return _tap(name, result)
-        if is_derived:
-            _mark(result)
+        if is_derived and name in _RESHAPES and _is_data(result) and args[0].ndim == 1 < result.ndim:
+            return _tap(name, result, replays=is_unjoined)
+        for marked in [_derived] * is_derived + [_unjoined] * is_unjoined:
+            _mark(result, marked)
         return result
 
 
@@ -77,35 +84,37 @@ def _may_be_batch(name: str, args: Any, result: Any, is_derived: bool) -> bool:
         index = args[1][0] if type(args[1]) is tuple and args[1] else args[1]
         if is_derived and (index is None or index is Ellipsis or (type(index) is slice and index == slice(None))):
             return False
-    return (name in _CHOICES | _STACKS or (name in _CONVERSIONS and not is_derived)) and _is_data(result)
+    return (name in _CHOICES or name == "stack" or (name in _CONVERSIONS and not is_derived)) and _is_data(result)
 
 
-def _mark(result: Any) -> None:
+def _mark(result: Any, marked: "weakref.WeakSet[torch.UntypedStorage]") -> None:
     for tensor in pretend.tensors_in([result], {}):
         if (storage := pretend.storage_of(tensor)) is not None:
-            _derived.add(storage)
+            marked.add(storage)
 
 
-def _tap(name: str, result: Any) -> Any:
+def _tap(name: str, result: Any, replays: bool = True) -> Any:
+    """The result is a batch, a tuple of pieces of one, or a list of its samples."""
     if frames := sites.user_frames()[:1]:
-        replacement = _exchange(sites.name(name, frames), result)
+        replacement = _exchange(sites.name(name, frames), result, replays)
         result = result if replacement is None else replacement
-    _mark(result)
+    _mark(result, _derived)
     return result
 
 
 @notes.guarded
-def _exchange(site: str, result: Any) -> Any:
+def _exchange(site: str, result: Any, replays: bool) -> Any:
     _recent[site, position.backwards] += 1
     count, _counts[site] = _counts[site], _counts[site] + 1
-    like = result[0] if isinstance(result, tuple) else result
+    is_several = isinstance(result, tuple | list)
+    like = result[0] if is_several else result
     if notes.orders.role == "record":
         if _recent[site, position.backwards] == _MOST_CALLS + 1:
             tape.store(f"often {site}", None)
         elif _recent[site, position.backwards] <= _MOST_CALLS:
-            tape.store(site, [*map(tape.array_of, result)] if isinstance(result, tuple) else tape.array_of(result))
+            tape.store(site, [*map(tape.array_of, result)] if is_several else tape.array_of(result))
         return None
-    if any(tape.first(rank, f"often {site}") for rank in range(tape.recording.world)):
+    if not replays or any(tape.first(rank, f"often {site}") for rank in range(tape.recording.world)):
         return None
     everyone = _read(
         site, range(tape.recording.world), count // (1 if _is_whole(site, count, result) else notes.orders.turns)
@@ -116,13 +125,13 @@ def _exchange(site: str, result: Any) -> Any:
         value = everyone[batches.ranks_of_turn(0)[0]]
     elif isinstance(result, tuple):
         value = _pieces(everyone, tuple(like.shape))
-    elif _is_whole(site, count, result):
-        value = _joined(everyone, tuple(like.shape))
     else:
-        value = _joined([everyone[rank] for rank in batches.ranks_of_turn(count)], tuple(like.shape))
+        turns = range(notes.orders.turns) if _is_whole(site, count, result) else [count]
+        parts = [everyone[rank] for turn in turns for rank in batches.ranks_of_turn(turn)]
+        value = _samples(parts, len(result)) if is_several else _joined(parts, tuple(like.shape))
     if value is None:
-        return None
-    return tuple(_like(like, each) for each in value) if isinstance(result, tuple) else _like(like, value)
+        return _mark(result, _unjoined)
+    return type(result)(_like(like, each) for each in value) if is_several else _like(like, value)
 
 
 def _read(site: str, ranks: Any, count: int) -> list[Any]:
@@ -135,7 +144,13 @@ def _is_whole(site: str, count: int, result: Any) -> bool:
     if notes.orders.turns == 1 or isinstance(result, tuple):
         return True
     parts = _read(site, range(tape.recording.world), count)
-    return joining.batch_axis(tuple(result.shape), parts) is not None
+    return joining.batch_axis(joining.shape_of(result), parts) is not None
+
+
+def _samples(parts: list[list[np.ndarray]], own: int) -> list[np.ndarray]:
+    joined = joining.join(parts, 0)
+    batches.note_sizes(scaling.Sizes(len(parts[0]), own, len(joined)))
+    return joined
 
 
 def _pieces(everyone: list[list[np.ndarray]], shape: tuple[int, ...]) -> list[np.ndarray] | None:

@@ -17,7 +17,7 @@ from instep.records.places import Place
 from instep.torch_internals import patch
 
 _FORECAST_TICKS = 6000
-_NOT_SETTINGS = {"params", "initial_lr", "step"}
+_NOT_SETTINGS = {"params", "step"}
 
 
 @dataclass

@@ -28,8 +28,8 @@ def install() -> None:
     if notes.orders.fixed_norms:
         for kind in (_BatchNorm, nn.SyncBatchNorm):
             patch.replace(kind, "forward", _fixed_norm)
-    if notes.orders.rescaled:
-        _Rescaler().__enter__()
+    if notes.orders.rescaled or notes.orders.pinned:
+        _Adjuster().__enter__()
     if notes.orders.traced is not None:
         follower.__enter__()
         position.listen(backward=_backward, after_backward=_finished_backward)
@@ -170,12 +170,15 @@ def _fixed_norm(module: _BatchNorm, input: torch.Tensor) -> torch.Tensor:
     return functional.batch_norm(input, zeros, zeros + 1, module.weight, module.bias, training=False)
 
 
-class _Rescaler(TorchFunctionMode):
-    """Has a division by a rank's batch size divide by the batch size that the reference really has."""
+class _Adjuster(TorchFunctionMode):
+    """Corrects the numbers that a script computes from its batch size, where the reference has a larger batch."""
 
     def __torch_function__(self, function: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        result = function(*args, **(kwargs or {}))
         name = getattr(function, "__name__", "")
-        if ("div" in name or "mul" in name) and (factor := notes.orders.rescaled.get(f"{_site(name)}:0")):
+        site = f"{_site(name)}:0" if "div" in name or "mul" in name else ""
+        if site in notes.orders.pinned:
+            args = [notes.orders.pinned[site] if type(each) in (int, float) else each for each in args]
+        result = function(*args, **(kwargs or {}))
+        if factor := notes.orders.rescaled.get(site):
             return result.mul_(factor) if name.endswith("_") and result is args[0] else result * factor
         return result
