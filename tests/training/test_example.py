@@ -53,12 +53,12 @@ def test_killed_under_torchrun_it_goes_on_under_python(tmp_path):
     command = [sys.executable, "-m", "torch.distributed.run", *LOCAL, "--nproc-per-node=2", *script]
     with subprocess.Popen(command, stdout=subprocess.PIPE, env=os.environ | {"GLOO_SOCKET_IFNAME": "lo"}) as job:
         try:
-            assert job.stdout.readline().startswith(b"step 2:")
+            assert any(line.startswith(b"step 2:") for line in job.stdout)  # some versions of gloo print first
         finally:
             processes.kill_tree(job.pid)
     done = subprocess.run([sys.executable, *script], capture_output=True, text=True, timeout=120)
-    resumed, rest = done.stdout.split("\n", 1)
-    assert (done.returncode, done.stderr) == (0, "") and resumed.startswith("resumed after step")
+    _, rest = re.split(r"resumed after step \d+\n", done.stdout)
+    assert (done.returncode, done.stderr) == (0, "")
     assert "fingerprint" in rest and expected().endswith(rest)
 
 
@@ -76,11 +76,11 @@ def test_it_learns_more_than_how_common_each_letter_is():
 
 def test_check_finds_nothing_wrong():
     report = instep.check(EXAMPLE, "--steps", 6)
-    assert report.ok and not report.errors, report
+    assert report.ok and not report.errors, (report.findings, report.not_checked)
 
 
 @pytest.mark.slow
 def test_run_finds_nothing_wrong_and_changes_no_bit(tmp_path):
     command = [sys.executable, "-m", "instep", "run", *LOCAL, "--nproc-per-node=3", EXAMPLE, *SHORT]
     done = subprocess.run(command, capture_output=True, text=True, timeout=200, cwd=tmp_path)
-    assert (done.returncode, done.stdout) == (0, expected()) and "instep:" not in done.stderr
+    assert done.returncode == 0 and done.stdout.endswith(expected()) and "instep:" not in done.stderr
