@@ -34,7 +34,7 @@ def _install(torch: ModuleType) -> None:
         if plan.depth == "op":
             each_operation = operations.Operations(shared)
             each_operation.install()
-            calls.on_outermost.append(each_operation.install)
+            calls.on_outermost.append(each_operation.catch_up)
             training.on_step_end.append(each_operation.forget)
         training.install()  # this switches the others on, so that a missing seam leaves them all idle
     except Exception as error:

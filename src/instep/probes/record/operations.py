@@ -29,10 +29,13 @@ class Operations:
         self._unwritten: set[int] = set()  # storages from torch.empty that no operation has filled as a whole
 
     def install(self) -> None:
-        """Also later, for the operators that libraries have brought meanwhile."""
+        observing.install_kernel(self.kernel)
+
+    def catch_up(self) -> None:
+        """Take in the operators that the script has defined by its first model call, and those of later imports."""
         if self._imported != len(sys.modules):
             self._imported = len(sys.modules)
-            observing.install_kernel(self.kernel)
+            self.install()
 
     def forget(self) -> None:
         if len(self._origins) > _MOST_NODES >> 4:
