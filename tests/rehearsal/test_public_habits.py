@@ -133,3 +133,21 @@ train(0), train(1)
 """
     slugs = [each.slug for each in check(REPLICATED + script, "unrepeatable").findings]
     assert "schedule-speed" in slugs and "scaled-learning-rate" not in slugs
+
+
+@pytest.mark.parametrize("picks", ["torch.randint(32, (4,))  # here", "torch.arange(4) + (2 * step + rank) % 11"])
+def test_one_stream_of_batches_in_which_the_rank_that_evaluates_runs_ahead(check, picks):
+    """Ranks that walk a cycle of batches also meet each other's, and that is no fault."""
+    script = f"""
+if rank == 0:
+    evaluate(rows[torch.randint(32, (4,))] for _ in range(3))
+for step in range(11):
+    chosen = {picks}
+    model(rows[chosen].cuda()).square().mean().backward()
+    optimizer.step()
+"""
+    report = check(REPLICATED + script, "scaling", "unrepeatable")
+    if picks.endswith("# here"):
+        assert_named(report, "same-batches")
+    else:
+        assert report.ok, report

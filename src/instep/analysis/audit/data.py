@@ -51,7 +51,7 @@ class Audit:
         for passes in divided:
             yield sharding.across_ranks(passes, by_rank, holdings)
         if self._replicas and not any(passes[0].role == "train" for passes in divided):
-            yield rows.same_batches(told) or rows.overlap(told)
+            yield rows.same_batches(told) or rows.lagging_batches(told) or rows.overlap(told)
         for passes in trainings:
             yield sharding.across_workers(passes[0])
         yield from evaluation.leaks(told, holdings)

@@ -27,16 +27,38 @@ def same_batches(told: list[Story]) -> Finding | None:
     turn = pairs[-1][0]
     drawn = [*(turn.source.draws if turn.source else ()), *turn.draws]
     draw = next((each for each in drawn if each.during in ("other", "sample", "no_grad")), None)
+    return _same_batches(told, turn, draw, "", "the batch is no larger than on one")
+
+
+def lagging_batches(told: list[Story]) -> Finding | None:
+    """The ranks draw their batches from one stream, and one runs ahead, as rank 0 does once it has evaluated."""
+    first, second = told[:2]
+    theirs = {turn.forwards[0].inputs: turn.step for turn in second.turns if turn.forwards}
+    late = [
+        each for each in first.turns if each.forwards and theirs.get(each.forwards[0].inputs, each.step) != each.step
+    ]
+    if len(theirs) < 0.9 * len(second.turns) or len({each.forwards[0].inputs for each in late}) < 2:
+        return None
+    states = {draw.state for turn in second.turns for draw in turn.draws}
+    for turn in late:
+        for draw in turn.draws:
+            picks = draw.during == "other" and draw.name not in PERMUTATIONS and {*draw.shape[:1]} & turn.sizes
+            if picks and draw.state in states:
+                return _same_batches(told, turn, draw, ", some steps apart", "each batch is used once by every rank")
+    return None
+
+
+def _same_batches(told: list[Story], turn: Turn, draw: check.Draw | None, when: str, effect: str) -> Finding:
     return finding(
         "same-batches",
-        "every rank trains on the same batches",
+        f"every rank trains on the same batches{when}",
         ranks=[story.number for story in told],
         locations=blame.locations(
             (draw and draw.place, "draws the same on every rank"),
             (blame.seeding(draw), "the same seed on every rank"),
             (turn.place, "the model gets the same inputs on every rank"),
         ),
-        details=[f"{len(told)} ranks do the work of one: the batch is no larger than on one"],
+        details=[f"{len(told)} ranks do the work of one: {effect}"],
         fix="give each rank its own slice of the data, or draw its batches from a stream that is seeded by the rank",
     )
 
