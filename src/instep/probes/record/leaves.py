@@ -50,7 +50,8 @@ class Leaves:
 
 
 def _leaves(roots: Any) -> Iterator[torch.Tensor]:
-    nodes = [getattr(root, "grad_fn", None) for root in (roots if isinstance(roots, list | tuple) else [roots])]
+    roots = roots if isinstance(roots, list | tuple) else [roots]
+    nodes: list[Any] = [getattr(root, "grad_fn", None) for root in roots]
     seen = {None}
     while nodes:
         if (node := nodes.pop()) not in seen:
