@@ -40,7 +40,7 @@ def overhear(fault):
         receive(judge, message, now)
 
     with tempfile.TemporaryDirectory() as folder, mock.patch.object(Judge, "receive", note):
-        with Watcher(stop_on_drift=True) as watcher:
+        with mock.patch("instep.guard.job.interval", lambda _: interval(4096)), Watcher(stop_on_drift=True) as watcher:
             variables = watcher.environment | injecting("instep.agent.guard")
             with job(TORCHRUN, 1, SCRIPTS / "split.py", fault, cwd=folder, env=variables):
                 assert watcher.halted.wait(120)
@@ -117,7 +117,7 @@ def simulate(world, before, after, dossiers, line):
     hosts.kill()
     watched.discard()
     finding = msgspec.json.decode(verdicts[0].finding, type=Finding)
-    assert finding.locations[0].line == line and finding.ranks == [world - 1], finding
+    assert [each.line for each in finding.locations[:1]] == [line] and finding.ranks == [world - 1], finding
     return result
 
 

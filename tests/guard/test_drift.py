@@ -47,6 +47,19 @@ def test_one_ulp_in_a_large_model_is_seen(guarded):
     assert "`7.weight`" in outcome.finding.message
 
 
+def test_a_network_that_is_reduced_by_hand_and_frozen_before_its_step(guarded):
+    outcome = guarded("""
+    model = nn.Linear(4, 1)
+    optimizer = torch.optim.SGD(model.parameters(), lr=0.01)
+    for step in range(4):
+        model.requires_grad_(True)(torch.ones(4) * rank).square().backward()
+        model.requires_grad_(False)
+        dist.all_reduce(model.bias.grad)
+        optimizer.step()
+    """)
+    assert outcome.finding.kind == "drift" and "weight" in outcome.finding.message
+
+
 def test_the_job_can_be_stopped_at_once(guarded):
     outcome = guarded(loop(before=SCALED, after="time.sleep(0.01)", steps=5000), world=3, stop_on_drift=True)
     assert outcome.halted and outcome.finding.kind == "drift"

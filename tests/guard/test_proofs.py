@@ -1,4 +1,4 @@
-"""The ring, the ledger and the deadlock proof, against plain models of each."""
+"""The ring, the comparisons of calls and of replicas, and the deadlock proof, against plain models of each."""
 
 from array import array
 
@@ -7,6 +7,7 @@ from hypothesis import strategies as st
 
 from instep.analysis.guard import deadlock
 from instep.analysis.guard.ledger import Ledger
+from instep.analysis.guard.replicas import Replicas
 from instep.records.ring import Ring
 from instep.records.trace import HOST, Channel
 from instep.records.wire import Move, Run, Standing
@@ -45,6 +46,20 @@ def test_the_first_dispute_is_found_in_whatever_order_news_arrives(words, dice, 
         ledger.add(rank, 0, run_of(start, own[rank][start : sent[rank]]))
     found = [(book.first_dispute, book.sides()) for book in ledger.disputes()]
     assert found == [(at, [[odd], [rank for rank in range(WORLD) if rank != odd]])] * faulty
+
+
+@given(st.integers(1, 30), st.randoms(), st.booleans())
+def test_replicas_that_part_are_sorted_into_sides_though_ranks_skip_samples(length, dice, faulty):
+    odd, at = dice.randrange(WORLD), dice.randrange(length)
+    keys = [[key for key in range(length) if key == at or dice.random() < 0.9] for _ in range(WORLD)]
+    replicas = Replicas()
+    while behind := [rank for rank in range(WORLD) if keys[rank]]:
+        rank, count = dice.choice(behind), dice.randint(1, 8)
+        words = [word for key in keys[rank][:count] for word in (key, 7 * key + (faulty and (rank, key) == (odd, at)))]
+        replicas.add(rank, 0, bytes(array("q", words)))
+        del keys[rank][:count]
+    found = [(parting.key, parting.sides()) for parting in replicas.partings.values()]
+    assert replicas.compared and found == [(at, [[odd], [rank for rank in range(WORLD) if rank != odd]])] * faulty
 
 
 class Job:

@@ -142,7 +142,8 @@ class Follower:
         elif tag == trace.STEP:
             self._step = value
         elif tag == trace.SAMPLE:
-            progress.samples.append((code & trace.BODY, value))
+            cohort = (code & trace.BODY) >> trace.COHORT_SHIFT
+            progress.samples[cohort] = progress.samples.get(cohort, b"") + bytes(array("q", [code & trace.BODY, value]))
         elif tag < 0:
             progress.failure = "a rank could not write to its log"
 

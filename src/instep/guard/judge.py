@@ -23,7 +23,7 @@ Dossiers = dict[int, Dossier]
 Inquiry = Generator[Ask | None, Any, Any]
 
 _MOST_ASKED = 16
-_ANSWER_SECONDS = 5.0
+_ANSWER_SECONDS = 15.0  # a watcher that is alive always answers, and one that is lost is not waited for
 _RETRY_SECONDS = 1.0
 _PATIENCE = 2000  # samples for which replicas may differ on purpose before they are averaged
 _BROKEN: tuple[Fate, ...] = "raised", "vanished"
@@ -89,8 +89,8 @@ class Judge:
             self.ledger.open(channel)
         for key, run in progress.runs.items():
             self.ledger.add(rank, key, run)
-        for key, digest in progress.samples:
-            self.replicas.add(rank, key, digest)
+        for cohort, samples in progress.samples.items():
+            self.replicas.add(rank, cohort, samples)
         if progress.moved:
             self._standings.pop(rank, None)
             self._stood_since[rank] = now

@@ -195,7 +195,7 @@ class Watcher:
         found = {finding.kind for finding in self.report.errors}
         for kind in KINDS:
             if kind not in found:
-                reason = self._gaps.get(kind) or (self._halt_by and "the job was ended early") or ""
+                reason = "the job was ended early" if self._halt_by else self._gaps.get(kind)
                 if reason:
                     self.report.not_checked.append(NotChecked(kind, reason))
                 else:

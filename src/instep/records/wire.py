@@ -42,7 +42,7 @@ class Progress(Struct, tag=True, omit_defaults=True):
     channels: list[Channel] = []  # those that this rank has not used before
     runs: dict[int, Run] = {}
     unchecked: list[Unchecked] = []
-    samples: list[tuple[int, int]] = []
+    samples: dict[int, bytes] = {}  # by cohort, pairs of 64-bit words: a sample's key and its digest
     standing: Standing | None = None
     moved: bool = False  # its last standing no longer holds
     failure: str = ""

@@ -1,10 +1,11 @@
-"""Compares the ranks' samples of their weights as they come in."""
+"""Compares the ranks' samples of their weights as they come in, a whole run of samples at a time."""
 
-from dataclasses import dataclass, field
+from array import array
+from collections import defaultdict, deque
+from dataclasses import dataclass
 
-from instep.records.trace import COHORT_SHIFT
-
-_KEPT = 1 << 12
+_KEPT = 1 << 13  # samples by which one rank may lead another and still be compared with it
+_KEPT_SPANS = 64
 
 
 @dataclass
@@ -12,36 +13,83 @@ class Parting:
     """The first sample of a cohort on which ranks differ."""
 
     key: int
-    ranks: dict[int, int]  # by digest, with a bit for each rank
+    place: int
+    ranks: dict[int, list[int]]  # by digest
     since: int = 0  # samples that have differed after it
     healed: bool = False  # a later one agreed
 
     def sides(self) -> list[list[int]]:
-        sides = ([rank for rank, bit in enumerate(bin(bits)[:1:-1]) if bit == "1"] for bits in self.ranks.values())
-        return sorted(sides, key=lambda ranks: (len(ranks), -ranks[0]))
+        return sorted(map(sorted, self.ranks.values()), key=lambda ranks: (len(ranks), -ranks[0]))
 
 
-@dataclass
 class Replicas:
-    partings: dict[int, Parting] = field(default_factory=dict)  # by cohort
-    compared: bool = False
-    _samples: dict[int, tuple[int, dict[int, int]]] = field(default_factory=dict)  # with their order of arrival
-    _arrivals: int = 0
+    def __init__(self) -> None:
+        self._cohorts: dict[int, _Cohort] = defaultdict(_Cohort)
+        self.partings: dict[int, Parting] = {}  # by cohort
 
-    def add(self, rank: int, key: int, digest: int) -> None:
-        self._arrivals += 1
-        arrival, seen = self._samples.setdefault(key, (self._arrivals, {}))
-        if len(self._samples) > 2 * _KEPT:
-            self._samples = dict([*self._samples.items()][_KEPT:])
-        is_first, agrees = not seen, digest in seen
-        seen[digest] = seen.get(digest, 0) | 1 << rank
-        if is_first:
-            return
-        self.compared = True
-        parting = self.partings.get(key >> COHORT_SHIFT)
-        if not parting:
-            if not agrees:
-                self.partings[key >> COHORT_SHIFT] = Parting(key, seen)
-        elif arrival > self._samples.get(parting.key, (0,))[0]:
-            parting.since += not agrees
-            parting.healed |= agrees
+    @property
+    def compared(self) -> bool:
+        return any(cohort.compared for cohort in self._cohorts.values())
+
+    def add(self, rank: int, cohort: int, samples: bytes) -> None:
+        """`samples` are pairs of 64-bit words, a key and a digest."""
+        words, known = array("q", samples), self._cohorts[cohort]
+        known.add(rank, words[::2], words[1::2])
+        if known.parting:
+            self.partings[cohort] = known.parting
+
+
+class _Cohort:
+    """The first digest seen for each key. A sample's place is its number in that order."""
+
+    def __init__(self) -> None:
+        self.parting: Parting | None = None
+        self.compared = False
+        self._base, self._keys, self._digests = 0, array("q"), array("q")
+        self._places: dict[int, int] = {}
+        self._agreed: dict[int, deque[range]] = defaultdict(lambda: deque(maxlen=_KEPT_SPANS))  # places, by rank
+
+    def add(self, rank: int, keys: array, digests: array) -> None:
+        done = 0
+        while done < len(keys):
+            is_first = keys[done] not in self._places
+            if is_first:
+                self._places[keys[done]] = self._base + len(self._keys)
+                self._keys.append(keys[done])
+                self._digests.append(digests[done])
+            self.compared |= not is_first
+            place = self._places[keys[done]]
+            at = place - self._base
+            count = min(len(keys) - done, len(self._keys) - at)
+            theirs, mine = slice(at, at + count), slice(done, done + count)
+            if self._digests[at] != digests[done]:
+                count = 1
+                self._differs(rank, place, digests[done])
+            else:
+                count = count if (self._keys[theirs], self._digests[theirs]) == (keys[mine], digests[mine]) else 1
+                self._agrees(rank, range(place, place + count), is_first)
+            done += count
+        if len(self._keys) > 2 * _KEPT:
+            self._base += len(self._keys) - _KEPT
+            del self._keys[:-_KEPT], self._digests[:-_KEPT]
+            self._places = {key: place for place, key in enumerate(self._keys, self._base)}
+
+    def _agrees(self, rank: int, places: range, is_first: bool) -> None:
+        if self.parting:
+            if self.parting.place in places:
+                self.parting.ranks[self._digests[self.parting.place - self._base]].append(rank)
+            self.parting.healed |= not is_first and places[-1] > self.parting.place
+        else:
+            spans = self._agreed[rank]
+            start = spans.pop().start if spans and spans[-1].stop == places.start else places.start
+            spans.append(range(start, places.stop))
+
+    def _differs(self, rank: int, place: int, digest: int) -> None:
+        if not self.parting:
+            at = place - self._base
+            others = [each for each, spans in self._agreed.items() if any(place in span for span in spans)]
+            self.parting = Parting(self._keys[at], place, {self._digests[at]: others}) if others else None
+        if self.parting and place == self.parting.place:
+            self.parting.ranks.setdefault(digest, []).append(rank)
+        elif self.parting:
+            self.parting.since += place > self.parting.place

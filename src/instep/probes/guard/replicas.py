@@ -108,7 +108,8 @@ def _replicas(tensor: torch.Tensor, suspect: bool) -> tuple[tuple[int, ...], int
     if wrapper and (model := wrapper.model()):
         on_purpose = id(tensor) in wrapper.ignored or any("localSGD" in name for name in ddp.hook_names(model))
         return () if on_purpose else wrapper.members, id(model)
-    watch = suspect and tensor.requires_grad and not ddp.is_flat_shard(tensor)
+    trained = tensor.requires_grad or tensor.grad is not None  # a GAN may freeze its network again before the step
+    watch = suspect and trained and not ddp.is_flat_shard(tensor)
     return tuple(range(journal.current.joined.world)) if watch else (), 0
 
 
