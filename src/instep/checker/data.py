@@ -1,4 +1,4 @@
-"""The `data` question. Run A answers it, except for whether an evaluation's padding reaches its result."""
+"""The `data` question. Run A answers most of it. Other launches look closer at streams, and follow padding."""
 
 import re
 
@@ -23,8 +23,12 @@ _LABEL = "following the padding of the evaluation"
 
 
 def answer(session: Session) -> Report:
-    audit = Audit(session.first.run)
+    closer = session.closer
+    is_still = bool(closer and closer.variation.still_draws)
+    audit = Audit((closer if closer and not is_still else session.first).run)
     report = audit.report()
+    if closer and is_still and not report.errors:
+        report.findings += Audit(closer.run).without_augmentation()
     report.seen = lanes.lanes(audit.told)
     report.findings += filter(None, (_follow(session, padding) for padding in audit.paddings()[:2]))
     cause = next((each for each in session.report.errors if each.slug in _REORDERING), None)
@@ -69,8 +73,8 @@ def _is_too_long(session: Session, padding: Padding) -> bool:
     batches = sum(chunk.batches for chunk in padding.padded.chunks)
     passes = sum(each.loader == padding.padded.loader.number for each in session.first.ranks[-1].of(check.PassBegan))
     # Most of a launch goes into starting it and into training, so an evaluation's batch takes well under the mean.
-    seconds = session.first.seconds / max(len(session.first.ranks[-1].of(check.Forward)), 1) / 10
-    return session.limits.head < limits.LIGHT.head or batches * passes * seconds > _MOST_SECONDS
+    seconds = session.first.seconds_for(batches * passes) / 10
+    return session.limits.head < limits.LIGHT.head or seconds > _MOST_SECONDS
 
 
 def _confirmed(

@@ -6,7 +6,7 @@ import traceback
 from concurrent.futures import ThreadPoolExecutor
 from typing import Any
 
-from instep.checker import crashes, first, limits
+from instep.checker import crashes, first, limits, uneven
 from instep.checker.job import Job
 from instep.checker.launch import Launch
 from instep.checker.session import Progress, Session
@@ -38,6 +38,8 @@ def run(job: Job, ignores: Ignores, progress: Progress = lambda text: None) -> R
         session.first = first.run(session, plugins)
         report = session.report
         _add(report, _guard_answers(session.first), ignores)
+        if "hang" in report.passed and "hang" not in job.skip:
+            _add(report, _answer("hang", uneven, session), ignores)
         _ask(asked, session, ignores)
         report.remarks = [*_remarks(session), *report.remarks]
     return _settled(report, job)

@@ -17,6 +17,7 @@ from instep.checker import crashes
 from instep.findings import Report
 from instep.records import check
 from instep.records.log import Reader
+from instep.records.plan import Variation
 from instep.records.run import Rank, Run
 
 Ending = Literal["finished", "stopped", "retry", "hung", "crashed", "timed out"]
@@ -29,6 +30,7 @@ _GRACE_SECONDS = 0.5  # for the guard to explain a rank's death
 @dataclass
 class Launch:
     directory: Path
+    variation: Variation
     ending: Ending = "finished"
     run: Run = field(default_factory=lambda: Run([], []))
     guard: Report = field(default_factory=Report)
@@ -50,6 +52,10 @@ class Launch:
     def steps(self) -> int:
         """The optimizer steps that every rank finished."""
         return min((len(rank.of(check.Step)) for rank in self.ranks), default=0)
+
+    def seconds_for(self, batches: int) -> float:
+        """A generous guess at how long so many more batches would take."""
+        return batches * self.seconds / max(len(self.ranks[-1].of(check.Forward)), 1)
 
     @property
     def problem(self) -> str | None:

@@ -7,7 +7,7 @@ import tempfile
 import threading
 from collections.abc import Callable, Iterable, Mapping
 from contextlib import ExitStack
-from functools import partial
+from functools import cached_property, partial
 from itertools import count
 from pathlib import Path
 from typing import Any
@@ -16,6 +16,7 @@ from msgspec.structs import replace
 
 from instep import sandbox
 from instep.agent.check import forks, orders
+from instep.analysis.audit.data import Audit
 from instep.checker import crashes, limits, preloading
 from instep.checker.job import CannotCheck, Job
 from instep.checker.launch import Launch, Supervisor, output_path
@@ -57,6 +58,13 @@ class Session:
     def __exit__(self, *_: object) -> None:
         self._cleanup.close()
 
+    @cached_property
+    def closer(self) -> Launch | None:
+        """A launch that shows more of the iterable datasets than run A, if there is more to see."""
+        variation = Audit(self.first.run).closer_look()
+        launch = variation and self.launch("reading the streams", variation=variation, audited=True)
+        return launch if launch and not launch.problem else None
+
     def warm_up(self, modules: Iterable[str] = ()) -> None:
         """Start the warm parents, which import these modules too. The first launch waits for them."""
         statements = [*preloading.statements(self.job), *(f"import {name}" for name in modules)]
@@ -79,7 +87,7 @@ class Session:
         audited: bool = False,
     ) -> Launch:
         """Run the script in a fresh sandbox, under the guard. Only an audited launch may ask for other limits."""
-        launch = Launch(self.directory / f"launch-{next(self._numbers)}")
+        launch = Launch(self.directory / f"launch-{next(self._numbers)}", variation)
         launch.directory.mkdir()
         bounds = self.limits if audited else replace(self.limits, parameters=None, elements=None, seconds=None)
         with Watcher() as watcher, self._sandbox(watcher.directory) as box:

@@ -14,13 +14,15 @@ class Progress:
         self._file, self._live = file, file.isatty()
         self._began = time.monotonic()
         self._shown = ""
+        self._stages: set[str] = set()
 
     def __call__(self, text: str) -> None:
         if self._live:
             line = f"instep: {text} ({time.monotonic() - self._began:.0f} s)"
             self._show(_CLEAR + line[: max(shutil.get_terminal_size().columns - 1, 20)])
-        else:
-            self._show(f"instep: {text.partition(': ')[0]}\n")
+        elif (stage := text.partition(": ")[0]) not in self._stages:
+            self._stages.add(stage)
+            self._show(f"instep: {stage}\n")
 
     def __enter__(self) -> "Progress":
         return self

@@ -91,11 +91,13 @@ def _length(epochs: Epochs, true: int) -> int:
 
 def _begin(original: Callable[..., Any], loader: DataLoader, epochs: Epochs) -> Iterator[Any]:
     epochs.begin(loader)
-    journal.write(check.PassBegan(epochs.number, epochs.epoch, position.place(), _is_cycled()))
+    journal.write(
+        check.PassBegan(epochs.number, epochs.epoch, position.place(), _is_cycled(), epochs.length, epochs.stale)
+    )
     _tell("began", loader, epochs)
     for feed in _feeds:
         if (batches := feed(epochs.number, epochs.epoch)) is not None:
-            return _Pass(_replayed(loader, epochs.number, epochs.epoch, batches), loader, epochs)
+            return _Pass(_replayed(loader, epochs.number, epochs.epoch, batches), loader, epochs, is_replay=True)
     with _steered(loader, epochs):
         return _Pass(original(loader), loader, epochs)
 
@@ -129,9 +131,9 @@ def _replayed(loader: DataLoader, number: int, epoch: int, batches: Iterable[Any
 class _Pass:
     """Stands for the loader's iterator."""
 
-    def __init__(self, inner: Iterator[_Fetched], loader: DataLoader, epochs: Epochs) -> None:
+    def __init__(self, inner: Iterator[_Fetched], loader: DataLoader, epochs: Epochs, is_replay: bool = False) -> None:
         self._inner, self._loader, self._epochs = inner, loader, epochs
-        self._batches = epochs.arriving(inner)
+        self._batches = epochs.arriving(inner, is_replay)
         self._epoch = epochs.epoch
 
     def __iter__(self) -> "_Pass":

@@ -55,6 +55,8 @@ class Skipped(_Event):
     """A loop jumped to its last turn."""
 
     backwards: int  # about how many backward passes that left out
+    place: Place | None = None
+    turns: int = 0  # that the whole loop has
 
 
 class Stopped(_Event):
@@ -98,6 +100,8 @@ class PassBegan(_Event):
     epoch: int
     place: Place | None
     cycled: bool = False  # it is read as part of an endless stream
+    batches: int | None = None  # that the whole epoch has, by its `len()`
+    stale: str = ""  # an attribute of the dataset that was changed after its persistent workers took their copies
 
 
 class Indices(_Event):
@@ -121,6 +125,15 @@ class Loaded(_Event):
 class Delivered(_Event):
     key: BatchKey
     digest: int
+
+
+class Skimmed(_Event):
+    """Batches of a stream that were loaded only to learn what they hold."""
+
+    loader: int
+    epoch: int
+    batches: list[int]
+    complete: bool  # the stream has ended
 
 
 class PassEnded(_Event):
@@ -152,6 +165,9 @@ class Forward(_Event):
     sizes: list[int]  # the leading dimension of each input
     rows: list[int]  # a digest of each row of the inputs
     inputs: int
+    positions: int = 0  # the first input's two leading dimensions together, such as a batch's tokens
+    caller: Place | None = None  # of the function that `place` lies in, when evaluating
+    rich: bool = False  # it is evaluating rows that hold measurements
 
 
 class Output(_Event):
@@ -181,6 +197,13 @@ class Model(_Event):
     sharded: bool = False  # whether FSDP, and no DDP, holds its weights
 
 
+class Parts(_Event):
+    """Of each model that ran: the sizes that a draw may have for the model's sake, and not the batch's."""
+
+    shapes: list[tuple[int, ...]]  # of its parameters
+    depths: list[int]  # the lengths of its lists of layers
+
+
 class Summed(_Event):
     """A small tensor that was summed over the ranks during or after an evaluation."""
 
@@ -207,6 +230,7 @@ class Origin(Struct, frozen=True, array_like=True):
 
     stack: tuple[Place, ...]  # of the call that seeded or made it; empty if a library did, or nobody
     seeded: bool
+    restored: Place | None = None  # a line that has since set its state again and again, or to another process's
 
 
 class Draw(_Event):
@@ -220,6 +244,14 @@ class Draw(_Event):
     key: BatchKey | None  # of the batch being loaded, or of the first of the pass being sampled
     fresh: bool  # the stream was seeded while this very batch was loaded
     content: int = 0  # the digest of the sample that it went into, for iterable datasets
+
+
+class Tally(_Event):
+    """How often a line drew for one backward pass, where that is more often than was recorded."""
+
+    place: Place | None
+    name: str
+    count: int
 
 
 class Seeding(_Event):
@@ -255,6 +287,7 @@ Event = (
     | Indices
     | Loaded
     | Delivered
+    | Skimmed
     | PassEnded
     | Survey
     | Forward
@@ -262,10 +295,12 @@ Event = (
     | Backward
     | Step
     | Model
+    | Parts
     | Summed
     | Gathered
     | Kernel
     | Draw
+    | Tally
     | Seeding
     | Suspect
 )

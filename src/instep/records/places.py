@@ -12,6 +12,14 @@ class Place(Struct, frozen=True, array_like=True):
     source: str = ""
     columns: tuple[int, int] | None = None  # the characters of `source` that were running
 
+    @property
+    def running(self) -> str:
+        return self.source[slice(*self.columns or (None,))]
+
+    @property
+    def site(self) -> str:
+        return f"{self.file}:{self.line}"
+
 
 def char_columns(source: str, start: int, end: int | None) -> tuple[int, int]:
     """Python counts columns in UTF-8 bytes. An `end` of None is the end of the line."""

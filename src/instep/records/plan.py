@@ -31,7 +31,10 @@ class Variation(Struct, frozen=True, kw_only=True):
     whole_loaders: frozenset[int] = frozenset()  # these are neither shortened nor cut
     swaps: tuple[tuple[int, int], ...] = ()  # (rank, loader): the last sample of each pass is replaced by another
     swap_choice: int = 0
-    longer_ranks: frozenset[int] = frozenset()  # their shortened epochs have one batch more
+    longer: frozenset[tuple[int, int | str]] = frozenset()  # (rank, loader or loop's line): shortened by one turn less
+    skims: bool = False  # a stream that is ended early is read on for a while, out of the script's sight
+    unread: frozenset[tuple[int, int]] = frozenset()  # (rank, loader): streams that the script opens and never reads
+    still_draws: frozenset[str] = frozenset()  # lines that draw the same for every sample of a stream
 
     def varies(self, key: str) -> bool:
         return key in self.varied or EVERYTHING in self.varied

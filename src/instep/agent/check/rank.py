@@ -18,7 +18,18 @@ from instep import rehearsal, sandbox
 from instep.agent import guard, script
 from instep.agent.check import forks, groups, orders, spawning
 from instep.probes import draws, imports, loaders, position
-from instep.probes.audit import atomics, chance, hooks, journal, randomness, results, seeding, survey, timeline
+from instep.probes.audit import (
+    atomics,
+    chance,
+    hooks,
+    journal,
+    randomness,
+    results,
+    seeding,
+    stilling,
+    survey,
+    timeline,
+)
 from instep.probes.audit.budget import Budget
 from instep.records import check
 from instep.torch_internals import warming
@@ -61,6 +72,7 @@ def prepare(given: orders.Orders, lineage: str, launched: bool) -> None:
     for probe in (position, draws, seeding, randomness, timeline, results, layout):
         probe.install()
     loaders.install(given.limits, given.variation, given.audited)
+    stilling.install(given.variation.still_draws)
     hooks.install(given.limits, fixed_hashes=os.environ.get("PYTHONHASHSEED", "random").isdigit())
     if given.audited:
         survey.install()

@@ -2,12 +2,13 @@
 
 import math
 import re
+from collections import defaultdict
 from dataclasses import dataclass
 
 import numpy as np
 
 from instep.analysis.audit import blame, sharding
-from instep.analysis.audit.holdings import Holdings, distinct, shared
+from instep.analysis.audit.holdings import SMALLEST_SHARE, Holdings, distinct, shared
 from instep.analysis.audit.story import Pass, Story
 from instep.findings import Finding
 from instep.findings.catalogue import finding
@@ -62,6 +63,10 @@ def _leak(evaluated: list[Pass], trained: list[Pass], holdings: Holdings) -> _Le
         count, sizes = int(np.isin(held, used, assume_unique=True).sum()), (len(held), len(used))
         if (one.loader.members, one.loader.size) == (other.loader.members, other.loader.size) and 2 * count > sizes[0]:
             return _Leak(one, other, sizes[0], sizes[0], is_training_set=True)
+        holding = holdings.of(one)
+        if not count and holding and holding.survey.rich and (one.loader.stores_rows or not holding.survey.drew):
+            count = len({*holding.behind(held)} & {*holding.behind(used)})  # copies that were made before the split
+            count *= count >= SMALLEST_SHARE * len(holding.behind(held))
     else:
         contents = [_contents(side, holdings) for side in (evaluated, trained)]
         count, sizes = shared(*contents, holdings.are_rich(one, other)), (len(contents[0]), len(contents[1]))
@@ -106,15 +111,46 @@ def _word(leak: _Leak, has_clean: bool, told: list[Story]) -> Finding | None:
             (evaluation.place, "the evaluation loader"),
             (training.place, "the training loader"),
         ),
-        details=[
-            f"{leak.count:,} of {leak.of:,} evaluation samples compared ({blame.share(leak.count, leak.of)}) are in "
-            "the training data of some rank, so the metrics are too good"
-        ],
+        details=[_detail(leak.count, leak.of)],
         **({"fix": fix} if split else {}),
     )
 
 
-def left_out(passes: list[Pass], evaluations: list[Pass], holdings: Holdings) -> Finding | None:
+def leak_by_rows(told: list[Story]) -> Finding | None:
+    """Without loaders, only what the script calls it tells held-out data from training data that it looks at."""
+    turns = [turn for story in told for turn in story.turns]
+    if any(turn.trial for turn in turns):
+        return None
+    trained = {row for turn in turns for row in turn.rows}
+    whole = {forward.inputs for turn in turns for forward in turn.forwards}  # as on one graph, whose nodes are split
+    by_call: defaultdict[tuple[Place | None, ...], set[int]] = defaultdict(set)
+    for each in (each for story in told for each in story.rank.of(check.Forward)):
+        if each.rich and each.inputs not in whole:
+            by_call[each.place, each.caller].update(each.rows)
+    for (place, caller), rows in by_call.items():
+        named = next((each for each in (place, caller) if each and _is_given_held_out(each)), None)
+        if named and (count := len(rows & trained)) >= max(SMALLEST_SHARE * len(rows), 2):
+            return finding(
+                "eval-leak",
+                "evaluation data is also trained on",
+                ranks=[story.number for story in told],
+                locations=blame.locations((named, "the evaluation"), (turns[0].place, "trains on the same rows")),
+                details=[_detail(count, len(rows))],
+            )
+    return None
+
+
+def _is_given_held_out(call: Place) -> bool:
+    arguments = call.running.partition("(")[2].lower()
+    return bool(_HELD_OUT.search(arguments)) and "train" not in arguments
+
+
+def _detail(count: int, of: int) -> str:
+    compared = f"{count:,} of {of:,} evaluation samples compared ({blame.share(count, of)})"
+    return f"{compared} are in the training data of some rank, so the metrics are too good"
+
+
+def left_out(passes: list[Pass], told: list[Story], holdings: Holdings) -> Finding | None:
     """`drop_last` on an evaluation loader, unless another loader evaluates just what it drops."""
     first, size = passes[0], passes[0].loader.size or 0
     if not all(each.complete and holdings.is_indexed(each) and holdings.same(first, each) for each in passes):
@@ -122,16 +158,21 @@ def left_out(passes: list[Pass], evaluations: list[Pass], holdings: Holdings) ->
     if not first.loader.drops_last or len({each.loader.members for each in passes}) > 1:
         return None
     seen = distinct(np.concatenate([each.indices for each in passes]))
+    evaluations, trained = [each for story in told for each in story.of("eval")], told[0].of("train")
     tails = [each for each in evaluations if len(each.indices) <= size - len(seen) and holdings.same(first, each)]
     missing = size - len(distinct(np.concatenate([seen, *(each.indices for each in tails)])))
     if not 0 < missing < min(len(passes) * (first.batch_size + 1), size / 2) or sharding.draws_freely(passes):
         return None
+    is_trained_on = any(holdings.same(first, each) and each.loader.members == first.loader.members for each in trained)
     return finding(
         "eval-drops-samples",
         f"evaluation leaves out {missing:,} of its {size:,} samples",
-        severity="note",
+        severity="note" if is_trained_on else "error",
         ranks=[each.rank for each in passes],
         locations=blame.locations((first.place, "drops the uneven end"), (first.loader.sampler_place, "its sampler")),
+        details=[
+            "which samples are left out depends on the batch size and the number of ranks, and so does the result"
+        ],
     )
 
 

@@ -10,7 +10,7 @@ from instep.analysis.audit.story import Pass, Story
 from instep.records import check
 
 _FEWEST_LANDMARKS = 4
-_SMALLEST_SHARE = 0.02  # real corpora hold a few copies
+SMALLEST_SHARE = 0.02  # real corpora hold a few copies
 
 
 @dataclass
@@ -83,7 +83,7 @@ def shared(one: Sequence[int], other: Sequence[int], rich: bool = False) -> int:
     pairs = sum(len(each) * (len(each) - 1) // 2 for each in counts)
     chance = (copies + 1) / max(pairs, 1) * len(counts[0]) * len(counts[1])
     least = 1 if rich and not copies else 3 * chance + 3
-    return common if common >= max(least, _SMALLEST_SHARE * min(len(one), len(other))) else 0
+    return common if common >= max(least, SMALLEST_SHARE * min(len(one), len(other))) else 0
 
 
 def alike(one: np.ndarray, other: np.ndarray) -> bool:

@@ -1,5 +1,6 @@
 """Does a loader that shuffles give each epoch a new order?"""
 
+import re
 from collections import defaultdict
 from itertools import pairwise
 
@@ -9,6 +10,7 @@ from instep.analysis.audit.story import Pass, Story
 from instep.findings import Finding
 from instep.findings.catalogue import finding
 
+_CYCLE = re.compile(r"\bcycle\(")
 _FEWEST_SAMPLES = 6  # fewer come in the same order by chance
 
 
@@ -48,6 +50,24 @@ def same_order(passes: list[Pass], holdings: Holdings, world: list[int]) -> Find
         ),
         details=["the data is shuffled once only, so each sample always meets the same others in its batch"],
         **fix,
+    )
+
+
+def cached(passes: list[Pass], world: list[int]) -> Finding | None:
+    """`itertools.cycle` keeps the first epoch's batches, and never asks the loader again."""
+    first, place = passes[0], passes[0].began.place
+    if len(passes) > 1 or not place or first.began.cycled or not _CYCLE.search(place.source):
+        return None
+    turns = len({turn.step for turn in first.turns}) + sum(turn.skipped for turn in first.turns)
+    if not (first.shuffles and first.batches and first.batches > 1 and turns >= 2 * first.batches):
+        return None
+    return finding(
+        "same-order",
+        "every epoch has the same batches in the same order",
+        ranks=world,
+        locations=blame.locations((place, "replays the first epoch from memory"), (first.place, "the loader")),
+        details=["the data is shuffled and augmented once only, and all of it stays in memory"],
+        fix="restart the loader in a generator: for epoch in count(): sampler.set_epoch(epoch); yield from loader",
     )
 
 

@@ -15,7 +15,7 @@ _SOURCES = {
     "set": (
         "set-order",
         "the order of a set changes the training",
-        "strings come out of a set in another order in each process",
+        "{what} come out of a set in another order in each process",
     ),
     "hash": ("string-hash", "the hash of a string changes the training", "Python salts this anew in each process"),
     "empty": (
@@ -108,7 +108,9 @@ def of_suspect(suspect: check.Suspect, at: Parting, run: Run) -> Finding:
     if suspect.kind == "stream":
         return _of_stream(suspect, at, run)
     slug, message, note = _SOURCES[suspect.kind]
-    return _finding(slug, message.format(what=suspect.what), at, *_called(suspect.stack, note))
+    return _finding(
+        slug, message.format(what=suspect.what), at, *_called(suspect.stack, note.format(what=suspect.what))
+    )
 
 
 def _called(stack: tuple[Place, ...], note: str) -> list[tuple[Place | None, str]]:

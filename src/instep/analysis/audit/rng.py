@@ -1,7 +1,7 @@
 """The `rng` question: is a stream repeated across ranks, workers, steps or epochs?"""
 
-from instep.analysis.audit import blame, streams
-from instep.analysis.audit.story import are_replicas, stories
+from instep.analysis.audit import blame, shapes, streams
+from instep.analysis.audit.story import Story, are_replicas, stories
 from instep.analysis.audit.streams import Repeat
 from instep.findings import Finding, Report
 from instep.findings.catalogue import finding
@@ -35,22 +35,46 @@ _MOST_LINES = 3
 
 def report(run: Run) -> Report:
     by_cause: dict[object, list[Repeat]] = {}
-    for repeat in streams.repeats(stories(run), are_replicas(run)):
+    told = stories(run)
+    for repeat in streams.repeats(told, are_replicas(run)):
         cause = _seeding(repeat)
         by_cause.setdefault((cause.file, cause.line) if cause else repeat.across[0], []).append(repeat)
-    return Report(findings=[_word(repeats) for repeats in by_cause.values()], passed=["rng"])
+    return Report(findings=[_word(repeats) for repeats in by_cause.values()] or _stale(told), passed=["rng"])
+
+
+def _stale(told: list[Story]) -> list[Finding]:
+    """Samples that are seeded by an epoch of which the workers never hear. Long epochs would not show the repeats."""
+    for each in (each for each in told[0].of("train") if each.began.stale and not each.loader.iterable):
+        if draw := next((draw for draw in each.draws if draw.fresh), None):
+            name = each.began.stale
+            found = finding(
+                "repeated-each-epoch",
+                "each sample's augmentation is the same in every epoch",
+                ranks=[story.number for story in told],
+                step=each.step,
+                locations=blame.locations(
+                    (blame.seeding(draw), f"in the workers, the dataset's `{name}` keeps its first value"),
+                    (each.place, "its workers are persistent, and keep their copies of the dataset"),
+                ),
+                details=[_WEIGHT["augmentation"]],
+                fix=f"keep `{name}` in shared memory, as in a multiprocessing.Value, or leave out persistent_workers",
+            )
+            return [found]
+    return []
 
 
 def _use(draw: check.Draw) -> str:
     if draw.during in ("sample", "collate"):
         return "augmentation"
-    is_mask = draw.name in streams.MASKS or "attention" in draw.name
+    is_mask = draw.name in shapes.MASKS or "attention" in draw.name
     return "dropout masks" if is_mask and draw.during == "forward" else "noise"
 
 
 def _seeding(repeat: Repeat) -> Place | None:
     """The loader seeds its workers by a draw from a stream of the rank's, so that stream's seed is theirs."""
     use = repeat.uses[0]
+    if (origin := use.draw.origin).restored and (repeat.across[0] != "ranks" or not origin.stack):
+        return origin.restored
     inherited = use.source.seed_draw if use.source and use.worker is not None else None
     return blame.seeding(use.draw) or blame.seeding(inherited)
 

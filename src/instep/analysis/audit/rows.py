@@ -1,7 +1,7 @@
 """The data of a script without a loader that can be followed, judged by the rows that reach its model."""
 
 from collections import defaultdict
-from itertools import pairwise
+from itertools import chain, pairwise
 
 from instep.analysis.audit import blame
 from instep.analysis.audit.holdings import shared
@@ -11,6 +11,8 @@ from instep.findings.catalogue import finding
 from instep.records import check
 
 Epoch = tuple[check.Draw, list[Turn]]
+
+_TURNS = 6
 
 
 def same_batches(told: list[Story]) -> Finding | None:
@@ -102,6 +104,30 @@ def overlap(told: list[Story]) -> Finding | None:
             details=[detail],
         )
     return None
+
+
+def trailing(told: list[Story]) -> Finding | None:
+    """Ranks that walk the data from different places, and move on too little: one reads what another just has."""
+    one, other = ([turn.forwards[0].rows for turn in story.turns[:_TURNS] if turn.forwards] for story in told[:2])
+    if min(len(one), len(other)) < _TURNS or any(len({*chain(*own)}) < sum(map(len, own)) for own in (one, other)):
+        return None
+    common, rows = len({*chain(*one)} & {*chain(*other)}), sum(map(len, one))
+    met = sum(bool({*mine} & {*chain(*other[max(at - 2, 0) : at + 3])}) for at, mine in enumerate(one))
+    if met < _TURNS - 2 or 4 * common < rows or one[0] == other[0] or (epochs(told[0]) and epochs(told[1])):
+        return None
+    # Picks with replacement from little data meet too, but then a rank also meets its own.
+    if any(draw.during == "other" for turn in told[0].turns[1:_TURNS] for draw in turn.draws) and rows < 32:
+        return None
+    return finding(
+        "ranks-overlap",
+        "each rank trains on rows that another has just had",
+        ranks=[story.number for story in told],
+        locations=blame.locations(
+            (told[0].turns[0].place, "gets the same rows on two ranks, at most two batches apart")
+        ),
+        details=[f"{common:,} of the first {rows:,} rows ({blame.share(common, rows)}) are on two ranks"],
+        fix="start each rank at rank * batch, and move on by world_size * batch",
+    )
 
 
 def _takes_a_share(epoch: Epoch, told: list[Story]) -> bool:

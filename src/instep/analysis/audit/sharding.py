@@ -46,7 +46,7 @@ def across_ranks(passes: list[Pass], told: dict[int, Story], holdings: Holdings)
     if twins := _twins(passes):
         return _same_batches(passes, twins)
     if draws_freely(passes):
-        return None
+        return _first_laps(passes, told)
     sets = [distinct(each.indices) for each in passes]
     total, union = sum(map(len, sets)), len(distinct(np.concatenate(sets)))
     if total == union or padding(passes):
@@ -57,6 +57,44 @@ def across_ranks(passes: list[Pass], told: dict[int, Story], holdings: Holdings)
     if first.loader.partitions or takes_most:
         return _overlap(passes, told, f"{total - union:,} of the {total:,} samples of an epoch", total - union, total)
     return None
+
+
+def _first_laps(passes: list[Pass], told: dict[int, Story]) -> Finding | None:
+    """An endless sampler that shuffles anew after 1/N of the dataset means that to be this rank's share."""
+    size = passes[0].loader.size or 0
+    laps = [each.indices[: size // len(passes)] for each in passes]
+    for each, lap in zip(passes, laps, strict=True):
+        shuffles = [draw for draw in each.shuffles if draw.name in PERMUTATIONS and draw.shape[:1] == (size,)]
+        if each.loader.replacement or len(shuffles) < 2 or len(each.indices) < size or len(distinct(lap)) < len(lap):
+            return None
+        if len(distinct(each.indices[:size])) == size:
+            return None
+    total = sum(map(len, laps))
+    twice = total - len(distinct(np.concatenate(laps)))
+    which = f"{twice:,} of the first {total:,} samples"
+    return _overlap(passes, told, which, twice, total) if twice > max(total // 20, len(passes)) else None
+
+
+def never_read(passes: list[Pass], told: dict[int, Story]) -> Finding | None:
+    """Accelerate and the Trainer deal out rank 0's stream, so whatever only the other ranks' streams hold is lost."""
+    dealt, unread = passes[:2]
+    if dealt.role != "train" or unread.delivered or len({*unread.samples.tolist()}) < 4:
+        return None
+    own = (*told[unread.rank].setup_draws, *unread.draws[:1])
+    if blame.unshared(own, (*told[dealt.rank].setup_draws, *dealt.draws)):  # it may be the same data, or invented
+        return None
+    if np.isin(unread.samples[: len(dealt.samples)], dealt.samples).mean() > 0.1:
+        return None
+    return finding(
+        "samples-dropped",
+        f"only rank {dealt.rank}'s share of the stream is trained on",
+        ranks=[each.rank for each in passes],
+        locations=blame.locations(
+            (dealt.loader.stream_place, "yields other samples on each rank"),
+            (dealt.began.place, f"reads rank {dealt.rank}'s stream alone, and deals it out"),
+        ),
+        fix="have `__iter__` yield every sample on every rank, since the framework divides them",
+    )
 
 
 def padding(passes: list[Pass]) -> int:
@@ -156,7 +194,11 @@ def _streams(passes: list[Pass]) -> Finding | None:
     one, other = (each.samples.tolist() for each in passes[:2])
     common = shared(one, other)
     picks = any(draw.name in _PICKS for draw in passes[0].draws) and not passes[0].shuffles
-    if common < max(len(one) // 10, 2 * passes[0].batch_size // len(passes), 1) or picks or len({*one}) < len(one):
+    if (
+        common < max(len(one) // 10, 2 * passes[0].batch_size // len(passes), 1)
+        or picks
+        or len({*one}) < 0.98 * len(one)
+    ):
         return None
     if passes[0].complete and common >= 0.9 * len(one):
         return _each_reads_all(passes, len(one))

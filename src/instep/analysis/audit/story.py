@@ -27,6 +27,7 @@ class Pass:
     step: int
     role: Role = "unused"
     ended: check.PassEnded | None = None
+    skimmed: check.Skimmed | None = None
     chunks: list[check.Indices] = field(default_factory=list)
     delivered: list[check.Delivered] = field(default_factory=list)
     loaded: dict[int, check.Loaded] = field(default_factory=dict)  # by batch
@@ -42,8 +43,15 @@ class Pass:
     def complete(self) -> bool:
         """Whether every sample of the epoch is known."""
         if self.loader.iterable:
-            return self.ended is not None and not self.ended.altered
+            return self.skimmed.complete if self.skimmed else self.ended is not None and not self.ended.altered
         return any(chunk.complete for chunk in self.chunks)
+
+    @property
+    def batches(self) -> int | None:
+        """How many the real epoch has."""
+        if not self.complete:
+            return self.began.batches
+        return len(self.arrived) if self.loader.iterable else sum(chunk.batches for chunk in self.chunks)
 
     @property
     def batch_size(self) -> int:
@@ -52,8 +60,9 @@ class Pass:
 
     @property
     def arrived(self) -> list[check.Loaded]:
-        """The batches that the script got. Workers load a few more."""
-        return [self.loaded[batch] for batch in sorted({each.key.batch for each in self.delivered} & {*self.loaded})]
+        """The batches that the script got, and those that were skimmed. Workers load a few more."""
+        numbers = {*(each.key.batch for each in self.delivered), *(self.skimmed.batches if self.skimmed else ())}
+        return [self.loaded[batch] for batch in sorted(numbers & {*self.loaded})]
 
     @cached_property
     def loaded_sizes(self) -> set[int]:
@@ -96,6 +105,7 @@ class Turn:
     source: Pass | None
     skipped: int = 0  # how many turns before it were left out
     trial: int = 0  # scripts that train several models in turn may seed them alike
+    tallies: dict[tuple[Place | None, str], int] = field(default_factory=dict)  # of lines that drew very often
 
     @property
     def rows(self) -> list[int]:
@@ -133,7 +143,7 @@ class Story:
         early = [draw for turns, draw in self.free_draws if not turns and draw.during in ("other", "no_grad")]
         return [draw for draw in early if not any(draw is each.seed_draw for each in self._passes.values())]
 
-    def _pass(self, key: check.BatchKey | check.Indices | check.PassEnded | None) -> Pass | None:
+    def _pass(self, key: check.BatchKey | check.Indices | check.Skimmed | check.PassEnded | None) -> Pass | None:
         return self._passes.get((key.loader, key.epoch)) if key else None
 
     def _gather(self) -> None:
@@ -147,6 +157,8 @@ class Story:
                 found.chunks.append(event)
             elif isinstance(event, check.PassEnded) and (found := self._pass(event)):
                 found.ended = event
+            elif isinstance(event, check.Skimmed) and (found := self._pass(event)):
+                found.skimmed = event
             elif isinstance(event, check.Loaded) and (found := self._pass(event.key)):
                 found.loaded[event.key.batch] = event
             elif isinstance(event, check.Delivered) and (found := self._pass(event.key)):
@@ -161,21 +173,19 @@ class Story:
         """Each run of batches votes for what came of it. Loaders prefetch, so no single batch can be trusted."""
         votes: defaultdict[Pass, Counter[Role]] = defaultdict(Counter)
         latest: dict[int, Pass] = {}
-        use: Role | None = None
+        work: list[check.Forward | check.Backward | check.Step] = []
         for event in (*self.rank.events, None):
             is_over = isinstance(event, check.PassEnded) and len(latest) == 1 and event.loader in latest
-            if use and (event is None or is_over or isinstance(event, check.Delivered)):
+            if work and (event is None or is_over or isinstance(event, check.Delivered)):
                 for each in latest.values():
-                    votes[each][use] += 1
-                latest, use = {}, None
-            if isinstance(event, check.PassBegan) and not use:  # what was read and not used is no part of this
+                    votes[each][_role(work)] += 1
+                latest, work = {}, []
+            if isinstance(event, check.PassBegan) and not work:  # what was read and not used is no part of this
                 latest = {number: each for number, each in latest.items() if not each.ended or len(each.delivered) < 2}
             elif isinstance(event, check.Delivered) and (found := self._pass(event.key)):
                 latest[event.key.loader] = found
-            elif isinstance(event, check.Backward):
-                use = "train"
-            elif isinstance(event, check.Forward) and use != "train":
-                use = "eval" if event.evaluating else "unused"
+            elif isinstance(event, check.Forward | check.Backward) or (isinstance(event, check.Step) and work):
+                work.append(event)
         for each, count in votes.items():
             trains = count["train"] > count["eval"] or count["train"] >= 2
             each.role = "train" if trains else "eval" if count["eval"] else "unused"
@@ -187,6 +197,7 @@ class Story:
         draws: list[check.Draw] = []
         sources: dict[int, Pass] = {}
         unstepped: list[Turn] = []
+        tallies: dict[tuple[Place | None, str], int] = {}
         for event in self.rank.events:
             if isinstance(event, check.Delivered) and (found := self._pass(event.key)):
                 forwards, draws = [], []
@@ -201,10 +212,12 @@ class Story:
                 draws = [draw for draw in draws if draw.during == "forward" or (sources and draw.during == "other")]
             elif isinstance(event, check.Backward):
                 feeding = next(iter(sources.values()), None)
-                turn, skipped = Turn(steps, batches or steps, forwards, draws, event, feeding, skipped, trial), 0
+                turn = Turn(steps, batches or steps, forwards, draws, event, feeding, skipped, trial, tallies)
                 for each in (self.turns, unstepped, *(source.turns for source in sources.values())):
                     each.append(turn)
-                forwards, draws = [], []
+                forwards, draws, skipped, tallies = [], [], 0, {}
+            elif isinstance(event, check.Tally):
+                tallies[event.place, event.name] = event.count
             elif isinstance(event, check.Skipped):
                 skipped = event.backwards
             elif isinstance(event, check.Step):
@@ -215,6 +228,14 @@ class Story:
                 steps, unstepped, draws = steps + 1, [], []
             elif isinstance(event, check.PassBegan):
                 sources = {number: each for number, each in sources.items() if not each.ended}
+
+
+def _role(work: list[check.Forward | check.Backward | check.Step]) -> Role:
+    """An evaluation that attacks its inputs has backward passes too, but all in eval mode and with no step."""
+    kinds, modes = {*map(type, work)}, [each.evaluating for each in work if isinstance(each, check.Forward)]
+    if check.Backward in kinds and (check.Step in kinds or not modes or not all(modes)):
+        return "train"
+    return "eval" if modes[-1] else "unused"
 
 
 def stories(run: Run) -> list[Story]:
@@ -230,12 +251,12 @@ def are_replicas(run: Run) -> bool:
     return True in said or (all(first_steps) and len({steps[0].weights for steps in first_steps}) == 1)
 
 
-def side_by_side(told: list[Story], role: Role) -> list[list[Pass]]:
+def side_by_side(told: list[Story], *roles: Role) -> list[list[Pass]]:
     """The same epoch of the same loader on each rank that has it. Ranks may number their loaders differently."""
     groups: defaultdict[object, list[Pass]] = defaultdict(list)
     for story in told:
         seen: Counter[object] = Counter()
-        for each in story.of(role):
+        for each in (each for each in story.passes if each.role in roles):
             made = tuple((place.file, place.line) for place in each.loader.stack)
             seen[made] += 1
             groups[made, seen[made]].append(each)

@@ -6,16 +6,15 @@ from dataclasses import dataclass
 from math import prod
 from typing import Literal
 
-from instep.analysis.audit.story import PERMUTATIONS, Pass, Story, Turn
+from instep.analysis.audit import shapes
+from instep.analysis.audit.story import PERMUTATIONS, Pass, Story
 from instep.records import check
 
 Across = Literal["steps", "workers", "epochs", "ranks"]
 ORDER: tuple[Across, ...] = ("steps", "workers", "epochs", "ranks")  # the narrower cause explains the wider
-MASKS = frozenset({"bernoulli_", "native_dropout"})
 
 _PICKS = frozenset({"randrange", "randint", "integers", "choice", "choices", "sample", "random_", "multinomial"})
 _LEAST_SHARE = 0.3  # of a line's draws; seeds drawn from a small range meet by chance
-_FEWEST_IN_A_LOOP = 4
 
 
 @dataclass(frozen=True, slots=True)
@@ -45,56 +44,16 @@ class Repeat:
 def repeats(told: list[Story], replicas: bool) -> list[Repeat]:
     by_line: defaultdict[object, list[Use]] = defaultdict(list)
     for story in told:
-        for use in (*_in_turns(story), *(use for each in story.of("train") for use in _in_loading(each, len(told)))):
+        loading = (use for each in story.of("train") for use in _in_loading(each, len(told)))
+        for use in (*_in_turns(story, told), *loading):
             by_line[use.draw.place, use.draw.name, use.draw.stream, use.trial].append(use)
     return [found for uses in by_line.values() if (found := _repeat(uses, replicas))]
 
 
-def _in_turns(story: Story) -> Iterator[Use]:
-    """Draws with a value for each sample. One value for a whole batch, or a permutation, may be shared."""
-    by_line: defaultdict[object, list[tuple[Turn, check.Draw, bool]]] = defaultdict(list)
-    for turn in story.turns:
-        counts, sizes = Counter((draw.place, draw.name) for draw in turn.draws), _batch_sizes(turn)
-        for draw in turn.draws:
-            if draw.during != "weights" and draw.name not in PERMUTATIONS:
-                fits = _is_per_sample(draw, sizes, counts[draw.place, draw.name])
-                by_line[draw.place, draw.name, len(draw.shape)].append((turn, draw, fits))
-    for drawn in filter(_follows_the_batch, by_line.values()):
-        for turn, draw, fits in drawn:
-            if fits:
-                data = None if turn.source or draw.during == "forward" else hash(tuple(turn.rows))
-                yield Use(draw, story.number, None, turn.batch, turn.trial, turn.step, turn.source, data)
-
-
-def _batch_sizes(turn: Turn) -> set[int]:
-    """A loaded batch that is larger than what the model gets is the global one, whose draws the ranks share."""
-    loaded = {
-        size for size in (turn.source.loaded_sizes if turn.source else ()) if size <= max(turn.sizes, default=size)
-    }
-    return turn.sizes | loaded
-
-
-def _follows_the_batch(drawn: list[tuple[Turn, check.Draw, bool]]) -> bool:
-    """Whether a line's draws have a value for each sample, and do not just happen to be of that size."""
-    first = drawn[0][1]
-    if len({turn for turn, _, _ in drawn}) < 2:  # it makes the data or the weights
-        return False
-    varies = len({draw.shape for _, draw, _ in drawn}) > 1
-    if first.during == "forward" and len(first.shape) == 1 and not varies:  # there may be one for each layer
-        return False
-    fitting = sum(fits for _, _, fits in drawn)
-    return first.name in MASKS or fitting == len(drawn) or (varies and 2 * fitting > len(drawn))
-
-
-def _is_per_sample(draw: check.Draw, sizes: set[int], count: int) -> bool:
-    elements = prod(draw.shape)
-    if draw.during != "forward" and count >= _FEWEST_IN_A_LOOP and (count in sizes or count == check.MOST_DRAWS):
-        return True
-    if elements <= 1:
-        return False
-    if draw.name in MASKS and draw.during == "forward" and len(draw.shape) > 1:
-        return not sizes or any(size and elements % size == 0 for size in sizes)
-    return draw.shape[0] in sizes
+def _in_turns(story: Story, told: list[Story]) -> Iterator[Use]:
+    for turn, draw in shapes.per_sample(story, told):
+        data = None if turn.source or draw.during == "forward" else hash(tuple(turn.rows))
+        yield Use(draw, story.number, None, turn.batch, turn.trial, turn.step, turn.source, data)
 
 
 def _in_loading(each: Pass, world: int) -> Iterator[Use]:
@@ -105,7 +64,8 @@ def _in_loading(each: Pass, world: int) -> Iterator[Use]:
     for draw, batch in draws:
         count, data = in_batch[draw.key, draw.place, draw.name], None
         if draw.during == "collate":
-            counts = draw.name not in PERMUTATIONS and _is_per_sample(draw, {batch.size}, count)
+            in_full = max(count, batch.size) if count == check.MOST_DRAWS else count
+            counts = draw.name not in PERMUTATIONS and shapes.fits(draw, {batch.size}, in_full)
         elif each.loader.iterable:
             counts, data = (
                 _augments_a_stream(draw, each, world, count) and 2 * count >= len(batch.contents),

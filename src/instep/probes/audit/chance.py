@@ -23,7 +23,7 @@ _uses: Counter[str] = Counter()
 
 
 def site(stack: tuple[Place, ...]) -> str:
-    return f"{stack[0].file}:{stack[0].line}" if stack else ""
+    return stack[0].site if stack else ""
 
 
 def suspect(kind: check.SuspectKind, what: str, stack: tuple[Place, ...], key: str | None = None) -> str:

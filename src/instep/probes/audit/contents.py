@@ -64,12 +64,30 @@ def _digest_of(nest: Any) -> int:
 
 def rows_of(inputs: list[torch.Tensor], most: int) -> list[int]:
     """A digest for each row of the tensors that have as many rows as the first."""
-    columns = [each for each in inputs if type(each) is torch.Tensor and _is_dense(each) and each.ndim and each.numel()]
+    columns = [each for each in inputs if _has_rows(each)]
     columns = [each.detach().contiguous() for each in columns if len(each) == len(columns[0])]
     rows = range(min(len(columns[0]), most) if columns else 0)
     widths = [(each, each.numel() // len(each)) for each in columns]
     cells = ([int(digest.digest(each, row * width, (row + 1) * width)) for each, width in widths] for row in rows)
     return [xxh3_64_intdigest(repr(row).encode()) & digest.MASK for row in cells]
+
+
+def is_rich(sample: Any) -> bool:
+    """Whether it holds measurements, so that another is not equal to it by chance."""
+    arrays = (each for each in leaves(sample) if isinstance(each, torch.Tensor | np.ndarray))
+    return any(len({*filter(_is_fraction, each.reshape(-1)[:4096].tolist())}) >= 4 for each in arrays)
+
+
+def _is_fraction(value: Any) -> bool:
+    return isinstance(value, float) and not value.is_integer()
+
+
+def first_rows(inputs: list[torch.Tensor]) -> list[torch.Tensor]:
+    return [each.detach()[0] for each in inputs if _has_rows(each)]
+
+
+def _has_rows(each: torch.Tensor) -> bool:
+    return type(each) is torch.Tensor and _is_dense(each) and bool(each.ndim and each.numel())
 
 
 def dense_parts(tensor: torch.Tensor) -> list[torch.Tensor]:

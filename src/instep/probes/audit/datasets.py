@@ -23,6 +23,7 @@ from instep.torch_internals import loading, patch
 
 _ENDLESS = re.compile(r"while (True|1)\b|\b(cycle|count|repeat)\(")
 _REPEATING = re.compile(r"^RA(Sampler|S)|Repeat|Weighted")
+_SEEDS = re.compile("epoch|seed", re.I)
 _made: dict[int, tuple[Place, ...]] = {}  # by id, since a dataset may be unhashable
 _makers: dict[int, str] = {}
 _first_loaders: dict[int, tuple[tuple[Place, ...], str]] = {}  # where and by whom, by the id of their dataset
@@ -149,6 +150,14 @@ def looks_endless(dataset: Any) -> bool:
             if _ENDLESS.search(inspect.getsource(type(each).__iter__)):
                 return True
     return False
+
+
+def counters(dataset: Any) -> dict[str, int]:
+    """The numbers by which a dataset may seed its samples."""
+    fields = (getattr(each, "__dict__", {}) for each in _chain(dataset, ("dataset",)))
+    return {
+        name: value for each in fields for name, value in each.items() if type(value) is int and _SEEDS.search(name)
+    }
 
 
 def _chain(outer: Any, names: tuple[str, ...]) -> Iterator[Any]:

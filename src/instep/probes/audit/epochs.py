@@ -17,6 +17,7 @@ from instep.torch_internals import loading
 _EPOCHS_IN_FULL = 2  # of a long loader; of later ones only the first batches are recorded
 MOST_INDICES = 16_000_000  # of one rank's epoch; a longer one is judged by its beginning
 _UNSIZED_INDICES = 100_000  # a sampler with no length that gives more than this is taken to be endless
+_SKIM_BATCHES, _SKIM_CPU_SECONDS, _SKIM_SECONDS = 20_000, 1.0, 4.0
 
 
 @dataclass(slots=True)
@@ -59,6 +60,8 @@ class Epochs:
         self._whole = None if number in variation.whole_loaders else limits.whole
         self._samples = None if number in variation.whole_loaders else limits.samples
         self._unordered: str | None = None
+        self._extra = (position.rank(), number) in variation.longer
+        self._counters = dict[str, int]()
         if self._iterable and datasets.looks_endless(loader.dataset):
             self._whole = None
 
@@ -67,12 +70,15 @@ class Epochs:
         if not self.epoch or not self.source.is_current(loader.dataset):
             self.source = datasets.Source.of(loader.dataset, self._audited)
         self._sampler = loading.index_sampler(loader)
-        self._length = _length_of(loader.dataset) if self._iterable else _length_of(self._sampler)
-        if self._iterable and self._length is not None:
+        self.length = _length_of(loader.dataset) if self._iterable else _length_of(self._sampler)
+        if self._iterable and self.length is not None:
             size = loader.batch_size or 1
-            self._length = self._length // size if loader.drop_last else -(-self._length // size)
+            self.length = self.length // size if loader.drop_last else -(-self.length // size)
         if not self.epoch:
             datasets.describe(self.number, loader, self.source)
+        counters = datasets.counters(loader.dataset) if loader.persistent_workers else {}
+        self._counters = self._counters if self.epoch else counters
+        self.stale = next((name for name, value in counters.items() if self._counters.get(name) != value), "")
         if not loader.in_order and loader.num_workers > 1:
             self._unordered = chance.suspect("completion", "a DataLoader with in_order=False", datasets.made_at(loader))
 
@@ -80,12 +86,15 @@ class Epochs:
         """How many batches the script gets of an epoch that has `length`."""
         if self._whole is None or length <= self._whole:
             return length
-        return self.limits.head + 1 + (position.rank() in self._variation.longer_ranks)
+        return self.limits.head + 1 + self._extra
 
-    def arriving(self, batches: Iterator[Any]) -> Iterator[Any]:
+    def arriving(self, batches: Iterator[Any], is_replay: bool = False) -> Iterator[Any]:
         """The batches as the script gets them. An iterable dataset can only be ended here."""
-        if self._iterable and self._whole is not None:
-            batches = self._ended(batches, self._whole if self._length is None else self.shortened(self._length))
+        if (position.rank(), self.number) in self._variation.unread:
+            self._skim(batches)
+        if self._iterable and self._whole is not None and not is_replay:
+            most = self._whole + self._extra if self.length is None else self.shortened(self.length)
+            batches = self._ended(batches, most)
         return chance.in_some_order(self._unordered, batches) if self._unordered else batches
 
     def __len__(self) -> int:
@@ -101,29 +110,47 @@ class Epochs:
 
     def _ended(self, batches: Iterator[Any], most: int) -> Iterator[Any]:
         yield from islice(batches, most)
-        if most != self._length and next(batches, None) is not None:
+        if most != self.length and (following := next(batches, None)) is not None:
             self._note(f"an iterable dataset was ended after {most} batches an epoch")
+            if self._variation.skims:
+                self._skim(chain([following], batches))
+
+    def _skim(self, batches: Iterator[Any]) -> None:
+        """How far it gets depends on the machine, so a launch that skims is compared with no other."""
+        if self.epoch:
+            return
+        numbers: list[int] = []
+        began, cpu_began, complete = time.monotonic(), time.process_time(), False
+        for fetched in batches:
+            numbers.append(fetched.key.batch)
+            late = time.monotonic() - began > _SKIM_SECONDS or time.process_time() - cpu_began > _SKIM_CPU_SECONDS
+            if late or len(numbers) == _SKIM_BATCHES:
+                break
+        else:
+            complete = True
+        position.sampler_seconds += time.process_time() - cpu_began
+        journal.write(check.Skimmed(self.number, self.epoch, numbers, complete))
 
     def _chosen(self, batches: Iterator[Any], epoch: int) -> Iterator[Any]:
         """The first batches are drawn as the script asks for them, as they would be in the real job."""
-        short = self._length is not None and self.shortened(self._length) < self._length
-        head = self.shortened(self._length or 0) - 1 if short else self._whole
+        short = self.length is not None and self.shortened(self.length) < self.length
+        head = self.shortened(self.length or 0) - 1 if short else self._whole
         seen: list[Any] = []
         while head is None or len(seen) < head:
             if not (drawn := self._take(batches, 1)):
                 return self._record(epoch, [], complete=True)
             seen += drawn
             self._record(epoch, drawn, complete=False)
-            yield self._swapped(drawn[0], seen) if len(seen) == self._length else drawn[0]
+            yield self._swapped(drawn[0], seen) if len(seen) == self.length else drawn[0]
         yield from self._rest(batches, epoch, seen)
 
     def _rest(self, batches: Iterator[Any], epoch: int, seen: list[Any]) -> Iterator[Any]:
         size = max(len(seen[0]), 1) if isinstance(seen[0], Sized) else 1
-        expected = _UNSIZED_INDICES // size if self._length is None else self._length - len(seen)
+        expected = _UNSIZED_INDICES // size if self.length is None else self.length - len(seen)
         if expected * size > MOST_INDICES:
             expected, rest = 1, self._take(batches, 1)
             self._record(epoch, rest, complete=False)
-        elif isinstance(batches, _Batches) and self._length is not None and expected > 1:
+        elif isinstance(batches, _Batches) and self.length is not None and expected > 1:
             expected, rest = 1, self._skip(batches, epoch, expected)
         else:
             rest = self._take(batches, expected + 1)
@@ -132,7 +159,7 @@ class Epochs:
             yield from rest
             yield from chain.from_iterable(iter(lambda: self._take(batches, 1), []))
         elif rest:
-            if len(rest) > 1 or self._length != len(seen) + 1:
+            if len(rest) > 1 or self.length != len(seen) + 1:
                 self._note(f"long epochs were shortened to their first {len(seen)} batches and their last")
             yield self._swapped(rest[-1], seen)
 

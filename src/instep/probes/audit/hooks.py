@@ -7,6 +7,7 @@ import threading
 import time
 from collections.abc import Callable, Iterator
 from concurrent import futures
+from enum import Enum
 from itertools import count
 from multiprocessing import pool
 from pathlib import PurePath
@@ -66,12 +67,16 @@ class _Hooks:
         return not waives_dtypes and condition
 
     def order(self, values: Any) -> Any:
-        if type(values) not in (set, frozenset) or self._fixed_hashes or not 1 < len(values) <= _MOST_ELEMENTS:
+        if type(values) not in (set, frozenset) or not 1 < len(values) <= _MOST_ELEMENTS:
             return values
-        if not all(map(_has_salted_hash, values)):
+        if not self._fixed_hashes and all(map(_has_salted_hash, values)):
+            what, name = "strings", repr
+        elif all(type(each).__hash__ is object.__hash__ for each in values):
+            what, name = "objects", _description
+        else:
             return values
-        key = chance.suspect("set", "the order of a set of strings", position.stack())
-        return _InOrder(sorted(values, key=repr, reverse=chance.is_flipped(key)))
+        key = chance.suspect("set", what, position.stack())
+        return _InOrder(sorted(values, key=name, reverse=chance.is_flipped(key)))
 
     def popped(self, function: Any) -> Any:
         owner = getattr(function, "__self__", None)
@@ -141,10 +146,19 @@ def _when_done(pending: Iterator[futures.Future]) -> Iterator[futures.Future]:
 
 
 def _has_salted_hash(value: Any) -> bool:
+    if isinstance(value, Enum) and isinstance(value, int):
+        return False
     if type(value) is tuple:
         plain = all(isinstance(each, int | float) or _has_salted_hash(each) for each in value)
         return plain and any(map(_has_salted_hash, value))
-    return isinstance(value, str | bytes | PurePath)
+    return isinstance(value, str | bytes | PurePath | Enum)
+
+
+def _description(value: object, /) -> str:
+    """What tells an object from others in every process alike, as its address does not."""
+    fields = getattr(value, "__dict__", {}).items()
+    plain = {name: each for name, each in fields if isinstance(each, str | int | float)}
+    return f"{getattr(value, '__qualname__', type(value).__qualname__)} {plain}"
 
 
 def _filled(made: Any) -> Any:

@@ -11,7 +11,7 @@ import numpy as np
 import torch
 
 from instep.probes import loaders, position, steps
-from instep.probes.audit import journal, timeline
+from instep.probes.audit import chance, journal, timeline
 from instep.records import check
 from instep.records.plan import Limits
 
@@ -87,7 +87,10 @@ class Loops:
                 return
             if done < len(values) - 1 and self._is_enough(work, done, len(values)):
                 _remark("long loops were shortened to their first turns and their last")
-                journal.write(check.Skipped((len(values) - done - 1) * work.backwards // done))
+                place = position.place()
+                journal.write(check.Skipped((len(values) - done - 1) * work.backwards // done, place, len(values)))
+                if place and (position.rank(), place.site) in chance.variation.longer:
+                    yield values[-2]
                 yield values[-1]
                 return
 

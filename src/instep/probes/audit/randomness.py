@@ -16,7 +16,7 @@ from instep.records import check
 
 _MOST_IN_ALL = 100_000
 
-_counts: Counter[object] = Counter()
+_counts: Counter[Any] = Counter()
 _written = 0
 _held: dict[object, check.Draw] = {}  # the latest draws of the sample that an iterable dataset is making
 _iterables: set[int] = set()
@@ -24,13 +24,20 @@ _iterables: set[int] = set()
 
 def install() -> None:
     draws.intercept(_record)
-    position.listen(backward=_progress)
+    position.listen(backward=_backward)
     loaders.listen(began=_began, item=_item, samples=_progress, delivered=_progress)
 
 
 def _began(loader: Any, epochs: Any) -> None:
     if isinstance(loader.dataset, torch.utils.data.IterableDataset):
         _iterables.add(epochs.number)
+    _progress()
+
+
+def _backward() -> None:
+    for (place, name), count in _counts.items():
+        if count > check.MOST_DRAWS:
+            journal.write(check.Tally(place, name, count))
     _progress()
 
 

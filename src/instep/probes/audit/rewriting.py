@@ -9,18 +9,11 @@ import re
 HOOK = "__instep_check__"
 
 # Functions whose result depends on the order of their arguments' elements, and those that only pass a loop's on.
-_ORDERED = {"sorted", "min", "max", "sum", "Counter", "deque"} | {
-    "list",
-    "tuple",
-    "enumerate",
-    "zip",
-    "iter",
-    "map",
-    "filter",
-    "join",
-    "extend",
-    "fromkeys",
-    "fromiter",
+_ORDERED = {
+    *("sorted", "min", "max", "sum", "list", "tuple", "enumerate", "zip", "iter", "map", "filter", "reduce"),
+    *("Counter", "deque", "join", "extend", "update", "fromkeys", "fromiter", "nlargest", "nsmallest"),
+    *("chain", "islice", "cycle", "product", "combinations", "permutations", "batched"),
+    *("ModuleList", "ParameterList"),
 }
 _TRANSPARENT = {"enumerate", "tqdm", "track"}
 CALLS = {

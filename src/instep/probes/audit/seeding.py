@@ -6,6 +6,7 @@ import sys
 import threading
 from collections import Counter
 from collections.abc import Callable
+from dataclasses import replace
 from functools import cache, partial
 from typing import Any
 
@@ -22,6 +23,7 @@ from instep.torch_internals import patch
 _MOST_SEEDINGS = 8  # recorded for one line
 
 _seedings: Counter[str] = Counter()
+_restored: dict[object, tuple[int, int]] = {}  # by line: the state that it last set, and the seeding that led to it
 
 
 class _Thread(threading.local):
@@ -38,6 +40,10 @@ def install() -> None:
     patch.wrap(random.Random, "seed", _seed_random)
     patch.replace(random, "seed", draws.GLOBAL_RANDOM.seed)
     patch.wrap(np.random, "seed", _seed_numpy)
+    setters = {"torch": (torch, "set_rng_state"), "cuda": (torch.cuda, "set_rng_state")}
+    setters |= {"numpy": (np.random, "set_state"), "random": (random, "setstate")}
+    for stream, (module, name) in setters.items():
+        patch.wrap(module, name, partial(_restore, stream))
     draws.on_generator.append(_numpy_generator_made)
     for owner in (torch, torch.random):
         patch.wrap(owner, "manual_seed", partial(_seed_torch, "torch"))
@@ -140,6 +146,22 @@ def _seed_torch(name: str, original: Callable[..., Any], seed: Any) -> Any:
     for each in {name, "cuda"}:
         Stream(each, None).note(seeded, int(seed))
     return result
+
+
+def _restore(name: str, original: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
+    result = original(*args, **kwargs)
+    if _called_by_user():
+        _note_restored(Stream.named(name), contents.digest_of((args, kwargs)))
+    return result
+
+
+@journal.guarded
+def _note_restored(stream: Stream, state: int) -> None:
+    seeded, place = stream.seeded, position.place()
+    if _restored.get(place) == (state, seeded.serial) or seeded is streams.UNKNOWN:
+        marked = replace(seeded, origin=check.Origin(seeded.origin.stack, seeded.origin.seeded, place))
+        stream.note(marked, stream.generator.initial_seed() if stream.generator else 0)
+    _restored[place] = state, seeded.serial
 
 
 def _reseed_torch(original: Callable[[], int]) -> int:

@@ -3,9 +3,11 @@
 import random
 from collections.abc import Callable
 from dataclasses import dataclass
+from functools import partial
 from typing import Any
 
 import numpy as np
+import torch
 from xxhash import xxh3_64_intdigest
 
 from instep.probes import digest, draws, position
@@ -27,7 +29,7 @@ class Seeded:
 
 
 UNSEEDED = Seeded(Origin((), seeded=False))
-_UNKNOWN = Seeded(Origin((), seeded=True))
+UNKNOWN = Seeded(Origin((), seeded=True))
 
 serial = 0  # counts seedings
 # A torch generator keeps its seed when its state is saved and restored, so `fork_rng` leaves its origin right.
@@ -47,13 +49,20 @@ class Stream:
         is_global = call.owner is draws.GLOBAL_NUMPY or call.owner is draws.GLOBAL_RANDOM
         return cls(call.library if is_global else f"{call.library} generator", call.owner)
 
+    @classmethod
+    def named(cls, name: str) -> "Stream":
+        """A global stream. Only torch's need their generator to tell how they were seeded."""
+        if name == "cuda":
+            return cls(name, torch.cuda.default_generators[torch.cuda.current_device()])
+        return cls(name, torch.default_generator if name == "torch" else None)
+
     @property
     def seeded(self) -> Seeded:
         if self.name in ("numpy", "random"):
             return _by_seed[self.name, 0]
         if self.name.startswith(("numpy", "random")):
-            return getattr(self.generator, _ATTRIBUTE, _UNKNOWN)
-        return _by_seed.get((self.identity, self.generator.initial_seed()), _UNKNOWN)
+            return getattr(self.generator, _ATTRIBUTE, UNKNOWN)
+        return _by_seed.get((self.identity, self.generator.initial_seed()), UNKNOWN)
 
     def note(self, seeded: Seeded, seed: int = 0) -> None:
         """`seed` is a torch generator's."""
@@ -74,15 +83,24 @@ class Stream:
             return contents.digest_of(generator.bit_generator.state)
         return xxh3_64_intdigest(generator.get_state().numpy()) & digest.MASK
 
-    def rewind(self, unobserved: Callable[..., Any]) -> None:
-        """Put the stream in one fixed state. `unobserved` calls a function without it counting as a seeding."""
+    def saved(self) -> Callable[[], Any]:
+        """A function that puts the stream back where it is now."""
+        generator = self.generator
+        if isinstance(generator, random.Random):
+            return partial(generator.setstate, generator.getstate())
+        if isinstance(generator, np.random.Generator):
+            return partial(setattr, generator.bit_generator, "state", generator.bit_generator.state)
+        return partial(generator.set_state, generator.get_state())
+
+    def rewind(self, unobserved: Callable[..., Any], seed: int = 0) -> None:
+        """Put the stream in a fixed state. `unobserved` calls a function without it counting as a seeding."""
         generator = self.generator
         if isinstance(generator, np.random.Generator):
-            generator.bit_generator.state = type(generator.bit_generator)(0).state
+            generator.bit_generator.state = type(generator.bit_generator)(seed).state
         elif self.name.startswith(("numpy", "random")):
-            unobserved(generator.seed, 0)
+            unobserved(generator.seed, seed)
         else:
-            unobserved(generator.manual_seed, 0)
+            unobserved(generator.manual_seed, seed)
 
     @property
     def identity(self) -> object:

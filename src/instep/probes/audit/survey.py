@@ -78,20 +78,9 @@ def _survey(source: Source) -> check.Survey:
             sample = source.dataset[index]
             with pretend.without_overrides():
                 found[index] = contents.digest_of(sample)
-                rich = rich and (len(found) > 4 or _is_rich(sample))
+                rich = rich and (len(found) > 4 or contents.is_rich(sample))
     rows = contents.digest_of([rows[index] for rows in stored for index in list(found)[:8]]) if stored else 0
     return check.Survey(source.number, size, list(found), list(found.values()), still.drew, rich, rows)
-
-
-def _is_rich(sample: Any) -> bool:
-    arrays = (each for each in contents.leaves(sample) if isinstance(each, torch.Tensor | np.ndarray))
-    return any(
-        len({value for value in each.reshape(-1)[:4096].tolist() if _is_fraction(value)}) >= 4 for each in arrays
-    )
-
-
-def _is_fraction(value: Any) -> bool:
-    return isinstance(value, float) and not value.is_integer()
 
 
 def _indices(size: int, members: np.ndarray | None) -> list[int]:

@@ -21,7 +21,8 @@ started = False  # whether a model has run
 evaluations = 0  # forward passes without gradients or in eval mode
 
 _forwards = 0
-_pending: tuple[Any, ...] | None = None
+_awaits_output = False
+_described: "weakref.WeakSet[nn.Module]" = weakref.WeakSet()
 _is_model: "weakref.WeakKeyDictionary[nn.Module, bool]" = weakref.WeakKeyDictionary()
 _optimizers: "weakref.WeakKeyDictionary[Any, int]" = weakref.WeakKeyDictionary()
 _optimizer_numbers = count()
@@ -59,8 +60,8 @@ def _is_replicated(model: nn.Module) -> bool | None:
 
 @journal.guarded
 def _forward(module: nn.Module, args: Any, kwargs: Any) -> None:
-    global _pending, _forwards, evaluations, started
-    _pending = None
+    global _awaits_output, _forwards, evaluations, started
+    _awaits_output = False
     if not is_model(module):
         return
     evaluating = not (torch.is_grad_enabled() and module.training)
@@ -71,18 +72,39 @@ def _forward(module: nn.Module, args: Any, kwargs: Any) -> None:
             started = True
             weights, replicated = contents.digest_of(list(module.parameters())), _is_replicated(module)
             journal.write(check.Model(weights, replicated, sharded=bool(replicated) and not _wrappers))
+        if module not in _described:
+            _described.add(module)
+            journal.write(_parts(module))
         if _forwards <= _MOST_FORWARDS:
-            inputs = contents.tensors((args, kwargs))
-            sizes = sorted({len(each) for each in inputs if each.ndim and not each.is_nested})
-            rows = contents.rows_of(inputs, _MOST_ROWS)
-            _pending = position.place(), evaluating, sizes, rows, contents.digest_of(inputs)
+            _awaits_output = evaluating
             # Written now, so that the draws of this pass come after it.
-            journal.write(check.Forward(*_pending))
+            journal.write(_call(contents.tensors((args, kwargs)), evaluating))
+
+
+def _parts(model: nn.Module) -> check.Parts:
+    shapes = {tuple(each.shape) for each in model.parameters() if not nn.parameter.is_lazy(each)}
+    depths = {len(each) for each in model.modules() if isinstance(each, nn.ModuleList | nn.ModuleDict | nn.Sequential)}
+    return check.Parts([*shapes], [*depths])
+
+
+def _call(inputs: list[torch.Tensor], evaluating: bool) -> check.Forward:
+    shapes = [each.shape for each in inputs if each.ndim and not each.is_nested]
+    place, caller, *_ = *position.stack(1 + evaluating), None, None
+    return check.Forward(
+        place=place,
+        evaluating=evaluating,
+        sizes=sorted({shape[0] for shape in shapes}),
+        rows=contents.rows_of(inputs, _MOST_ROWS),
+        inputs=contents.digest_of(inputs),
+        positions=shapes[0][:2].numel() if shapes else 0,
+        caller=caller,
+        rich=evaluating and contents.is_rich(contents.first_rows(inputs)),
+    )
 
 
 @journal.guarded
 def _after_forward(module: nn.Module, output: Any) -> None:
-    if _pending and _pending[1]:
+    if _awaits_output:
         with pretend.without_overrides():
             outputs = contents.tensors(output)
             journal.write(check.Output(contents.rows_of(outputs, _MOST_ROWS) or [contents.digest_of(outputs)]))

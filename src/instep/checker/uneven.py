@@ -1,0 +1,56 @@
+"""The part of the `hang` question that shortening hides: a loop that has more turns on one rank than on another."""
+
+import ast
+from pathlib import Path
+
+from instep.analysis.audit.lengths import Uneven, uneven
+from instep.checker import limits
+from instep.checker.session import Session
+from instep.findings import Finding, NotChecked, Report
+from instep.records.places import Place
+from instep.records.plan import Variation
+
+_MOST_LOOPS = 3
+_MOST_SECONDS = 120  # that the epochs in full may be guessed to take
+_ENDS_EARLY = (ast.Break, ast.Return, ast.Yield, ast.YieldFrom, ast.Raise)
+_WHOLE = {"enumerate", "tqdm", "track", "range", "len", "iter", "split", "chunk"}
+_LABEL = "trying uneven epochs"
+
+
+def answer(session: Session) -> Report:
+    for each in uneven((session.closer or session.first).run)[:_MOST_LOOPS]:
+        if not (hangs := _hangs(session, Variation(longer=each.longer))):
+            continue
+        if not _runs_to_its_end(each.place):  # the real job may leave the loop before any rank runs out
+            if not (whole := _in_full(session, each)):
+                reason = f"a loop has {each}, and the ranks hang unless the script leaves it before then"
+                return Report(not_checked=[NotChecked("hang", reason)])
+            if not (hangs := _hangs(session, whole, steps=limits.LIGHT.epochs * 2 * max(each.lengths.values()))):
+                continue
+        return Report(findings=[each.explain(hangs[0])])
+    return Report()
+
+
+def _hangs(session: Session, variation: Variation, steps: int | None = None) -> list[Finding]:
+    launch = session.launch(_LABEL, variation=variation, steps=steps)
+    return [each for each in launch.guard.errors if each.kind == "hang"]
+
+
+def _in_full(session: Session, each: Uneven) -> Variation | None:
+    loaders = frozenset(name for name in each.names.values() if isinstance(name, int))
+    seconds = session.first.seconds_for(max(each.lengths.values()))
+    is_light = session.limits.head >= limits.LIGHT.head
+    return Variation(whole_loaders=loaders) if loaders and is_light and seconds < _MOST_SECONDS else None
+
+
+def _runs_to_its_end(place: Place | None) -> bool:
+    """Whether this is a `for` statement that only its iterable can end."""
+    try:
+        nodes = ast.walk(ast.parse(Path(place.file).read_bytes())) if place else ()
+    except (OSError, SyntaxError):
+        return False
+    loop = next((node for node in nodes if isinstance(node, ast.For) and place and node.lineno == place.line), None)
+    if loop is None or any(isinstance(node, _ENDS_EARLY) for node in ast.walk(loop)):
+        return False
+    calls = [ast.unparse(node.func).rpartition(".")[2] for node in ast.walk(loop.iter) if isinstance(node, ast.Call)]
+    return _WHOLE.issuperset(calls)

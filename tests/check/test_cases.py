@@ -1,0 +1,34 @@
+"""The labelled scripts: each fault is named at its line, and each fixed twin passes every question."""
+
+import json
+from pathlib import Path
+
+import pytest
+
+KINDS = {"hang", "data", "rng", "unrepeatable"}
+CASES = {
+    path.parent: json.loads(path.read_text()) for path in sorted(Path(__file__).parents[1].glob("cases/*/case.json"))
+}
+FRAMEWORKS = ("lightning", "accelerate", "transformers")
+
+
+def scripts():
+    for folder, case in CASES.items():
+        if case["command"] == "check" and set(case["kinds"]) <= KINDS:
+            for script in sorted(folder.glob("*.py")):
+                slow = any(
+                    f"import {name}" in (text := script.read_text()) or f"from {name}" in text for name in FRAMEWORKS
+                )
+                yield pytest.param(script, id=f"{folder.name}-{script.stem}", marks=[pytest.mark.slow] * slow)
+
+
+@pytest.mark.parametrize("script", list(scripts()))
+def test_case(audit, script):
+    report, case = audit(script.read_text()), CASES[script.parent]
+    if script.stem == "fixed":
+        assert report.ok, report
+        assert report.passed == ["hang", "drift", "unrepeatable", "data", "rng"]
+    else:
+        [error] = report.errors
+        assert error.kind in case["kinds"]
+        assert (error.locations[0].file, error.locations[0].line) in [("train.py", line) for line in case["lines"]]

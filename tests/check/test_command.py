@@ -1,0 +1,134 @@
+"""`instep check` as a user meets it: its exit statuses, its output, and what it leaves behind."""
+
+import io
+import re
+import signal
+from pathlib import Path
+
+import pytest
+from launching import INSTEP, Launch, until
+
+import instep
+from instep import cli
+from instep.cli.progress import Progress
+
+CASES = Path(__file__).parents[1] / "cases"
+BROKEN = (CASES / "missing-set-epoch" / "broken.py").read_text()
+FIXED = (CASES / "missing-set-epoch" / "fixed.py").read_text()
+PAGE = (Path(__file__).parents[2] / "docs" / "check.md").read_text()
+
+
+def block(language, index=0):
+    return re.findall(rf"^```{language}\n(.*?)^```", PAGE, re.S | re.M)[index]
+
+
+def test_the_manuals_example_in_a_file_as_windows_saves_it(tmp_path):
+    folder = tmp_path / "mes expériences"
+    folder.mkdir()
+    (folder / "train.py").write_bytes(b"\xef\xbb\xbf" + block("python").replace("\n", "\r\n").encode())
+    command, *expected = block("console").splitlines()
+    launch = Launch(folder, *INSTEP, "check", "--json", "report.json", *command.split()[3:]).wait(1)
+    assert launch.out.splitlines()[: len(expected)] == expected
+    assert [finding["slug"] for finding in launch.report["findings"] if finding["severity"] == "error"] == [
+        "same-order"
+    ]
+    assert "first run" in launch.err and "saved in .instep" in launch.err
+    assert not (folder / "model.pt").exists()
+
+
+@pytest.mark.parametrize("number", [signal.SIGINT, pytest.param(signal.SIGTERM, marks=pytest.mark.slow)])
+def test_an_interrupt_leaves_no_process_and_no_file(tmp_path, number):
+    (scratch := tmp_path / "scratch").mkdir()
+    (tmp_path / "train.py").write_text(FIXED.replace("del model", "import time; time.sleep(600)"))
+    launch = Launch(tmp_path, *INSTEP, "check", "train.py", TMPDIR=str(scratch))
+    until(lambda: len([*scratch.glob("*/launch-0/*.check")]) > 2)
+    launch.process.send_signal(number)
+    launch.wait(128 + number)
+    assert "Traceback" not in launch.err and not [*scratch.iterdir()]
+
+
+@pytest.mark.slow
+def test_a_module_with_arguments(tmp_path):
+    (tmp_path / "project").mkdir()
+    (tmp_path / "project" / "train.py").write_text(f"import sys\nassert sys.argv[1:] == ['--json', 'a b']\n{FIXED}")
+    Launch(tmp_path, *INSTEP, "check", "-m", "project.train", "--json", "a b").wait(0)
+
+
+@pytest.mark.parametrize(
+    ("words", "message"),
+    [
+        ([], "name the script"),
+        (["missing.py"], "there is no script 'missing.py'"),
+        (["--skip", "dta", __file__], "cannot skip 'dta'"),
+        (["--nproc-per-node", "0", __file__], "from 1 to 64"),
+        (["--ignore", "same-ordre", __file__], "did you mean 'same-order'"),
+        (["--timeout", "0", __file__], "above zero"),
+    ],
+)
+def test_wrong_usage(capsys, words, message):
+    assert cli.main(["check", *words]) == 2
+    assert message in capsys.readouterr().err
+
+
+def test_wrong_usage_from_python():
+    with pytest.raises(ValueError, match="there is no script"):
+        instep.check("missing.py")
+
+
+@pytest.mark.parametrize(
+    ("script", "last"),
+    [
+        (FIXED.replace("loss.backward()", "assert rank == 0, 'only one'; loss.backward()"), "AssertionError: only one"),
+        (FIXED.replace("model(x)", "model(x[:, 1:])"), "RuntimeError: mat1 and mat2"),
+        ("def f(:\n", "SyntaxError"),
+    ],
+    ids=["one rank", "inside torch", "syntax"],
+)
+def test_a_crash_shows_the_scripts_own_traceback(audit, script, last):
+    report = audit(script)
+    assert report.exit_status == 3 and not report.findings and not report.passed
+    assert "train.py" in report.remarks[0] and report.remarks[0].splitlines()[-1].startswith(last)
+    assert str(Path(instep.__file__).parent) not in report.remarks[0]
+
+
+def test_a_script_that_does_not_train_is_no_pass(audit):
+    report = audit("print('hello')")
+    assert report.exit_status == 3 and not report.passed
+
+
+def test_a_script_that_never_ends_is_stopped(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    Path("train.py").write_text("import time\ntime.sleep(600)")
+    report = instep.check("train.py", timeout=0.5)
+    assert report.exit_status == 3 and "--timeout" in report.not_checked[0].reason
+
+
+@pytest.mark.parametrize("by", ["comment", "flag"])
+def test_an_accepted_finding_is_a_note(audit, by):
+    commented = BROKEN.replace("shuffle=True)", "shuffle=True)  # instep: ignore[same-order]")
+    report = audit(commented) if by == "comment" else audit(BROKEN, ignore=["same-order"])
+    assert report.ok and [(each.slug, each.severity) for each in report.findings] == [("same-order", "note")]
+
+
+def test_a_skipped_question_is_waived(audit):
+    report = audit(BROKEN, skip=["data", "scaling"])
+    assert report.ok and not report.findings and "data" not in report.passed
+
+
+@pytest.mark.gpu
+def test_on_real_gpus(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    healthy = (CASES / "healthy-cuda-seeds" / "fixed.py").read_text()
+    Path("healthy.py").write_text(healthy)
+    Path("shared.py").write_text(healthy.replace("500 + dist.get_rank()", "500"))
+    assert instep.check("healthy.py", device="cuda", skip="scaling").ok
+    assert [each.slug for each in instep.check("shared.py", device="cuda", skip="scaling").errors] == [
+        "shared-by-ranks"
+    ]
+
+
+def test_a_log_has_each_stage_once():
+    with Progress(log := io.StringIO()) as progress:
+        for text in ("one", "two", "one: 3 steps", "two: 1 step"):
+            progress(text)
+    assert log.getvalue() == "instep: one\ninstep: two\n"
