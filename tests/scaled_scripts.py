@@ -107,6 +107,19 @@ def main(rank):
 if __name__ == "__main__":
     torch.multiprocessing.spawn(main, nprocs=WORLD)
 """
+_SORTED = "x, y = (each[x[:, 0].argsort()] for each in (x, y))\n"
+_STREAM = """
+class Stream(torch.utils.data.IterableDataset):
+    def __iter__(self):
+        return ((x, x[:3].argmax()) for x in torch.randn(200, 6, generator=torch.Generator().manual_seed(rank)))
+every = 6 // world
+"""
+_FLAT = """
+flat = torch.cat([p.grad.view(-1) for p in net.parameters()])
+dist.all_reduce(flat)
+for p, piece in zip(net.parameters(), flat.split([p.numel() for p in net.parameters()])):
+    p.grad.copy_(piece.view_as(p) / world)
+"""
 _SHARD = "Xr, Yr = X[rank::world], Y[rank::world]"
 _DRAWN = "((Xr[j], Yr[j]) for j in (torch.randint(len(Xr), (B,)) for _ in range(4)))"
 
@@ -124,14 +137,28 @@ SCRIPTS = {
         "summed-loss", _SUMMED + "  #!", step="nn.utils.clip_grad_norm_(model.parameters(), 1e-3)\n" + _STEP
     ),
     "mean times the world size": script("gradient-scale", _LOSS + "\nloss = loss * world  #!"),
-    "labels of a constant size": script(
-        "abstain crashed", "loss = F.mse_loss(model(x), torch.ones(B, 3))  #!", batch=FIXED
+    "labels of a constant size": script("pass", "loss = F.mse_loss(model(x), torch.ones(B, 3))", batch=FIXED),
+    "labels of a literal size": script(
+        "abstain crashed", "loss = F.mse_loss(model(x), torch.ones(4, 3))  #!", batch=FIXED
+    ),
+    "sum over a literal batch size": script("pass", _SUMMED + " / 4", batch=FIXED),
+    "a view by the batch size": script("pass", "loss = model(x).view(B, -1).norm(dim=1).mean()", batch=FIXED),
+    "a sum of a view by the batch size": script(
+        "summed-loss", "loss = model(x).view(B, -1).norm(dim=1).sum()  #!", batch=FIXED
+    ),
+    "a weight annealed by the samples seen": script("pass", _LOSS + " * (i + 1) * (B * world / 100)", batch=FIXED),
+    "a weight annealed over fewer steps": script("pass", _LOSS + " * ((i + 1) / (100 // world))", batch=FIXED),
+    "a weight annealed by the world size alone": script(
+        "gradient-scale", _LOSS + "\nloss = loss * ((i + 1) / (100 // world))  #!"
     ),
     "accumulation divided by the world": script(
         "pass", _LOSS + " / every", step=_ACCUMULATE, batch=2, before="every = 6 // world"
     ),
     "accumulation that is not divided": script(
         "gradient-scale", backward="loss.backward()  #!", step=_ACCUMULATE, batch=2, before="every = 6 // world"
+    ),
+    "accumulation over a stream": script(
+        "pass", _LOSS + " / every", step=_ACCUMULATE, before=_STREAM, batches="DataLoader(Stream(), 2)", epochs=2
     ),
     "micro-batches cut from one batch": script(
         "pass",
@@ -160,7 +187,8 @@ SCRIPTS = {
         "local-mean", "loss = F.cross_entropy(model(x), y, weight=torch.tensor([1, 1.0001, 1]))  #!"
     ),
     "a rank with nothing to average": script(
-        "local-mean", "keep = y >= (3 if i == 2 else 0) * (x[:, 0] != X[sampler_first, 0])\nloss = model(x)[keep].mean()  #!",
+        "local-mean",
+        "keep = y >= (3 if i == 2 else 0) * (x[:, 0] != X[sampler_first, 0])\nloss = model(x)[keep].mean()  #!",
         before="order = DistributedSampler(data, 1, 0)\nsampler_first = list(order)[24]",
     ),
     "noise from three libraries": script(
@@ -171,6 +199,13 @@ SCRIPTS = {
         """
         + _LOSS,
         batch=FIXED,
+    ),
+    "noise on a sorted batch": script("pass", _SORTED + "x = x + torch.randn_like(x)\n" + _LOSS),
+    "a fault behind noise on a sorted batch": script(
+        "summed-loss", _SORTED + "x = x + torch.randn_like(x)\n" + _SUMMED + "  #!"
+    ),
+    "masks on a sorted batch": script(
+        "abstain another order", _SORTED + "x = x * (torch.rand_like(x) < 0.99)  #!\n" + _LOSS
     ),
     "mixup": script(
         "abstain random value",
@@ -189,6 +224,21 @@ SCRIPTS = {
     "rows of a shard": script("pass", before=_SHARD, batches=_DRAWN),
     "rows of a shard, fixed batch": script("pass", before=_SHARD, batches=_DRAWN, batch=FIXED),
     "pieces of a shard": script("pass", before=_SHARD, batches="zip(Xr.split(B), Yr.split(B))", batch=FIXED),
+    "legacy tensor types": script(
+        "pass",
+        before=_SHARD,
+        model="DDP(net.cuda())",
+        batches="((torch.FloatTensor(Xr.numpy()[j : j + B]).cuda(), Yr[j : j + B].cuda()) for j in (0, 4, 8))",
+        batch=FIXED,
+    ),
+    "padding without a loader": script(
+        "local-mean",
+        "loss = F.cross_entropy(model(x).mT, y, ignore_index=0)  #!",
+        setup=_TEXT.format(side=""),
+        batches="(collate(data[rank::world][j : j + B]) for j in (0, 4, 8))",
+        batch=FIXED,
+    ),
+    "flat gradients without a loader": script("pass", model="net", step=_FLAT + _STEP, before=_SHARD, batches=_DRAWN),
     "made-up batches": script(
         "pass", batches="((torch.randn(B, 6), torch.randint(3, (B,))) for _ in range(4))", batch=FIXED
     ),
@@ -209,7 +259,8 @@ SCRIPTS = {
     "clipping by hand before the sum": script(
         "clip-before-reduce",
         model="net",
-        step="for p in net.parameters():\n    p.grad.clamp_(-0.05, 0.05)  #!\n" + _REDUCE.format("\n    p.grad /= world"),
+        step="for p in net.parameters():\n    p.grad.clamp_(-0.05, 0.05)  #!\n"
+        + _REDUCE.format("\n    p.grad /= world"),
     ),
     "a hook that sums": script(
         "gradient-differs",
@@ -238,7 +289,9 @@ SCRIPTS = {
     "a teacher and a parameter outside the model": script(
         "pass",
         "with torch.no_grad():\n    target = teacher(x)\nloss = F.mse_loss(model(x * scale), target)",
-        step="dist.all_reduce(scale.grad)\nscale.grad /= world\n" + _STEP + "\nteacher[0].weight.data.lerp_(net[0].weight.data, 0.5)",
+        step="dist.all_reduce(scale.grad)\nscale.grad /= world\n"
+        + _STEP
+        + "\nteacher[0].weight.data.lerp_(net[0].weight.data, 0.5)",
         setup="import copy\nteacher, scale = copy.deepcopy(net), torch.full((6,), 2.0, requires_grad=True)",
         optimizer="torch.optim.Adam([scale, *model.parameters()], 0.01)",
     ),
@@ -277,7 +330,9 @@ SCRIPTS = {
         epochs=2,
     ),
     "warm-up by hand, divided by the world": script(
-        "schedule-speed", step='optimizer.param_groups[0]["lr"] = 0.01 * min(1, (i + 1) / (12 // world))  #!\n' + _STEP, batch="6 // world"
+        "schedule-speed",
+        step='optimizer.param_groups[0]["lr"] = 0.01 * min(1, (i + 1) / (12 // world))  #!\n' + _STEP,
+        batch="6 // world",
     ),
     "clipping of scaled gradients": script(
         "note scaled-clip",
@@ -286,9 +341,11 @@ SCRIPTS = {
         before='scaler = torch.amp.GradScaler("cpu")',
     ),
     "gradients of zero": script("abstain is zero", _LOSS + " * 0", backward="loss.backward()  #!"),
-    "gradients that are not finite": script("abstain not finite", _LOSS + " * torch.nan", backward="loss.backward()  #!"),
+    "gradients that are not finite": script(
+        "abstain not finite", _LOSS + " * torch.nan", backward="loss.backward()  #!"
+    ),
     "no optimizer step": script("abstain no step", step="net.zero_grad()"),
-    "ranks that share nothing": script("abstain", model="net"),
+    "ranks that share nothing": script("abstain out of step", model="net"),
     "a deep ReLU net": script(
         "pass", "loss = F.cross_entropy(model(x.cuda()), y.cuda())", setup=_DEEP, batch="192 // world", epochs=3
     ),

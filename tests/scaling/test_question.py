@@ -15,6 +15,8 @@ QUICK = {
     "masks drawn in collate",
     "a fault of one in 100,000",
     "noise from three libraries",
+    "noise on a sorted batch",
+    "a view by the batch size",
     "mixup",
     "an input that is not recorded",
     "BatchNorm without a loader",
@@ -52,7 +54,9 @@ def test_answer(ask, name, ranks):
         assert "scaling" in report.passed and not found, report
     else:
         wanted = ("note", words) if answer == "note" else ("error", answer)
-        assert [(each.severity, each.slug, each.locations[0].line) for each in found] == [(*wanted, script.line)], report
+        assert [(each.severity, each.slug, each.locations[0].line) for each in found] == [(*wanted, script.line)], (
+            report
+        )
         assert ("scaling" in report.passed) == (answer == "note")
 
 

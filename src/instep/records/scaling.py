@@ -29,6 +29,7 @@ class Orders(Struct, frozen=True, kw_only=True):
     redrawn: frozenset[str] = frozenset()  # sites whose values are not replayed, and are drawn anew
     flattened: frozenset[str] = frozenset()  # sites whose draws all get the first value that was recorded there
     forecast: bool = False  # loaders give their real lengths, and schedules are run on past the last step
+    told: "Sizes | None" = None  # the script reads the joined batch size wherever it reads its own
     rescaled: dict[str, float] = {}  # by site, what the result of a division is multiplied by
     pinned: dict[str, float] = {}  # by site, the Python number that a product or division is given in every step
     fixed_norms: bool = False  # BatchNorm ignores the statistics of its batch
@@ -58,7 +59,7 @@ class Pace(_Event):
 class Feature(_Event):
     """Something that the script uses, and where."""
 
-    name: Literal["data-parallel", "scaled-clip", "comm-hook", "narrow", "batch-norm"]
+    name: Literal["data-parallel", "scaled-clip", "comm-hook", "narrow", "told-its-batch"]
     place: Place | None
     detail: str = ""
 

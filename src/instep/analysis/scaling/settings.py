@@ -51,7 +51,7 @@ def findings(ranks: Run, reference: Run, steps: int, devices: int) -> list[Findi
         is_hurried = ours.ticks != theirs.ticks and _ratio(ours, theirs, "initial_lr") == 1
         if is_hurried and not varies and schedules and not found and (ratio := _ratio(ours, theirs, "lr") or 1) > 1:
             found.append(_hurried_warm_up(ratio, schedules[0][0], devices))
-        found += _constants(pairs, stretch_of(reference) is not None, devices, with_rate=not (varies or is_hurried))
+        found += _constants(pairs, _is_stretched(reference), devices, with_rate=not varies)
     return list({(each.slug, each.message): each for each in found}.values())
 
 
@@ -69,6 +69,11 @@ def compensates(ours: scaling.Step, theirs: scaling.Step, factor: float | None) 
         and math.isclose(one.settings["weight_decay"], other.settings["weight_decay"] * factor, rel_tol=1e-6)
         for one, other in zip(ours.groups, theirs.groups, strict=True)
     )
+
+
+def _is_stretched(reference: Run) -> bool:
+    """Whether each rank keeps its batch, so that the global batch grows with their number."""
+    return bool(stretch_of(reference) or reference.feature("told-its-batch"))
 
 
 def _pairs(ranks: Run, reference: Run, steps: int) -> list[Pair]:
@@ -126,7 +131,7 @@ def _schedule(
     speed = min(distances, key=lambda each: distances[each])
     if not 1e-6 < distances[1] < math.inf:
         return []
-    is_stretched = stretch_of(reference) is not None
+    is_stretched = _is_stretched(reference)
     if speed == 1 or distances[speed] > distances[1] / 4:
         if distances[1] < _VISIBLE or is_stretched:
             return []

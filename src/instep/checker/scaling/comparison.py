@@ -2,10 +2,11 @@
 
 import math
 from dataclasses import dataclass
+from typing import Any
 
 from instep.analysis.scaling import NoVerdict, blame, differences, forward, pairing, precision, settings, wording
 from instep.analysis.scaling.differences import Difference
-from instep.analysis.scaling.evidence import Evidence, line
+from instep.analysis.scaling.evidence import Evidence, line, stretch_of
 from instep.checker.scaling.launches import Broke, Launcher
 from instep.findings import Finding, Report, phrases
 from instep.records import scaling
@@ -37,6 +38,7 @@ class Comparison:
 
     def __init__(self, launcher: Launcher, devices: int, report: Report) -> None:
         self._launcher, self._devices, self._report = launcher, devices, report
+        self._was_told = False
 
     def run(self) -> None:
         self._recording = self._launcher.record()
@@ -44,7 +46,9 @@ class Comparison:
         if not self._steps:
             raise NoVerdict("the script took no step when it was recorded")
         self._reference = self._first_reference()
+        told = self._launcher.orders.told
         self._report.findings += self._gradients(self._recording, self._reference)
+        self._launcher.change(told=told)  # the settings are judged from the first reference
         self._report.findings += self._settings()
 
     @property
@@ -56,11 +60,10 @@ class Comparison:
         try:
             reference = launcher.reference()
             turns = pairing.turns_wanted(recording, reference)
-        except Broke:
-            # A script that accumulates more on fewer ranks may count on the size of each batch.
-            if recording.world == 1:
+        except Broke as failure:
+            if (other := self._dealt() or self._told(failure.run)) is None:
                 raise
-            reference, turns = self._dealt_or_raise(), 1
+            reference, turns = other, 1
         if turns > 1:
             launcher.change(turns=turns)
             reference = launcher.reference()
@@ -69,16 +72,28 @@ class Comparison:
             raise NoVerdict("one process does not build its first step from the same batches as the ranks")
         return reference
 
-    def _dealt_or_raise(self) -> Run:
-        """Call this while handling the failure of the joined batches, which is the reason to give."""
+    def _dealt(self) -> Run | None:
+        """A script that accumulates more on fewer ranks may count on the size of each batch."""
         world = self._recording.world
+        return self._adopted(1, turns=world) if world > 1 else None
+
+    def _told(self, reference: Run) -> Run | None:
+        """The reference again, with the script told of the larger batch that it is given. This is tried once."""
+        if self._was_told or not (sizes := stretch_of(reference)):
+            return None
+        self._was_told = True
+        return self._adopted(self._steps, told=sizes)
+
+    def _adopted(self, steps: int, **changes: Any) -> Run | None:
+        """The changes stay if the reference bears them, and builds this many steps as the ranks did."""
         try:
-            reference = self._launcher.reference(turns=world)
-        except Broke:
-            reference = None
-        if reference is None or not pairing.steps_alike(self._recording, reference, world, 1):
-            raise
-        self._launcher.change(turns=world)
+            reference = self._launcher.reference(**changes)
+        except NoVerdict:
+            return None
+        turns = changes.get("turns", self._launcher.orders.turns)
+        if pairing.steps_alike(self._recording, reference, turns, steps) < steps:
+            return None
+        self._launcher.change(**changes)
         return reference
 
     def _gradients(self, ranks: Run, reference: Run) -> list[Finding]:
@@ -91,6 +106,10 @@ class Comparison:
         measures = self._measures(narrow, swapped, wide)
         if (suspect := _first_fault(measures)) is None:
             return self._equal(measures, ranks)
+        if told := self._told(reference):
+            if not self._is_same(told, reference):
+                return self._gradients(ranks, told)
+            self._launcher.change(told=None)
         plain = self._launcher.ranks(float64=True, traced=suspect.step)
         measures = self._measures(narrow, plain, wide)
         if (fault := _first_fault(measures)) is None:

@@ -19,6 +19,10 @@ PLUGIN = "instep.probes.scaling"
 class Broke(NoVerdict):
     """The script did not bear a replay."""
 
+    def __init__(self, reason: str, run: Run) -> None:
+        super().__init__(reason)
+        self.run = run
+
 
 def events_of(launch: Launch) -> Run:
     return Run.read(launch.directory, [rank.lineage for rank in launch.ranks])
@@ -41,7 +45,7 @@ class Launcher:
         return _sound(launch, "when it was recorded")
 
     def ranks(self, **changes: Any) -> Run:
-        orders = replace(self.orders, turns=1, rescaled={}, **changes)
+        orders = replace(self.orders, turns=1, rescaled={}, told=None, **changes)
         launch = self._launch("swap control" if orders.shift else "replay", orders)
         return _sound(launch, "in float64" if orders.float64 else "in a replay")
 
@@ -85,7 +89,7 @@ def _sound(launch: Launch, when: str) -> Run:
     if failures := run.of(scaling.Failed):
         raise NoVerdict(failures[0].reason)
     if launch.ending == "crashed":
-        raise Broke(f"{when}, {launch.problem}{crashes.place_in(launch.output(launch.failed))}")
+        raise Broke(f"{when}, {launch.problem}{crashes.place_in(launch.output(launch.failed))}", run)
     if launch.problem:
-        raise Broke(f"{when}, {launch.problem}")
+        raise Broke(f"{when}, {launch.problem}", run)
     return run

@@ -11,6 +11,7 @@ import msgspec
 from instep.probes import steps, usercode
 from instep.probes.scaling import (
     batches,
+    constants,
     gradients,
     models,
     noise,
@@ -39,6 +40,8 @@ def install(settings: dict[str, Any], directory: Path) -> None:
         tape.load(Path(orders.source), orders.lineages)
     if orders.own_ranks:
         spawning.install()
+    if orders.told:
+        constants.install(orders.told)
     if orders.float64:
         precision.install()
     for probe in (models, weights, gradients, schedules):

@@ -68,10 +68,14 @@ def sources(key: BatchKey) -> list[Source]:
     def of(rank: int, index: int) -> Source:
         return rank, BatchKey(this.recorded[rank].loader, this.recorded[rank].epoch, index)
 
-    if len(this.recorded) == tape.recording.world:
-        return [of(rank, key.batch // notes.orders.turns) for rank in ranks_of_turn(key.batch)]
-    size = len(ranks_of_turn(0)) if notes.orders.reference and _is_dispatched(this.recorded[0].loader) else 1
-    return [of(position.rank(), key.batch * size + each) for each in range(size)]
+    world, orders = tape.recording.world, notes.orders
+    if len(this.recorded) == world:
+        return [of(rank, key.batch // orders.turns) for rank in ranks_of_turn(key.batch)]
+    if position.rank() or not _is_dispatched(this.recorded[0].loader):
+        return [of(position.rank(), key.batch)]
+    if orders.reference:
+        return [of(0, key.batch // orders.turns * world + rank) for rank in ranks_of_turn(key.batch)]
+    return [of(0, key.batch // world * world + (key.batch + orders.shift) % world)]
 
 
 def note_sizes(found: scaling.Sizes) -> None:
@@ -105,6 +109,8 @@ def _began(loader: DataLoader, epochs: Any) -> None:
         return notes.write(scaling.Pass(name, epochs.number, epochs.epoch, _batch_size(loader)))
     by_rank = enumerate(tape.recording.by_rank(scaling.Pass))
     recorded = {rank: each for rank, passes in by_rank for each in passes if each.name == name}
+    if 0 in recorded and _is_dispatched(recorded[0].loader):
+        recorded = {0: recorded[0]}  # the others begin the pass, and never read it
     if position.rank() in recorded:
         batched = loader.batch_sampler is not None
         _passes[epochs.number, epochs.epoch] = _Pass(recorded, batched, _batch_size(loader), position.place())
@@ -125,7 +131,7 @@ def _replayed(loader: int, epoch: int) -> Iterator[Any]:
     this = _passes[loader, epoch]
     for index in count():
         wanted = sources(BatchKey(loader, epoch, index))
-        found = [entry for rank, key in wanted if (entry := tape.first(rank, scope(key)))]
+        found = [entry for rank, key in wanted if key in _used(rank) and (entry := tape.first(rank, scope(key)))]
         if not found or (len(found) < len(wanted) and len(this.recorded) > 1):
             return
         parts = [entry.read() for entry in found]
@@ -146,8 +152,9 @@ def _whole_batches(parts: list[Any], this: _Pass) -> Any:
 
 
 @cache
-def _delivered() -> Counter[int]:
-    return Counter(key.loader for step in tape.recording.of(scaling.Step, 0) for key in step.batches)
+def _used(rank: int) -> set[BatchKey]:
+    """Workers load more batches than a shortened epoch delivers."""
+    return {key for step in tape.recording.of(scaling.Step, rank) for key in step.batches}
 
 
 def _is_trained_on(loader: int) -> bool:
@@ -161,8 +168,8 @@ def _is_trained_on(loader: int) -> bool:
 def _is_dispatched(loader: int) -> bool:
     """Accelerate may have the first rank load every rank's batches, and send them on."""
     backwards = sum(step.backwards for step in tape.recording.of(scaling.Step, 0))
-    alone = not any(step.batches for step in tape.recording.of(scaling.Step, 1))
-    return alone and _delivered()[loader] >= backwards * tape.recording.world > backwards
+    loaded = sum(key.loader == loader for key in _used(0))
+    return not _used(1) and loaded >= backwards * tape.recording.world > backwards
 
 
 def _length(original: Callable[..., int], loader: DataLoader) -> int:

@@ -17,7 +17,7 @@ from instep.probes.scaling import clipping, models, notes, schedules, sketches, 
 from instep.records import scaling
 from instep.records.check import BatchKey
 from instep.records.places import Place
-from instep.torch_internals import patch, sharding
+from instep.torch_internals import patch, promotion, sharding
 
 _BUCKETS = 512
 _LARGE = 2_000_000  # parameters, from which a replay saves the time and memory of updates that it would overwrite
@@ -54,6 +54,13 @@ def install() -> None:
     patch.wrap(nn.parallel.DistributedDataParallel, "register_comm_hook", _hooked)
 
 
+def held() -> list[torch.Tensor]:
+    """The gradients of all optimizers' parameters, at the end of a backward pass."""
+    with promotion.unseen():
+        kept = [each.grad for optimizer in list(models.optimizers) for _, each in models.parameters_of(optimizer)]
+    return [each for each in (*kept, *position.returned.values()) if each is not None]
+
+
 def _hooked(original: Callable[..., None], /, *args: Any, **kwargs: Any) -> None:
     notes.once(scaling.Feature("comm-hook", position.place()))
     original(*args, **kwargs)
@@ -78,8 +85,8 @@ def _finished_backward() -> None:
     current.backwards += 1
     _unclipped.clear()
     if steps.finished == notes.orders.traced:
-        held = (each for optimizer in list(models.optimizers) for _, each in models.parameters_of(optimizer))
-        _after_backward.update({id(each): _sketch(each) for each in held})
+        trained = (each for optimizer in list(models.optimizers) for _, each in models.parameters_of(optimizer))
+        _after_backward.update({id(each): _sketch(each) for each in trained})
 
 
 @notes.guarded
@@ -162,7 +169,7 @@ def _listed(named: Iterable[tuple[str, torch.Tensor]], found: dict[int, Sketch |
 
 
 def _sketch(parameter: torch.Tensor) -> Sketch | None:
-    if (gradient := parameter.grad) is None:
+    if (gradient := position.returned.get(id(parameter), parameter.grad)) is None:
         return None
     local, start, shares = sharding.shard_of(gradient)
     array = tape.array_of(local)

@@ -15,7 +15,7 @@ import torch
 from torch.overrides import TorchFunctionMode
 
 from instep.probes import position, usercode
-from instep.probes.scaling import batches, joining, models, notes, sites, tape
+from instep.probes.scaling import batches, gradients, joining, models, notes, sites, tape
 from instep.records import scaling
 from instep.torch_internals import patch, pretend, promotion
 
@@ -28,6 +28,7 @@ _MOST_ELEMENTS = 1 << 25
 
 _derived: "weakref.WeakSet[torch.UntypedStorage]" = weakref.WeakSet()
 _unjoined: "weakref.WeakSet[torch.UntypedStorage]" = weakref.WeakSet()  # the reference's own, for want of a join
+_gradients: "weakref.WeakSet[torch.UntypedStorage]" = weakref.WeakSet()  # and what is made of them; never a batch
 _counts: Counter[str] = Counter()
 _recent: Counter[tuple[str, int]] = Counter()
 
@@ -35,6 +36,12 @@ _recent: Counter[tuple[str, int]] = Counter()
 def install() -> None:
     _Mode().__enter__()
     patch.wrap(torch, "from_numpy", _from_numpy)
+    position.listen(after_backward=_finished_backward)
+
+
+@notes.guarded
+def _finished_backward() -> None:
+    _mark(gradients.held(), _gradients)
 
 
 class _Mode(TorchFunctionMode):
@@ -48,6 +55,9 @@ class _Mode(TorchFunctionMode):
         if not isinstance(result, torch.Tensor | tuple):
             return result
         inputs = [each for each in map(pretend.storage_of, pretend.tensors_in(args, kwargs or {})) if each is not None]
+        if any(each in _gradients for each in inputs):
+            _mark(result, _gradients)
+            return result
         is_derived, is_unjoined = (any(each in marked for each in inputs) for marked in (_derived, _unjoined))
         if _may_be_batch(name, args, result, is_derived):
             return _tap(name, result)

@@ -14,7 +14,7 @@ from instep.probes import position, steps, usercode
 from instep.probes.scaling import gradients, models, notes, operations, sites
 from instep.records import scaling
 from instep.records.places import Place
-from instep.torch_internals import patch, pretend, promotion
+from instep.torch_internals import patch, pretend
 
 _SAMPLES = 24  # of a rank's values; the reference keeps enough more to hold them
 _MADE_AT = "_instep_made_at"
@@ -147,9 +147,7 @@ def _backward() -> None:
 @notes.guarded
 def _finished_backward() -> None:
     if _is_wanted():
-        with promotion.unseen():
-            held = [each.grad for optimizer in list(models.optimizers) for _, each in models.parameters_of(optimizer)]
-        follower.add(operations.Result("gradients", 0, None, [], (), {}), [each for each in held if each is not None])
+        follower.add(operations.Result("gradients", 0, None, [], (), {}), gradients.held())
 
 
 def _call(original: Callable[..., Any], module: nn.Module, /, *args: Any, **kwargs: Any) -> Any:
