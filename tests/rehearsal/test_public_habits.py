@@ -151,3 +151,80 @@ for step in range(11):
         assert_named(report, "same-batches")
     else:
         assert report.ok, report
+
+
+@pytest.mark.parametrize("when", ["rank == 0 and step % 5000 == 0 and step", "rank == 0 and step == 99_999"])
+def test_a_hang_that_only_the_shortened_job_reaches_is_named(check, when):
+    script = f"""
+for step in range(100_000):
+    model(rows[rank::2].cuda()).square().mean().backward()
+    optimizer.step()
+    if {when}:  # here
+        dist.all_reduce(sum(evaluate(held_out[:1] for _ in range(2))))
+dist.barrier()
+"""
+    assert_named(check(REPLICATED + script, "scaling", "unrepeatable"), "split-branch")
+
+
+def test_a_hang_that_the_shortening_makes_is_no_finding(check):
+    script = """
+message = torch.zeros(1).cuda()
+if rank == 0:
+    for row in range(40):
+        evaluate([held_out])
+        dist.broadcast(message, 0)
+else:
+    for row in range(40):
+        dist.broadcast(message, 0)
+for epoch in range(1000):
+    train(epoch)
+"""
+    report = check(REPLICATED + script, "scaling", "unrepeatable")
+    assert report.ok and any("the ranks hung" in each for each in report.remarks), report
+
+
+def test_drift_is_named_though_the_ranks_are_inside_their_models_when_asked(check):
+    script = """
+import time
+model.module.register_forward_hook(lambda *_: time.sleep(0.1))
+for step in range(20):
+    model.module(rows[rank::2].cuda()).square().mean().backward()  # here
+    optimizer.step()
+"""
+    assert_named(check(REPLICATED + script, "scaling", "unrepeatable", "data", "rng"), "bypassed-wrapper")
+
+
+def test_a_prefetcher_that_augments_each_sample_from_a_shared_stream_is_no_scaling_fault(check):
+    script = """
+import random
+random.seed(0)
+
+def prefetched(loader):
+    ready = None
+    for x in loader:
+        x = x.cuda()
+        for row in x:
+            row *= random.random()
+        if ready is not None:
+            yield ready
+        ready = x
+
+for x in prefetched(DataLoader(rows, 4, sampler=sampler)):
+    model(x).square().mean().backward()
+    optimizer.step()
+    optimizer.zero_grad()
+"""
+    assert not check(REPLICATED + script, "unrepeatable", "data", "rng").errors
+
+
+def test_gathered_padding_is_followed_through_output_whose_other_lines_vary(check):
+    script = """
+import os
+for line in range(int(os.environ["INSTEP_CHECK"].rpartition("-")[2])):
+    print("loaded in 0.125 s")
+train(0)
+own = torch.cat(evaluate(DataLoader(held_out, 4, sampler=DistributedSampler(held_out, shuffle=False))))  # here
+dist.all_gather(parts := [own.clone(), own.clone()], own)
+print(f"error {torch.cat(parts).abs().mean():.5f}")
+"""
+    assert_named(check(REPLICATED + script, "scaling", "unrepeatable"), "eval-padding")

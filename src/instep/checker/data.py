@@ -1,6 +1,7 @@
 """The `data` question. Run A answers most of it. Other launches look closer at streams, and follow padding."""
 
 import re
+from collections import Counter
 
 from msgspec.structs import replace
 
@@ -15,9 +16,13 @@ from instep.findings import Finding, NotChecked, Report
 from instep.records import check
 from instep.records.plan import Variation
 
+Printed = tuple[str, int]  # a line without its numbers, and which of the numbers in such lines
+
 _REORDERING = {"set-order", "string-hash", "completion-order", "thread-race"}
 _MOST_SECONDS = 20  # that an evaluation in full may be expected to take
 _NUMBER = re.compile(r"\d\.\d+")
+_DIGITS = re.compile(r"[\d\s.-]")
+_PROGRESS = re.compile(r"it/s|s/it|%\||/s\]")
 _COUNTED = "the count that is summed over the ranks includes the repeats"
 _LABEL = "following the padding of the evaluation"
 
@@ -86,15 +91,26 @@ def _confirmed(
     again = session.launch(_LABEL, variation=variations[0])
     if (summed := padding.changed_at(base.run, swapped.run)) and not padding.changed_at(base.run, again.run):
         return padding.finding(evidence, summed.place)
-    printed = [_printed(each) for each in (base, again, swapped)]
-    if len({*map(len, printed)}) > 1 or not any(a == b != c for a, b, c in zip(*printed, strict=True)):
-        return None
-    printed.append(_printed(session.launch(_LABEL, variation=variations[1])))
-    changed = len(printed[3]) == len(printed[0]) and any(a == b != c == d for a, b, c, d in zip(*printed, strict=True))
-    return padding.finding(f"{evidence} that the script prints") if changed else None
+    changed = _changed(base, again, swapped)
+    if changed and changed & _changed(swapped, session.launch(_LABEL, variation=variations[1]), base):
+        return padding.finding(f"{evidence} that the script prints")
+    return None
 
 
-def _printed(launch: Launch) -> list[str]:
-    """The numbers with three digits or more in rank 0's output, apart from progress bars."""
-    lines = [line for line in launch.output(0).splitlines() if "it/s" not in line and "s/it" not in line]
-    return [number for line in lines for number in _NUMBER.findall(line) if len(number) >= 4]
+def _changed(one: Launch, again: Launch, other: Launch) -> set[Printed]:
+    """The numbers that two launches print alike, and a third prints otherwise."""
+    repeated, differing = _printed(again), _printed(other)
+    return {at for at, number in _printed(one).items() if number == repeated.get(at) != differing.get(at, number)}
+
+
+def _printed(launch: Launch) -> dict[Printed, str]:
+    """The numbers in rank 0's output, apart from progress bars. Other lines may come and go between launches."""
+    numbers: dict[Printed, str] = {}
+    seen: Counter[str] = Counter()
+    for line in launch.output(0).splitlines():
+        wording = _DIGITS.sub("", line)
+        for number in () if _PROGRESS.search(line) else _NUMBER.findall(line):
+            seen[wording] += 1
+            if len(number) >= 4:
+                numbers[wording, seen[wording]] = number
+    return numbers

@@ -1,6 +1,7 @@
 """Tells the watcher where the rank is, from a side thread, while the main one may be blocked."""
 
 import _thread
+import inspect
 import os
 import re
 import sys
@@ -19,6 +20,7 @@ from instep.records.trace import Raised, Snapshot
 from instep.torch_internals import c10d
 
 _DEVICE_SYNC = re.compile(r"(\.(item|cpu|tolist|synchronize)|_cuda_synchronize)\(\)$")
+_MODULE_CALL = inspect.unwrap(torch.nn.Module.__call__).__code__  # `check` has wrapped it
 _WAITING_FILES = (
     "/torch/distributed/distributed_c10d.py",
     "/torch/distributed/_functional_collectives.py",
@@ -75,7 +77,7 @@ def _look(main: int) -> Snapshot:
 
 def _module_name(top: FrameType) -> str:
     """The innermost module that is running, by its name in the outermost."""
-    calls = (frame for frame in usercode.frames(top) if frame.f_code is torch.nn.Module.__call__.__code__)
+    calls = (frame for frame in usercode.frames(top) if frame.f_code is _MODULE_CALL)
     modules = [frame.f_locals["self"] for frame in calls]
     if not modules:
         return ""

@@ -162,7 +162,8 @@ def _for_one_process(site: str, name: str, key: str, count: int, own: Any) -> An
     if joining.shape_of(value) != shape:
         _loosen(site, name, place)
         return _OWN
-    if key in _dealt or len({len(lane) for lane in lanes}) > 1 or not all(tape.same(parts[0], each) for each in parts):
+    is_shared = {len(lane) for lane in lanes} == {len(lanes[0])} and all(tape.same(parts[0], each) for each in parts)
+    if key in _dealt or not is_shared or count >= len(lanes[0]):
         _dealt[key] = len(queue) - count - 1, site, name, place
     return value
 
