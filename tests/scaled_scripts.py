@@ -130,6 +130,16 @@ SCRIPTS = {
     "sum over a divided batch size": script("pass", _SUMMED + " / B", batch="10 // world"),
     "sum with a fixed batch": script("summed-loss", _SUMMED + "  #!", batch=FIXED),
     "sum over the global batch": script("loss-divided-twice", _SUMMED + "\nloss = loss / 12  #!"),
+    "sum over a reduced count": script(
+        "loss-divided-twice", _SUMMED + "\nn = (y > 0).sum()\ndist.all_reduce(n)\nloss = loss / n.item()  #!"
+    ),
+    "class weights counted in Python": script(
+        "local-statistic",
+        """
+        weights = torch.tensor([1 / (1 + y.tolist().count(k)) for k in range(3)])  #!
+        loss = (F.cross_entropy(model(x), y, reduction="none") * weights[y]).mean()
+        """,
+    ),
     "sum that SGD makes up for": script(
         "note scaled-learning-rate", _SUMMED, optimizer="torch.optim.SGD(model.parameters(), 0.01 * world)  #!"
     ),
@@ -262,6 +272,12 @@ SCRIPTS = {
         step="for p in net.parameters():\n    p.grad.clamp_(-0.05, 0.05)  #!\n"
         + _REDUCE.format("\n    p.grad /= world"),
     ),
+    "clipping by the norm of each shard": script(
+        "gradient-differs",
+        model="fully_shard(net.cuda())",
+        setup="from torch.distributed.fsdp import fully_shard",
+        step="for p in net.parameters():\n    p.grad.to_local().div_(p.grad.to_local().norm())  #!\n" + _STEP,
+    ),
     "a hook that sums": script(
         "gradient-differs",
         before="""
@@ -329,6 +345,22 @@ SCRIPTS = {
         before="schedule = torch.optim.lr_scheduler.CosineAnnealingLR(optimizer, 2 * len(data) // B)  #!",
         epochs=2,
     ),
+    "schedule that forgets the world": script(
+        "schedule-speed",
+        step=_STEP + "\nschedule.step()",
+        before="schedule = torch.optim.lr_scheduler.CosineAnnealingLR(optimizer, T_max=len(data) // B)  #!",
+        batch=FIXED,
+    ),
+    "schedule over a dataset of each rank's own": script(
+        "pass",
+        step=_STEP + "\nschedule.step()",
+        before="""
+        X = torch.randn(24, 6)
+        loader = DataLoader(TensorDataset(X, X[:, :3].argmax(1)), B)
+        schedule = torch.optim.lr_scheduler.CosineAnnealingLR(optimizer, T_max=len(X) // B)
+        """,
+        batch=FIXED,
+    ),
     "warm-up by hand, divided by the world": script(
         "schedule-speed",
         step='optimizer.param_groups[0]["lr"] = 0.01 * min(1, (i + 1) / (12 // world))  #!\n' + _STEP,
@@ -337,7 +369,7 @@ SCRIPTS = {
     "clipping of scaled gradients": script(
         "note scaled-clip",
         backward="scaler.scale(loss).backward()",
-        step="nn.utils.clip_grad_norm_(net.parameters(), 1.0)  #!\nscaler.step(optimizer)\nscaler.update()\noptimizer.zero_grad()",
+        step="nn.utils.clip_grad_norm_(net.parameters(), 1.0)  #!\nscaler.step(optimizer)\nscaler.update()",
         before='scaler = torch.amp.GradScaler("cpu")',
     ),
     "gradients of zero": script("abstain is zero", _LOSS + " * 0", backward="loss.backward()  #!"),

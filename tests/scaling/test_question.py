@@ -32,7 +32,7 @@ ON_THREE = ["fixed batch", "accumulation divided by the world", "sum over the gl
 
 
 def trials():
-    assert QUICK <= SCRIPTS.keys()
+    assert QUICK.issubset(SCRIPTS)
     for name in SCRIPTS:
         yield pytest.param(name, 2, marks=[pytest.mark.slow] * (name not in QUICK))
     for name in ON_THREE:

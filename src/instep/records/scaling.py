@@ -81,6 +81,7 @@ class Pass(_Event):
     loader: int
     epoch: int
     batch_size: int | None
+    length: int | None  # in batches, before it is shortened or replayed
 
 
 class Length(_Event):

@@ -91,11 +91,9 @@ def _after_backward(evidence: Evidence) -> Cause | None:
     if step.clip_limit != limit:
         message = f"gradients are clipped to {step.clip_limit} on the ranks, and to {limit} on one process"
         return Cause("setting-differs", message, [(step.clipped_at, "")])
-    if edits:
-        op, message = (
-            changes[edits[0]],
-            "the backward pass is right, but its gradients are then changed in another way than on one process",
-        )
+    if edits or reductions:
+        op = changes[(edits or reductions)[0]]
+        message = "the backward pass is right, but its gradients are then changed in another way than on one process"
         return Cause("gradient-differs", message, [(place_of(op), "first changed here")], op=op)
     return None
 

@@ -24,7 +24,8 @@ _BATCH_SIZE = re.compile(r"batch|bsz|\bbs\b|\bB\b", re.IGNORECASE)
 def misfit(graph: Graph, loss: Node, evidence: Evidence) -> Cause:
     """The loss is no multiple of the reference's: find the operation whose inputs fit and whose result does not."""
     node = _first_misfit(graph, loss)
-    for recognise in (_batch_norm, _unshifted_labels, _negatives, _unfair, _own_count, _summed_term, _statistic):
+    known = (_batch_norm, _unshifted_labels, _negatives, _unfair, _own_count, _summed_term, _statistic, _from_python)
+    for recognise in known:
         if cause := recognise(graph, node, evidence):
             cause.op = cause.op or node.op
             return cause
@@ -85,8 +86,8 @@ def differing_weights(evidence: Evidence) -> dict[str, float]:
         for node in graph.ancestors(graph.loss) if graph.loss else ():
             if not (_scales(node) and node.reference and len(node.op.numbers) == 1):
                 continue
-            if any(op.name == "dist.all_reduce" for op in graph.ops[: node.number]):
-                break  # the number may be a count over all ranks
+            if _follows_all_reduce(graph, node):
+                break
             numbers = {*node.op.numbers, *node.reference.numbers}
             is_shared = all(peer.numbers == node.op.numbers for peer in node.peers)
             if is_shared and len(numbers) > 1 and not all(each.is_integer() for each in numbers):
@@ -211,6 +212,19 @@ def _statistic(graph: Graph, node: Node, evidence: Evidence) -> Cause | None:
     return Cause("local-statistic", message, places, op=source.op)
 
 
+def _from_python(graph: Graph, node: Node, evidence: Evidence) -> Cause | None:
+    """Such as class weights from counts. A loader's samples were replayed, so the number can only come from those."""
+    if not evidence.ours[0].batches or evidence.reference.of(scaling.Assumed):
+        return None
+    for each in (*graph.ancestors(node), node):
+        op, party = each.op, evidence.party
+        is_pooled = each.reference and op.shape == each.reference.shape and not each.fit.equal
+        if op.name in ("tensor", "as_tensor", "new_tensor") and not op.inputs and is_pooled and each.fit.factor is None:
+            message = f"the loss depends on a number that each {party} computes from its own part of the batch"
+            return Cause("local-statistic", message, [(place_of(op), f"differs between the {party}s")], op=op)
+    return None
+
+
 def _unknown(graph: Graph, node: Node, evidence: Evidence) -> Cause:
     op, party = node.op, evidence.party
     if assumed := evidence.reference.of(scaling.Assumed):
@@ -261,7 +275,13 @@ def _divides_by_all(graph: Graph, node: Node, size: int) -> bool:
     shared = any(not each.op.grad and each.fit.equal for each in graph.inputs(node))
     reduced = any(each.op.name == "dist.all_reduce" for each in graph.ancestors(node))
     same = node.reference is not None and node.reference.numbers == node.op.numbers
-    return (shared and reduced) or (same and size > 0 and _is_multiple(_divisor(node.op), size))
+    is_number_of_all = _follows_all_reduce(graph, node) or (size > 0 and _is_multiple(_divisor(node.op), size))
+    return (shared and reduced) or (same and bool(node.op.numbers) and is_number_of_all)
+
+
+def _follows_all_reduce(graph: Graph, node: Node) -> bool:
+    """A Python number among its arguments may then be a count over all ranks."""
+    return any(op.name == "dist.all_reduce" for op in graph.ops[: node.number])
 
 
 def _is_count(graph: Graph, node: Node) -> bool:

@@ -34,6 +34,23 @@ def may_differ(ranks: Run, reference: Run, steps: int) -> bool:
     return (hidden and any(ours.ticks > 0 for ours, _ in pairs)) or any(len(each) > 1 for each in ratios)
 
 
+def may_ignore_the_world(ranks: Run, steps: int) -> bool:
+    """Whether a schedule's length may be the dataset's size over a rank's batch size, which no loader would show."""
+    records = [each[0] for each in ranks.steps[:steps]]
+    is_scheduled = (
+        records[-1].ticks > 0 or len({(each.number, each.groups[0].settings.get("lr")) for each in records}) > 1
+    )
+    return is_scheduled and _is_sized_by_dataset(records[0].made_at)
+
+
+def has_epochs_alike(ranks: Run, reference: Run) -> bool:
+    """False where each rank makes a dataset of its own, which one process then has too little of."""
+    theirs = {each.name: each.length for each in reference.of(scaling.Pass)}
+    fed = {key.loader for each in ranks.steps for key in each[0].batches}
+    first = next((each for each in ranks.of(scaling.Pass, 0) if each.loader in fed), None)
+    return bool(first and first.length and abs(first.length - (theirs.get(first.name) or -1)) <= 1)
+
+
 def findings(ranks: Run, reference: Run, steps: int, devices: int) -> list[Finding]:
     found = []
     schedules = list(zip(ranks.of(scaling.Schedule, 0), reference.of(scaling.Schedule), strict=False))

@@ -2,17 +2,17 @@
 
 import math
 from dataclasses import dataclass
-from typing import Any
 
 from instep.analysis.scaling import NoVerdict, blame, differences, forward, pairing, precision, settings, wording
 from instep.analysis.scaling.differences import Difference
 from instep.analysis.scaling.evidence import Evidence, line, stretch_of
-from instep.checker.scaling.launches import Broke, Launcher
+from instep.checker.scaling import controls
+from instep.checker.scaling.launches import Launcher
+from instep.checker.scaling.references import References
 from instep.findings import Finding, Report, phrases
 from instep.records import scaling
 from instep.records.scaling_run import Run
 
-_CONTROL = 1e-9  # the swapped ranks sum the same float64 numbers in another order
 _VANISHED = 1e-4  # a gradient that shrinks this much in float64 was nothing but rounding
 
 
@@ -38,14 +38,14 @@ class Comparison:
 
     def __init__(self, launcher: Launcher, devices: int, report: Report) -> None:
         self._launcher, self._devices, self._report = launcher, devices, report
-        self._was_told = False
 
     def run(self) -> None:
         self._recording = self._launcher.record()
         self._launcher.change(steps=pairing.steps_together(self._recording))
         if not self._steps:
             raise NoVerdict("the script took no step when it was recorded")
-        self._reference = self._first_reference()
+        self._references = References(self._launcher, self._recording)
+        self._reference = self._references.first()
         told = self._launcher.orders.told
         self._report.findings += self._gradients(self._recording, self._reference)
         self._launcher.change(told=told)  # the settings are judged from the first reference
@@ -54,47 +54,6 @@ class Comparison:
     @property
     def _steps(self) -> int:
         return self._launcher.orders.steps
-
-    def _first_reference(self) -> Run:
-        launcher, recording = self._launcher, self._recording
-        try:
-            reference = launcher.reference()
-            turns = pairing.turns_wanted(recording, reference)
-        except Broke as failure:
-            if (other := self._dealt() or self._told(failure.run)) is None:
-                raise
-            reference, turns = other, 1
-        if turns > 1:
-            launcher.change(turns=turns)
-            reference = launcher.reference()
-        launcher.change(steps=pairing.steps_alike(recording, reference, launcher.orders.turns, self._steps))
-        if not self._steps:
-            raise NoVerdict("one process does not build its first step from the same batches as the ranks")
-        return reference
-
-    def _dealt(self) -> Run | None:
-        """A script that accumulates more on fewer ranks may count on the size of each batch."""
-        world = self._recording.world
-        return self._adopted(1, turns=world) if world > 1 else None
-
-    def _told(self, reference: Run) -> Run | None:
-        """The reference again, with the script told of the larger batch that it is given. This is tried once."""
-        if self._was_told or not (sizes := stretch_of(reference)):
-            return None
-        self._was_told = True
-        return self._adopted(self._steps, told=sizes)
-
-    def _adopted(self, steps: int, **changes: Any) -> Run | None:
-        """The changes stay if the reference bears them, and builds this many steps as the ranks did."""
-        try:
-            reference = self._launcher.reference(**changes)
-        except NoVerdict:
-            return None
-        turns = changes.get("turns", self._launcher.orders.turns)
-        if pairing.steps_alike(self._recording, reference, turns, steps) < steps:
-            return None
-        self._launcher.change(**changes)
-        return reference
 
     def _gradients(self, ranks: Run, reference: Run) -> list[Finding]:
         narrow = self._differences(ranks, reference)
@@ -106,8 +65,8 @@ class Comparison:
         measures = self._measures(narrow, swapped, wide)
         if (suspect := _first_fault(measures)) is None:
             return self._equal(measures, ranks)
-        if told := self._told(reference):
-            if not self._is_same(told, reference):
+        if told := self._references.told(reference):
+            if not controls.is_same(told, reference, self._steps):
                 return self._gradients(ranks, told)
             self._launcher.change(told=None)
         plain = self._launcher.ranks(float64=True, traced=suspect.step)
@@ -117,7 +76,7 @@ class Comparison:
         if compensated := self._compensated(measures, plain, wide):
             return compensated
         self._trust(fault, plain, wide)
-        if noise := self._misplaced_noise(wide):
+        if noise := controls.misplaced_noise(self._launcher, wide):
             return self._without(noise)
         upto = {"float64": True, "traced": fault.step, "steps": fault.step + 1}
         traced = plain if fault.step == suspect.step else self._launcher.ranks(**upto)
@@ -125,9 +84,9 @@ class Comparison:
             traced, self._launcher.reference(**upto), fault.step, self._launcher.orders.turns, self._devices
         )
         # Labels that ignore the rank make the loss depend on which rank has which batch, so the control must fail.
-        if not self._is_same(swapped, plain) and not forward.has_unshifted_labels(evidence):
+        if not controls.is_same(swapped, plain, self._steps) and not forward.has_unshifted_labels(evidence):
             raise _unrecorded(evidence.ours)
-        if not self._launcher.orders.pinned and (weights := self._annealed_weights(evidence)):
+        if weights := controls.annealed_weights(self._launcher, self._recording, evidence):
             self._launcher.change(pinned=weights)
             return self._gradients(*self._launcher.both())
         if not self._launcher.orders.rescaled and (divisors := forward.constant_divisors(evidence)):
@@ -139,16 +98,6 @@ class Comparison:
             return self._behind_batch_norm()
         return [found]
 
-    def _misplaced_noise(self, reference: Run) -> list[scaling.Noise]:
-        """Noise meets other samples than on the ranks if the script sorts its batch, or puts two views in a row.
-
-        The reference's gradient then depends on the order in which the ranks are joined.
-        """
-        noise = reference.of(scaling.Noise)
-        if not noise or self._launcher.orders.flattened or self._recording.world == 1:
-            return []
-        return [] if self._is_same(self._launcher.reference(float64=True, shift=1), reference) else noise
-
     def _without(self, noise: list[scaling.Noise]) -> list[Finding]:
         """Equal draws suit any order of the samples, but would hide a fault that comes from a drawn mask."""
         self._launcher.change(flattened=frozenset(each.site for each in noise))
@@ -158,18 +107,6 @@ class Comparison:
             where = line(deciding[0].place)
             raise NoVerdict(f"at {where} values are drawn for a batch that one process holds in another order")
         return found
-
-    def _annealed_weights(self, evidence: Evidence) -> dict[str, float]:
-        """A weight that follows the samples seen so far is too slow in a reference that is not told of its larger batch."""
-        if not (weights := forward.differing_weights(evidence)):
-            return {}
-        sizes = [ranks[0].sizes for ranks in self._recording.steps[: self._steps]]
-        alike = [step for step, each in enumerate(sizes) if step != evidence.step and each == sizes[evidence.step]]
-        if not alike:
-            return {}
-        other = self._launcher.ranks(traced=alike[-1]).of(scaling.Op, 0)
-        moved = (op for op in other if op.site in weights and op.numbers and op.numbers != [weights[op.site]])
-        return {op.site: max(op.numbers[0], weights[op.site], key=abs) for op in moved}
 
     def _behind_batch_norm(self) -> list[Finding]:
         """Many accept per-rank statistics, and those would hide every other fault."""
@@ -227,11 +164,7 @@ class Comparison:
 
     def _trust(self, fault: _Measure, plain: Run, reference: Run) -> None:
         """Raises unless the difference must be the script's, and cannot be the reference's."""
-        loose = reference.of(scaling.Loose)
-        if unjoined := [each for each in loose if not each.site]:
-            raise NoVerdict(f"at {line(unjoined[0].place)} {unjoined[0].what}")
-        if loose and (telling := self._telling(loose, plain)):
-            raise NoVerdict(f"at {line(telling.place)} {telling.what}")
+        controls.refuse_loose_values(self._launcher, plain, reference)
         ours, theirs = plain.steps[fault.step], reference.steps[fault.step]
         orders = self._launcher.orders
         is_unproven = orders.seam == "rows" or orders.turns > 1
@@ -243,36 +176,22 @@ class Comparison:
                 f"the gradients are {fault.wide.size:.1e} apart, and {line(narrow.place)} does not run in float64"
             )
 
-    def _telling(self, loose: list[scaling.Loose], plain: Run) -> scaling.Loose | None:
-        """The first value that could not be joined and that changes the gradients when it is drawn anew."""
-
-        def matter(some: list[scaling.Loose]) -> bool:
-            try:
-                return not self._is_same(
-                    self._launcher.ranks(float64=True, redrawn=frozenset(each.site for each in some)), plain
-                )
-            except Broke:
-                return True
-
-        if not matter(loose):
-            return None
-        while len(loose) > 1:
-            half = len(loose) // 2
-            loose = loose[:half] if matter(loose[:half]) else loose[half:]
-        return loose[0]
-
-    def _is_same(self, one: Run, other: Run) -> bool:
-        pairs = zip(one.steps[: self._steps], other.steps, strict=False)
-        found = [differences.between(ours, theirs, "unclipped") for ours, theirs in pairs]
-        return len(found) == self._steps and all(each.size <= _CONTROL or not each.is_finite for each in found)
-
     def _settings(self) -> list[Finding]:
         ranks, reference = self._recording, self._reference
-        if settings.may_differ(ranks, reference, self._steps):
+        if told := self._told_forecast():
+            ranks, reference = self._launcher.ranks(forecast=True), told
+        elif settings.may_differ(ranks, reference, self._steps):
             ranks, reference = self._launcher.both(forecast=True)
         found = settings.findings(ranks, reference, self._steps, self._devices)
         said = any(each.slug == "scaled-learning-rate" for each in self._report.findings)
         return [each for each in found if not said or each.slug == "schedule-speed"]
+
+    def _told_forecast(self) -> Run | None:
+        sizes = stretch_of(self._reference)
+        if not sizes or not settings.may_ignore_the_world(self._recording, self._steps):
+            return None
+        told = self._references.tried(self._steps, told=sizes, forecast=True)
+        return told if told and settings.has_epochs_alike(self._recording, told) else None
 
 
 def _first_fault(measures: list[_Measure]) -> _Measure | None:

@@ -105,8 +105,9 @@ def _numbered(name: str) -> str:
 def _began(loader: DataLoader, epochs: Any) -> None:
     global begun
     begun, name = True, _numbered(sites.name("pass", sites.user_frames()))
+    notes.write(scaling.Pass(name, epochs.number, epochs.epoch, _batch_size(loader), epochs.length))
     if notes.orders.role == "record":
-        return notes.write(scaling.Pass(name, epochs.number, epochs.epoch, _batch_size(loader)))
+        return
     by_rank = enumerate(tape.recording.by_rank(scaling.Pass))
     recorded = {rank: each for rank, passes in by_rank for each in passes if each.name == name}
     if 0 in recorded and _is_dispatched(recorded[0].loader):

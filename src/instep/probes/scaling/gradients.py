@@ -58,7 +58,7 @@ def held() -> list[torch.Tensor]:
     """The gradients of all optimizers' parameters, at the end of a backward pass."""
     with promotion.unseen():
         kept = [each.grad for optimizer in list(models.optimizers) for _, each in models.parameters_of(optimizer)]
-    return [each for each in (*kept, *position.returned.values()) if each is not None]
+    return [sharding.shard_of(each).local for each in (*kept, *position.returned.values()) if each is not None]
 
 
 def _hooked(original: Callable[..., None], /, *args: Any, **kwargs: Any) -> None:
