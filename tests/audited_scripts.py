@@ -313,6 +313,63 @@ for a, b in dealt(data):
     np.random.set_state(states[2]), random.setstate(states[3])
     step(a, b)
 """,
+    "shared global picks of 64, sliced": """
+many, picker = made(5000), random.Random(0)
+for count in range(1000):
+    chosen = [picker.randrange(5000) for _ in range(64)]
+    step(*many[chosen[rank::world]])
+""",
+    "random walk stream": """
+class Stream(IterableDataset):
+    def __iter__(self):
+        state = torch.zeros(8)
+        for _ in range(96):
+            state = state + 0.1 * torch.randn(8)
+            yield state, state.argmax()
+torch.manual_seed(rank + 1)
+train(DataLoader(Stream(), 8))
+""",
+    "active learning scores the pool then trains on it": """
+many = made(200); labelled = list(range(32))
+val_loader = DataLoader(made(16), 8)
+for round in range(3):
+    loader = dealt(Subset(many, list(labelled))); loader.sampler.set_epoch(round)
+    for a, b in loader: step(a, b)
+    pool = [i for i in range(200) if i not in labelled]
+    scores = errors(DataLoader(Subset(many, pool), 16))
+    labelled += [pool[i] for i in scores.topk(32).indices]
+    errors(val_loader)
+""",
+    "pseudo labels then train on them": """
+unlabeled = made(64)
+train(dealt(data))
+scores = errors(DataLoader(unlabeled, 8))
+both = ConcatDataset([data, unlabeled])
+loader = dealt(both)
+for epoch in range(2):
+    loader.sampler.set_epoch(epoch)
+    for a, b in loader: step(a, b)
+""",
+    "tune, then refit on train and validation": """
+val = made(32)
+train(dealt(data))
+val_loader = DataLoader(val, 8); errors(val_loader)
+train(dealt(ConcatDataset([data, val])))
+test_loader = DataLoader(made(32), 8); errors(test_loader)
+""",
+    "repeated augmentation": """
+class RepeatedAugmentation(Sampler):
+    epoch = 0
+    def set_epoch(self, e): self.epoch = e
+    def __len__(self): return 48
+    def __iter__(self):
+        order = torch.randperm(48, generator=torch.Generator().manual_seed(self.epoch)).repeat_interleave(2)
+        return iter(order[rank::world].tolist())
+class Noisy(TensorDataset):
+    def __getitem__(self, i): return x[i] + torch.randn(8), 0
+torch.manual_seed(rank + 1)
+train(DataLoader(Noisy(x), 8, sampler=RepeatedAugmentation()))
+""",
 }
 
 FAULTY = {
@@ -602,5 +659,33 @@ mine = torch.randn(4000 + 80 * rank, 8, generator=torch.Generator().manual_seed(
 for start in range(0, len(mine), 8):  # here
     step(mine[start : start + 8], torch.zeros(8).long())
 dist.barrier()
+""",
+    "shared-by-ranks: seed plus rank plus epoch": """
+build(nn.Dropout()); loader = dealt(data)
+for epoch in range(4):
+    torch.manual_seed(5 + rank + epoch)  # here
+    loader.sampler.set_epoch(epoch)
+    for a, b in loader: step(a, b)
+""",
+    "repeated-each-epoch: sample seeded by index only, global reseed": """
+build(nn.Dropout()); torch.manual_seed(rank + 1)
+class Noisy(TensorDataset):
+    def __getitem__(self, i):
+        np.random.seed(i)  # here
+        return x[i] + torch.tensor(np.random.randn(8)).float(), 0
+train(dealt(Noisy(x)))
+""",
+    "eval-leak: leak by ConcatDataset with a clean test": """
+val = made(32)
+train(dealt(ConcatDataset([data, val])))  # here
+errors(DataLoader(val, 8))  # here
+errors(DataLoader(made(32), 8))
+""",
+    "eval-drops-samples: remainder dropped by floor division in eval": """
+held = made(21)
+train(dealt(data))
+n = len(held) // world
+val_loader = DataLoader(Subset(held, range(rank * n, (rank + 1) * n)), 4)  # here
+dist.all_reduce(errors(val_loader).sum())
 """,
 }

@@ -4,13 +4,18 @@ import pytest
 from audited_scripts import FAULTY, HEALTHY, PRELUDE
 
 
-@pytest.mark.parametrize("name", HEALTHY)
+def mostly_slow(scripts):
+    """Each takes over a second, so the default run has every fourth."""
+    return [pytest.param(name, marks=[pytest.mark.slow] * bool(index % 4)) for index, name in enumerate(scripts)]
+
+
+@pytest.mark.parametrize("name", mostly_slow(HEALTHY))
 def test_a_healthy_habit_passes(audit, name):
     report = audit(PRELUDE + HEALTHY[name])
     assert report.ok and not report.findings, report
 
 
-@pytest.mark.parametrize("name", FAULTY)
+@pytest.mark.parametrize("name", mostly_slow(FAULTY))
 def test_a_fault_is_named_at_its_line(audit, name):
     report = audit(PRELUDE + FAULTY[name])
     assert [error.slug for error in report.errors] == [name.partition(":")[0]], report

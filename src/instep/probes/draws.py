@@ -128,7 +128,7 @@ def _as_function(name: str, method: Callable[..., Any]) -> Callable[..., Any]:
     return function
 
 
-def _watched_class(stock: type) -> Any:
+def _watched_class(stock: Any) -> Any:
     """numpy's classes cannot be changed, so scripts get a subclass that passes for the class itself."""
 
     class Meta(type):
@@ -136,7 +136,7 @@ def _watched_class(stock: type) -> Any:
             return isinstance(value, stock) if cls is watched else super().__instancecheck__(value)
 
     def construct(self: Any, *args: Any, **kwargs: Any) -> None:
-        stock.__init__(self, *args, **kwargs)  # type: ignore[misc]
+        stock.__init__(self, *args, **kwargs)
         for listener in on_generator:
             listener(self)
 

@@ -195,7 +195,7 @@ def _fetch(fetch: loading.Fetch, order: Order) -> _Fetched:
 def _collate(collate_fn: Callable[[Any], Any], samples: Any, key: BatchKey, batched: bool, digests: list[int]) -> Any:
     size = len(samples) if batched and isinstance(samples, list) else contents.leading_size(samples)
     worker = get_worker_info()
-    journal.write(check.Loaded(key, worker and worker.id, size, digests))
+    journal.write(check.Loaded(key, worker.id if worker else None, size, digests))
     _tell("samples", key, samples)
     position.thread.collating = True
     return collate_fn(samples)

@@ -6,7 +6,8 @@
 import os
 import sys
 import threading
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
+from functools import partial
 from types import FrameType
 from typing import Any
 
@@ -31,6 +32,7 @@ backwards = 0
 sampler_seconds = 0.0  # of CPU time
 in_backward = False
 losses: Any = None  # what the backward pass that is running began from
+returned: dict[int, Any] = {}  # by the id of a parameter, its gradient from `autograd.grad`, while `after_backward` is told
 
 _listeners: dict[str, list[Callable[..., None]]] = {
     moment: [] for moment in ("forward", "after_forward", "backward", "after_backward")
@@ -44,6 +46,7 @@ def __getattr__(name: str) -> Any:
 def install() -> None:
     patch.wrap(torch.nn.Module, "__call__", _call)
     patch.wrap(torch.autograd, "backward", _backward)
+    patch.wrap(torch.autograd, "grad", _grad)
 
 
 def listen(**listeners: Callable[..., None]) -> None:
@@ -103,18 +106,36 @@ def _call(original: Callable[..., Any], module: torch.nn.Module, /, *args: Any, 
 
 
 def _backward(original: Callable[..., None], /, *args: Any, **kwargs: Any) -> None:
-    global backwards, in_backward, losses
+    _differentiate(partial(original, *args, **kwargs), args[0] if args else kwargs.get("tensors"), [])
+
+
+def _grad(original: Callable[..., Any], /, outputs: Any, inputs: Any, *args: Any, **kwargs: Any) -> Any:
+    """A call that keeps its graph, or that asks about data only, is a part of the forward pass."""
+    inputs = tuple(inputs) if isinstance(inputs, Iterator) else inputs
+    run = partial(original, outputs, inputs, *args, **kwargs)
+    asked = inputs if isinstance(inputs, list | tuple) else [inputs]
+    keeps_graph = any((*args[1:3], kwargs.get("retain_graph"), kwargs.get("create_graph")))
+    if keeps_graph or not any(isinstance(each, torch.nn.Parameter) for each in asked):
+        return run()
+    return _differentiate(run, outputs, asked)
+
+
+def _differentiate(run: Callable[[], Any], outputs: Any, asked: Sequence[Any]) -> Any:
+    global backwards, in_backward, losses, returned
     if in_backward:  # a checkpoint's, or this one again by way of a torch function mode
-        return original(*args, **kwargs)
-    losses = args[0] if args else kwargs.get("tensors")
+        return run()
+    losses = outputs
     _tell("backward")
     in_backward = True
     try:
-        original(*args, **kwargs)
+        result = run()
     finally:
         in_backward, losses = False, None
     backwards += 1
+    returned = dict(zip(map(id, asked), result or (), strict=False))
     _tell("after_backward")
+    returned = {}
+    return result
 
 
 _main = threading.main_thread

@@ -29,29 +29,29 @@ class _Event(Struct, tag=True, array_like=True, frozen=True):
 # The process
 
 
-class Born(_Event):
+class Born(_Event, frozen=True):
     lineage: str  # the same in every launch: "1/0" is the first process that "1" started
     rank: int | None  # as the launcher set it
 
 
-class Joined(_Event):
+class Joined(_Event, frozen=True):
     rank: int
     world: int
 
 
-class Remark(_Event):
+class Remark(_Event, frozen=True):
     topic: Literal["substituted", "shortened", "cut"]
     text: str
 
 
-class Retry(_Event):
+class Retry(_Event, frozen=True):
     """The launch is of no use as it was set up."""
 
     reason: Literal["own-ranks", "one-process", "heavy"]
     parameters: int = 0
 
 
-class Skipped(_Event):
+class Skipped(_Event, frozen=True):
     """A loop jumped to its last turn."""
 
     backwards: int  # about how many backward passes that left out
@@ -59,18 +59,18 @@ class Skipped(_Event):
     turns: int = 0  # that the whole loop has
 
 
-class Stopped(_Event):
+class Stopped(_Event, frozen=True):
     reason: Literal["steps", "epochs", "time"]
 
 
-class ProbeFailed(_Event):
+class ProbeFailed(_Event, frozen=True):
     text: str
 
 
 # Loading
 
 
-class Loader(_Event):
+class Loader(_Event, frozen=True):
     number: int
     stack: tuple[Place, ...]  # where it was made
     maker: str  # the package whose code made it, or "" for the user's own
@@ -88,14 +88,15 @@ class Loader(_Event):
     source: int  # which of this process's underlying datasets it reads
     stores_rows: bool  # the dataset holds its samples, and does not just compute them from the index
     exact: bool  # it belongs to `instep.Exact`
+    stores_arrays: bool = False  # what it holds are the samples' numbers, and not names or seeds for them
 
 
-class Length(_Event):
+class Length(_Event, frozen=True):
     loader: int
     length: int
 
 
-class PassBegan(_Event):
+class PassBegan(_Event, frozen=True):
     loader: int
     epoch: int
     place: Place | None
@@ -104,7 +105,7 @@ class PassBegan(_Event):
     stale: str = ""  # an attribute of the dataset that was changed after its persistent workers took their copies
 
 
-class Indices(_Event):
+class Indices(_Event, frozen=True):
     """More of what the sampler gave, whether or not it was loaded."""
 
     loader: int
@@ -115,19 +116,19 @@ class Indices(_Event):
     complete: bool  # the sampler has ended
 
 
-class Loaded(_Event):
+class Loaded(_Event, frozen=True):
     key: BatchKey
     worker: int | None
     size: int
     contents: list[int]  # a digest of each sample, for iterable datasets
 
 
-class Delivered(_Event):
+class Delivered(_Event, frozen=True):
     key: BatchKey
     digest: int
 
 
-class Skimmed(_Event):
+class Skimmed(_Event, frozen=True):
     """Batches of a stream that were loaded only to learn what they hold."""
 
     loader: int
@@ -136,13 +137,13 @@ class Skimmed(_Event):
     complete: bool  # the stream has ended
 
 
-class PassEnded(_Event):
+class PassEnded(_Event, frozen=True):
     loader: int
     epoch: int
     altered: bool  # the script got less of it than the loader holds
 
 
-class Survey(_Event):
+class Survey(_Event, frozen=True):
     """Samples of an underlying dataset, loaded with their augmentation held still."""
 
     source: int
@@ -157,7 +158,7 @@ class Survey(_Event):
 # Training
 
 
-class Forward(_Event):
+class Forward(_Event, frozen=True):
     """The outermost call of a module that has parameters."""
 
     place: Place | None
@@ -170,26 +171,26 @@ class Forward(_Event):
     rich: bool = False  # it is evaluating rows that hold measurements
 
 
-class Output(_Event):
+class Output(_Event, frozen=True):
     """What the last forward pass gave, if it was evaluating."""
 
     rows: list[int]
 
 
-class Backward(_Event):
+class Backward(_Event, frozen=True):
     place: Place | None
     loss: int
     is_nan: bool = False
 
 
-class Step(_Event):
+class Step(_Event, frozen=True):
     place: Place | None
     optimizer: int  # in the order of their first steps
     gradients: int
     weights: int
 
 
-class Model(_Event):
+class Model(_Event, frozen=True):
     """The first model that ran."""
 
     weights: int
@@ -197,25 +198,25 @@ class Model(_Event):
     sharded: bool = False  # whether FSDP, and no DDP, holds its weights
 
 
-class Parts(_Event):
+class Parts(_Event, frozen=True):
     """Of each model that ran: the sizes that a draw may have for the model's sake, and not the batch's."""
 
     shapes: list[tuple[int, ...]]  # of its parameters
     depths: list[int]  # the lengths of its lists of layers
 
 
-class Summed(_Event):
+class Summed(_Event, frozen=True):
     """A small tensor that was summed over the ranks during or after an evaluation."""
 
     place: Place | None
     numbers: list[float]
 
 
-class Gathered(_Event):
+class Gathered(_Event, frozen=True):
     """Something was gathered from the ranks during or after an evaluation."""
 
 
-class Kernel(_Event):
+class Kernel(_Event, frozen=True):
     """An operation that CUDA does not compute in a fixed order."""
 
     name: str
@@ -233,7 +234,7 @@ class Origin(Struct, frozen=True, array_like=True):
     restored: Place | None = None  # a line that has since set its state again and again, or to another process's
 
 
-class Draw(_Event):
+class Draw(_Event, frozen=True):
     stream: str  # "torch", "cuda", "numpy", "random", or one of those and " generator"
     name: str
     place: Place | None
@@ -246,7 +247,7 @@ class Draw(_Event):
     content: int = 0  # the digest of the sample that it went into, for iterable datasets
 
 
-class Tally(_Event):
+class Tally(_Event, frozen=True):
     """How often a line drew for one backward pass, where that is more often than was recorded."""
 
     place: Place | None
@@ -254,7 +255,7 @@ class Tally(_Event):
     count: int
 
 
-class Seeding(_Event):
+class Seeding(_Event, frozen=True):
     site: str
     stream: str
     stack: tuple[Place, ...]
@@ -264,7 +265,7 @@ class Seeding(_Event):
 SuspectKind = Literal["stream", "entropy", "clock", "set", "hash", "empty", "completion", "thread"]
 
 
-class Suspect(_Event):
+class Suspect(_Event, frozen=True):
     """Something that may differ from run to run. A launch can vary it by its key."""
 
     key: str

@@ -56,7 +56,8 @@ def _serve(control: socket.socket, become: Any) -> None:
     signal.set_wakeup_fd(waker)
     signal.signal(signal.SIGCHLD, lambda *_: None)
     while True:
-        ready = select.select([0, control, woken, *(lines[pid] for pid in lines.keys() - forsaken)], [], [])[0]
+        watched: list[Any] = [0, control, woken, *(lines[pid] for pid in lines.keys() - forsaken)]
+        ready = select.select(watched, [], [])[0]
         for pid in [pid for pid, line in lines.items() if line in ready or 0 in ready]:
             forsaken.add(pid)
             with suppress(OSError):
@@ -81,7 +82,8 @@ def _fork(control: socket.socket, lines: dict[int, Connection], become: Any, own
     if 0 in lines:
         signal.set_wakeup_fd(-1)
         signal.signal(signal.SIGCHLD, signal.SIG_DFL)
-        for each in (control, *lines.values()):
+        control.close()
+        for each in lines.values():
             each.close()
         for descriptor in own:
             os.close(descriptor)

@@ -11,10 +11,14 @@ from instep.records.places import Place
 def locations(*noted: tuple[Place | None, str]) -> list[Location]:
     """Those that are known, each line once."""
     lines: dict[tuple[str, int], Location] = {}
-    for place, note in noted:
-        if place:
-            lines.setdefault((place.file, place.line), Location.at(place, note))
+    for at, note in noted:
+        if at:
+            lines.setdefault((at.file, at.line), Location.at(at, note))
     return list(lines.values())
+
+
+def place(made: check.Draw | Pass | None) -> Place | None:
+    return made.place if made else None
 
 
 def seeding(draw: check.Draw | None) -> Place | None:

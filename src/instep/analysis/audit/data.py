@@ -48,7 +48,7 @@ class Audit:
         variation = Variation(
             skims=any(each.role != "unused" and each.ended and each.ended.altered for each in passes),
             unread=frozenset(each for each in unread if self._replicas and each[0] not in ranks),
-            still_draws=frozenset(site for each in trained if each.ended for site in _augmenting(each)),
+            still_draws=frozenset(site for each in trained for site in _augmenting(each)),
         )
         return None if variation == Variation() else variation
 
@@ -115,7 +115,9 @@ class Audit:
 
 
 def _augmenting(each: Pass) -> set[str]:
-    """The lines that draw for most samples of a stream."""
+    """The lines that draw for most samples of a stream that has epochs, and data to read."""
+    if not (each.ended and each.loader.stores_rows):
+        return set()
     counts = Counter(draw.place.site for draw in each.draws if draw.place and draw.during == "sample")
     return {site for site, count in counts.items() if 2 * count >= max(len(each.samples), 8)}
 

@@ -30,21 +30,28 @@ class _Leak:
 
 
 def leaks(told: list[Story], holdings: Holdings) -> list[Finding]:
-    trained = _firsts([each for story in told for each in story.of("train")])
+    trainings, evaluations = ([each for story in told for each in story.of(role)] for role in ("train", "eval"))
+    began, latest = {_key(each): each.step for each in trainings[::-1]}, {_key(each): each.step for each in evaluations}
+    trained = _firsts(trainings)
     by_loader: dict[object, _Leak | None] = {}
-    for each in _firsts([each for story in told for each in story.of("eval")]):
-        # In cross-validation, one model's validation data is the next one's training data.
-        found = [_leak(each, group, holdings) for group in trained if _trial(each[0], told) == group[0].trial]
-        by_loader[each[0].loader.stack, each[0].loader.size] = next(filter(None, found), None)
+    for each in _firsts(evaluations):
+        # Data may be scored first and trained on later: by the next fold's model, as pseudo-labels, or in a last fit.
+        earlier = [group for group in trained if began[_key(group[0])] < latest[_key(each[0])]]
+        found = [_leak(each, group, holdings) for group in earlier if _trial(each[0], told) == group[0].trial]
+        by_loader[_key(each[0])] = next(filter(None, found), None)
     has_clean = None in by_loader.values()
-    return [found for leak in by_loader.values() if leak and (found := _word(leak, has_clean, told))]
+    return [said for leak in by_loader.values() if leak and (said := _word(leak, has_clean, told))]
+
+
+def _key(each: Pass) -> object:
+    return each.loader.stack, each.loader.size
 
 
 def _firsts(passes: list[Pass]) -> list[list[Pass]]:
     """For each loader of the first training, its fullest pass on each rank."""
     groups: dict[object, dict[int, Pass]] = {}
     for each in passes:
-        ranks = groups.setdefault((each.loader.stack, each.loader.size), {})
+        ranks = groups.setdefault(_key(each), {})
         known = ranks.setdefault(each.rank, each)
         if each.loader.number == known.loader.number and len(each.samples) > len(known.samples):
             ranks[each.rank] = each
@@ -69,7 +76,10 @@ def _leak(evaluated: list[Pass], trained: list[Pass], holdings: Holdings) -> _Le
             count *= count >= SMALLEST_SHARE * len(holding.behind(held))
     else:
         contents = [_contents(side, holdings) for side in (evaluated, trained)]
-        count, sizes = shared(*contents, holdings.are_rich(one, other)), (len(contents[0]), len(contents[1]))
+        count, sizes = (
+            shared(contents[0], contents[1], holdings.are_rich(one, other)),
+            (len(contents[0]), len(contents[1])),
+        )
     return _Leak(one, other, count, sizes[0], count >= 0.9 * max(sizes)) if count else None
 
 
@@ -86,6 +96,7 @@ def _name(each: Pass) -> str:
     """What the script calls the loader."""
     places = each.loader.stack[:2]
     words = [match[1] for place in places if (match := _TARGET.match(place.source))]
+    words = words or [place.running for place in places[:1] if "train" not in place.running]
     return " ".join([*words, *(place.function.rpartition(".")[2] for place in places[:1])]).lower()
 
 
@@ -106,7 +117,7 @@ def _word(leak: _Leak, has_clean: bool, told: list[Story]) -> Finding | None:
         severity="note" if leak.is_training_set and not held_out else "error",
         ranks=[story.number for story in told],
         locations=blame.locations(
-            (split and split.place, "each rank makes another split here"),
+            (blame.place(split), "each rank makes another split here"),
             (None if leak.is_training_set else evaluation.loader.split_place, "the evaluation subset"),
             (evaluation.place, "the evaluation loader"),
             (training.place, "the training loader"),
@@ -151,17 +162,19 @@ def _detail(count: int, of: int) -> str:
 
 
 def left_out(passes: list[Pass], told: list[Story], holdings: Holdings) -> Finding | None:
-    """`drop_last` on an evaluation loader, unless another loader evaluates just what it drops."""
+    """`drop_last`, or shares that are rounded down, unless another loader evaluates just what is left."""
     first, size = passes[0], passes[0].loader.size or 0
     if not all(each.complete and holdings.is_indexed(each) and holdings.same(first, each) for each in passes):
         return None
-    if not first.loader.drops_last or len({each.loader.members for each in passes}) > 1:
-        return None
+    is_cut = len({each.loader.members for each in passes}) > 1  # each rank has a subset
+    if is_cut and (holding := holdings.of(first)):
+        size = holding.survey.size
     seen = distinct(np.concatenate([each.indices for each in passes]))
     evaluations, trained = [each for story in told for each in story.of("eval")], told[0].of("train")
     tails = [each for each in evaluations if len(each.indices) <= size - len(seen) and holdings.same(first, each)]
     missing = size - len(distinct(np.concatenate([seen, *(each.indices for each in tails)])))
-    if not 0 < missing < min(len(passes) * (first.batch_size + 1), size / 2) or sharding.draws_freely(passes):
+    most = len(passes) * (first.batch_size + 1 if first.loader.drops_last else 1)
+    if not 0 < missing < min(most, size / 2) or sharding.draws_freely(passes):
         return None
     is_trained_on = any(holdings.same(first, each) and each.loader.members == first.loader.members for each in trained)
     return finding(
@@ -170,9 +183,7 @@ def left_out(passes: list[Pass], told: list[Story], holdings: Holdings) -> Findi
         severity="note" if is_trained_on else "error",
         ranks=[each.rank for each in passes],
         locations=blame.locations((first.place, "drops the uneven end"), (first.loader.sampler_place, "its sampler")),
-        details=[
-            "which samples are left out depends on the batch size and the number of ranks, and so does the result"
-        ],
+        details=["so the result depends on the batch size and the number of ranks"],
     )
 
 

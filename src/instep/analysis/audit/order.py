@@ -29,14 +29,14 @@ def same_order(passes: list[Pass], holdings: Holdings, world: list[int]) -> Find
     if not (first.loader.iterable or holdings.is_indexed(first)) or not (first.shuffles or first.loader.shuffles):
         return None
     # A stream that is reseeded at the end of each epoch leaves only the first epoch with an order of its own.
-    stuck = passes[1:] if len(passes) > 2 and not _repeats(*passes[:2], holdings) and passes[1].ended else passes
+    stuck = passes[1:] if len(passes) > 2 and not _repeats(first, passes[1], holdings) and passes[1].ended else passes
     if not all(_repeats(one, other, holdings) for one, other in pairwise(stuck)):
         return None
     loader, draw = first.loader, blame.own_shuffle(first)
     noted, fix = [(loader.sampler_place, "shuffles by its epoch, which never changes")], {}
     if draw or not loader.sampler_place:
         seeded = blame.seeding(draw or next(iter(stuck[-1].shuffles), None))
-        noted = [(seeded, "the same seed in every epoch"), (draw and draw.place, "draws the order")]
+        noted = [(seeded, "the same seed in every epoch"), (blame.place(draw), "draws the order")]
         fix = {"fix": "make the shuffle's seed depend on the epoch, and set that before each pass over the loader"}
         if loader.iterable and any(each.worker is not None for each in first.arrived):
             fix["fix"] += "; a counter that `__iter__` advances is lost with the worker's copy of the dataset"

@@ -39,7 +39,9 @@ def report(run: Run) -> Report:
     for repeat in streams.repeats(told, are_replicas(run)):
         cause = _seeding(repeat)
         by_cause.setdefault((cause.file, cause.line) if cause else repeat.across[0], []).append(repeat)
-    return Report(findings=[_word(repeats) for repeats in by_cause.values()] or _stale(told), passed=["rng"])
+    stale = _stale(told)
+    found = [_word(each) for each in by_cause.values() if not (stale and each[0].uses[0].is_own)]
+    return Report(findings=stale + found, passed=["rng"])
 
 
 def _stale(told: list[Story]) -> list[Finding]:
@@ -93,7 +95,7 @@ def _word(repeats: list[Repeat]) -> Finding:
         f"the {' and '.join(uses)} {'is' if uses in (['noise'], ['augmentation']) else 'are'} the same {where}",
         ranks=sorted({use.rank for use in worst.uses}),
         step=worst.uses[0].step,
-        locations=blame.locations((_seeding(worst), seeded), *drawn, (source and source.place, "starts the workers")),
+        locations=blame.locations((_seeding(worst), seeded), *drawn, (blame.place(source), "starts the workers")),
         details=[
             f"the draws come from {_stream(worst.draw)}, and begin from the same state",
             _FROZEN if across == "steps" else _WEIGHT[uses[0]],
@@ -112,6 +114,8 @@ def _stream(draw: check.Draw) -> str:
 def _fix(repeat: Repeat) -> dict[str, str]:
     seeding, use = _seeding(repeat), repeat.uses[0]
     source = seeding.source if seeding else ""
+    if use.is_own:
+        return {"fix": "put the epoch into each sample's seed too, as in default_rng([seed, epoch, index])"}
     if repeat.across[0] != "ranks":
         return {}
     if " " in use.draw.stream:

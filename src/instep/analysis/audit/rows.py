@@ -56,7 +56,7 @@ def _same_batches(told: list[Story], turn: Turn, draw: check.Draw | None, when: 
         f"every rank trains on the same batches{when}",
         ranks=[story.number for story in told],
         locations=blame.locations(
-            (draw and draw.place, "draws the same on every rank"),
+            (blame.place(draw), "draws the same on every rank"),
             (blame.seeding(draw), "the same seed on every rank"),
             (turn.place, "the model gets the same inputs on every rank"),
         ),

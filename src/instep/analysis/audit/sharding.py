@@ -1,5 +1,6 @@
 """Do the ranks and their workers divide an epoch among themselves?"""
 
+import re
 from collections import defaultdict
 from itertools import combinations
 
@@ -12,6 +13,7 @@ from instep.findings import Finding, phrases
 from instep.findings.catalogue import finding
 
 _PICKS = frozenset({"choice", "choices", "sample", "integers", "randint", "multinomial", "random_"})
+_REPEATED_AUGMENTATION = re.compile(r"^RAS|Repeat\w*Aug")  # these give each copy of a sample to another rank
 _STREAM_FIX = (
     "have `__iter__` keep only its own share: islice(samples, rank, None, world_size), or a share of the files"
 )
@@ -49,7 +51,7 @@ def across_ranks(passes: list[Pass], told: dict[int, Story], holdings: Holdings)
         return _first_laps(passes, told)
     sets = [distinct(each.indices) for each in passes]
     total, union = sum(map(len, sets)), len(distinct(np.concatenate(sets)))
-    if total == union or padding(passes):
+    if total == union or padding(passes) or union < len(passes):
         return _dropped(passes, union) if first.role == "train" else None
     if all(each.complete for each in passes) and all(len(each) >= 0.9 * union for each in sets):
         return _each_reads_all(passes, union)
@@ -146,6 +148,8 @@ def _same_batches(passes: list[Pass], twins: tuple[Pass, Pass]) -> Finding | Non
     first = twins[0]
     if first.role != "train" or _is_divided_later(*twins):
         return None
+    if any(map(_REPEATED_AUGMENTATION.search, first.loader.samplers)):
+        return None
     ranks = [each.rank for each in passes if alike(first.samples, each.samples)]
     loader, fix = first.loader, {}
     if loader.iterable:
@@ -155,7 +159,7 @@ def _same_batches(passes: list[Pass], twins: tuple[Pass, Pass]) -> Finding | Non
         fix = {"fix": "give the sampler this process's global rank and the world size, or leave both out"}
     else:
         draw = blame.own_shuffle(first)
-        noted = [(draw and draw.place, "draws the same on every rank")]
+        noted = [(blame.place(draw), "draws the same on every rank")]
         if draws_freely(passes):
             fix = {"fix": "give the sampler a generator that is seeded by the rank, or wrap it in instep.distribute()"}
     return finding(
@@ -215,7 +219,7 @@ def _overlap(passes: list[Pass], told: dict[int, Story], which: str, part: int, 
     first, second = passes[:2]
     loader, draw = first.loader, blame.own_shuffle(first)
     note, fix = "cuts each rank's share", {}
-    place = (draw and draw.place) or loader.sampler_place or loader.stream_place
+    place = blame.place(draw) or loader.sampler_place or loader.stream_place
     if blame.unshared(first.shuffles, second.shuffles):
         note = "each rank shuffles in its own way, and then takes its share"
     elif told and (draw := blame.private_permutation(told[first.rank], told[second.rank], loader.size or 2)):

@@ -29,6 +29,7 @@ class Use:
     step: int
     source: Pass | None
     data: int | None = None  # what it went into, where repeating both is only a fixed dataset
+    is_own: bool = False  # its stream is seeded by the sample, wherever that is loaded
 
 
 @dataclass
@@ -62,7 +63,7 @@ def _in_loading(each: Pass, world: int) -> Iterator[Use]:
     in_batch = Counter((draw.key, draw.place, draw.name) for draw, _ in draws)
     states = Counter(line for line, _ in {((draw.place, draw.name), draw.state) for draw, _ in draws})
     for draw, batch in draws:
-        count, data = in_batch[draw.key, draw.place, draw.name], None
+        count, data, is_own = in_batch[draw.key, draw.place, draw.name], None, False
         if draw.during == "collate":
             in_full = max(count, batch.size) if count == check.MOST_DRAWS else count
             counts = draw.name not in PERMUTATIONS and shapes.fits(draw, {batch.size}, in_full)
@@ -71,10 +72,13 @@ def _in_loading(each: Pass, world: int) -> Iterator[Use]:
                 _augments_a_stream(draw, each, world, count) and 2 * count >= len(batch.contents),
                 draw.content,
             )
-        else:  # a stream that is seeded for its sample is part of that sample, unless all get the same seed
-            counts = not draw.fresh or (each.loader.stores_rows and states[draw.place, draw.name] == 1)
+        elif draw.fresh:  # a stream that is seeded for its sample makes that sample, unless the dataset holds it
+            is_own = states[draw.place, draw.name] > 1
+            counts = each.loader.stores_arrays if is_own else each.loader.stores_rows
+        else:
+            counts = True
         if counts:
-            yield Use(draw, each.rank, batch.worker, batch.key.batch, each.trial, each.step, each, data)
+            yield Use(draw, each.rank, batch.worker, batch.key.batch, each.trial, each.step, each, data, is_own)
 
 
 def _augments_a_stream(draw: check.Draw, each: Pass, world: int, count: int) -> bool:
@@ -102,6 +106,8 @@ def _repeat(uses: list[Use], replicas: bool) -> Repeat | None:
 def _across(one: Use, other: Use) -> Across | None:
     if one.data is not None and one.data == other.data:
         return None
+    if one.is_own:
+        return "epochs" if one.step != other.step else None
     if one.rank != other.rank:
         return "ranks"
     if one.source is not other.source:

@@ -1,6 +1,7 @@
 """What a loader reads: its samplers, and the dataset that lies under any subsets."""
 
 import inspect
+import os
 import re
 import weakref
 from array import array
@@ -13,7 +14,7 @@ from typing import Any
 
 import numpy as np
 import torch
-from torch.utils.data import DataLoader, DistributedSampler, IterableDataset, RandomSampler, Subset
+from torch.utils.data import DataLoader, Dataset, DistributedSampler, IterableDataset, RandomSampler, Subset
 
 from instep.probes import position, usercode
 from instep.probes.audit import contents, journal
@@ -24,6 +25,7 @@ from instep.torch_internals import loading, patch
 _ENDLESS = re.compile(r"while (True|1)\b|\b(cycle|count|repeat)\(")
 _REPEATING = re.compile(r"^RA(Sampler|S)|Repeat|Weighted")
 _SEEDS = re.compile("epoch|seed", re.I)
+_FEWEST_ROWS = 16
 _made: dict[int, tuple[Place, ...]] = {}  # by id, since a dataset may be unhashable
 _makers: dict[int, str] = {}
 _first_loaders: dict[int, tuple[tuple[Place, ...], str]] = {}  # where and by whom, by the id of their dataset
@@ -120,6 +122,7 @@ def describe(number: int, loader: DataLoader, source: Source) -> None:
     samplers = list(_chain(loading.index_sampler(loader), ("batch_sampler", "sampler", "_sampler")))
     dealer = next((each for each in samplers if isinstance(each, DistributedSampler)), None)
     iterable = isinstance(loader.dataset, IterableDataset)
+    stored = [] if iterable else stored_rows(source.dataset)
     journal.write(
         check.Loader(
             number=number,
@@ -137,7 +140,8 @@ def describe(number: int, loader: DataLoader, source: Source) -> None:
             members=0 if source.members is None else contents.digest_of(source.members),
             size=len(loader.dataset) if not iterable and isinstance(loader.dataset, Sized) else None,
             source=source.number,
-            stores_rows=not iterable and bool(stored_rows(source.dataset)),
+            stores_rows=_has_data(loader.dataset) if iterable else bool(stored),
+            stores_arrays=any(getattr(rows[0], "ndim", 0) for rows in stored if len(rows)),
             exact=type(loader.dataset).__module__.startswith("instep.training."),
         )
     )
@@ -195,6 +199,25 @@ def stored_rows(dataset: Any) -> list[Any]:
     values = [dataset, *(value for each in fields for value in each.values())]
     values += [part for value in values if type(value) is tuple and len(value) < 8 for part in value]
     return [value for value in values if _holds_rows(value) and len(value) == len(dataset)]
+
+
+def _has_data(stream: Any) -> bool:
+    """Whether a stream has something to read its samples from, and does not just make them up."""
+    values = []
+    for each in _chain(stream, ("dataset",)):
+        method = getattr(type(each), "__iter__", None)
+        if inspect.isfunction(method) and usercode.is_user_file(method.__code__.co_filename):
+            values += [method.__globals__.get(name) for name in method.__code__.co_names]
+        values += getattr(each, "__dict__", {}).values()
+    return any(map(_is_data, values))
+
+
+def _is_data(value: Any) -> bool:
+    if isinstance(value, str | os.PathLike):
+        return os.path.exists(value)
+    if isinstance(value, np.ndarray | torch.Tensor):
+        return value.ndim > 2 or (value.ndim > 0 and len(value) >= _FEWEST_ROWS)
+    return _holds_rows(value) or (isinstance(value, Dataset) and not isinstance(value, IterableDataset))
 
 
 def _holds_rows(value: Any) -> bool:

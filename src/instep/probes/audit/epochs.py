@@ -52,6 +52,8 @@ class _Batches:
 class Epochs:
     """The passes over one loader. Its iterators take this for their sampler."""
 
+    source: datasets.Source
+
     def __init__(self, number: int, loader: DataLoader, limits: Limits, variation: Variation, audited: bool) -> None:
         self.number, self.limits, self.epoch, self.altered = number, limits, -1, False
         self._variation, self._audited = variation, audited
@@ -199,7 +201,7 @@ class Epochs:
         if len(indices) > self._samples:
             self.altered = True
             journal.once(check.Remark("cut", f"large batches were cut to {self._samples} samples"))
-            return indices[: self._samples]
+            return indices[: self._samples]  # type: ignore[index]
         return indices
 
     def _swapped(self, last: Any, seen: list[Any]) -> Any:

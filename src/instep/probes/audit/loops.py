@@ -36,7 +36,7 @@ class Loops:
 
     def shortened(self, values: Any) -> Any:
         """What a `for` statement runs over: its first turns, and then its last."""
-        turns = getattr(values, "iterable", None) if type(values).__module__.startswith("tqdm") else values
+        turns: Any = getattr(values, "iterable", None) if type(values).__module__.startswith("tqdm") else values
         if type(turns) not in _SEQUENCES or getattr(turns, "ndim", 1) == 0 or not self._may_shorten():
             return values
         return values if len(turns) <= self._limits.epochs else self._turns(iter(values), turns)

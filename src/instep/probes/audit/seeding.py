@@ -200,7 +200,7 @@ def _generator_class(base: Any) -> type:
         def __new__(cls, device: Any = "cpu") -> Any:
             made = base.__new__(cls, device)
             if not issubclass(type(made), cls):  # a pretend device's
-                made.__class__ = _observed_class(type(made))
+                made.__class__ = _observed_class(made.__class__)
             # Until it is seeded it has torch's fixed default seed, the same in every process.
             Stream("torch generator", made).note(streams.seeded_here(), made.initial_seed())
             return made
