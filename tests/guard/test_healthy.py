@@ -240,6 +240,13 @@ if rank:
     time.sleep(0.5)
 dist.all_reduce(torch.ones(1), group=group)
 """,
+    "one reduction through two interfaces": """
+import torch.distributed._functional_collectives as functional
+if rank:
+    dist.all_reduce(torch.ones(2), dist.ReduceOp.MAX)
+else:
+    functional.all_reduce(torch.ones(2), "max", dist.group.WORLD).wait()
+""",
     "loader workers": """
 model = DDP(nn.Linear(4, 1))
 for x in torch.utils.data.DataLoader(torch.randn(12, 4), 4, num_workers=1):

@@ -3,6 +3,7 @@
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from functools import cache
+from types import FrameType
 from typing import Any
 
 import torch
@@ -107,6 +108,18 @@ def _kernel(overload: Any, operator: Operator, observer: Observer) -> Callable[.
 
 unbox_group: Callable[[Any], dist.ProcessGroup] = dist.ProcessGroup.unbox
 unbox_work: Callable[[Any], dist.Work | None] = dist.Work.unbox
+
+
+def reduce_op(boxed: Any, caller: FrameType) -> int:
+    """Older torch keeps the boxed value shut. There it is read from torch's Python, and C++ alone always sums."""
+    if boxed._has_method("op"):
+        return boxed.op()
+    if caller.f_code.co_filename == PYTHON_API:
+        options = (each for name, each in caller.f_locals.items() if name.endswith("opts"))
+        return next((each.reduceOp.op.value for each in options if hasattr(each, "reduceOp")), 0)
+    words = caller.f_locals.get("args", ()) if caller.f_code.co_filename == torch._ops.__file__ else ()
+    names = [each.upper() for each in words if isinstance(each, str)]  # of a functional collective
+    return next((value for value, name in REDUCE_OPS.items() if name in names[:1]), 0)
 
 
 def members(group: dist.ProcessGroup) -> tuple[int, ...] | None:

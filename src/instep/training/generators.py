@@ -75,7 +75,7 @@ class _Function:
     def used_at(self, frame: FrameType) -> Iterable[tuple[str, Generator]]:
         local = _locals(frame)
         variables = chain(local.values(), map(frame.f_globals.get, self.code.co_names))
-        direct = [value for value in variables if type(value) in _KINDS]
+        direct: list[Any] = [value for value in variables if type(value) in _KINDS]
         if direct != self.direct:
             names = dict(_globals(self.code, frame.f_globals)) | local
             if self.first_names is None:

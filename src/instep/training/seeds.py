@@ -48,7 +48,7 @@ def reseed(key: Key, others: Named) -> None:
     data = _stream(key, 32 + internals.TWISTER_BYTES)
     random.seed(int.from_bytes(data[:16], "little"))
     np.random.seed(int.from_bytes(data[16:20], "little"))
-    if type(twister := np.random.get_bit_generator()) is np.random.MT19937:
+    if type(twister := np.random.get_bit_generator()) is np.random.MT19937:  # type: ignore[attr-defined]
         # Seeding from an array takes five times as long. Its state begins with 624 words: these are torch's, backwards.
         ctypes.memmove(twister.ctypes.state_address, data[:39:-1], 4 * 624)
     internals.set_twister(torch.default_generator, data[32:])

@@ -109,15 +109,15 @@ def _on_collective(operator: c10d.Operator, args: tuple[Any, ...]) -> Any:
     # A monitored barrier counts as no wait, since it ends by a timeout of its own.
     flag = operator.asynchronous
     synchronous = flag is not None and flag < len(args) and not args[flag]
+    caller = sys._getframe(4)  # above the shield, its guard and the kernel
     shape = (
         op,
         tensors[0].dtype if tensors and op not in _BARRIERS else None,
         None if operator.root is None or line.channel.pair else line.channel.members[args[operator.root]],
-        None if operator.reduce is None else args[operator.reduce].op(),
+        None if operator.reduce is None else c10d.reduce_op(args[operator.reduce], caller),
         synchronous,
         _lane(line.channel, device),
     )
-    caller = sys._getframe(4)  # above the shield, its guard and the kernel
     call = _call(line, shape, caller)
     body = _issue(line, call, 0 if op in _SIZELESS else sum(tensor.numel() for tensor in tensors))
     if call.origin == "bucket":
