@@ -77,11 +77,11 @@ def test_sharded_ranks_that_never_set_a_device_and_draw_the_same_batches(check):
     assert_named(check(SHARDED.replace("torch.manual_seed({seed})", ""), "scaling", "unrepeatable"), "same-batches")
 
 
-@pytest.mark.parametrize(("rest", "notes"), [("evaluate(DataLoader(Subset(held_out, [14])))", 0), ("", 1)])
-def test_what_an_evaluation_drops_may_be_evaluated_apart(check, rest, notes):
+@pytest.mark.parametrize(("rest", "count"), [("evaluate(DataLoader(Subset(held_out, [14])))", 0), ("", 1)])
+def test_what_an_evaluation_drops_may_be_evaluated_apart(check, rest, count):
     even = "evaluate(DataLoader(held_out, 4, sampler=DistributedSampler(held_out, shuffle=False, drop_last=True)))"
     report = check(f"{REPLICATED}\ntrain(0)\n{even}\n{rest}", "scaling", "unrepeatable")
-    assert report.ok and [each.slug for each in report.findings] == ["eval-drops-samples"] * notes, report
+    assert [each.slug for each in report.findings] == ["eval-drops-samples"] * count and "hang" in report.passed
 
 
 def test_a_moving_average_made_before_the_broadcast_is_not_a_replica(check):
@@ -223,8 +223,20 @@ import os
 for line in range(int(os.environ["INSTEP_CHECK"].rpartition("-")[2])):
     print("loaded in 0.125 s")
 train(0)
-own = torch.cat(evaluate(DataLoader(held_out, 4, sampler=DistributedSampler(held_out, shuffle=False))))  # here
-dist.all_gather(parts := [own.clone(), own.clone()], own)
+own = torch.cat(evaluate(DataLoader(held_out, 4, sampler=DistributedSampler(held_out, shuffle=False))))
+dist.all_gather(parts := [own.clone(), own.clone()], own)  # here
 print(f"error {torch.cat(parts).abs().mean():.5f}")
 """
     assert_named(check(REPLICATED + script, "scaling", "unrepeatable"), "eval-padding")
+
+
+def test_a_seed_that_a_helper_sets_is_shown_with_the_helpers_call(check):
+    script = """
+def seed_all(seed, rank=0):
+    torch.manual_seed(seed + rank)
+
+seed_all(1)  # here
+model = nn.Sequential(model, nn.Dropout())
+train(0)
+"""
+    assert_named(check(REPLICATED + script, "scaling", "unrepeatable"), "shared-by-ranks")

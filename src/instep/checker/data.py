@@ -69,7 +69,7 @@ def _follow(session: Session, padding: Padding) -> Finding | None:
         if base.problem or swapped.problem or (at and at.trains):
             return padding.finding(unknown + "the script does not repeat", proven=False)
         summed = padding.changed_at(base.run, swapped.run)
-        if summed or _printed(base) != _printed(swapped):
+        if summed or _changed(base, base, swapped):
             return _confirmed(session, padding, (base, swapped), (variation, swap))
     return None
 
@@ -93,14 +93,17 @@ def _confirmed(
         return padding.finding(evidence, summed.place)
     changed = _changed(base, again, swapped)
     if changed and changed & _changed(swapped, session.launch(_LABEL, variation=variations[1]), base):
-        return padding.finding(f"{evidence} that the script prints")
+        gathered = {each.place for each in base.run.everywhere(check.Gathered)}
+        return padding.finding(f"{evidence} that the script prints", gathered.pop() if len(gathered) == 1 else None)
     return None
 
 
 def _changed(one: Launch, again: Launch, other: Launch) -> set[Printed]:
     """The numbers that two launches print alike, and a third prints otherwise."""
     repeated, differing = _printed(again), _printed(other)
-    return {at for at, number in _printed(one).items() if number == repeated.get(at) != differing.get(at, number)}
+    steady = [(at, number, differing.get(at, number)) for at, number in _printed(one).items() & repeated.items()]
+    # Timings of two digits are often equal by chance.
+    return {at for at, mine, theirs in steady if mine != theirs and max(len(mine), len(theirs)) >= 4}
 
 
 def _printed(launch: Launch) -> dict[Printed, str]:
@@ -111,6 +114,5 @@ def _printed(launch: Launch) -> dict[Printed, str]:
         wording = _DIGITS.sub("", line)
         for number in () if _PROGRESS.search(line) else _NUMBER.findall(line):
             seen[wording] += 1
-            if len(number) >= 4:
-                numbers[wording, seen[wording]] = number
+            numbers[wording, seen[wording]] = number
     return numbers

@@ -215,6 +215,8 @@ class Summed(_Event, frozen=True):
 class Gathered(_Event, frozen=True):
     """Something was gathered from the ranks during or after an evaluation."""
 
+    place: Place | None
+
 
 class Kernel(_Event, frozen=True):
     """An operation that CUDA does not compute in a fixed order."""

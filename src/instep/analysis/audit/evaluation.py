@@ -232,7 +232,7 @@ class Padding:
             ranks=[each.rank for each in self.passes],
             locations=blame.locations(
                 (first.loader.sampler_place or first.place, "samples are repeated to give the ranks equal shares"),
-                (place, "the repeats are summed with the rest"),
+                (place, "the repeats are counted with the rest"),
                 (first.place, "the loader"),
             ),
             details=[evidence, f"they are {blame.share(self.extra, self.total)} of the result, and more on more ranks"],

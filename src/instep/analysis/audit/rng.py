@@ -73,12 +73,23 @@ def _use(draw: check.Draw) -> str:
 
 
 def _seeding(repeat: Repeat) -> Place | None:
-    """The loader seeds its workers by a draw from a stream of the rank's, so that stream's seed is theirs."""
     use = repeat.uses[0]
     if (origin := use.draw.origin).restored and (repeat.across[0] != "ranks" or not origin.stack):
         return origin.restored
+    return next(iter(_seeding_stack(repeat)), None)
+
+
+def _seeding_stack(repeat: Repeat) -> tuple[Place, ...]:
+    """The loader seeds its workers by a draw from a stream of the rank's, so that stream's seed is theirs."""
+    use = repeat.uses[0]
     inherited = use.source.seed_draw if use.source and use.worker is not None else None
-    return blame.seeding(use.draw) or blame.seeding(inherited)
+    return use.draw.origin.stack or (inherited.origin.stack if inherited else ())
+
+
+def _helpers_call(repeat: Repeat) -> Place | None:
+    """A function that is there to seed only passes on what it was given."""
+    stack = _seeding_stack(repeat)
+    return stack[1] if len(stack) > 1 and "seed" in stack[0].function.lower() else None
 
 
 def _word(repeats: list[Repeat]) -> Finding:
@@ -95,7 +106,12 @@ def _word(repeats: list[Repeat]) -> Finding:
         f"the {' and '.join(uses)} {'is' if uses in (['noise'], ['augmentation']) else 'are'} the same {where}",
         ranks=sorted({use.rank for use in worst.uses}),
         step=worst.uses[0].step,
-        locations=blame.locations((_seeding(worst), seeded), *drawn, (blame.place(source), "starts the workers")),
+        locations=blame.locations(
+            (_seeding(worst), seeded),
+            (_helpers_call(worst), "called from here"),
+            *drawn,
+            (blame.place(source), "starts the workers"),
+        ),
         details=[
             f"the draws come from {_stream(worst.draw)}, and begin from the same state",
             _FROZEN if across == "steps" else _WEIGHT[uses[0]],

@@ -56,5 +56,5 @@ def _note_sum(tensor: torch.Tensor) -> None:
 
 def _gather(original: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
     if timeline.evaluations > _evaluations_at_backward:
-        journal.once(check.Gathered())
+        journal.once(check.Gathered(position.place()))
     return original(*args, **kwargs)
