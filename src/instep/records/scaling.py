@@ -39,24 +39,24 @@ class _Event(Struct, tag=True, array_like=True, frozen=True):
     pass
 
 
-class Born(_Event):
+class Born(_Event, frozen=True):
     lineage: str
 
 
-class Failed(_Event):
+class Failed(_Event, frozen=True):
     """Nothing that this launch measured can be trusted."""
 
     reason: str
 
 
-class Pace(_Event):
+class Pace(_Event, frozen=True):
     """What one step of the first run cost."""
 
     seconds: float
     weight_bytes: int
 
 
-class Feature(_Event):
+class Feature(_Event, frozen=True):
     """Something that the script uses, and where."""
 
     name: Literal["data-parallel", "scaled-clip", "comm-hook", "narrow", "told-its-batch"]
@@ -67,7 +67,7 @@ class Feature(_Event):
 # The recording
 
 
-class Stored(_Event):
+class Stored(_Event, frozen=True):
     """A value on this process's tape."""
 
     key: str
@@ -76,7 +76,7 @@ class Stored(_Event):
     size: int
 
 
-class Pass(_Event):
+class Pass(_Event, frozen=True):
     name: str  # the same in every launch, which the loader's number is not
     loader: int
     epoch: int
@@ -84,7 +84,7 @@ class Pass(_Event):
     length: int | None  # in batches, before it is shortened or replayed
 
 
-class Length(_Event):
+class Length(_Event, frozen=True):
     name: str
     loader: int
     shown: int
@@ -101,7 +101,7 @@ class Piece(Struct, frozen=True, array_like=True):
     trained: bool
 
 
-class Weights(_Event):
+class Weights(_Event, frozen=True):
     step: int
     moment: str
     pieces: list[Piece]
@@ -110,7 +110,7 @@ class Weights(_Event):
 # The replay
 
 
-class Loose(_Event):
+class Loose(_Event, frozen=True):
     """The reference found no way to join what the ranks had here."""
 
     site: str
@@ -118,7 +118,7 @@ class Loose(_Event):
     what: str
 
 
-class Noise(_Event):
+class Noise(_Event, frozen=True):
     """The reference joined the ranks' draws here, which is right if its batch is theirs in the same order."""
 
     site: str
@@ -126,14 +126,14 @@ class Noise(_Event):
     is_normal: bool  # such noise is added to the data, and decides no mask or count
 
 
-class Assumed(_Event):
+class Assumed(_Event, frozen=True):
     """The reference joined something in a way that suits most scripts."""
 
     place: Place | None
     what: str
 
 
-class Sizes(_Event):
+class Sizes(_Event, frozen=True):
     """The script's batch size on a rank and in the reference, and what the reference was given."""
 
     rank: int
@@ -155,7 +155,7 @@ class Group(Struct, frozen=True):
     set_at: Place | None  # where its learning rate was last written
 
 
-class Step(_Event):
+class Step(_Event, frozen=True):
     place: Place | None
     optimizer: str  # its class
     number: int  # of the optimizer, in the order in which they were made
@@ -172,14 +172,14 @@ class Step(_Event):
     ticks: int  # steps of this optimizer's scheduler so far
 
 
-class Schedule(_Event):
+class Schedule(_Event, frozen=True):
     made_at: Place | None
     stepped_at: Place | None
     ticks: int  # that really happened
     rates: list[float]  # of the first group after each tick, and on into the future
 
 
-class Op(_Event):
+class Op(_Event, frozen=True):
     """A call of torch that computed a tensor. Its number is its position among a process's ops."""
 
     name: str

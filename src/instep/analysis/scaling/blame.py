@@ -25,7 +25,7 @@ def cause_of(evidence: Evidence) -> Cause:
     if scaled and factor and math.isclose(factor * evidence.turns, scaled[0][1].fit.factor or 0):
         return forward.multiple(*scaled[0], evidence)
     gathers = (cause for graph, loss in losses if (cause := _gather(graph, loss)))
-    if cause := next(gathers, None) or _hook(evidence) or (factor and _after_backward(evidence)):
+    if cause := next(gathers, None) or _hook(evidence) or (_after_backward(evidence) if factor else None):
         return cause
     return forward.multiple(*scaled[0], evidence) if scaled else _unexplained(evidence, "in the backward pass")
 
@@ -64,7 +64,7 @@ def _hook(evidence: Evidence) -> Cause | None:
 
 
 def _after_backward(evidence: Evidence) -> Cause | None:
-    ops, touched, changes = evidence.ranks.of(scaling.Op, 0), set(), []
+    ops, touched, changes = evidence.ranks.of(scaling.Op, 0), set[int](), []
     for number, op in enumerate(ops):
         if op.name == "gradients" or not touched.isdisjoint(op.inputs):
             touched.add(number)

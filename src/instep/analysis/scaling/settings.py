@@ -64,9 +64,9 @@ def findings(ranks: Run, reference: Run, steps: int, devices: int) -> list[Findi
             place = next((step.groups[0].set_at for step, _ in pairs[::-1] if step.groups[0].set_at), pairs[0][0].place)
             by_hand = [scaling.Schedule(None, place, len(side), side) for side in rates]
             found += _schedule(by_hand[0], by_hand[1], ranks, reference, devices)
-        ours, theirs = pairs[-1]
-        is_hurried = ours.ticks != theirs.ticks and _ratio(ours, theirs, "initial_lr") == 1
-        if is_hurried and not varies and schedules and not found and (ratio := _ratio(ours, theirs, "lr") or 1) > 1:
+        last = pairs[-1]
+        is_hurried = last[0].ticks != last[1].ticks and _ratio(*last, "initial_lr") == 1
+        if is_hurried and not varies and schedules and not found and (ratio := _ratio(*last, "lr") or 1) > 1:
             found.append(_hurried_warm_up(ratio, schedules[0][0], devices))
         found += _constants(pairs, _is_stretched(reference), devices, with_rate=not varies)
     return list({(each.slug, each.message): each for each in found}.values())
@@ -177,7 +177,7 @@ def _schedule(
 def _only_warms_up_alike(ours: np.ndarray, theirs: np.ndarray) -> bool:
     """Tick for tick: the ranks' schedule was lengthened for them, all but its warm-up."""
     end = min(len(ours), len(theirs)) - 1
-    return ours.argmax() == theirs.argmax() > 0 and ours[end] > theirs[end]
+    return bool(ours.argmax() == theirs.argmax() > 0 and ours[end] > theirs[end])
 
 
 def _hurried_warm_up(speed: float, schedule: scaling.Schedule, devices: int) -> Finding:

@@ -36,7 +36,7 @@ class Twins(TorchFunctionMode):
         def apply(kind: type, /, *args: Any, **kwargs: Any) -> Any:
             return stock(kind, *map(self.of, args), **kwargs)
 
-        undo = patch.replace(torch.autograd.Function, "apply", classmethod(apply))  # type: ignore[arg-type]
+        undo = patch.replace(torch.autograd.Function, "apply", classmethod(apply))
         try:
             with self:
                 yield

@@ -127,8 +127,8 @@ class Comparison:
     def _equal(self, measures: list[_Measure], ranks: Run) -> list[Finding]:
         """No step shows a fault, which is a pass if the steps could have shown one."""
         records = [each[0] for each in ranks.steps]
-        for step, each in enumerate(ranks.steps[: self._steps]):
-            if cause := blame.local_clip(each):
+        for step, of_ranks in enumerate(ranks.steps[: self._steps]):
+            if cause := blame.local_clip(of_ranks):
                 return [wording.fault(cause, step, ranks.world, None)]
         for each in measures:
             if not (each.wide.is_finite and math.isfinite(each.narrow.size)):

@@ -100,12 +100,14 @@ def _exchange(site: str, name: str, result: Any) -> tuple[Any] | None:
     count = _counts[f"{scope} {site}", models.replica()]
     _counts[f"{scope} {site}", models.replica()] += 1
     if name in _UNRECORDED or count >= _MOST_DRAWS or (is_tensor and result.numel() > _MOST_ELEMENTS):
-        return _loosen(site, name, position.place())
+        _loosen(site, name, position.place())
+        return None
     if is_tensor and type(result) is not torch.Tensor:
         return None
     own = tape.array_of(result) if is_tensor else result
     if notes.orders.role == "record":
-        return tape.store(f"{scope} {site}", own, models.replica())
+        tape.store(f"{scope} {site}", own, models.replica())
+        return None
     if notes.orders.reference:
         value = _for_one_process(site, name, f"{scope} {site}", count, own)
     else:

@@ -22,7 +22,7 @@ _CHANGE_NOTHING = {"requires_grad_", "share_memory_", "detach_", "rename_"}
 
 class Result(NamedTuple):
     name: str
-    index: int  # among the results of its call
+    slot: int  # among the results of its call
     tensor: torch.Tensor | None  # None if its values are not there to read
     inputs: list[int]
     args: tuple[Any, ...]

@@ -8,7 +8,7 @@ import sys
 import weakref
 from collections import Counter
 from collections.abc import Callable
-from typing import Any
+from typing import Any, TypeGuard
 
 import numpy as np
 import torch
@@ -79,7 +79,7 @@ def _is_fetching() -> bool:
     return models.begun and not busy and torch.is_grad_enabled()
 
 
-def _is_data(value: Any) -> bool:
+def _is_data(value: Any) -> TypeGuard[torch.Tensor]:
     if type(value) is not torch.Tensor:
         return False
     with promotion.unseen():

@@ -78,7 +78,7 @@ def _key(optimizer: Optimizer) -> int:
 
 
 def _settings(group: dict[str, Any]) -> dict[str, float]:
-    found = {}
+    found: dict[str, float] = {}
     for name, value in group.items():
         if name not in _NOT_SETTINGS:
             parts = (

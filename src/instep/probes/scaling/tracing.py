@@ -51,7 +51,7 @@ def _site(name: str) -> str:
 @notes.guarded
 def _write(result: operations.Result) -> None:
     name, number = result.name, follower.count - 1
-    site = name if name in ("backward", "gradients") else f"{_site(name)}:{result.index}"
+    site = name if name in ("backward", "gradients") else f"{_site(name)}:{result.slot}"
     lane = site, gradients.current.backwards, models.replica()
     _counts[lane] += 1
     if name == "gradients" or not _from_gradients.isdisjoint(result.inputs):

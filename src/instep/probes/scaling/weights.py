@@ -78,7 +78,7 @@ def _is_readable(tensor: torch.Tensor) -> bool:
 def _record(name: str, shard: sharding.Shard, trained: bool) -> scaling.Piece:
     array = tape.array_of(shard.local)
     hasher = xxh3_64(repr(array.shape).encode())
-    hasher.update(np.ascontiguousarray(array).reshape(-1).view(np.uint8))
+    hasher.update(np.ascontiguousarray(array).reshape(-1).view(np.uint8).data)
     digest = hasher.intdigest()
     # Replicas are equal, or no step is compared, so the first rank keeps them for all.
     is_replica = position.rank() and shard.start is None and isinstance(shard.local, nn.Parameter)
