@@ -20,7 +20,8 @@ def main() -> None:
     for epoch in range(2):
         sampler.set_epoch(epoch)
         for words, tags in DataLoader(sentences, batch_size=8, sampler=sampler):
-            total = nn.functional.cross_entropy(model(words).mT, tags, ignore_index=PAD, reduction="sum")
+            scores = model(words).flatten(0, 1)
+            total = nn.functional.cross_entropy(scores, tags.flatten(), ignore_index=PAD, reduction="sum")
             loss = total / (tags != PAD).sum()
             optimizer.zero_grad()
             loss.backward()
