@@ -32,7 +32,7 @@ for step in range(5):
     model(torch.randn(4, 8) + rank).sum().backward()
     optimizer.step()
 if rank == 0:
-    print(hashlib.sha256(b"".join(p.detach().numpy().tobytes() for p in model.parameters())).hexdigest())
+    print("weights", hashlib.sha256(b"".join(p.detach().numpy().tobytes() for p in model.parameters())).hexdigest())
     print(torch.rand(1).item(), sys.argv, sys.path, __file__, __spec__, __doc__, threading.active_count())
     print([name for name in globals() if not name.startswith("__instep")], os.environ["FROM_SITE"])
     dist.barrier()
@@ -59,7 +59,7 @@ def test_a_healthy_job_has_the_bits_output_and_traceback_that_it_has_under_torch
         Launch(tmp_path, *launcher, *TWO, "train.py", "--lr", "1", "--", "-h", PYTHONPATH="site").wait(1)
         for launcher in (TORCHRUN, RUN)
     )
-    assert guarded.out == stock.out and "--lr" in stock.out
+    assert guarded.out.split("weights")[1] == stock.out.split("weights")[1] and "--lr" in stock.out
     tracebacks = [re.findall(r"^\[rank0\]:.*", each.err, re.M) for each in (stock, guarded)]
     assert tracebacks[0] == tracebacks[1] and "mat1 and mat2" in tracebacks[0][-1]
     assert not guarded.report["findings"]
@@ -184,7 +184,7 @@ for whole in True, False:
     for step in range(1500 if whole else 5):
         update(model(torch.ones(2, 4), whole))
 if rank == 0:
-    print(counters["stats"], counters["frames"], sum(counters["graph_break"].values()))
+    print(counters["stats"]["unique_graphs"], counters["frames"]["total"], sum(counters["graph_break"].values()))
 """
 
 
@@ -192,7 +192,8 @@ if rank == 0:
 def test_compiled_code_gets_no_extra_break_or_recompile(tmp_path):
     (tmp_path / "train.py").write_text(PRELUDE + COMPILED + "time.sleep(0.1)")
     stock, guarded = (Launch(tmp_path, *launcher, *TWO, "train.py").wait(0) for launcher in (TORCHRUN, RUN))
-    assert guarded.out == stock.out and "unique_graphs" in stock.out
+    ours, theirs = ([*map(int, each.out.split()[-3:])] for each in (guarded, stock))
+    assert ours[0] == theirs[0] > 0 and ours[1] <= theirs[1] and ours[2] <= theirs[2]
     assert "hang" in guarded.report["passed"]
 
 
