@@ -30,7 +30,7 @@ def install(gpus: int) -> None:
         patch.replace(dist, name, getattr(c10d, name))
     warnings.filterwarnings("ignore", message="Attempted to get default timeout for nccl")
     if not hasattr(dist, "ProcessGroupNCCL"):
-        dist.ProcessGroupNCCL = _NoNccl  # type: ignore[attr-defined,misc,assignment]
+        dist.ProcessGroupNCCL = _NoNccl  # type: ignore[misc,assignment]
 
 
 class _NoNccl:

@@ -112,7 +112,7 @@ def _type_as(function: Any, args: Args, kwargs: Kwargs) -> torch.Tensor:
 
 
 def _type(function: Any, args: Args, kwargs: Kwargs) -> Any:
-    wanted = args[1] if len(args) > 1 else kwargs.get("dtype")
+    wanted: Any = args[1] if len(args) > 1 else kwargs.get("dtype")
     if wanted is None and pretend.index_of(args[0]) is not None and audience.caller_is_told():
         return function(*args, **kwargs).replace("torch.", "torch.cuda.")
     if isinstance(wanted, str) and wanted.startswith("torch.cuda."):

@@ -44,7 +44,7 @@ class Device:
 
 class Event(torch.Event):
     def __new__(cls, *args: Any, **kwargs: Any) -> "Event":
-        return super().__new__(cls, device="cpu")  # type: ignore[call-arg]
+        return super().__new__(cls, device="cpu")
 
     def __init__(self, *args: Any, **kwargs: Any) -> None:
         self._time = 0.0
@@ -63,7 +63,7 @@ class Stream(torch.Stream):
     cuda_stream = 0
 
     def __new__(cls, *args: Any, **kwargs: Any) -> "Stream":
-        return super().__new__(cls, device="cpu")  # type: ignore[call-arg]
+        return super().__new__(cls, device="cpu")
 
     def __init__(self, *args: Any, **kwargs: Any) -> None:
         substitutions.used("streams")

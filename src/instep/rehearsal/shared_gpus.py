@@ -49,7 +49,7 @@ def install(gpus: int) -> Call:
             kwargs = kwargs | {"device": real_device(kwargs["device"], gpus)}
         return function(*args, **kwargs)
 
-    def restore(storage: torch.UntypedStorage, location: str) -> torch.UntypedStorage | None:
+    def restore(storage: Any, location: str) -> torch.UntypedStorage | None:
         real = real_device(location, gpus)
         return None if real == location else torch.serialization.default_restore_location(storage, real)
 
@@ -57,8 +57,8 @@ def install(gpus: int) -> Call:
         audience.two_faced(owner, "device_count", lambda: stage.current.devices)
     for name in _TAKE_A_DEVICE:
         edit_arguments(torch.cuda, name, fold)
-    for owner, name in (torch.cuda.device, "__init__"), (DistributedDataParallel, "__init__"):
-        edit_arguments(owner, name, fold)
+    for kind in torch.cuda.device, DistributedDataParallel:
+        edit_arguments(kind, "__init__", fold)
     edit_arguments(torch.accelerator, "set_device_index", fold)
     torch.serialization.register_package(cuda_seams.BEFORE_TORCHS_DESERIALIZERS, audience.constant(None), restore)
     patch.wrap(dist, "send", _send)

@@ -47,7 +47,7 @@ def _get_device(tensor: torch.Tensor) -> int:
     return -1 if index is None else index
 
 
-def _location(storage: torch.UntypedStorage) -> str | None:
+def _location(storage: Any) -> str | None:
     index = pretend.index_of_storage(storage)
     return None if index is None else f"cuda:{index}"
 
@@ -62,7 +62,7 @@ def _move_storage(original: Callable[..., Any], storage: torch.UntypedStorage, *
     return copy
 
 
-def _restore(storage: torch.UntypedStorage, location: str) -> torch.UntypedStorage | None:
+def _restore(storage: Any, location: str) -> torch.UntypedStorage | None:
     index = pretend.index_named(location)
     if index is None:
         return None

@@ -52,7 +52,7 @@ def install(plan: Plan) -> None:
     patch.wrap(io, "open", files.open_file)
     patch.replace(builtins, "open", _NotAMethod("io:open"))
     patch.replace(io, "open", builtins.open)
-    for names, around in {
+    arounds: dict[tuple[str, ...], Callable[..., Any]] = {
         ("open",): files.open_descriptor,
         ("stat", "access", "statvfs"): files.reading(follow=True),
         ("lstat", "readlink"): files.reading(follow=False),
@@ -67,7 +67,8 @@ def install(plan: Plan) -> None:
         ("scandir",): files.scandir,
         ("chdir",): files.chdir,
         ("getcwd",): lambda original: files.layer.cwd(),
-    }.items():
+    }
+    for names, around in arounds.items():
         for name in names:
             patch.wrap(os, name, around)
             patch.replace(os, name, _NotAMethod(f"os:{name}"))

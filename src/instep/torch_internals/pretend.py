@@ -107,7 +107,7 @@ def stream_of(args: Sequence[Any], kwargs: Mapping[str, Any]) -> tuple[str, torc
     """Which stream a random operation draws from ("cpu", "cuda" or "own"), and the object that holds it now."""
     own = next((value for value in (*args, *kwargs.values()) if isinstance(value, torch.Generator)), None)
     # `random_split` names the global generator, and a kernel may be handed another Python object for the same one.
-    if own is not None and own._cdata == torch.default_generator._cdata:
+    if own is not None and own._cdata == torch.default_generator._cdata:  # type: ignore[attr-defined]
         return "cuda" if thread.drawing else "cpu", torch.default_generator
     if own is not None:
         return "own", own
