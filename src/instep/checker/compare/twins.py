@@ -31,10 +31,10 @@ class Twins(TorchFunctionMode):
     @contextmanager
     def in_place(self) -> Iterator[None]:
         """No mode sees the arguments of a custom autograd function, such as DataParallel's broadcast."""
-        stock = vars(torch.autograd.Function)["apply"].__func__
+        stock = vars(torch.autograd.Function)["apply"]
 
         def apply(kind: type, /, *args: Any, **kwargs: Any) -> Any:
-            return stock(kind, *map(self.of, args), **kwargs)
+            return stock.__get__(None, kind)(*map(self.of, args), **kwargs)
 
         undo = patch.replace(torch.autograd.Function, "apply", classmethod(apply))
         try:
