@@ -8,6 +8,7 @@ import sys
 import weakref
 from collections import Counter
 from collections.abc import Callable
+from functools import cache
 from typing import Any, TypeGuard
 
 import numpy as np
@@ -129,8 +130,8 @@ def _exchange(site: str, result: Any, replays: bool) -> Any:
     everyone = _read(
         site, range(tape.recording.world), count // (1 if _is_whole(site, count, result) else notes.orders.turns)
     )
-    if not everyone or all(tape.same(everyone[0], each) for each in everyone):
-        return None  # the same on all ranks, so the script's own value is right on any number of them
+    if not everyone or _is_shared(site):
+        return None  # the script's own value is then right on any number of ranks
     if not notes.orders.reference:
         value = everyone[batches.ranks_of_turn(0)[0]]
     elif isinstance(result, tuple):
@@ -142,6 +143,13 @@ def _exchange(site: str, result: Any, replays: bool) -> Any:
     if value is None:
         return _mark(result, _unjoined)
     return type(result)(_like(like, each) for each in value) if is_several else _like(like, value)
+
+
+@cache
+def _is_shared(site: str) -> bool:
+    """In every call: the labels of one small batch may be equal on all ranks by chance."""
+    calls = (_read(site, range(tape.recording.world), count) for count in range(len(tape.entries(0, site)[0])))
+    return all(tape.same(everyone[0], each) for everyone in calls for each in everyone[1:])
 
 
 def _read(site: str, ranks: Any, count: int) -> list[Any]:
