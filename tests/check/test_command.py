@@ -6,6 +6,7 @@ import signal
 from pathlib import Path
 
 import pytest
+import torch
 from launching import INSTEP, Launch, until
 
 import instep
@@ -132,3 +133,12 @@ def test_a_log_has_each_stage_once():
         for text in ("one", "two", "one: 3 steps", "two: 1 step"):
             progress(text)
     assert log.getvalue() == "instep: one\ninstep: two\n"
+
+
+def test_a_checkpoint_that_was_there_is_named_and_left_alone(audit, tmp_path):
+    torch.save(torch.nn.Linear(1, 1).state_dict(), saved := tmp_path / "last.pt")
+    before = saved.read_bytes()
+    resuming = f"import torch\ntorch.nn.Linear(1, 1).load_state_dict(torch.load({str(saved)!r}))\n"
+    report = audit(f"{resuming}{FIXED}\ntorch.save({{'epoch': 4}}, {str(saved)!r})\n")
+    assert any("existing checkpoint" in each and "last.pt" in each for each in report.remarks), report
+    assert saved.read_bytes() == before

@@ -3,7 +3,7 @@
 from collections import Counter
 from collections.abc import Iterator
 
-from instep.analysis.audit import evaluation, order, rows, sharding
+from instep.analysis.audit import evaluation, leaks, order, rows, sharding
 from instep.analysis.audit.holdings import Holdings
 from instep.analysis.audit.story import Pass, are_replicas, side_by_side, stories
 from instep.findings import Finding, NotChecked, Report
@@ -88,9 +88,9 @@ class Audit:
         for passes in trainings:
             yield sharding.across_workers(passes[0])
         yield from self._never_read()
-        yield from evaluation.leaks(told, holdings)
+        yield from leaks.by_loaders(told, holdings)
         if not trainings or not evaluations:
-            yield evaluation.leak_by_rows(told)
+            yield leaks.by_rows(told)
         for passes in order.epochs(told[0]):
             yield order.same_order(passes, holdings, self._world) or order.cached(passes, self._world)
         if not trainings:

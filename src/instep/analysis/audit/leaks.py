@@ -1,0 +1,159 @@
+"""Is evaluation kept apart from training?"""
+
+import re
+from collections import defaultdict
+from dataclasses import dataclass
+
+import numpy as np
+
+from instep.analysis.audit import blame
+from instep.analysis.audit.holdings import SMALLEST_SHARE, Holdings, distinct, shared
+from instep.analysis.audit.story import Pass, Story
+from instep.findings import Finding
+from instep.findings.catalogue import finding
+from instep.records import check
+from instep.records.places import Place
+
+_TARGET = re.compile(r"^\s*([\w.]+)\s*=")
+_HELD_OUT = re.compile(r"(?<![a-z])(val|valid|validation|test|dev|holdout)(?![a-z])")
+
+
+@dataclass
+class _Leak:
+    evaluation: Pass
+    training: Pass
+    count: int
+    of: int
+    is_training_set: bool  # it is not a part of the training data, but all of it
+
+
+def by_loaders(told: list[Story], holdings: Holdings) -> list[Finding]:
+    trainings, evaluations = ([each for story in told for each in story.of(role)] for role in ("train", "eval"))
+    began, latest = {_key(each): each.step for each in trainings[::-1]}, {_key(each): each.step for each in evaluations}
+    trained = _firsts(trainings)
+    by_loader: dict[object, _Leak | None] = {}
+    for each in _firsts(evaluations):
+        # Data may be scored first and trained on later: by the next fold's model, as pseudo-labels, or in a last fit.
+        earlier = [group for group in trained if began[_key(group[0])] < latest[_key(each[0])]]
+        found = [_leak(each, group, holdings) for group in earlier if _trial(each[0], told) == group[0].trial]
+        by_loader[_key(each[0])] = next(filter(None, found), None)
+    has_clean = None in by_loader.values()
+    return [said for leak in by_loader.values() if leak and (said := _word(leak, has_clean, told))]
+
+
+def _key(each: Pass) -> object:
+    return each.loader.stack, each.loader.size
+
+
+def _firsts(passes: list[Pass]) -> list[list[Pass]]:
+    """For each loader of the first training, its fullest pass on each rank."""
+    groups: dict[object, dict[int, Pass]] = {}
+    for each in passes:
+        ranks = groups.setdefault(_key(each), {})
+        known = ranks.setdefault(each.rank, each)
+        if each.loader.number == known.loader.number and len(each.samples) > len(known.samples):
+            ranks[each.rank] = each
+    return [list(ranks.values()) for ranks in groups.values()]
+
+
+def _trial(each: Pass, told: list[Story]) -> int:
+    turns = next(story.turns for story in told if story.number == each.rank)
+    return next((turn.trial for turn in reversed(turns) if turn.step < each.step), 0)
+
+
+def _leak(evaluated: list[Pass], trained: list[Pass], holdings: Holdings) -> _Leak | None:
+    one, other = evaluated[0], trained[0]
+    if all(holdings.is_indexed(each) and holdings.same(one, each) for each in (*evaluated, *trained)):
+        held, used = (distinct(np.concatenate([each.indices for each in side])) for side in (evaluated, trained))
+        count, sizes = int(np.isin(held, used, assume_unique=True).sum()), (len(held), len(used))
+        if (one.loader.members, one.loader.size) == (other.loader.members, other.loader.size) and 2 * count > sizes[0]:
+            return _Leak(one, other, sizes[0], sizes[0], is_training_set=True)
+        holding = holdings.of(one)
+        if not count and holding and holding.survey.rich and (one.loader.stores_rows or not holding.survey.drew):
+            count = len({*holding.behind(held)} & {*holding.behind(used)})  # copies that were made before the split
+            count *= count >= SMALLEST_SHARE * len(holding.behind(held))
+    else:
+        contents = [_contents(side, holdings) for side in (evaluated, trained)]
+        count, sizes = (
+            shared(contents[0], contents[1], holdings.are_rich(one, other)),
+            (len(contents[0]), len(contents[1])),
+        )
+    return _Leak(one, other, count, sizes[0], count >= 0.9 * max(sizes)) if count else None
+
+
+def _contents(passes: list[Pass], holdings: Holdings) -> list[int]:
+    """Copies within a rank are kept, since they show how often samples are equal by chance."""
+    merged: list[int] = []
+    for each in passes:
+        known = {*merged}
+        merged += [content for content in holdings.contents(each) if content not in known]
+    return merged
+
+
+def _name(each: Pass) -> str:
+    """What the script calls the loader."""
+    places = each.loader.stack[:2]
+    words = [match[1] for place in places if (match := _TARGET.match(place.source))]
+    words = words or [place.running for place in places[:1] if "train" not in place.running]
+    return " ".join([*words, *(place.function.rpartition(".")[2] for place in places[:1])]).lower()
+
+
+def _word(leak: _Leak, has_clean: bool, told: list[Story]) -> Finding | None:
+    evaluation, training = leak.evaluation, leak.training
+    name = _name(evaluation)
+    held_out = bool(_HELD_OUT.search(name)) and "train" not in name and evaluation.place != training.place
+    is_whole = leak.is_training_set or leak.count >= 0.9 * leak.of
+    # Metrics of the training data are computed on purpose.
+    if ("train" in name and evaluation.place != training.place) or (is_whole and has_clean and not held_out):
+        return None
+    size = training.loader.size or 2
+    split = blame.private_permutation(told[0], told[1], size) if len(told) > 1 else None
+    fix = "split alike on every rank: call instep.seed(0) first, or pass generator=torch.Generator().manual_seed(0)"
+    return finding(
+        "eval-leak",
+        "evaluation runs on the training data" if leak.is_training_set else "evaluation data is also trained on",
+        severity="note" if leak.is_training_set and not held_out else "error",
+        ranks=[story.number for story in told],
+        locations=blame.locations(
+            (blame.place(split), "each rank makes another split here"),
+            (None if leak.is_training_set else evaluation.loader.split_place, "the evaluation subset"),
+            (evaluation.place, "the evaluation loader"),
+            (training.place, "the training loader"),
+        ),
+        details=[_detail(leak.count, leak.of)],
+        **({"fix": fix} if split else {}),
+    )
+
+
+def by_rows(told: list[Story]) -> Finding | None:
+    """Without loaders, only what the script calls it tells held-out data from training data that it looks at."""
+    turns = [turn for story in told for turn in story.turns]
+    if any(turn.trial for turn in turns):
+        return None
+    trained = {row for turn in turns for row in turn.rows}
+    whole = {forward.inputs for turn in turns for forward in turn.forwards}  # as on one graph, whose nodes are split
+    by_call: defaultdict[tuple[Place | None, ...], set[int]] = defaultdict(set)
+    for each in (each for story in told for each in story.rank.of(check.Forward)):
+        if each.rich and each.inputs not in whole:
+            by_call[each.place, each.caller].update(each.rows)
+    for (place, caller), rows in by_call.items():
+        named = next((each for each in (place, caller) if each and _is_given_held_out(each)), None)
+        if named and (count := len(rows & trained)) >= max(SMALLEST_SHARE * len(rows), 2):
+            return finding(
+                "eval-leak",
+                "evaluation data is also trained on",
+                ranks=[story.number for story in told],
+                locations=blame.locations((named, "the evaluation"), (turns[0].place, "trains on the same rows")),
+                details=[_detail(count, len(rows))],
+            )
+    return None
+
+
+def _is_given_held_out(call: Place) -> bool:
+    arguments = call.running.partition("(")[2].lower()
+    return bool(_HELD_OUT.search(arguments)) and "train" not in arguments
+
+
+def _detail(count: int, of: int) -> str:
+    compared = f"{count:,} of {of:,} evaluation samples compared ({blame.share(count, of)})"
+    return f"{compared} are in the training data of some rank, so the metrics are too good"
