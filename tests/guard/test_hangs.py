@@ -101,6 +101,23 @@ for index in range(4):
         dist.barrier()
     step()
 """),
+    "uneven data behind a dataset and a collate with branches": ("uneven-loop", "for x in loader", """
+class Rows(torch.utils.data.Dataset):
+    def __len__(self):
+        return 6 + 2 * (rank > 0)
+    def __getitem__(self, index):
+        if index % 3 == rank:
+            return torch.zeros(4)
+        return torch.ones(4)
+def collate(rows):
+    return torch.stack([torch.relu(row) for row in rows])
+net = DDP(nn.Linear(4, 1))
+loader = torch.utils.data.DataLoader(Rows(), 2, collate_fn=collate)
+for epoch in range(2):
+    for x in loader:
+        net(x).sum().backward()
+    dist.barrier()
+"""),
     "too long ago for the ring": ("split-branch", "if index == 3", """
 from instep.records.ring import Ring
 from instep.probes.guard import journal

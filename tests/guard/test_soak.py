@@ -60,7 +60,7 @@ if common.random() < 0.5:
 
 @pytest.fixture(scope="module")
 def load():
-    with subprocess.Popen(["timeout", "3600", sys.executable, "-c", "while True: pass"]) as burner:
+    with subprocess.Popen(["timeout", "3600", "nice", sys.executable, "-c", "while True: pass"]) as burner:
         yield
         burner.terminate()
 

@@ -44,7 +44,7 @@ class Judge:
         self.failure = ""
         self.settled = False  # there is nothing more to prove of this job
         self._explain_after, self._stop_on_drift, self._accept = explain_after, stop_on_drift, accept
-        self._settle = 3.5 * interval(world)  # for ranks whose news is only a moment behind
+        self._settle = 0.05 + 3 * interval(world)  # for ranks whose news is only a moment behind
         self._standings: dict[int, Standing] = {}
         self._stood_since: dict[int, float] = {}
         self._now = self._next_proof = self._next_look = 0.0

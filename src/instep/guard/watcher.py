@@ -23,7 +23,7 @@ from instep.records.ring import DIRECTORY_VARIABLE, FAILURE_FILE, Gate
 from instep.records.trace import LogEntry
 from instep.records.wire import Downward, Notice, Verdict
 
-_TICK_SECONDS = 0.05
+_TICK_SECONDS = 0.1
 _URGENT_TICK_SECONDS = 0.005
 _GRACE_SECONDS = 60.0  # for a rank that is not stuck, and may be writing a checkpoint, when the job must end
 _ROOMY = 1 << 30  # data loaders need shared memory, of which containers have little

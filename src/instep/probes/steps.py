@@ -9,7 +9,6 @@ from typing import Any
 
 from torch.optim.optimizer import Optimizer, register_optimizer_step_post_hook, register_optimizer_step_pre_hook
 
-from instep.probes import usercode
 from instep.torch_internals import dynamo
 
 Listener = Callable[[Optimizer], None]
@@ -34,7 +33,10 @@ def listen(before: Listener | None = None, after: Listener | None = None) -> Non
 def _is_outermost() -> bool:
     # Read from the stack and not from a depth counter, which a step that raises would leave wrong.
     stepping = sys._getframe(2)
-    return not any(frame.f_code is stepping.f_code for frame in usercode.frames(stepping.f_back))
+    code, frame = stepping.f_code, stepping.f_back
+    while frame and frame.f_code is not code:
+        frame = frame.f_back
+    return frame is None
 
 
 @dynamo.never_compile

@@ -11,6 +11,7 @@ WRAP_SEAM = DistributedDataParallel, "__init__"
 FORWARD_SEAM = DistributedDataParallel, "_pre_forward"
 SOURCE_FILE = DistributedDataParallel.forward.__code__.co_filename
 
+_PLAIN = torch.Tensor, torch.nn.Parameter
 _UNREDUCED = "Expected to have finished reduction in the prior iteration"
 
 
@@ -59,6 +60,6 @@ def replica_ranks(tensor: Any) -> tuple[int, ...] | None:
 
 def local(tensor: Any) -> torch.Tensor | None:
     """The plain dense tensor that holds this rank's bits, if there is one."""
-    tensor = getattr(tensor, "_local_tensor", tensor)
-    plain = type(tensor) in (torch.Tensor, torch.nn.Parameter) and tensor.layout is torch.strided
-    return tensor if plain and not tensor.is_meta and tensor.data_ptr() else None
+    if type(tensor) not in _PLAIN and type(tensor := getattr(tensor, "_local_tensor", None)) not in _PLAIN:
+        return None
+    return tensor if tensor.layout is torch.strided and tensor.data_ptr() else None  # a meta tensor's is 0

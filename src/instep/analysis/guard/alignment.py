@@ -8,6 +8,7 @@ from instep.records import trace
 from instep.records.trace import JOIN, TAKEN, UNTAKEN
 
 _LOOKAHEAD = 2048
+_FETCH = 8192  # markers that loading one batch may leave
 _OPTIONAL = ("except", "case", "operand", "loop")  # a rank that passes these by may leave no marker of it
 
 Pair = tuple[int, int]
@@ -63,9 +64,13 @@ class Alignment:
     def _split(self, i: int, j: int) -> Pair:
         heads = [codes[at] if at < len(codes) else None for codes, at in zip(self._codes, (i, j), strict=True)]
         site = self._decider(*heads)
+        stop = handler = None
         if site is not None and all(head is not None and head & ~3 == site for head in heads):
             self._cut(i, j)
-        stop, handler = self._rejoin(site, i, j) if site is not None else (None, None)
+        elif stop := self._after_fetch(i, j):
+            site = None
+        if site is not None:
+            stop, handler = self._rejoin(site, i, j)
         stop = stop or self._resync(i, j)
         thrown_at = site if handler else None
         if handler:
@@ -84,6 +89,21 @@ class Alignment:
                 # A `for` statement marks its end too, so a lone marker of one means that only this rank got there.
                 if self.sites[code].kind == kind and (kind != "loop" or self.sites[code].hint == "inline"):
                     return code & ~3
+        return None
+
+    def _after_fetch(self, i: int, j: int) -> Pair | None:
+        """Where one rank's loop has ended, the other runs its dataset's code before it marks the next turn."""
+        at = i, j
+        if i == len(self._codes[0]) or j == len(self._codes[1]):
+            return None
+        ahead = [self._codes[s][at[s] : min(self._before_next_issue(s, at[s] + 1), at[s] + _FETCH)] for s in (0, 1)]
+        for side in (0, 1):
+            end = next((code for code in ahead[side] if code & 3 != JOIN), None)
+            if end is not None and end & 3 == UNTAKEN and self.sites[end].kind == "loop":
+                turn = next((code for code in ahead[1 - side] if code & ~3 == end), None)
+                if turn == end | TAKEN:
+                    first, second = (at[s] + ahead[s].index(end if s == side else turn) for s in (0, 1))
+                    return first, second
         return None
 
     def _ladder(self, site: int) -> dict[int, int]:

@@ -126,28 +126,23 @@ def _begin(cohort: _Watched, optimizer: Optimizer) -> None:
     cohort.position = clock, cohort.position[1] + 1 if clock == cohort.position[0] else 0
     thorough = cohort.taken < _THOROUGH_STEPS
     cohort.taken += 1
-    turn = trace.key(cohort.key, cohort.position, thorough, bits=trace.COHORT_SHIFT)
+    turn = hash((cohort.key, *cohort.position, thorough)) >> 8 & (1 << trace.COHORT_SHIFT) - 1
     groups, total = optimizer.param_groups, len(cohort.places)
     first = ddp.local(groups[cohort.places[0][0]]["params"][cohort.places[0][1]])
     if first is None or c10d.is_capturing(first):
         return
     count, length = (total, _THOROUGH_ELEMENTS) if thorough else _CPU_BUDGET if first.is_cpu else _DEVICE_BUDGET
     chosen = list(range(total)) if count >= total else sorted((turn + each) % total for each in range(count))
-    cohort.slices = []
+    cohort.slices, cohort.before = [], []
     for index in chosen:
         group, position = cohort.places[index]
-        tensor = groups[group]["params"][position]
-        start = (turn >> 16) % max(-(-_size(tensor) // length), 1) * length
+        local = ddp.local(tensor := groups[group]["params"][position])
+        start = 0 if local is None else (turn >> 16) % (-(-local.numel() // length) or 1) * length
         cohort.slices.append((tensor, start, start + length))
-    cohort.before = [_digest(*each) for each in cohort.slices]
+        cohort.before.append(0 if local is None else digest(local, start, start + length))
     key = (cohort.key >> trace.COHORT_SHIFT) << trace.COHORT_SHIFT | turn
     complete = count >= total and length >= cohort.largest
     cohort.sample = Sample(key, cohort.key, steps.finished, chosen, complete, usercode.user_place())
-
-
-def _size(tensor: torch.Tensor) -> int:
-    local = ddp.local(tensor)
-    return 0 if local is None else local.numel()
 
 
 def _digest(tensor: torch.Tensor | None, start: int, stop: int) -> int | torch.Tensor:
