@@ -7,6 +7,7 @@ import builtins
 import contextlib
 import errno
 import functools
+import glob
 import io
 import os
 import pkgutil
@@ -72,6 +73,11 @@ def install(plan: Plan) -> None:
         for name in names:
             patch.wrap(os, name, around)
             patch.replace(os, name, _NotAMethod(f"os:{name}"))
+    # From Python 3.13 on, `Path.glob` keeps the functions that it found when it was imported.
+    for kind in (each for each in vars(glob).values() if isinstance(each, type)):
+        for name in ("lstat", "scandir"):
+            if getattr(kind, name, None) is getattr(posix, name):
+                patch.replace(kind, name, getattr(os, name))
     for module, functions in _NATIVE.items():
         wrapt.register_post_import_hook(functools.partial(files.redirect_native, functions), module)
 
