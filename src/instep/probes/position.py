@@ -32,7 +32,7 @@ backwards = 0
 sampler_seconds = 0.0  # of CPU time
 in_backward = False
 losses: Any = None  # what the backward pass that is running began from
-returned: dict[int, Any] = {}  # by the id of a parameter, its gradient from `autograd.grad`, while `after_backward` is told
+returned: dict[int, Any] = {}  # by a parameter's id, its gradient from `autograd.grad`, while `after_backward` is told
 
 _listeners: dict[str, list[Callable[..., None]]] = {
     moment: [] for moment in ("forward", "after_forward", "backward", "after_backward")

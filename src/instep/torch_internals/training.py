@@ -84,7 +84,7 @@ def writes(tensor: torch.Tensor | None) -> int:
 def alias(flat: torch.Tensor) -> tuple[torch.Tensor, Callable[[], bool]]:
     """The same memory under a storage of its own, and a test of whether no other tensor is on that storage."""
     storage = flat.untyped_storage()[: flat.nbytes]
-    own = flat.new_empty(0).set_(storage, 0, flat.shape)
+    own = flat.new_empty(0).set_(storage, 0, flat.shape, (1,))
     alone = torch._C._storage_Use_Count(storage._cdata)
     return own, lambda: torch._C._storage_Use_Count(storage._cdata) == alone
 
