@@ -4,6 +4,7 @@ import os
 import pickle
 import signal
 import tempfile
+import threading
 import time
 import traceback
 import warnings
@@ -48,6 +49,9 @@ def _fork(folder, rank, count, join, work):
     except BaseException:
         (folder / str(rank)).write_bytes(pickle.dumps((None, traceback.format_exc())))
     finally:
+        # A real process waits for these in an exit hook.
+        for thread in [each for each in threading.enumerate() if "_send_failure" in each.name]:
+            thread.join(5)
         os._exit(0)
 
 

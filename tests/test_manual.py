@@ -10,6 +10,7 @@ from launching import INSTEP, Launch
 ROOT = Path(__file__).parents[1]
 PAGES = [*sorted(ROOT.glob("*.md")), *sorted(ROOT.glob("docs/**/*.md"))]
 PROBLEMS = sorted(ROOT.glob("docs/problems/*.md"))
+SLOW = {"seeds", "sampler"}
 
 
 def block(page, language):
@@ -32,7 +33,10 @@ def patched(source, diff):
     return source
 
 
-@pytest.mark.parametrize("page", PROBLEMS, ids=lambda page: page.stem)
+@pytest.mark.parametrize(
+    "page",
+    [pytest.param(page, id=page.stem, marks=[pytest.mark.slow] * (page.stem in SLOW)) for page in PROBLEMS],
+)
 def test_a_problem_gets_the_report_that_its_page_shows(page, tmp_path):
     def gist(report):
         return re.findall(r"^error\[.*?\]", report, re.MULTILINE), re.search(r"--> (\S+)", report)[1]

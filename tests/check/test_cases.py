@@ -1,6 +1,7 @@
 """The labelled scripts: each fault is named at its line, and each fixed twin passes every question."""
 
 import json
+import re
 from pathlib import Path
 
 import pytest
@@ -9,16 +10,17 @@ KINDS = {"hang", "data", "rng", "unrepeatable"}
 CASES = {
     path.parent: json.loads(path.read_text()) for path in sorted(Path(__file__).parents[1].glob("cases/*/case.json"))
 }
-FRAMEWORKS = ("lightning", "accelerate", "transformers")
+FRAMEWORKS = "lightning|accelerate|transformers"
+LONG = {"stream-not-split-by-worker", "spawn-seeded-in-parent"}
+QUICK_TWINS = {"batch-sampler-own-permutation", "seed-from-clock", "workers-share-base-seed"}
 
 
 def scripts():
     for folder, case in CASES.items():
         if case["command"] == "check" and set(case["kinds"]) <= KINDS:
             for script in sorted(folder.glob("*.py")):
-                slow = any(
-                    f"import {name}" in (text := script.read_text()) or f"from {name}" in text for name in FRAMEWORKS
-                )
+                slow = script.stem == "fixed" and folder.name not in QUICK_TWINS
+                slow |= bool(re.search(f"(import|from) ({FRAMEWORKS})", script.read_text())) or folder.name in LONG
                 yield pytest.param(script, id=f"{folder.name}-{script.stem}", marks=[pytest.mark.slow] * slow)
 
 

@@ -1,5 +1,6 @@
 """Jobs on two hosts that share nothing but a network, and what may befall them."""
 
+import itertools
 import signal
 import sys
 import time
@@ -82,10 +83,9 @@ def rank_of(launch):
     ("how", "fault"),
     [
         ("static", "hang"),
-        ("srun", "drift"),
         *(
             pytest.param(*each, marks=slow)
-            for each in [("static", "drift"), ("srun", "hang"), ("c10d", "hang"), ("c10d", "drift")]
+            for each in [("static", "drift"), *itertools.product(["srun", "c10d"], ["hang", "drift"])]
         ),
     ],
 )

@@ -85,6 +85,7 @@ def test_a_command_that_spawns_its_ranks(tmp_path):
     assert "Traceback" not in launch.err
 
 
+@pytest.mark.slow
 def test_a_loop_over_a_set(tmp_path):
     launch = Launch(tmp_path, *RUN, *TWO, TESTS / "cases/metric-set-order/broken.py").wait(1)
     assert launch.report["findings"][0]["slug"] == "unordered-loop"
@@ -118,6 +119,7 @@ open(f"saved{rank}", "w").close()
     assert len(list(tmp_path.glob("saved*"))) == 2 and not launch.report["findings"]
 
 
+@pytest.mark.slow
 def test_a_restart_is_watched_afresh(tmp_path):
     source = """
 dist.barrier()
@@ -155,7 +157,7 @@ def test_wrong_usage_gets_one_line(words, told, capsys):
     assert told in line and os.environ == before
 
 
-@pytest.mark.parametrize("part", ["hang", "silent"])
+@pytest.mark.parametrize("part", ["hang", pytest.param("silent", marks=pytest.mark.slow)])
 def test_demo(tmp_path, part):
     launch = Launch(tmp_path, *INSTEP, "demo", part).wait(0)
     assert {"hang": "error[hang/skipped-backward]", "silent": "error[scaling/"}[part] in launch.out + launch.err

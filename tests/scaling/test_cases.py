@@ -9,7 +9,7 @@ import pytest
 CASES = {
     path.parent: json.loads(path.read_text()) for path in sorted(Path(__file__).parents[1].glob("cases/*/case.json"))
 }
-QUICK = {"bf16-class-weights", "contrastive-gather-drops-gradient", "dataparallel-replica-means"}
+QUICK = {"bf16-class-weights", "dataparallel-replica-means"}
 
 
 def scripts():

@@ -40,7 +40,7 @@ def small_pieces(monkeypatch):
     monkeypatch.setattr(exchange, "_SMALL", 1024)
 
 
-@pytest.mark.parametrize("ranks", [2, 3, 4, 5, 8])
+@pytest.mark.parametrize("ranks", [2, 3, 8, *(pytest.param(each, marks=pytest.mark.slow) for each in (4, 5))])
 def test_every_architecture_ends_on_the_same_bits(ranks):
     assert agreed(ranks, train_all, {"shards": 8}) == alone(8)
 
