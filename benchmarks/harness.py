@@ -1,5 +1,6 @@
 """What the benchmarks share: timing commands turn by turn, and printing a figure beside its target."""
 
+import os
 import statistics
 import subprocess
 import sys
@@ -12,6 +13,9 @@ LOCAL = ["--standalone", "--local-addr", "127.0.0.1"]
 INSTEP = [sys.executable, "-m", "instep"]
 TORCHRUN = [sys.executable, "-m", "torch.distributed.run"]
 SCRIPTS = Path(__file__).with_name("scripts")
+
+# Each connection to a TCPStore asks the DNS for its own name, and an answer that is lost would add 5 s to a figure.
+os.environ |= {"RES_OPTIONS": "attempts:0", "TORCH_CPP_LOG_LEVEL": "ERROR"}
 
 
 def execute(command: Sequence[object], status: int = 0, **options: Any) -> str:

@@ -1,3 +1,4 @@
+import os
 from functools import partial
 
 import pytest
@@ -5,6 +6,9 @@ from hypothesis import settings
 
 settings.register_profile("instep", derandomize=True, deadline=None, database=None, max_examples=60)
 settings.load_profile("instep")
+
+# Each connection to a TCPStore asks the DNS for its own name, and an answer that is lost would stall a test for 5 s.
+os.environ["RES_OPTIONS"] = "attempts:0"
 
 collect_ignore = ["cases"]
 
