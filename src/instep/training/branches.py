@@ -36,7 +36,11 @@ def agree(value: Any, how: str = "any", *, group: ranks.Group = None) -> Any:
         result = getattr(table[:, 0], how)().item()
         return result if how == "mean" or table[:, 1].any() else int(result)
     flag = bool(getattr(value, how)() if hasattr(value, how) else value)
-    return bool(getattr(_gather([flag, False], group, alone)[:, 0], how)())
+    if alone:
+        return flag
+    vote = torch.tensor([flag], dtype=torch.int32, device=ranks.wire(group))
+    dist.all_reduce(vote, dist.ReduceOp.MAX if how == "any" else dist.ReduceOp.MIN, group)
+    return bool(vote)
 
 
 def _gather(numbers: list[float], group: ranks.Group, alone: bool) -> np.ndarray:
