@@ -7,6 +7,8 @@ from instep.findings import Location
 from instep.records import check
 from instep.records.places import Place
 
+SPLIT_FIX = "split alike on every rank: call instep.seed(0) first, or pass generator=torch.Generator().manual_seed(0)"
+
 
 def locations(*noted: tuple[Place | None, str]) -> list[Location]:
     """Those that are known, each line once."""

@@ -226,7 +226,7 @@ def _overlap(passes: list[Pass], told: dict[int, Story], which: str, part: int, 
         place, note = draw.place, "each rank draws another order here"
         fix = {"fix": "draw it from a generator with the same seed on every rank: torch.Generator().manual_seed(0)"}
     elif loader.members != second.loader.members:
-        place, note = loader.split_place, "this subset is another on each rank"
+        place, note, fix = loader.split_place, "this subset is another on each rank", {"fix": blame.SPLIT_FIX}
     seeded = "seeded here" if draw and draw.origin.seeded else ""
     return finding(
         "ranks-overlap",
