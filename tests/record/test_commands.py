@@ -82,7 +82,7 @@ def work(rank, store):
     dist.init_process_group("gloo", init_method=f"file://{{store}}/store", rank=rank, world_size=2)
     runpy.run_path("train.py")
 if __name__ == "__main__":
-    mp.start_processes(work, (tempfile.mkdtemp(dir="."),), 2, start_method={method!r})
+    mp.start_processes(work, (tempfile.mkdtemp(dir=os.getcwd()),), 2, start_method={method!r})
 """)
     command = f"--depth op -- {sys.executable} {'start.py' if method else 'train.py'}"
     for name, plant in (("a", ""), ("b", ""), ("c", "forward")):
