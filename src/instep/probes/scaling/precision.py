@@ -16,7 +16,7 @@ from instep.torch_internals import patch, promotion
 def install() -> None:
     torch.set_default_dtype(torch.float64)
     patch.wrap(torch, "set_default_dtype", lambda original, dtype: None)
-    promotion.Float64(_narrow).__enter__()
+    _mode.__enter__()
     patch.wrap(nn.parallel.DistributedDataParallel, "__init__", _wrap)
     position.listen(forward=_forward)
     hooks.waives_dtypes = True
@@ -43,3 +43,7 @@ def _forward(module: nn.Module, args: Any, kwargs: Any) -> None:
 def _narrow() -> None:
     if models.begun:
         notes.once(scaling.Feature("narrow", position.place()))
+
+
+# Held here, since torch 2.9 frees a mode that only its stack holds as soon as a tensor is printed.
+_mode = promotion.Float64(_narrow)
