@@ -19,6 +19,8 @@ def pytest_runtest_setup(item):
 
         if not torch.cuda.is_available():
             pytest.skip("needs a CUDA device")
+    if item.get_closest_marker("torchscript") and not hasattr(pytest.importorskip("torch.jit"), "script"):
+        pytest.skip("this torch has no TorchScript")
 
 
 @pytest.fixture(scope="session")

@@ -45,6 +45,7 @@ def _fork(folder, rank, count, join, work):
         os.environ.update(GLOO_SOCKET_IFNAME="lo", RANK=str(rank), LOCAL_RANK=str(rank), WORLD_SIZE=str(count))
         if join:
             dist.init_process_group("gloo", init_method=f"file://{folder}/store", rank=rank, world_size=count)
+            dist.barrier()  # or a rank that ends at once breaks a connection that its peer is still making
         (folder / str(rank)).write_bytes(pickle.dumps((work(), None)))
     except BaseException:
         (folder / str(rank)).write_bytes(pickle.dumps((None, traceback.format_exc())))

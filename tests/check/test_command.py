@@ -29,7 +29,9 @@ def test_the_manuals_example_in_a_file_as_windows_saves_it(tmp_path):
     (folder / "train.py").write_bytes(b"\xef\xbb\xbf" + block("python").replace("\n", "\r\n").encode())
     command, *expected = block("console").splitlines()
     launch = Launch(folder, *INSTEP, "check", "--json", "report.json", *command.split()[3:]).wait(1)
-    assert launch.out.splitlines()[: len(expected)] == expected
+    # How much of a `for` line is underlined depends on Python's version.
+    shown, expected = ([re.sub(r"\| +-+", "|", line) for line in each] for each in (launch.out.splitlines(), expected))
+    assert shown[: len(expected)] == expected
     assert [finding["slug"] for finding in launch.report["findings"] if finding["severity"] == "error"] == [
         "same-order"
     ]
@@ -80,7 +82,7 @@ def test_wrong_usage_from_python():
     ("script", "last"),
     [
         (FIXED.replace("loss.backward()", "assert rank == 0, 'only one'; loss.backward()"), "AssertionError: only one"),
-        (FIXED.replace("model(x)", "model(x[:, 1:])"), "RuntimeError: mat1 and mat2"),
+        (FIXED.replace("model(x)", "model(x[:, 1:])"), "mat1 and mat2 shapes"),
         ("def f(:\n", "SyntaxError"),
     ],
     ids=["one rank", "inside torch", "syntax"],
@@ -88,7 +90,7 @@ def test_wrong_usage_from_python():
 def test_a_crash_shows_the_scripts_own_traceback(audit, script, last):
     report = audit(script)
     assert report.exit_status == 3 and not report.findings and not report.passed
-    assert "train.py" in report.remarks[0] and report.remarks[0].splitlines()[-1].startswith(last)
+    assert "train.py" in report.remarks[0] and last in report.remarks[0].splitlines()[-1]
     assert str(Path(instep.__file__).parent) not in report.remarks[0]
 
 

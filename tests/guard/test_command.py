@@ -25,7 +25,8 @@ if __name__ == "__main__":
     torch.multiprocessing.spawn(work, nprocs=2)
 """
 WITNESS = """
-import hashlib, threading, helper
+import hashlib, re, threading, helper
+path = [re.sub(r"/tmp\\w{8}$", "", each) for each in sys.path]  # torch 2.9 adds a temporary folder
 model = DDP(nn.Sequential(nn.Linear(8, 8), nn.Dropout(), helper.Gate()))
 optimizer = torch.optim.AdamW(model.parameters())
 for step in range(5):
@@ -33,7 +34,7 @@ for step in range(5):
     optimizer.step()
 if rank == 0:
     print("weights", hashlib.sha256(b"".join(p.detach().numpy().tobytes() for p in model.parameters())).hexdigest())
-    print(torch.rand(1).item(), sys.argv, sys.path, __file__, __spec__, __doc__, threading.active_count())
+    print(torch.rand(1).item(), sys.argv, path, __file__, __spec__, __doc__, threading.active_count())
     print([name for name in globals() if not name.startswith("__instep")], os.environ["FROM_SITE"])
     dist.barrier()
     helper.fail(model)

@@ -11,7 +11,8 @@ pytestmark = pytest.mark.filterwarnings("ignore")
 
 FEATURES = [
     *["autocast", "closure", "custom operator", "dispatch mode", "double backward", "fsdp", "fx", "inference", "lazy"],
-    *["script", "sparse", "tensor parallel", "thread", "trace", "vmap", "aot_eager"],
+    *["sparse", "tensor parallel", "thread", "vmap", "aot_eager"],
+    *[pytest.param(each, marks=pytest.mark.torchscript) for each in ("script", "trace")],
     *[pytest.param(each, marks=pytest.mark.slow) for each in ("compiled optimizer", "inductor")],
 ]
 

@@ -143,7 +143,7 @@ def sampling_on_one_rank():
         steps_and_shards_from_helpers,
         a_generator_for_each_step,
         parts_in_a_dict,
-        scripted,
+        pytest.param(scripted, marks=pytest.mark.torchscript),
         clamping_through_data,
         line_search,
         sampling_on_one_rank,
