@@ -108,7 +108,6 @@ def _word(leak: _Leak, has_clean: bool, told: list[Story]) -> Finding | None:
         return None
     size = training.loader.size or 2
     split = blame.private_permutation(told[0], told[1], size) if len(told) > 1 else None
-    fix = blame.SPLIT_FIX
     return finding(
         "eval-leak",
         "evaluation runs on the training data" if leak.is_training_set else "evaluation data is also trained on",
@@ -121,7 +120,7 @@ def _word(leak: _Leak, has_clean: bool, told: list[Story]) -> Finding | None:
             (training.place, "the training loader"),
         ),
         details=[_detail(leak.count, leak.of)],
-        **({"fix": fix} if split else {}),
+        **({"fix": blame.SPLIT_FIX} if split else {}),
     )
 
 

@@ -98,7 +98,7 @@ def _from_here(timeline: Timeline, first: Issue) -> list[Issue]:
 
 
 def _text(issue: Issue) -> tuple[str, ...]:
-    return tuple(place.source[slice(*place.columns or (None,))].strip() for place in issue.call.stack)
+    return tuple(place.running.strip() for place in issue.call.stack)
 
 
 def _lines(issue: Issue) -> str:

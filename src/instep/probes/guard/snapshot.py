@@ -69,7 +69,7 @@ def _look(main: int) -> Snapshot:
         stack=usercode.user_stack(top),
         module=_module_name(top),
         in_collective=top.f_code.co_filename.endswith(_WAITING_FILES),
-        in_device_sync=bool(place.columns and _DEVICE_SYNC.search(place.source[slice(*place.columns)])),
+        in_device_sync=bool(place.columns and _DEVICE_SYNC.search(place.running)),
         other_threads=any(usercode.user_place(frame) for frame in threads.values()),
         handling=describe(error) if isinstance(error, Exception) else None,
     )
