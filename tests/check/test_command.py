@@ -3,6 +3,7 @@
 import io
 import re
 import signal
+import sys
 from pathlib import Path
 
 import pytest
@@ -29,8 +30,9 @@ def test_the_manuals_example_in_a_file_as_windows_saves_it(tmp_path):
     (folder / "train.py").write_bytes(b"\xef\xbb\xbf" + block("python").replace("\n", "\r\n").encode())
     command, *expected = block("console").splitlines()
     launch = Launch(folder, *INSTEP, "check", "--json", "report.json", *command.split()[3:]).wait(1)
-    # How much of a `for` line is underlined depends on Python's version.
-    shown, expected = ([re.sub(r"\| +-+", "|", line) for line in each] for each in (launch.out.splitlines(), expected))
+    shown = launch.out.splitlines()
+    if sys.version_info >= (3, 13):  # it underlines less of a `for` line
+        shown, expected = ([re.sub(r"\| +-+", "|", line) for line in each] for each in (shown, expected))
     assert shown[: len(expected)] == expected
     assert [finding["slug"] for finding in launch.report["findings"] if finding["severity"] == "error"] == [
         "same-order"
@@ -82,7 +84,7 @@ def test_wrong_usage_from_python():
     ("script", "last"),
     [
         (FIXED.replace("loss.backward()", "assert rank == 0, 'only one'; loss.backward()"), "AssertionError: only one"),
-        (FIXED.replace("model(x)", "model(x[:, 1:])"), "mat1 and mat2 shapes"),
+        (FIXED.replace("model(x)", "model(x[:, 1:])"), "RuntimeError: (addmm: )?mat1 and mat2"),
         ("def f(:\n", "SyntaxError"),
     ],
     ids=["one rank", "inside torch", "syntax"],
@@ -90,7 +92,7 @@ def test_wrong_usage_from_python():
 def test_a_crash_shows_the_scripts_own_traceback(audit, script, last):
     report = audit(script)
     assert report.exit_status == 3 and not report.findings and not report.passed
-    assert "train.py" in report.remarks[0] and last in report.remarks[0].splitlines()[-1]
+    assert "train.py" in report.remarks[0] and re.match(last, report.remarks[0].splitlines()[-1])
     assert str(Path(instep.__file__).parent) not in report.remarks[0]
 
 
