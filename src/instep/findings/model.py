@@ -87,6 +87,7 @@ class Report(Struct, kw_only=True):
     subject: str = ""  # the script, or the two records
     findings: list[Finding] = []
     passed: list[Kind] = []
+    examined: dict[Kind, str] = {}  # the evidence for each pass, in a few words: "2 ranks, 12 steps"
     not_checked: list[NotChecked] = []
     remarks: list[str] = []  # facts about the run that are no finding
     seen: list[Lane] = []
