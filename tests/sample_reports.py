@@ -39,4 +39,10 @@ def saying(text):
     finding = Finding(kind="hang", slug=text, message=f"{text} `{text}`", fix=text, details=[text, f"  {text}"])
     finding.locations = [Location(text, 2, text, text, (1, 9), (text,), (text,))]
     finding.tracks, finding.layers = [Track([0], [mark], [mark], text)], [LayerError(text, 1.0, None)]
-    return Report(command=text, subject=text, findings=[finding], not_checked=[NotChecked("rng", text)], remarks=[text])
+    report = Report(command=text, subject=text, findings=[finding], remarks=[text], traceback=text, passed=["data"])
+    report.not_checked, report.examined, report.not_applicable = (
+        [NotChecked("rng", text)],
+        {"data": text},
+        {"drift": text},
+    )
+    return report

@@ -92,8 +92,8 @@ def test_wrong_usage_from_python():
 def test_a_crash_shows_the_scripts_own_traceback(audit, script, last):
     report = audit(script)
     assert report.exit_status == 3 and not report.findings and not report.passed
-    assert "train.py" in report.remarks[0] and re.match(last, report.remarks[0].splitlines()[-1])
-    assert str(Path(instep.__file__).parent) not in report.remarks[0]
+    assert "train.py" in report.traceback and re.match(last, report.traceback.splitlines()[-1])
+    assert str(Path(instep.__file__).parent) not in report.traceback
 
 
 def test_a_script_that_does_not_train_is_no_pass(audit):

@@ -88,6 +88,28 @@ def test_an_accepted_finding_stays_as_a_note_without_an_annotation(capsys):
     assert "note[unrepeatable/inputs-differ]" in shown and "accepted by --ignore" in shown and "::notice" not in shown
 
 
+@pytest.mark.parametrize(
+    ("setting", "flags", "status", "annotation"),
+    [
+        ("false", [], 0, "warning"),
+        ("false", ["--strict"], 1, "error"),
+        ("true", [], 1, "error"),
+        ("true", ["--no-strict"], 0, "warning"),
+        ("true", ["--ignore", "inputs-differ"], 0, None),
+    ],
+)
+def test_a_warning_fails_only_when_strict(capsys, setting, flags, status, annotation):
+    Path("pyproject.toml").write_text(f"[tool.instep]\nstrict = {setting}\n")
+    warning = found()
+    warning.severity = "warning"
+    store.keep(Report(findings=[warning]))
+    assert main(["report", "--format", "github", "--json", "again.json", *flags]) == status
+    shown = capsys.readouterr().out
+    assert re.findall(r"^::(\w+) file", shown, re.MULTILINE) == ([annotation] if annotation else [])
+    assert ("warning[unrepeatable/inputs-differ]" in shown) == bool(annotation)
+    assert store.load(Path("again.json")).exit_status == status
+
+
 def run_pytest(*arguments):
     environment = {**os.environ, "PYTEST_DISABLE_PLUGIN_AUTOLOAD": "1"}
     command = [sys.executable, "-m", "pytest", "-q", "-p", "instep.pytest_plugin", *arguments]
@@ -108,8 +130,8 @@ def test_the_plugin_imports_no_torch_until_it_is_called():
 def test_the_fixture(version):
     shutil.copy(ROOT / "tests" / "cases" / "missing-set-epoch" / f"{version}.py", "train.py")
     Path("test_training.py").write_text(block("python"))
-    shown = run_pytest()
+    shown = run_pytest("-rP")
     if version == "fixed":
-        assert "1 passed" in shown
+        assert "1 passed" in shown and "passed: " in shown
     else:
         assert "1 failed" in shown and "error[data/" in shown and "--> train.py:" in shown and "  fix: " in shown

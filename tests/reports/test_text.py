@@ -56,10 +56,36 @@ def test_the_users_text_cannot_steer_a_terminal_that_knows_only_ascii():
 @given(st.text(st.characters() | st.sampled_from(":,%\r\n`<")))
 def test_any_text_stays_text(text):
     report = saying(text)
-    error, warning = github.annotations(report)
+    error, warning, notice = github.annotations(report)
     assert re.fullmatch(r"::error file=[^:,]*,line=2,col=2,endColumn=9,title=[^:,]*::[^\r\n]*", error)
-    assert len(warning.splitlines()) == 1
+    assert len(warning.splitlines()) == len(notice.splitlines()) == 1
     assert "<x>" not in html.page(saying(f"<x>{text}`<x>`"))
+
+
+@pytest.mark.parametrize("line_end", ["\n", "\r", "\r\n", "\x85", "\u2028"])
+def test_the_users_text_cannot_begin_a_line(line_end):
+    lines = terminal.report_text(saying(f"a{line_end}::error::b.py")).plain.splitlines()
+    assert not [line for line in lines if line.lstrip().startswith("::")]
+    assert f"  --> a{ascii(line_end)[1:-1]}::error::b.py:2" in lines
+
+
+def test_each_output_says_what_was_examined_and_what_does_not_apply():
+    report = Report(passed=["data", "rng"], examined={"data": "64 samples", "rng": "9 draws"})
+    report.not_applicable = {"hang": "one process", "drift": "one process"}
+    lines = ["passed: data (64 samples)", "passed: rng (9 draws)", "does not apply: hang, drift: one process"]
+    assert terminal.report_text(report).plain.splitlines() == [*lines, "no error found"]
+    assert list(github.annotations(report)) == ["::notice title=What instep examined::" + "%0A".join(lines)]
+    assert all(words in html.page(report) for words in ("64 samples", "9 draws", "does not apply", "one process"))
+    assert report.exit_status == 0
+
+
+def test_a_report_of_format_1_opens_whole():
+    stored = Path(__file__).with_name("stored") / "format-1.json"
+    assert main(["report", str(stored), "--json", "again.json", "--html", "page.html"]) == 1
+    old, new = json.loads(stored.read_text()), json.loads(Path("again.json").read_text())
+    assert (old.pop("format"), new["format"]) == (1, 2)
+    assert old.pop("remarks") == [new["traceback"], *new["remarks"]]
+    assert old == {name: new[name] for name in old}
 
 
 def test_questions_that_are_open_for_one_reason_share_a_line():
@@ -73,9 +99,9 @@ def test_annotations_are_relative_to_the_checkout(tmp_path, monkeypatch, capsys)
     store.write(everything(), Path("saved.json"))
     assert main(["report", "saved.json", "--format", "github"]) == 1
     lines = capsys.readouterr().out.splitlines()
-    assert lines[-4] == f"::{lines[0].removeprefix('::stop-commands::')}::"
-    assert lines[-3].startswith(f"::error file={tmp_path.name}/model.py,line=78,col=8,endColumn=18,title=instep")
-    assert lines[-1].startswith("::warning ") and lines[-1].endswith("::the second run timed out")
+    assert lines[-5] == f"::{lines[0].removeprefix('::stop-commands::')}::"
+    assert lines[-4].startswith(f"::error file={tmp_path.name}/model.py,line=78,col=8,endColumn=18,title=instep")
+    assert lines[-2].startswith("::warning ") and lines[-2].endswith("::the second run timed out")
 
 
 @pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16"])
@@ -96,7 +122,7 @@ def test_a_report_from_elsewhere_pulls_in_no_local_file():
 @pytest.mark.parametrize(
     ("content", "words"),
     [
-        ('{"format": 2}', "upgrade it"),
+        ('{"format": 3}', "upgrade it"),
         ('{"format": 1, "findings": [', "damaged"),
         ('{"format": 1, "findings": [{}], "passed": [], "not_checked": []}', "damaged"),
         ('{"format": 1}', "not an instep report"),

@@ -21,6 +21,7 @@ def check(
     module: bool = False,
     skip: Iterable[str] = (),
     ignore: Iterable[str] = (),
+    strict: bool | None = None,
     device: Literal["auto", "cpu", "cuda"] = "auto",
     allow_network: bool = False,
     sandbox: bool = True,
@@ -51,8 +52,8 @@ def check(
         report = driver.run(job, ignores, progress)
     except sandboxes.Unavailable as error:
         raise CannotCheck(str(error)) from None
-    ignores.apply(report)
-    return report
+    report.strict = configured.strict if strict is None else strict
+    return ignores.apply(report)
 
 
 def _several(words: Iterable[str]) -> list[Any]:

@@ -41,6 +41,8 @@ def run(job: Job, ignores: Ignores, progress: Progress = lambda text: None) -> R
         if "hang" in report.passed and "hang" not in job.skip:
             _add(report, _answer("hang", uneven, session), ignores)
         _ask(asked, session, ignores)
+        if session.first.ending == "crashed":
+            report.traceback = crashes.traceback_in(session.first.output(session.first.failed))
         report.remarks = [*_remarks(session), *report.remarks]
     return _settled(report, job)
 
@@ -104,7 +106,7 @@ def _add(report: Report, answer: Report, ignores: Ignores) -> None:
 def _remarks(session: Session) -> list[str]:
     launch = session.first
     if launch.ending == "crashed":
-        return [crashes.traceback_in(launch.output(launch.failed)), *launch.remarks]
+        return launch.remarks
     said = launch.run.everywhere(check.Remark)
     substituted = dict.fromkeys(each.text for each in said if each.topic == "substituted")
     shortened = dict.fromkeys(each.text for each in said if each.topic != "substituted")

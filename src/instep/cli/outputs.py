@@ -27,6 +27,7 @@ def add_flags(parser: argparse.ArgumentParser) -> None:
     parser.add_argument(
         "--ignore", type=_slugs, action="extend", default=[], metavar="SLUG", help="accept these findings as intended"
     )
+    parser.add_argument("--strict", action=argparse.BooleanOptionalAction, help="let warnings fail, as errors do")
 
 
 def ignores(options: argparse.Namespace) -> Ignores:
@@ -35,7 +36,7 @@ def ignores(options: argparse.Namespace) -> Ignores:
 
 def write_files(report: Report, options: argparse.Namespace) -> None:
     """Accept what the user intends, add the source around each line, and write the files and annotations asked for."""
-    _complete(ignores(options).apply(report))
+    _complete(_judged(report, options))
     _export(report, options)
 
 
@@ -59,9 +60,15 @@ def deliver_as_saved(report: Report, options: argparse.Namespace) -> int:
     from instep.render import terminal
 
     with github.as_text(sys.stdout) if options.format == "github" else nullcontext():
-        terminal.show(ignores(options).apply(report), sys.stdout)
+        terminal.show(_judged(report, options), sys.stdout)
     written = _export(report, options)
     return report.exit_status or (0 if written else 2)
+
+
+def _judged(report: Report, options: argparse.Namespace) -> Report:
+    """A saved report stays strict, unless the flag says otherwise."""
+    report.strict = report.strict or options.settings.strict if options.strict is None else options.strict
+    return ignores(options).apply(report)
 
 
 def _complete(report: Report) -> None:

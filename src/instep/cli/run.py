@@ -39,7 +39,7 @@ def main(argv: list[str]) -> int:
         launcher = Launcher(watcher.stand_down, watcher.finish)
         console.end_job = launcher.halt
         status = launcher.command(options.command) if options.command else launcher.torchrun(options)
-    return 1 if watcher.report.errors else _as_own(status)
+    return 1 if watcher.report.failures else _as_own(status)
 
 
 class _Console(Listener):

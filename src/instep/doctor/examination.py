@@ -30,6 +30,8 @@ def examine(chosen: Sequence[torch.device]) -> Report:
     report.findings = sorted(_merged(findings), key=lambda each: each.severity)
     if not report.not_checked and not any(each.kind == "unrepeatable" for each in report.findings):
         report.passed = ["unrepeatable"]
+        tried = sum(len(draws.table(device)) + len(kernels.TABLE) for device in chosen)
+        report.examined["unrepeatable"] = f"{phrases.count(len(chosen), 'device')}, {phrases.count(tried, 'operation')}"
     return report
 
 

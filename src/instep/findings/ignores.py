@@ -21,7 +21,7 @@ class Ignores:
 
     def accept(self, finding: Finding) -> bool:
         """Make the finding a note if the user has accepted it, and say whether so. It may be called again."""
-        if finding.severity == "error" and (reason := self._reason(finding)):
+        if finding.is_fault and (reason := self._reason(finding)):
             finding.severity, finding.accepted = "note", reason
         return bool(finding.accepted)
 

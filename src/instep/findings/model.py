@@ -8,10 +8,12 @@ from msgspec import Struct
 from instep.records.places import Place
 from instep.records.seen import Lane
 
-FORMAT = 1
+FORMAT = 2
 
 Kind = Literal["hang", "drift", "data", "rng", "unrepeatable", "scaling", "rounding"]
 KINDS: tuple[Kind, ...] = get_args(Kind)
+Severity = Literal["error", "warning", "note"]
+SEVERITIES: tuple[Severity, ...] = get_args(Severity)  # the most severe first
 
 
 class Location(Struct, frozen=True):
@@ -63,16 +65,20 @@ class LayerError(Struct, frozen=True):
 class Finding(Struct, kw_only=True):
     kind: Kind
     slug: str
-    severity: Literal["error", "note"] = "error"
+    severity: Severity = "error"
     ranks: list[int] = []
     step: int | None = None  # finished optimizer steps
     message: str
     fix: str = ""
     locations: list[Location] = []  # the user's line that is most to blame comes first
     details: list[str] = []
-    accepted: str = ""  # what turned this error into a note, if the user did
+    accepted: str = ""  # what turned this error or warning into a note, if the user did
     tracks: list[Track] = []
     layers: list[LayerError] = []  # in the model's order
+
+    @property
+    def is_fault(self) -> bool:
+        return self.severity != "note"
 
 
 class NotChecked(Struct):
@@ -85,11 +91,14 @@ class Report(Struct, kw_only=True):
     format: int = FORMAT
     command: str = ""  # the subcommand that made it
     subject: str = ""  # the script, or the two records
+    strict: bool = False  # warnings fail too
     findings: list[Finding] = []
     passed: list[Kind] = []
     examined: dict[Kind, str] = {}  # the evidence for each pass, in a few words: "2 ranks, 12 steps"
     not_checked: list[NotChecked] = []
+    not_applicable: dict[Kind, str] = {}  # why it is certain that there is nothing to examine
     remarks: list[str] = []  # facts about the run that are no finding
+    traceback: str = ""  # of the script, if it crashed; the only text that has several lines
     seen: list[Lane] = []
 
     @property
@@ -97,12 +106,21 @@ class Report(Struct, kw_only=True):
         return [finding for finding in self.findings if finding.severity == "error"]
 
     @property
+    def warnings(self) -> list[Finding]:
+        return [finding for finding in self.findings if finding.severity == "warning"]
+
+    @property
+    def failures(self) -> list[Finding]:
+        """The findings that give exit status 1."""
+        return self.errors + self.warnings if self.strict else self.errors
+
+    @property
     def exit_status(self) -> int:
-        if self.errors:
+        if self.failures:
             return 1
         return 3 if any(not question.waived for question in self.not_checked) else 0
 
     @property
     def ok(self) -> bool:
-        """No error was found, and every question was answered or waived."""
+        """Nothing was found that fails, and every question was answered or waived."""
         return self.exit_status == 0

@@ -47,7 +47,7 @@ def load(path: Path) -> Report:
         if not files:
             raise ReportError(f"{path} holds no saved report")
         # Each host of a recorded job saves what it saw, and the one that saw the most speaks for all.
-        return max(map(_read, files), key=lambda report: (len(report.errors), not report.ok))
+        return max(map(_read, files), key=lambda report: (len(report.errors), len(report.warnings), not report.ok))
     except OSError as error:
         raise ReportError(f"cannot read {error.filename or path}: {error.strerror}") from None
 
@@ -62,8 +62,17 @@ def _read(path: Path) -> Report:
         version = fields.get("format") if isinstance(fields, dict) else None
         if isinstance(version, int) and version > FORMAT:
             raise ReportError(f"{path} has report format {version}, and this instep reads {FORMAT}: upgrade it")
-        if version != FORMAT or not {"findings", "passed", "not_checked"} <= fields.keys():
+        if version not in (1, FORMAT) or not {"findings", "passed", "not_checked"} <= fields.keys():
             raise ReportError(f"{path} is not an instep report")
-        return msgspec.convert(fields, Report)
+        report = msgspec.convert(fields, Report)
     except (msgspec.DecodeError, UnicodeError, RecursionError) as error:
         raise ReportError(f"{path} is damaged, or is not an instep report: {error}") from None
+    return _from_format_1(report) if version == 1 else report
+
+
+def _from_format_1(report: Report) -> Report:
+    """It kept a crashed script's traceback as its first remark."""
+    report.format = FORMAT
+    if report.command == "check" and report.remarks and "\n" in report.remarks[0]:
+        report.traceback = report.remarks.pop(0)
+    return report

@@ -7,9 +7,10 @@ from contextlib import contextmanager
 from typing import TextIO
 
 from instep.findings import Finding, Location, Report
-from instep.render.text import open_questions, plain, write
+from instep.render.text import not_applicable, open_questions, passes, plain, write
 
 _DATA = str.maketrans({"%": "%25", "\r": "%0D", "\n": "%0A"})
+_LEVELS = {"error": "error", "warning": "warning", "note": "notice"}
 _PROPERTY = {**_DATA, **str.maketrans({":": "%3A", ",": "%2C"})}
 
 
@@ -31,18 +32,21 @@ def as_text(file: TextIO) -> Iterator[None]:
 def annotations(report: Report) -> Iterator[str]:
     for finding in report.findings:
         if not finding.accepted:
-            yield _annotation(finding)
+            yield _annotation(finding, "error" if report.strict and finding.is_fault else _LEVELS[finding.severity])
     for kinds, reason, waived in open_questions(report):
         if not waived:
-            yield _command("warning", {"title": f"instep did not check {kinds}"}, reason)
+            yield _command("warning", {"title": f"instep did not check {kinds}"}, [reason])
+    answered = [f"passed: {kinds}" + f" ({examined})" * bool(examined) for kinds, examined in passes(report)]
+    answered += [f"does not apply: {kinds}: {reason}" for kinds, reason in not_applicable(report)]
+    if answered:
+        yield _command("notice", {"title": "What instep examined"}, answered)
 
 
-def _annotation(finding: Finding) -> str:
+def _annotation(finding: Finding, level: str) -> str:
     properties = _position(finding.locations[0]) if finding.locations else {}
     lines = [finding.message, *(f"{each.file}:{each.line}: {each.note}" for each in finding.locations if each.note)]
     lines += [*finding.details, f"fix: {finding.fix}"] if finding.fix else finding.details
-    level = "error" if finding.severity == "error" else "notice"
-    return _command(level, {**properties, "title": f"instep: {finding.kind}/{finding.slug}"}, "\n".join(lines))
+    return _command(level, {**properties, "title": f"instep: {finding.kind}/{finding.slug}"}, lines)
 
 
 def _position(location: Location) -> dict[str, object]:
@@ -54,6 +58,7 @@ def _position(location: Location) -> dict[str, object]:
     return position
 
 
-def _command(level: str, properties: dict[str, object], message: str) -> str:
+def _command(level: str, properties: dict[str, object], lines: list[str]) -> str:
+    message = "\n".join(map(plain, lines))
     fields = ",".join(f"{key}={plain(str(value)).translate(_PROPERTY)}" for key, value in properties.items())
-    return f"::{level} {fields}::{plain(message).translate(_DATA)}"
+    return f"::{level} {fields}::{message.translate(_DATA)}"

@@ -9,7 +9,7 @@ from markupsafe import Markup, escape
 
 from instep.findings import Location, Report, catalogue, phrases
 from instep.render import excerpts, pictures
-from instep.render.text import open_questions, plain, verdict
+from instep.render.text import not_applicable, open_questions, passes, plain, verdict
 
 _CALL = r"(?<![\w/.])(?:\w+ = )?(?:instep|torch|dist|nn)(?:\.\w+(?:\([^()\n]{0,120}\))?)+"
 _CODE = re.compile(rf"(`[^`\n]+`|{_CALL})")
@@ -32,11 +32,12 @@ def _template() -> jinja2.Template:
         undefined=jinja2.StrictUndefined,
         trim_blocks=True,
         lstrip_blocks=True,
-        finalize=lambda value: plain(value) if type(value) is str else value,
+        finalize=lambda value: "\n".join(map(plain, value.split("\n"))) if type(value) is str else value,
     )
     environment.filters.update(
         prose=_prose, ranks=phrases.ranks, pieces=_pieces, excerpts=excerpts.of, open_questions=open_questions
     )
+    environment.filters.update(passes=passes, not_applicable=not_applicable)
     return environment.get_template("report.html")
 
 

@@ -7,9 +7,9 @@ from rich.console import Console
 from rich.text import Text
 
 from instep.findings import Finding, Location, Report
-from instep.render.text import open_questions, plain, verdict, write
+from instep.render.text import not_applicable, open_questions, passes, plain, verdict, write
 
-_COLOURS = {"error": "bold red", "note": "bold yellow"}
+_COLOURS = {"error": "bold red", "warning": "bold yellow", "note": "bold cyan"}
 _GUTTER = "bold blue"
 
 
@@ -23,9 +23,13 @@ def show_finding(finding: Finding, file: TextIO) -> None:
 
 def report_text(report: Report) -> Text:
     lines = [finding_text(finding) for finding in report.findings]
+    if report.traceback:  # behind a bar, since a CI runner obeys a line that begins with `::`, also after spaces
+        lines += [Text.assemble(("| ", _GUTTER), plain(line)) for line in report.traceback.split("\n")]
     lines += [Text(plain(remark)) for remark in report.remarks]
-    if report.passed:
-        lines.append(Text.assemble(("passed", "bold green"), ": ", ", ".join(report.passed)))
+    for kinds, examined in passes(report):
+        lines.append(Text.assemble(("passed", "bold green"), f": {kinds}", f" ({plain(examined)})" if examined else ""))
+    for kinds, reason in not_applicable(report):
+        lines.append(Text.assemble(("does not apply", "bold"), f": {kinds}: ", plain(reason)))
     for kinds, reason, waived in open_questions(report):
         label = "skipped" if waived else "not checked"
         lines.append(Text.assemble((label, "bold yellow"), f": {kinds}: ", plain(reason)))
