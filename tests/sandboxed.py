@@ -14,7 +14,7 @@ from pathlib import Path
 import pytest
 
 import instep
-from instep.sandbox import Sandbox, Unavailable, enter, linux
+from instep.sandbox import Sandbox, enter, linux, overlay
 
 USER = 12345  # not 65534, which is how a user namespace shows every user that it has no name for
 _SET_DUMPABLE = 4
@@ -61,24 +61,25 @@ def inside(box, work, *arguments, ranks=1):
     return results if ranks > 1 else results[0]
 
 
-def driving(test, folder, unprivileged=False):
-    """Run `test()` in a process of its own, with `folder` for its home. It may return a reason to skip."""
+def driving(test, folder, unprivileged=False, memory_at=()):
+    """Run `test()` in a process of its own, with `folder` for its home. It may return a reason to skip.
+
+    `memory_at` are folders over which it gets an empty file system of 16 MiB.
+    """
 
     def driver():
+        if memory_at or (unprivileged and os.geteuid() == 0):
+            _own_mounts()
+        for path in memory_at:
+            linux.mount("tmpfs", str(path), "tmpfs", options="size=16m,mode=1777")
         if unprivileged and os.geteuid() == 0:
-            try:
-                _open_the_way(folder)
-            except PermissionError:
-                return "this container lets root make no mount namespace"
+            _open_the_way(folder)
             _give_up_root()
         os.chdir(folder)
         os.environ.update(HOME=str(folder), XDG_CACHE_HOME=str(folder / "cache"))
         for name in "HF_HOME", "HF_HUB_CACHE", "TORCH_HOME":
             os.environ.pop(name, None)
-        try:
-            return test()
-        except Unavailable as error:
-            return str(error)
+        return test()
 
     if reason := forked(driver)[0]:
         pytest.skip(reason)
@@ -99,10 +100,13 @@ def state_of(folder):
     return state
 
 
+def _own_mounts():
+    overlay.leave_namespaces(own_network=False)
+    linux.mount("none", "/", flags=linux.RECURSIVE | linux.PRIVATE)
+
+
 def _open_the_way(folder):
     """Python itself may lie in root's home, so this process gets a view in which the way there is open."""
-    linux.call("unshare", linux.NEW_MOUNTS)
-    linux.mount("none", "/", flags=linux.RECURSIVE | linux.PRIVATE)
     needed = [Path(each).resolve() for each in (sys.base_prefix, sys.prefix, Path(instep.__file__).parents[1], folder)]
     handles = {path: os.open(path, os.O_PATH) for path in needed}
     for path, handle in handles.items():

@@ -8,95 +8,97 @@ import sqlite3
 import subprocess
 import sys
 import threading
-from contextlib import closing, suppress
+from contextlib import closing
+from importlib.machinery import PathFinder
 from pathlib import Path
 
 import numpy as np
 import pytest
 import safetensors.torch
 import torch
+import xxhash
+from container import refuse_namespaces
 from sandboxed import driving, inside, launch, state_of
 
 from instep.launch.environment import injecting
 from instep.sandbox import Sandbox, Unavailable, plan
-
-pytestmark = pytest.mark.skipif(sys.platform != "linux", reason="these methods are Linux's")
+from instep.sandbox.layer import Layer
 
 METHODS = ["overlay", "overlay-in-memory", "landlock"]
 OLD, NEW = b"old!", b"new!"
-ANYWHERE, NATIVE = {}, {}  # the second succeed only on an overlay, and are refused elsewhere
+WAYS = {}
 
 
-def way(table):
-    return lambda function: table.setdefault(function.__name__, function)
+def way(function):
+    WAYS[function.__name__] = function
 
 
-@way(ANYWHERE)
+@way
 def overwrite(file):
     file.write_bytes(NEW)
     assert file.read_bytes() == NEW
 
 
-@way(ANYWHERE)
+@way
 def append(file):
     with open(file, "ab") as opened:
         opened.write(NEW)
     assert file.read_bytes() == OLD + NEW
 
 
-@way(ANYWHERE)
+@way
 def by_descriptor(file):
     os.write(os.open(file.name, os.O_WRONLY, dir_fd=os.open(file.parent, os.O_RDONLY)), NEW)
     assert file.read_bytes() == NEW
 
 
-@way(ANYWHERE)
+@way
 def by_mapping(file):
     with open(file, "r+b") as opened, mmap.mmap(opened.fileno(), 0) as memory:
         memory[:] = NEW
     assert file.read_bytes() == NEW
 
 
-@way(ANYWHERE)
+@way
 def truncate(file):
     os.truncate(file, 1)
     assert file.read_bytes() == OLD[:1]
 
 
-@way(ANYWHERE)
+@way
 def delete(file):
     file.unlink()
     assert not file.exists() and file.name not in os.listdir(file.parent)
 
 
-@way(ANYWHERE)
+@way
 def replace_atomically(file):
     file.with_suffix(".tmp").write_bytes(NEW)
     os.replace(file.with_suffix(".tmp"), file)
     assert file.read_bytes() == NEW
 
 
-@way(ANYWHERE)
+@way
 def delete_the_folder_and_make_it_again(file):
     shutil.rmtree(file.parent)
     file.parent.mkdir()
     assert not list(file.parent.iterdir())
 
 
-@way(ANYWHERE)
+@way
 def rename_the_folder(file):
     moved = file.parent.rename(f"{file.parent}.old")
     assert (moved / file.name).read_bytes() == OLD and not file.exists()
 
 
-@way(ANYWHERE)
+@way
 def add_folders(file):
     (file.parent / "a" / "b").mkdir(parents=True)
     shutil.copy2(file, file.parent / "a" / "b")
     assert [each.read_bytes() for each in file.parent.glob("a/*/*")] == [OLD]
 
 
-@way(ANYWHERE)
+@way
 def through_links(file):
     file.with_name("latest").symlink_to(file.name)
     file.with_name("twin").hardlink_to(file)
@@ -104,26 +106,26 @@ def through_links(file):
     assert file.read_bytes() == NEW
 
 
-@way(ANYWHERE)
+@way
 def change_mode_and_times(file):
     os.chmod(file, 0o600)
     os.utime(file, (0, 0))
     subprocess.run(["chmod", "400", file], check=True)
 
 
-@way(ANYWHERE)
+@way
 def torch_save(file):
     torch.save(torch.ones(1), str(file))
     assert torch.load(file).item() == 1
 
 
-@way(ANYWHERE)
+@way
 def safetensors_save(file):
     safetensors.torch.save_file({"x": torch.ones(1)}, file)
     assert safetensors.torch.load_file(file)["x"].item() == 1
 
 
-@way(ANYWHERE)
+@way
 def numpy_memmap(file):
     memory = np.memmap(file)
     memory[:] = list(NEW)
@@ -131,7 +133,7 @@ def numpy_memmap(file):
     assert np.fromfile(file, np.uint8).tobytes() == NEW
 
 
-@way(ANYWHERE)
+@way
 def sqlite(file):
     with closing(sqlite3.connect(file.with_name("runs.db"))) as database, database:
         database.execute("insert into runs values (1)")
@@ -139,7 +141,7 @@ def sqlite(file):
         assert database.execute("select * from runs").fetchall() == [(1,)]
 
 
-@way(ANYWHERE)
+@way
 def from_a_thread(file):
     thread = threading.Thread(target=file.write_bytes, args=[NEW])
     thread.start()
@@ -147,41 +149,75 @@ def from_a_thread(file):
     assert file.read_bytes() == NEW
 
 
-@way(ANYWHERE)
+@way
 def from_another_python(file):
     code = "import sys; open(sys.argv[1], 'wb').write(b'new!')"
     subprocess.run([sys.executable, "-c", code, file], env=os.environ | injecting("instep.sandbox.inside"), check=True)
     assert file.read_bytes() == NEW
 
 
-@way(NATIVE)
+@way
 def from_c(file):
     os.write(ctypes.CDLL(None).open(os.fsencode(file), os.O_WRONLY), NEW)
     assert file.read_bytes() == NEW
 
 
-@way(NATIVE)
+@way
 def from_a_shell(file):
     subprocess.run(["sh", "-c", 'printf new! > "$0"', file], check=True, capture_output=True)
     assert file.read_bytes() == NEW
 
 
-@way(NATIVE)
+@way
 def rm_rf(file):
     subprocess.run(["rm", "-rf", file.parent], check=True, capture_output=True)
     assert not file.parent.exists()
 
 
-WAYS = ANYWHERE | NATIVE
+def shell(file, line):
+    done = subprocess.run(["sh", "-ec", line, file, file.parent], capture_output=True, text=True, timeout=60)
+    assert not done.returncode and not done.stderr, done.stderr
+    return done.stdout.split()
+
+
+@way
+def programs_see_what_python_did(file):
+    file.write_bytes(NEW)
+    file.with_name("added").symlink_to(file.name)
+    assert shell(file, 'cat "$1/added"; echo; readlink "$1/added"; ls "$1"') == ["new!", file.name, "added", file.name]
+    file.unlink()
+    assert shell(file, 'test ! -e "$0"; ls "$1"') == ["added"]
+
+
+@way
+def programs_copy_move_and_link(file):
+    shell(file, 'mkdir -p "$1/a/b"; cp "$0" "$1/a/b/x"; cp -r "$1/a" "$1/c"; mv "$0" "$1/c/y"; ln "$1/c/y" "$1/z"')
+    found = subprocess.check_output(["find", ".", "-type", "f"], cwd=file.parent / "c", text=True).split()
+    assert sorted(found) == ["./b/x", "./y"] and file.with_name("z").read_bytes() == OLD and not file.exists()
+
+
+@way
+def a_long_listing(file):
+    names = [f"{number:0200}" for number in range(200)]  # more than one system call returns
+    for name in names:
+        file.with_name(name).touch()
+    assert shell(file, 'ls "$1"') == [*names, file.name]
+
+
+@way
+def import_and_load_what_was_written(file):
+    file.with_name("written.py").write_text("value = 1")
+    assert PathFinder.find_spec("written", [str(file.parent.absolute())]).loader.get_source("written") == "value = 1"
+    assert ctypes.CDLL(shutil.copy(xxhash._xxhash.__file__, file.absolute().with_name("kernel.so"))).PyInit__xxhash
+
+
 PLACES = ["work, é:1", "elsewhere"]
 
 
-def _write_in_every_way(root, method):
+def _write_in_every_way(root):
     for place in Path(), root / PLACES[1]:
         for name, write in WAYS.items():
-            refusable = (OSError, subprocess.CalledProcessError) if name in NATIVE and method == "landlock" else ()
-            with suppress(*refusable):
-                write(place / name / "model.pt")
+            write(place / name / "model.pt")
     return True
 
 
@@ -200,7 +236,7 @@ def test_real_files_are_intact_after_every_way_of_writing(method, unprivileged, 
         os.chdir(PLACES[0])
         before = state_of(tmp_path)
         for _ in range(2):  # the second finds nothing of the first, or its assertions would fail
-            assert launch(_write_in_every_way, tmp_path, method, methods=[method])
+            assert launch(_write_in_every_way, tmp_path, methods=[method])
         assert state_of(tmp_path) == before
 
     driving(test, tmp_path, unprivileged)
@@ -219,15 +255,31 @@ def test_ranks_share_a_layer_and_nothing_is_left_of_it(method, tmp_path):
     driving(test, tmp_path)
 
 
-@pytest.mark.parametrize("method", METHODS)
-def test_loader_workers_get_their_shared_memory(method, tmp_path):
-    def load():
-        return [batch.tolist() for batch in torch.utils.data.DataLoader(torch.arange(4), 2, num_workers=1)]
+def test_what_landlock_cannot_do_is_refused_and_named(tmp_path):
+    shutil.copy(shutil.which("true"), tmp_path / "tool")
+
+    def work():
+        shutil.copy(shutil.which("false"), "tool")
+        os.mkdir("new")
+        return [os.system(line) != 0 for line in ("./tool", "cd new")]
 
     def test():
-        assert launch(load, methods=[method]) == [[0, 1], [2, 3]]
+        with Sandbox(methods=["landlock"]) as box:
+            assert inside(box, work) == [True, True]
+            assert box.refused() == [f"run {tmp_path}/tool", f"change into {tmp_path}/new"]
 
-    driving(test, tmp_path, unprivileged=True)
+    driving(test, tmp_path)
+
+
+def test_real_files_are_safe_from_a_fault_in_the_layer(tmp_path, monkeypatch):
+    (tmp_path / "model.pt").write_bytes(OLD)
+    monkeypatch.setattr(Layer, "writable", lambda self, spot, keep=True: spot.path)
+
+    def test():
+        assert launch(os.system, "echo > model.pt || rm model.pt", methods=["landlock"]) != 0
+        assert Path("model.pt").read_bytes() == OLD
+
+    driving(test, tmp_path)
 
 
 @pytest.mark.skipif(os.geteuid() != 0, reason="only root can make a folder for another user")
@@ -268,9 +320,10 @@ def test_a_large_data_set_is_mapped_without_being_copied(tmp_path):
 
 def test_a_machine_with_no_method_is_refused_unless_the_user_accepts(tmp_path):
     def test():
+        refuse_namespaces()
         with pytest.raises(Unavailable, match="--no-sandbox"):
-            launch(print, methods=["seatbelt"])
-        with Sandbox(methods=["seatbelt"], unprotected=True) as box:
+            launch(print, methods=["overlay"])
+        with Sandbox(methods=["overlay"], unprotected=True) as box:
             assert inside(box, lambda: Path("log").write_text("x")) and "nothing to stop" in box.method
         assert not os.path.exists("log")
 

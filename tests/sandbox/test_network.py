@@ -19,7 +19,6 @@ from sandboxed import driving, inside, launch
 
 from instep.sandbox import Sandbox, linux
 
-pytestmark = pytest.mark.skipif(sys.platform != "linux", reason="these methods are Linux's")
 each_method = pytest.mark.parametrize("method", ["overlay", "landlock"])
 
 

@@ -2,7 +2,6 @@
 
 import os
 import socket
-import sys
 import tempfile
 import threading
 from collections.abc import Callable, Iterable, Mapping
@@ -162,7 +161,6 @@ class Session:
         """What torchrun would give each rank, or what a script that is started by hand has."""
         common = {name: value for name, value in os.environ.items() if name not in _RANK_VARIABLES}
         common |= ONE_THREAD | injecting("instep.sandbox.inside", "instep.agent.check", "instep.agent.guard")
-        common["GLOO_SOCKET_IFNAME"] = "lo0" if sys.platform == "darwin" else "lo"
         common[usercode.PACKAGES_VARIABLE] = ",".join([common.get(usercode.PACKAGES_VARIABLE, ""), *self.job.packages])
         if self.solo:
             return [common]
@@ -179,10 +177,13 @@ def _free_port() -> int:
 
 
 def _sandbox_remarks(launch: Launch, box: sandbox.Sandbox) -> list[str]:
+    remarks = []
+    if refused := box.refused():
+        remarks.append(f"under {box.method}, the script could not {', nor '.join(refused[:3])}, which it had made")
     if launch.ending == "crashed":
-        return [advice] if (advice := box.advice(crashes.traceback_in(launch.output(launch.failed)))) else []
+        return [*remarks, *filter(None, [box.advice(crashes.traceback_in(launch.output(launch.failed)))])]
     box.keep_downloads()
-    remarks = [f"the script's writes went to scratch space ({box.method})"]
+    remarks.append(f"the script's writes went to scratch space ({box.method})")
     for resumed in box.resumed():
         where = f" at {os.path.relpath(resumed.place.file)}:{resumed.place.line}" if resumed.place else ""
         remarks.append(f"the script read the existing checkpoint {resumed.path}{where}, so the check began from it")

@@ -5,6 +5,7 @@ import itertools
 import json
 import os
 import re
+import secrets
 import socket
 import subprocess
 import sys
@@ -21,8 +22,7 @@ from instep.sandbox.plan import Method, Plan
 _PHRASES = {
     "overlay": "an overlay",
     "overlay-in-memory": "an overlay",
-    "landlock": "Landlock, with Python's writes redirected",
-    "seatbelt": "the macOS sandbox, with Python's writes redirected",
+    "landlock": "Landlock",
     "none": "redirecting Python's writes, with nothing to stop other writes",
 }
 # Run without `site`, which is most of the time that Python takes to start.
@@ -58,12 +58,14 @@ class Sandbox:
         self._network = network
         self._likely = _likely_folders(arguments)
         self._methods = [*(methods or _methods()), *(["none"] if unprotected else [])]
+        self._refused: list[str] = []
 
     def __enter__(self) -> "Sandbox":
         with contextlib.ExitStack() as cleanup:
             self._plan = self._start_keeper(cleanup)
-            if self._plan.method == "landlock" and not self._network:
-                cleanup.callback(Gate(self._plan.gate, self._plan.scratch).close)
+            if self._plan.method == "landlock":
+                gate = cleanup.enter_context(contextlib.closing(Gate(self._plan)))
+                self._refused = gate.files.refused
             self._cleanup = cleanup.pop_all()
         return self
 
@@ -84,6 +86,10 @@ class Sandbox:
 
     def resumed(self) -> list[notes.Resumed]:
         return [note for note in notes.read(self._plan.notes) if isinstance(note, notes.Resumed)]
+
+    def refused(self) -> list[str]:
+        """What the launch tried and this method cannot do, as in "run /path"."""
+        return list(dict.fromkeys(self._refused))
 
     def better_methods(self, output: str) -> list[Method]:
         """Those to launch again with, if the last words of a script show a write that only they can let succeed.
@@ -109,16 +115,14 @@ class Sandbox:
     def keep_downloads(self) -> None:
         """Call it after a launch that did not crash, so that no half of a file is kept."""
         if self._network:
-            view = f"/proc/{self._plan.holder}/root" if self._plan.method == "overlay-in-memory" else ""
+            view = f"/proc/{self._plan.holder}/root" if self._plan.is_overlay else ""
             fetched = [note.path for note in notes.read(self._plan.notes) if isinstance(note, notes.Downloaded)]
             with contextlib.suppress(OSError):  # a full or read-only cache costs only another download
-                downloads.keep(self._plan, view + self._plan.upper, fetched)
+                downloads.keep(self._plan, view, fetched)
 
     def _start_keeper(self, cleanup: contextlib.ExitStack) -> Plan:
-        scratch = os.path.realpath(tempfile.mkdtemp(prefix="instep-"))
+        scratch = os.path.join(os.path.realpath(tempfile.gettempdir()), f"instep-{secrets.token_hex(4)}")
         plan = Plan(scratch, self._shared, self._likely, self._network, downloads.location(), time.time(), _free_port())
-        for folder in plan.notes, plan.temporary:
-            os.mkdir(folder)
         command = [sys.executable, "-ISB", "-c", _KEEPER, str(Path(__file__).parents[2]), plan.encode(), *self._methods]
         # In a session of its own, so that Ctrl-C leaves it to clear up.
         keeper = subprocess.Popen(command, stdin=subprocess.PIPE, stdout=subprocess.PIPE, start_new_session=True)
@@ -134,8 +138,6 @@ class Sandbox:
 
 
 def _methods() -> list[Method]:
-    if sys.platform == "darwin":
-        return ["seatbelt"]
     if os.geteuid() and any(map(_is_writable_and_foreign, itertools.islice(os.scandir(), 1000))):
         return ["landlock", "overlay", "overlay-in-memory"]
     return ["overlay", "overlay-in-memory", "landlock"]

@@ -1,7 +1,6 @@
-"""Where there are no namespaces: the kernel refuses real writes and connections, and `redirect` makes most succeed."""
+"""Where there are no namespaces: the kernel refuses real writes and connections, and the writes go to a layer."""
 
-import ctypes
-import json
+import array
 import os
 import socket
 import stat
@@ -14,48 +13,52 @@ _SPECIAL_FILES = ["/proc", "/dev/pts", "/dev/dri", "/dev/nvidia-caps", "/dev/inf
 
 
 def confine(plan: Plan) -> None:
-    if plan.method == "seatbelt":
-        _seatbelt(plan)
-    elif plan.method == "landlock":
-        with socket.socket(socket.AF_UNIX) as gate:
-            if not plan.network:
-                gate.connect(plan.gate)  # first, since afterwards a connection waits for the gate's answer
-            if (listener := _landlock(plan)) is not None:
-                socket.send_fds(gate, [b"."], [listener])
-                os.close(listener)
+    if plan.method != "landlock":
+        return
+    with socket.socket(socket.AF_UNIX) as gate:
+        with plan.gate() as path:
+            gate.connect(path)
+        _restrict_writes(plan)
+        # Until the gate has the listener, a call on a file would wait for ever, even an import's.
+        listener = seccomp.restrict(plan.network)
+        gate.sendmsg([b"."], [(socket.SOL_SOCKET, socket.SCM_RIGHTS, array.array("i", [listener]))])
+        os.close(listener)
 
 
 def try_out(plan: Plan) -> None:
     """Confine this process, and raise OSError unless a write to a file of our own is then refused."""
     if plan.method == "none":
         return
-    canary = os.path.join(plan.scratch, f"canary-{plan.method}")
-    open(canary, "x").close()
-    (_seatbelt if plan.method == "seatbelt" else _landlock)(plan)
+    _try_reading_a_child()
+    canary = os.path.join(plan.scratch, "canary")
+    open(canary, "w").close()
+    _restrict_writes(plan)
     try:
         open(canary, "w").close()
     except PermissionError:
+        os.close(seccomp.restrict(plan.network))
         return
     raise OSError("the kernel accepted the rules and does not enforce them")
 
 
-def _writable(plan: Plan) -> list[str]:
-    return [plan.layer, plan.notes, plan.temporary, *plan.shared]
+def _try_reading_a_child() -> None:
+    """The gate reads the arguments of a call from the caller's memory."""
+    wait, release = os.pipe()
+    if not (child := os.fork()):
+        os.close(release)
+        os._exit(len(os.read(wait, 1)))
+    try:
+        open(f"/proc/{child}/mem", "rb").close()
+    except PermissionError:
+        raise OSError("no process may read its child's memory here; see kernel.yama.ptrace_scope") from None
+    finally:
+        os.close(release)
+        os.close(wait)
+        os.waitpid(child, 0)
 
 
-def _landlock(plan: Plan) -> int | None:
+def _restrict_writes(plan: Plan) -> None:
     if not landlock.version():
         raise OSError("the kernel has no Landlock, or a container forbids it")
     devices = [entry.path for entry in os.scandir("/dev") if stat.S_ISCHR(entry.stat(follow_symlinks=False).st_mode)]
-    landlock.restrict([*_writable(plan), "/dev/shm"], existing=[*_SPECIAL_FILES, *devices])
-    return seccomp.restrict(network=plan.network)
-
-
-def _seatbelt(plan: Plan) -> None:
-    places = " ".join(f"(subpath {json.dumps(path, ensure_ascii=False)})" for path in [*_writable(plan), "/dev"])
-    profile = f"(version 1) (allow default) (deny file-write*) (allow file-write* {places})"
-    if not plan.network:
-        profile += ' (deny network-outbound (remote ip)) (allow network-outbound (remote ip "localhost:*"))'
-    error = ctypes.c_char_p()
-    if ctypes.CDLL(None).sandbox_init(os.fsencode(profile), ctypes.c_uint64(0), ctypes.byref(error)):
-        raise OSError(f"sandbox_init: {(error.value or b'').decode()}")
+    landlock.restrict(plan.writable, existing=[*_SPECIAL_FILES, *devices])

@@ -21,16 +21,17 @@ def restore(plan: Plan, folder: str = "/") -> None:
     for name in os.listdir(plan.downloads + folder):
         path = os.path.join(folder, name)
         if not os.path.lexists(path):
-            os.makedirs(plan.upper + folder, exist_ok=True)
-            os.symlink(plan.downloads + path, plan.upper + path)
+            os.makedirs(os.path.dirname(plan.in_layer(path)), exist_ok=True)
+            os.symlink(plan.downloads + path, plan.in_layer(path))
         elif os.path.isdir(path) and not os.path.islink(path):
             restore(plan, path)
 
 
-def keep(plan: Plan, upper: str, fetched: Iterable[str]) -> None:
-    """Copy the hubs' new files, and the `fetched` ones, out of the layer, which the caller sees at `upper`."""
+def keep(plan: Plan, view: str, fetched: Iterable[str]) -> None:
+    """Copy the hubs' new files, and the `fetched` ones, out of the layer, which the caller sees beneath `view`."""
     for wanted in {path.removeprefix(plan.downloads) for path in (*hubs(), *fetched)}:
         for prefix in "", plan.downloads:  # the second is for what was written through one of our links
+            upper = view + plan.upper_for(prefix + wanted)
             for source in _files(upper + prefix, wanted):
                 _store(source, plan.downloads + source.removeprefix(upper + prefix))
 

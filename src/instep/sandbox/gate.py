@@ -1,32 +1,35 @@
-"""Where a launch has no network of its own, a thread of the driver lets its processes connect only to one another."""
+"""Under Landlock, a thread of the driver answers the system calls that a launch's filter holds up.
+
+It lets the processes connect only to one another, and passes calls on files to `NativeCalls`. It must be in the driver,
+since most kernels let only an ancestor read a process's memory.
+"""
 
 import contextlib
 import errno
-import fcntl
 import ipaddress
 import os
 import select
 import socket
-import struct
 import sys
 import threading
 
-from instep.sandbox import seccomp
-from instep.sandbox.plan import is_within
+from instep.sandbox.native import NativeCalls
+from instep.sandbox.plan import Plan, is_within
+from instep.sandbox.seccomp import HeldCall, Unreadable
 
-_RECEIVE, _SEND = 0xC0502100, 0xC0182101
-_REQUEST = struct.Struct("QIIiIQ6Q")
-_GO_ON = 1
+_LONGEST_ADDRESS = 128
 _LISTENING = "0A"
 
 
 class Gate:
     """Answers the calls that `seccomp.restrict` holds up. Once it is closed, they all fail."""
 
-    def __init__(self, path: str, scratch: str) -> None:
-        self._scratch = scratch
+    def __init__(self, plan: Plan) -> None:
+        self.files = NativeCalls(plan)
+        self._scratch = plan.scratch
         self._server = socket.socket(socket.AF_UNIX)
-        self._server.bind(path)
+        with plan.gate() as path:
+            self._server.bind(path)
         self._server.listen()
         self._stopped, self._stop = socket.socketpair()
         self._own: set[str] = set()  # the sockets on which the launch listens
@@ -36,6 +39,7 @@ class Gate:
     def close(self) -> None:
         self._stop.close()
         self._thread.join()
+        self.files.close()
         self._server.close()
         self._stopped.close()
 
@@ -53,25 +57,26 @@ class Gate:
                             poller.register(listener, select.POLLIN)
                 elif events & select.POLLIN:
                     with contextlib.suppress(OSError):  # the caller was interrupted, or has ended
-                        self._answer(handle)
+                        self._answer(HeldCall(handle))
                 else:
                     poller.unregister(handle)
         for listener in listeners:
             os.close(listener)
 
-    def _answer(self, listener: int) -> None:
-        request = bytearray(_REQUEST.size)
-        fcntl.ioctl(listener, _RECEIVE, request)
-        identity, pid, _, number, _, _, handle, address, length, *_ = _REQUEST.unpack(request)
+    def _answer(self, call: HeldCall) -> None:
+        result, error = None, 0
         try:
-            if number == seccomp.calls().listen:
-                self._own.add(os.readlink(f"/proc/{pid}/fd/{handle}"))
-                error = 0
+            if call.name == "listen":
+                self._own.add(os.readlink(call.descriptor(call.arguments[0])))
+            elif call.name == "connect":
+                error = self._judge(call.read(call.arguments[1], min(call.arguments[2], _LONGEST_ADDRESS)))
             else:
-                error = self._judge(_read_memory(pid, address, min(length, 128)))
-        except (OSError, ValueError):
-            error = errno.EACCES
-        fcntl.ioctl(listener, _SEND, struct.pack("QqiI", identity, 0, -error, 0 if error else _GO_ON))
+                result = self.files.answer(call)
+        except Unreadable:  # Landlock still refuses what would change a real file
+            error = errno.EACCES if call.name == "connect" else 0
+        except Exception as failure:  # of any kind, or the caller would wait for ever
+            error = getattr(failure, "errno", None) or errno.EACCES
+        call.reply(result, error)
 
     def _judge(self, address: bytes) -> int:
         destination = parse(address)
@@ -99,11 +104,6 @@ def parse(address: bytes) -> tuple[ipaddress.IPv4Address | ipaddress.IPv6Address
         host = ipaddress.IPv6Address(address[8:24])
         return host.ipv4_mapped or host, port
     return None
-
-
-def _read_memory(pid: int, address: int, length: int) -> bytes:
-    with open(f"/proc/{pid}/mem", "rb", buffering=0) as memory:
-        return os.pread(memory.fileno(), length, address)
 
 
 def _listening_on(port: int) -> set[str]:

@@ -3,7 +3,9 @@
 import errno
 import os
 import shutil
+import socket
 import tempfile
+import time
 from collections.abc import Callable
 from typing import Any
 
@@ -12,6 +14,8 @@ import wrapt
 from instep.sandbox import confinement, overlay, redirect, trackers, watch
 from instep.sandbox import plan as plans
 from instep.torch_internals import patch, rendezvous
+
+_PATIENCE_SECONDS = 30  # for rank 0's store; after that, torch does the waiting
 
 
 def enter() -> None:
@@ -47,8 +51,19 @@ def _meet_on_loopback(plan: plans.Plan) -> None:
         os.environ.update(plans.LOOPBACK)
         return original(*args, **kwargs)
 
-    rendezvous.meet_at("127.0.0.1", None if plan.has_own_network else plan.port)
+    rendezvous.meet_at("127.0.0.1", None if plan.has_own_network else plan.port, _await_store)
     patch.wrap(*cuda_seams.NEW_GROUP, new_group)
+
+
+def _await_store(*address: Any) -> None:
+    """A rank that finds rank 0's store not yet listening would sleep for up to a second, which is most of a launch."""
+    deadline = time.monotonic() + _PATIENCE_SECONDS
+    while time.monotonic() < deadline:
+        with socket.socket() as trial:
+            # A socket can meet itself where the port lies in the range that the system hands out.
+            if not trial.connect_ex(address) and trial.getsockname() != address:
+                return
+        time.sleep(0.005)
 
 
 def _map_without_copying(

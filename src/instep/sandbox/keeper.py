@@ -9,30 +9,53 @@ import os
 import shutil
 import stat
 import sys
+import time
 
 from instep.sandbox import confinement, downloads, overlay
 from instep.sandbox import plan as plans
-from instep.sandbox.plan import Plan
+from instep.sandbox.plan import SHARED_MEMORY, Plan
 
 _READY = "ready"
+_REMOVAL_SECONDS = 10.0  # processes that are being killed may still add files for a moment
 
 
 def main() -> None:
     plan = plans.decode(sys.argv[1])
-    reasons = {}
+    # Made here and not by the driver, so that there is no moment at which a kill would leave them.
+    own = [plan.scratch, os.path.join(SHARED_MEMORY, f"{os.path.basename(plan.scratch)}-shm")]
+    made = []
     try:
-        for method in sys.argv[2:]:
-            plan.method = method  # type: ignore[assignment]
-            reasons[method] = _hold(plan)
-            if reasons[method] == _READY:
-                print(json.dumps({"plan": plan.encode()}), flush=True)
-                os.waitpid(plan.holder, 0)
-                return
-            os.waitpid(plan.holder, 0)
-            _remove(plan.layer)
-        print(json.dumps({"reasons": reasons}), flush=True)
+        for folder in own if os.access(SHARED_MEMORY, os.W_OK) else own[:1]:
+            os.mkdir(folder, 0o700)
+            made.append(folder)
+        for folder in plan.notes, plan.temporary:
+            os.mkdir(folder)
+        _try_methods(plan, sys.argv[2:], "".join(made[1:]))
+    except OSError as error:
+        _tell({"reasons": {"scratch space": str(error)}})
     finally:
-        _remove(plan.scratch)
+        for folder in made:
+            _remove(folder)
+
+
+def _try_methods(plan: Plan, methods: list[str], in_shared_memory: str) -> None:
+    reasons = {}
+    for method in methods:
+        plan.method = method  # type: ignore[assignment]
+        plan.memory = os.path.join(plan.layer, "memory") if plan.is_overlay else in_shared_memory
+        reasons[method] = _hold(plan)
+        if reasons[method] == _READY:
+            _tell({"plan": plan.encode()})
+            os.waitpid(plan.holder, 0)
+            return
+        os.waitpid(plan.holder, 0)
+        _remove(plan.layer)
+    _tell({"reasons": reasons})
+
+
+def _tell(answer: dict[str, object]) -> None:
+    with contextlib.suppress(BrokenPipeError), open(1, "w", closefd=False) as driver:  # which may have been killed
+        print(json.dumps(answer), file=driver)
 
 
 def _hold(plan: Plan) -> str:
@@ -59,6 +82,7 @@ def _prepare(plan: Plan) -> str:
             overlay.build(plan)
         else:
             os.mkdir(plan.upper)
+            os.makedirs(plan.in_layer(SHARED_MEMORY), exist_ok=True)
             downloads.restore(plan)
             confinement.try_out(plan)
     except OSError as error:
@@ -67,6 +91,14 @@ def _prepare(plan: Plan) -> str:
 
 
 def _remove(folder: str) -> None:
+    deadline = time.monotonic() + _REMOVAL_SECONDS
+    _try_to_remove(folder)
+    while os.path.exists(folder) and time.monotonic() < deadline:
+        time.sleep(0.05)
+        _try_to_remove(folder)
+
+
+def _try_to_remove(folder: str) -> None:
     for parent, children, _ in os.walk(folder):
         for child in children:
             path = os.path.join(parent, child)

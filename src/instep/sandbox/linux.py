@@ -9,11 +9,12 @@ from typing import Any
 
 NEW_MOUNTS, NEW_USERS, NEW_NETWORK = 0x20000, 0x10000000, 0x40000000
 BIND, RECURSIVE, PRIVATE = 0x1000, 0x4000, 0x40000
+AT_CWD = -100
 
 _libc = ctypes.CDLL(None, use_errno=True)
 _MOUNT_SETATTR = 442
-_AT_CWD, _AT_RECURSIVE, _READ_ONLY = -100, 0x8000, 1
-_NO_NEW_PRIVILEGES = 38
+_AT_RECURSIVE, _READ_ONLY = 0x8000, 1
+_PARENT_DEATH_SIGNAL, _CHILD_SUBREAPER, _NO_NEW_PRIVILEGES = 1, 36, 38
 _CAPABILITIES_3 = 0x20080522
 _SET_INTERFACE_FLAGS, _UP = 0x8914, 1
 
@@ -32,7 +33,7 @@ def mount(source: str, target: str, kind: str = "", flags: int = 0, options: str
 def make_read_only(target: str) -> None:
     """A mount, and all beneath it."""
     attributes = struct.pack("4Q", _READ_ONLY, 0, 0, 0)
-    call("syscall", _MOUNT_SETATTR, _AT_CWD, os.fsencode(target), _AT_RECURSIVE, attributes, len(attributes))
+    call("syscall", _MOUNT_SETATTR, AT_CWD, os.fsencode(target), _AT_RECURSIVE, attributes, len(attributes))
 
 
 def join_namespaces(pid: int, kinds: list[str]) -> None:
@@ -44,6 +45,16 @@ def join_namespaces(pid: int, kinds: list[str]) -> None:
 
 def forbid_new_privileges() -> None:
     call("prctl", _NO_NEW_PRIVILEGES, 1, 0, 0, 0)
+
+
+def signal_at_parents_death(number: int) -> None:
+    """0 for none."""
+    call("prctl", _PARENT_DEATH_SIGNAL, number, 0, 0, 0)
+
+
+def adopt_orphans() -> None:
+    """A descendant whose parent ends becomes a child of this process."""
+    call("prctl", _CHILD_SUBREAPER, 1, 0, 0, 0)
 
 
 def drop_capabilities() -> None:

@@ -12,20 +12,22 @@ import shutil
 import stat
 
 from instep.sandbox import downloads, landlock, linux
-from instep.sandbox.plan import LARGEST_COPY, Plan, is_within
+from instep.sandbox.plan import LARGEST_COPY, SHARED_MEMORY, Plan, is_within
 
 _NOT_FILES = {"autofs", "devpts", "mqueue", "hugetlbfs", "nsfs", "binfmt_misc", "rpc_pipefs", "cgroup", "cgroup2"}
 
 
 def build(plan: Plan) -> None:
     """Move this process into new namespaces, and mount the view at `plan.root` there."""
-    privileged = _leave_namespaces(plan.network)
+    privileged = leave_namespaces(plan.has_own_network)
     linux.mount("none", "/", flags=linux.RECURSIVE | linux.PRIVATE)
     mounts = _mounts()
     if plan.method == "overlay-in-memory":
         linux.mount("tmpfs", plan.layer, "tmpfs")
-    for folder in plan.upper, plan.root:
+    for folder in plan.upper, plan.root, plan.memory:
         os.mkdir(folder)
+    linux.mount("tmpfs", plan.memory, "tmpfs")
+    os.makedirs(os.path.dirname(plan.in_layer(SHARED_MEMORY)))
     # Folders of other users cannot be copied into the layer later, since the namespace has no name for their owners.
     for folder in plan.likely:
         _mirror(plan, folder)
@@ -54,9 +56,9 @@ def _shares(pid: int, kind: str) -> bool:
     return os.readlink(f"/proc/{pid}/ns/{kind}") == os.readlink(f"/proc/self/ns/{kind}")
 
 
-def _leave_namespaces(network: bool) -> bool:
+def leave_namespaces(own_network: bool) -> bool:
     """Whether it could be done without a user namespace, in which root would lose other users' files."""
-    kinds = linux.NEW_MOUNTS | (0 if network else linux.NEW_NETWORK)
+    kinds = linux.NEW_MOUNTS | (linux.NEW_NETWORK if own_network else 0)
     user, group = os.geteuid(), os.getegid()
     try:
         linux.call("unshare", kinds)
@@ -67,7 +69,7 @@ def _leave_namespaces(network: bool) -> bool:
         for name, text in ("setgroups", "deny"), ("uid_map", f"{user} {user} 1"), ("gid_map", f"{group} {group} 1"):
             with open(f"/proc/self/{name}", "w") as file:
                 file.write(text)
-    if not network:
+    if own_network:
         linux.raise_loopback()
     return privileged
 
@@ -84,10 +86,10 @@ def _mounts() -> dict[str, str]:
 
 
 def _mirror(plan: Plan, folder: str) -> None:
-    if not os.path.isdir(plan.upper + folder):
+    if not os.path.isdir(twin := plan.in_layer(folder)):
         _mirror(plan, os.path.dirname(folder))
-        os.mkdir(plan.upper + folder)
-        os.chmod(plan.upper + folder, stat.S_IMODE(os.stat(folder).st_mode) | stat.S_IRWXU)
+        os.mkdir(twin)
+        os.chmod(twin, stat.S_IMODE(os.stat(folder).st_mode) | stat.S_IRWXU)
 
 
 def _try_out(plan: Plan) -> None:
@@ -142,10 +144,10 @@ class _View:
                 self._overlay(likely)
 
     def _overlay(self, folder: str) -> None:
-        work = os.path.join(self._plan.layer, f"work{next(self._numbers)}")
+        work = os.path.join(os.path.dirname(self._plan.upper_for(folder)), f"work{next(self._numbers)}")
         os.mkdir(work)
         # By descriptor, since commas and colons in a path would be read as part of the options.
-        handles = [os.open(path, os.O_PATH) for path in (folder, self._plan.upper + folder, work)]
+        handles = [os.open(path, os.O_PATH) for path in (folder, self._plan.in_layer(folder), work)]
         options = "lowerdir=/proc/self/fd/{},upperdir=/proc/self/fd/{},workdir=/proc/self/fd/{},".format(*handles)
         try:
             # "volatile", or unmounting would flush the whole disk that holds the layer.

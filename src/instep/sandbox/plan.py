@@ -1,17 +1,19 @@
 """What the driver, the keeper and the ranks of one launch agree on."""
 
+import contextlib
 import dataclasses
 import json
 import os
-import sys
+from collections.abc import Iterator
 from typing import Literal
 
 VARIABLE = "INSTEP_SANDBOX"
-LOOPBACK = dict.fromkeys(["GLOO_SOCKET_IFNAME", "NCCL_SOCKET_IFNAME"], "lo0" if sys.platform == "darwin" else "lo")
+LOOPBACK = dict.fromkeys(["GLOO_SOCKET_IFNAME", "NCCL_SOCKET_IFNAME"], "lo")
+SHARED_MEMORY = "/dev/shm"
 LARGEST_COPY = 64 * 2**20  # bytes of one file that are copied into a layer without need
 
 # "overlay" keeps its layer on disk, and "overlay-in-memory" is for a temporary folder that cannot hold one.
-Method = Literal["overlay", "overlay-in-memory", "landlock", "seatbelt", "none"]
+Method = Literal["overlay", "overlay-in-memory", "landlock", "none"]
 
 
 @dataclasses.dataclass
@@ -23,6 +25,8 @@ class Plan:
     downloads: str  # the cache that outlasts the launch
     started: float
     port: int  # for the ranks' rendezvous
+    copies_mapped_files: bool = False  # however large they are
+    memory: str = ""  # the part of the layer that covers shared memory, if that is kept apart
     method: Method = "none"
     holder: int = 0  # the process whose namespaces the ranks join
 
@@ -55,9 +59,26 @@ class Plan:
     def temporary(self) -> str:
         return os.path.join(self.scratch, "t")  # short, since the paths of sockets in it are limited
 
+    @contextlib.contextmanager
+    def gate(self) -> Iterator[str]:
+        """The path of the gate's socket, short enough for one however long that of the scratch folder is."""
+        folder = os.open(self.scratch, os.O_PATH)
+        try:
+            yield f"/proc/self/fd/{folder}/gate"
+        finally:
+            os.close(folder)
+
     @property
-    def gate(self) -> str:
-        return os.path.join(self.scratch, "gate")
+    def writable(self) -> list[str]:
+        """All that Landlock lets the launch change."""
+        return [*filter(None, [self.memory]), self.layer, self.notes, self.temporary, *self.shared]
+
+    def upper_for(self, path: str) -> str:
+        """Shared memory must stay in memory: CUDA cannot pin the pages of a file on disk."""
+        return f"{self.memory}/upper" if self.memory and is_within(path, SHARED_MEMORY) else self.upper
+
+    def in_layer(self, path: str) -> str:
+        return self.upper_for(path) + path
 
     def encode(self) -> str:
         return json.dumps(dataclasses.asdict(self))

@@ -1,6 +1,6 @@
 """Sends Python's file functions, and the native writers that training scripts use, through a `Layer`.
 
-This only makes writes succeed. What keeps the real files safe is the kernel, which refuses any write that is missed.
+Under Landlock this spares them the slower way through `native`. With --no-sandbox it is all that there is.
 """
 
 import builtins
@@ -12,7 +12,9 @@ import io
 import os
 import pkgutil
 import posix
+import signal
 import stat
+import subprocess
 from collections.abc import Callable, Iterator
 from types import ModuleType
 from typing import Any
@@ -22,11 +24,12 @@ import wrapt
 from instep.sandbox.entries import Entries, Entry
 from instep.sandbox.layer import Layer, Spot
 from instep.sandbox.plan import Plan, is_within
+from instep.sandbox.seccomp import RESOLVED
 from instep.torch_internals import patch
 
 Original = Callable[..., Any]
 
-_WRITING = os.O_WRONLY | os.O_RDWR | os.O_CREAT | os.O_TRUNC
+WRITING = os.O_WRONLY | os.O_RDWR | os.O_CREAT | os.O_TRUNC
 
 # Functions that open a file in native code: module, then (owner, function, position and keyword of the path, use).
 _NATIVE = {
@@ -49,7 +52,7 @@ _NATIVE = {
 
 
 def install(plan: Plan) -> None:
-    files = _Files(Layer(plan))
+    files = Files(Layer(plan))
     patch.wrap(io, "open", files.open_file)
     patch.replace(builtins, "open", _NotAMethod("io:open"))
     patch.replace(io, "open", builtins.open)
@@ -78,8 +81,18 @@ def install(plan: Plan) -> None:
         for name in ("lstat", "scandir"):
             if getattr(kind, name, None) is getattr(posix, name):
                 patch.replace(kind, name, getattr(os, name))
+    patch.wrap(subprocess.Popen, "__init__", files.start_program)
+    patch.wrap(signal, "signal", _handle_signal)
     for module, functions in _NATIVE.items():
         wrapt.register_post_import_hook(functools.partial(files.redirect_native, functions), module)
+
+
+def _handle_signal(original: Original, signalnum: int, handler: Any) -> Any:
+    """A call that waits for the gate would fail if a DataLoader's worker ended just then. This restarts it."""
+    previous = original(signalnum, handler)
+    if signalnum == signal.SIGCHLD:
+        signal.siginterrupt(signalnum, False)
+    return previous
 
 
 class _NotAMethod:
@@ -100,7 +113,7 @@ def _error(number: int, path: Any) -> OSError:
     return OSError(number, os.strerror(number), path)
 
 
-class _Files:
+class Files:
     def __init__(self, layer: Layer) -> None:
         self.layer = layer
         self._folders: dict[int, str] = {}  # open descriptors, for calls relative to them
@@ -123,9 +136,9 @@ class _Files:
         self, original: Original, path: Any, flags: int, mode: int = 0o777, *, dir_fd: Any = None
     ) -> int:
         spot = self.find(path, dir_fd, follow=not flags & os.O_NOFOLLOW)
-        where = self.layer.writable(spot, keep=not flags & os.O_TRUNC) if flags & _WRITING else spot.where
+        where = self.layer.writable(spot, keep=not flags & os.O_TRUNC) if flags & WRITING else spot.where
         with _named(path):
-            handle = original(where, flags, mode)
+            handle = original(where, flags, mode, dir_fd=RESOLVED)
         self._folders[handle] = spot.path or "/"
         return handle
 
@@ -134,6 +147,8 @@ class _Files:
             if isinstance(path, int) or not os.fspath(path):
                 return original(path, *args, **kwargs)
             spot = self.find(path, dir_fd, follow and kwargs.get("follow_symlinks", True))
+            if original is not posix.statvfs:
+                kwargs["dir_fd"] = RESOLVED
             with _named(path):
                 return original(spot.where, *args, **kwargs)
 
@@ -208,9 +223,14 @@ class _Files:
         with _named(path):
             original(self.find(path).where)
 
+    def start_program(self, original: Original, /, *args: Any, **kwargs: Any) -> None:
+        if kwargs.get("cwd") and (folder := self.find(kwargs["cwd"])).altered:
+            kwargs["cwd"] = folder.where
+        original(*args, **kwargs)
+
     def redirect_native(self, functions: list[tuple[str, str, int, str, str]], module: ModuleType) -> None:
         for owner, name, position, keyword, use in functions:
-            # Where a release has moved one, its writes are refused, which is safe.
+            # Where a release has moved one, it is left to `native`.
             with contextlib.suppress(AttributeError, TypeError):
                 found = functools.reduce(getattr, filter(None, owner.split(".")), module)
                 patch.wrap(found, name, functools.partial(self._call_native, position, keyword, use))

@@ -15,7 +15,7 @@ import wrapt
 
 from instep.probes import usercode
 from instep.sandbox import downloads, notes
-from instep.sandbox.plan import Plan, is_within
+from instep.sandbox.plan import SHARED_MEMORY, Plan, is_within
 from instep.torch_internals import patch
 
 _DOWNLOADERS = ("download", "urlretrieve")  # parts of functions' names
@@ -70,7 +70,9 @@ def _downloads(plan: Plan) -> Callable[[str, tuple[Any, ...]], None]:
         else:
             return
         if not isinstance(path, int) and _is_downloading():
-            path = os.path.realpath(os.fsdecode(path)).removeprefix(plan.upper)
+            path = (
+                os.path.realpath(os.fsdecode(path)).removeprefix(plan.upper).removeprefix(plan.upper_for(SHARED_MEMORY))
+            )
             if not is_within(path, plan.scratch):
                 notes.write(plan.notes, notes.Downloaded(path))
 

@@ -1,12 +1,8 @@
 """Learns how the script forms its process group, and whether it was started in the way that it expects."""
 
 import os
-import socket
-import time
 from collections.abc import Callable
-from contextlib import suppress
 from typing import Any, NoReturn
-from urllib.parse import urlparse
 
 import torch.distributed as dist
 
@@ -14,8 +10,6 @@ from instep.probes import steps
 from instep.probes.audit import journal
 from instep.records import check
 from instep.torch_internals import patch
-
-_PATIENCE_SECONDS = 30
 
 # A gloo group that is freed together with its DDP wrapper can deadlock once torch._dynamo is loaded.
 _kept: list[Any] = []
@@ -45,9 +39,6 @@ class Layout:
     def _join(self, original: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
         if os.getpid() != self._launched:
             self._expect_one_process("own-ranks")
-        if kwargs.get("store") is None:
-            with suppress(KeyError, ValueError, TypeError):  # torch says what is missing
-                _await_store(args[1] if len(args) > 1 else kwargs.get("init_method"), kwargs.get("rank", -1))
         result = original(*args, **kwargs)
         _kept.append(dist.group.WORLD)
         journal.write(check.Joined(dist.get_rank(), dist.get_world_size()))
@@ -57,20 +48,3 @@ class Layout:
 def _keep(original: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
     _kept.append(original(*args, **kwargs))
     return _kept[-1]
-
-
-def _await_store(method: str | None, rank: int) -> None:
-    """A rank that finds rank 0's store not yet listening would sleep for up to a second, which is most of a launch."""
-    url = urlparse(method or "env://")
-    host, port = (url.hostname, url.port) if url.scheme == "tcp" else (os.environ["MASTER_ADDR"], None)
-    if url.scheme not in ("env", "tcp") or host not in ("localhost", "127.0.0.1"):
-        return
-    if (rank if rank >= 0 else int(os.environ["RANK"])) == 0:
-        return
-    address, deadline = ("127.0.0.1", port or int(os.environ["MASTER_PORT"])), time.monotonic() + _PATIENCE_SECONDS
-    while time.monotonic() < deadline:
-        with socket.socket() as trial:
-            # A socket can meet itself where the port lies in the range that the system hands out.
-            if not trial.connect_ex(address) and trial.getsockname() != address:
-                return
-        time.sleep(0.005)
