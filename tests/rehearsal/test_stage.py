@@ -1,6 +1,7 @@
 """What a rehearsal does that real GPUs would not: its settings, its stand-ins and its list of substitutions."""
 
 import copy
+from unittest import mock
 
 import pytest
 import torch
@@ -118,6 +119,29 @@ def test_flex_attention_has_gradients():
 def test_asking_for_real_gpus_where_there_are_none():
     with pytest.raises(AssertionError, match="--device cpu plays CUDA"):
         on_ranks(1, lambda: rehearsal.install(rehearsal.Stage(2, "cuda")), join=False)
+
+
+@pytest.mark.parametrize(
+    ("gpus", "devices", "is_pretended"), [(1, 2, True), (1, 1, True), (2, 2, False), (2, 1, False)]
+)
+def test_auto_takes_gpus_only_with_one_for_each_rank(monkeypatch, gpus, devices, is_pretended):
+    def play():
+        told = []
+        rehearsal.install(rehearsal.Stage(devices, "auto", gpus_needed=2), lambda key, text: told.append(key))
+        return pretend.installed, "too-few-gpus" in told
+
+    monkeypatch.setattr(torch.cuda, "device_count", lambda: gpus)
+    assert on_ranks(1, play, join=False)[0] == (is_pretended, is_pretended)
+
+
+@pytest.mark.parametrize("is_gloo", [False, True])
+def test_a_send_goes_through_the_host_only_where_gloo_replaces_nccl(monkeypatch, is_gloo):
+    tensor, group, given = mock.Mock(), mock.Mock(group_name="g"), []
+    monkeypatch.setattr(shared_gpus.groups, "_asked", {"g": "nccl"} if is_gloo else {})
+    for call in shared_gpus._send, shared_gpus._receive:
+        call(lambda tensor, *args, **kwargs: given.append(tensor), tensor, 1, group)
+        call(lambda tensor, *args, **kwargs: given.append(tensor), tensor, group=group, group_dst=1)
+    assert [each is tensor for each in given] == [not is_gloo] * 4
 
 
 @given(st.integers(0, 63), st.integers(1, 8))

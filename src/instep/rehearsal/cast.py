@@ -40,6 +40,10 @@ def _put_in_place(asked: stage.Stage) -> None:
     gpus = 0 if asked.device == "cpu" else torch.cuda.device_count()
     if asked.device == "cuda" and not gpus:
         raise stage.NoGpu("--device cuda needs a GPU, and torch sees none; --device cpu plays CUDA on the CPU")
+    if asked.device == "auto" and 0 < gpus < max(asked.devices, asked.gpus_needed):
+        # Ranks that share a GPU need gloo, which lacks sends and several collectives for CUDA tensors.
+        substitutions.used("too-few-gpus")
+        gpus = 0
     if gpus:
         interception.install(shared_gpus.install(gpus))
     else:

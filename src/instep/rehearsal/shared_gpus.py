@@ -7,7 +7,7 @@ import torch
 import torch.distributed as dist
 from torch.nn.parallel import DistributedDataParallel
 
-from instep.rehearsal import audience, stage, substitutions
+from instep.rehearsal import audience, groups, stage, substitutions
 from instep.rehearsal.arguments import edit_arguments
 from instep.rehearsal.interception import Call
 from instep.torch_internals import cuda_seams, patch, pretend
@@ -67,12 +67,18 @@ def install(gpus: int) -> Call:
 
 
 def _send(send: Callable[..., None], tensor: torch.Tensor, *args: Any, **kwargs: Any) -> None:
-    """Gloo sends from host memory only."""
-    send(tensor.cpu(), *args, **kwargs)
+    """Gloo sends from host memory only, and NCCL from a device only."""
+    send(tensor.cpu() if _is_for_gloo(*args, **kwargs) else tensor, *args, **kwargs)
 
 
 def _receive(receive: Callable[..., int], tensor: torch.Tensor, *args: Any, **kwargs: Any) -> int:
+    if not _is_for_gloo(*args, **kwargs):
+        return receive(tensor, *args, **kwargs)
     host = tensor.detach().cpu()
     sender = receive(host, *args, **kwargs)
     tensor.detach().copy_(host)
     return sender
+
+
+def _is_for_gloo(peer: Any = None, group: Any = None, *_: Any, **__: Any) -> bool:
+    return groups.plays_nccl(group)

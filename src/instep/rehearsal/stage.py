@@ -13,6 +13,7 @@ class Stage(Struct, frozen=True):
     device: Literal["auto", "cpu", "cuda"] = "auto"
     autocast: bool = False  # off, autocast regions compute in the precision of their inputs
     grad_scaler: bool = True
+    gpus_needed: int = 0  # for "auto" to take them, if more than `devices`: all launches of a check must choose alike
 
 
 current = Stage(devices=1)  # read at each use, since a rank may change it after its fork

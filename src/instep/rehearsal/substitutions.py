@@ -5,6 +5,7 @@ from instep.rehearsal.stage import Notify
 TEXTS = {
     "cuda": "CUDA devices were played by the CPU, each with a generator of its own",
     "shared-gpus": "ranks shared GPUs, since there are fewer GPUs than ranks",
+    "too-few-gpus": "the GPUs were not used, since there are fewer than ranks; --device cuda shares them",
     "nccl": "NCCL was played by gloo",
     "autocast-off": "autocast was off, so its regions ran in full precision",
     "autocast-cpu": "CUDA autocast was played by CPU autocast",
