@@ -1,17 +1,21 @@
-"""What `instep check` costs beside one plain torchrun, and how that grows with the job."""
+"""What `instep check` costs beside one plain torchrun, without namespaces, and as the job grows."""
 
 import os
+import sys
 import tempfile
 from functools import partial
+from pathlib import Path
 
 from harness import INSTEP, LOCAL, SCRIPTS, TORCHRUN, execute, figure, interleave, seconds
 
 ROUNDS = int(os.environ.get("ROUNDS", 5))
 SCRIPT = SCRIPTS / "classifier.py"
 SMALL = 2_000
+IN_A_CONTAINER = [sys.executable, "-IS", Path(__file__).parents[1] / "tests" / "container.py"]
 COMMANDS = {
     "torchrun": [*TORCHRUN, *LOCAL, "--nproc-per-node", 2, SCRIPT, SMALL, 3],
     "check": [*INSTEP, "check", SCRIPT, SMALL, 3],
+    "container": [*IN_A_CONTAINER, *INSTEP, "check", SCRIPT, SMALL, 3],
     "larger": [*INSTEP, "check", SCRIPT, 100 * SMALL, 3],
 }
 LONGEST = [*INSTEP, "check", SCRIPT, 5_700_000, 90]
@@ -19,10 +23,17 @@ LONGEST = [*INSTEP, "check", SCRIPT, 5_700_000, 90]
 
 def main():
     with tempfile.TemporaryDirectory() as folder:
+        for name, method in ("check", "(an overlay)"), ("container", "(Landlock)"):
+            if method not in execute(COMMANDS[name], cwd=folder):
+                raise SystemExit(f"the two sandbox methods cannot be compared here: {name!r} did not use {method}")
         runs = {name: partial(seconds, partial(execute, command, cwd=folder)) for name, command in COMMANDS.items()}
         times = interleave(runs, ROUNDS)
         beside = f"{times['check']:.2f} s; torchrun {times['torchrun']:.2f} s"
         figure("instep check, against torchrun", times["check"] / times["torchrun"], "x", 2, beside)
+        beside = f"{times['container']:.2f} s"
+        figure(
+            "a check without namespaces, against one with them", times["container"] / times["check"], "x", 1.2, beside
+        )
         beside = f"{times['larger']:.2f} s"
         figure("100 times the data, against the small check", times["larger"] / times["check"], "x", 1.5, beside)
         longest = seconds(partial(execute, LONGEST, cwd=folder))

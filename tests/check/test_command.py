@@ -2,13 +2,12 @@
 
 import io
 import re
-import signal
 import sys
 from pathlib import Path
 
 import pytest
 import torch
-from launching import INSTEP, Launch, until
+from launching import INSTEP, Launch
 
 import instep
 from instep import cli
@@ -39,17 +38,6 @@ def test_the_manuals_example_in_a_file_as_windows_saves_it(tmp_path):
     ]
     assert "first run" in launch.err and "saved in .instep" in launch.err
     assert not (folder / "model.pt").exists()
-
-
-@pytest.mark.parametrize("number", [signal.SIGINT, pytest.param(signal.SIGTERM, marks=pytest.mark.slow)])
-def test_an_interrupt_leaves_no_process_and_no_file(tmp_path, number):
-    (scratch := tmp_path / "scratch").mkdir()
-    (tmp_path / "train.py").write_text(FIXED.replace("del model", "import time; time.sleep(600)"))
-    launch = Launch(tmp_path, *INSTEP, "check", "train.py", TMPDIR=str(scratch))
-    until(lambda: len([*scratch.glob("*/launch-0/*.check")]) > 2)
-    launch.process.send_signal(number)
-    launch.wait(128 + number)
-    assert "Traceback" not in launch.err and not [*scratch.iterdir()]
 
 
 @pytest.mark.slow

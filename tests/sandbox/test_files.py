@@ -1,6 +1,7 @@
 """No way of writing reaches a real file, and the script reads back what it wrote."""
 
 import ctypes
+import importlib
 import mmap
 import os
 import shutil
@@ -110,7 +111,16 @@ def through_links(file):
 def change_mode_and_times(file):
     os.chmod(file, 0o600)
     os.utime(file, (0, 0))
-    subprocess.run(["chmod", "400", file], check=True)
+    assert (file.stat().st_mode & 0o777, file.stat().st_mtime) == (0o600, 0)
+    shell(file, 'touch -d @5 "$0"; chmod 400 "$0"; chmod 700 "$1"; touch "$1"')
+    assert (file.stat().st_mode & 0o777, file.stat().st_mtime) == (0o400, 5)
+
+
+@way
+def change_mode_and_times_from_c(file):
+    libc, handle = ctypes.CDLL(None), os.open(file, os.O_RDONLY)
+    assert libc.fchmod(handle, 0o600) == libc.futimens(handle, None) == libc.chmod(os.fsencode(file), 0o400) == 0
+    assert file.stat().st_mode & 0o777 == 0o400 and file.read_bytes() == OLD
 
 
 @way
@@ -271,13 +281,31 @@ def test_what_landlock_cannot_do_is_refused_and_named(tmp_path):
     driving(test, tmp_path)
 
 
+def test_an_installed_module_that_the_script_changes_is_imported_as_changed(tmp_path, monkeypatch):
+    (tmp_path / "installed.py").write_text("value = 1")
+    monkeypatch.setattr("site.getusersitepackages", lambda: str(tmp_path))
+    monkeypatch.syspath_prepend(tmp_path)
+    monkeypatch.setattr(sys, "dont_write_bytecode", True)
+
+    def work():
+        before = (module := importlib.import_module("installed")).value
+        Path("installed.py").write_text("value = 22")
+        return before, importlib.reload(module).value
+
+    def test():
+        assert launch(work, methods=["landlock"]) == (1, 22)
+
+    driving(test, tmp_path)
+
+
 def test_real_files_are_safe_from_a_fault_in_the_layer(tmp_path, monkeypatch):
     (tmp_path / "model.pt").write_bytes(OLD)
     monkeypatch.setattr(Layer, "writable", lambda self, spot, keep=True: spot.path)
 
     def test():
-        assert launch(os.system, "echo > model.pt || rm model.pt", methods=["landlock"]) != 0
-        assert Path("model.pt").read_bytes() == OLD
+        before = state_of(tmp_path)
+        assert launch(os.system, "chmod 0 model.pt; echo > model.pt || rm model.pt", methods=["landlock"]) != 0
+        assert state_of(tmp_path) == before
 
     driving(test, tmp_path)
 
@@ -305,15 +333,37 @@ def test_a_folder_of_ones_own_beneath_another_users(tmp_path):
     driving(test, tmp_path, unprivileged=True)
 
 
-def test_a_large_data_set_is_mapped_without_being_copied(tmp_path):
+@pytest.mark.parametrize("method", ["overlay", "landlock"])
+def test_a_large_data_set_is_copied_only_if_it_is_written(method, tmp_path):
     with open(tmp_path / "tokens.bin", "wb") as file:
         file.truncate(plan.LARGEST_COPY + 1)
     os.utime(tmp_path / "tokens.bin", (0, 0))
 
+    def read():
+        return np.memmap("tokens.bin", offset=5000)[:2].tolist()
+
+    def in_a_child_that_nobody_asks(write):
+        tokens = np.memmap("tokens.bin", offset=5000)
+        if not (child := os.fork()):
+            write(tokens)
+            os._exit(0)
+        os.waitpid(child, 0)
+
+    def by_the_file(tokens):
+        os.pwrite(os.open("tokens.bin", os.O_WRONLY), b"\1", 5000)
+
     def test():
-        with Sandbox(methods=["overlay"]) as box:
-            assert inside(box, lambda: np.memmap("tokens.bin", dtype=np.uint8)[:2].tolist()) == [0, 0]
-            assert not os.listdir(plan.decode(box.environment[plan.VARIABLE]).upper + str(tmp_path))
+        with Sandbox(methods=[method]) as box:
+            assert inside(box, read) == [0, 0] and not box.must_copy_mapped_files("")
+            assert not os.path.exists(plan.decode(box.environment[plan.VARIABLE]).in_layer(f"{tmp_path}/tokens.bin"))
+        for write in lambda tokens: tokens.put(0, 1), lambda tokens: torch.from_numpy(tokens)[:1].add_(1), by_the_file:
+            with Sandbox(methods=[method]) as box:
+                inside(box, in_a_child_that_nobody_asks, write)
+                assert box.must_copy_mapped_files("")
+        with Sandbox(methods=[method], copies_mapped_files=True) as box:
+            inside(box, in_a_child_that_nobody_asks, lambda tokens: tokens.put(0, 1))
+            assert inside(box, read) == [1, 0] and not box.must_copy_mapped_files("")
+        assert read() == [0, 0]
 
     driving(test, tmp_path)
 

@@ -1,4 +1,4 @@
-"""Python's file functions, once redirected, must behave as the real ones do on a copy of the same folder."""
+"""Redirected in Python or held up as system calls, file functions must behave as the real ones do on a copy."""
 
 import os
 import shutil
@@ -6,12 +6,12 @@ import tempfile
 import time
 from pathlib import Path
 
-from hypothesis import given
+from hypothesis import given, settings
 from hypothesis import strategies as st
 from sandboxed import forked, state_of
 
-from instep.sandbox import redirect
-from instep.sandbox.plan import Plan
+from instep.sandbox import Sandbox, confinement, redirect
+from instep.sandbox.plan import VARIABLE, Plan, decode
 
 PATHS = st.sampled_from(["a", "d", "d/b", "d/e", "d/e/c", "new", "d/new", "link/b", "d/../a"])
 ACTIONS = {
@@ -50,16 +50,38 @@ def _act(folder, steps):
     return outcomes, folders, {name: Path(name).read_text() for name in files if os.path.exists(name)}
 
 
-@given(st.lists(st.tuples(st.sampled_from(sorted(ACTIONS)), PATHS, PATHS), max_size=8))
+STEPS = st.lists(st.tuples(st.sampled_from(sorted(ACTIONS)), PATHS, PATHS), max_size=8)
+
+
+@given(STEPS)
 def test_any_series_of_changes(steps):
-    def redirected():
+    def redirected(root):
         plan = Plan(f"{root}/scratch", [], [], False, f"{root}/downloads", time.time(), 0)
         os.makedirs(plan.upper)
         redirect.install(plan)
         return _act(root / "real", steps)
 
+    _compare(steps, lambda root: forked(lambda: redirected(root)))
+
+
+@settings(max_examples=20)
+@given(STEPS)
+def test_any_series_of_system_calls(steps):
+    def confined(plan, root):
+        with confinement.gated(plan):
+            confinement.restrict_writes(plan)
+        return _act(root / "real", steps)
+
+    def run(root):
+        with Sandbox(methods=["landlock"]) as box:
+            return forked(lambda: confined(decode(box.environment[VARIABLE]), root))
+
+    _compare(steps, run)
+
+
+def _compare(steps, run):
     with tempfile.TemporaryDirectory() as name:
         root = Path(name).resolve()
         before = state_of(_fill(root / "real"))
-        assert forked(redirected) == forked(lambda: _act(_fill(root / "copy"), steps))
+        assert run(root) == forked(lambda: _act(_fill(root / "copy"), steps))
         assert state_of(root / "real") == before

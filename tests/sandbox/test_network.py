@@ -17,9 +17,10 @@ import torch.distributed as dist
 import wrapt
 from sandboxed import driving, inside, launch
 
+from instep import sandbox
 from instep.sandbox import Sandbox, linux
 
-each_method = pytest.mark.parametrize("method", ["overlay", "landlock"])
+each_method = pytest.mark.parametrize("method", ["overlay", "landlock", "overlay-with-gate"])
 
 
 def _reaches(address, family=socket.AF_INET):
@@ -126,6 +127,24 @@ def test_a_download_is_made_once_and_stays_out_of_the_users_folder(method, tmp_p
                     assert inside(box, download_and_train, url) == ("weights", False)
                     box.keep_downloads()
         assert len(requests) == 1 and os.listdir() == ["cache"]
+
+    driving(test, tmp_path)
+
+
+def test_a_host_with_no_network_namespaces_and_no_landlock(tmp_path):
+    def test():
+        user, group = os.geteuid(), os.getegid()
+        linux.call("unshare", linux.NEW_USERS)  # the limit below holds only in it
+        for name, text in ("setgroups", "deny"), ("uid_map", f"0 {user} 1"), ("gid_map", f"0 {group} 1"):
+            Path("/proc/self", name).write_text(text)
+        Path("/proc/sys/user/max_net_namespaces").write_text("0")
+        methods = [each for each in sandbox.box._methods() if each != "landlock"]
+        with socket.create_server(("127.0.0.1", 0)) as service:
+            assert launch(lambda: (_reaches(service.getsockname()), os.system("echo > f")), methods=methods) == (
+                False,
+                0,
+            )
+        assert not os.path.exists("f")
 
     driving(test, tmp_path)
 

@@ -20,10 +20,13 @@ from instep.records.log import Reader
 from instep.records.plan import Variation
 from instep.records.run import Rank, Run
 
-Ending = Literal["finished", "stopped", "retry", "hung", "crashed", "timed out"]
+Ending = Literal["finished", "stopped", "retry", "hung", "crashed", "timed out", "no space"]
 
 _POLL_SECONDS = 0.02
 _IDLE_SECONDS = 2.0  # how long the others may do nothing, once a rank has been stopped
+# A rank that waits for a GPU spins. It is taken to wait once nothing has been recorded for this long,
+_SILENT_SECONDS = 15.0
+_SILENT_TIMES_LONGEST = 2  # and for this many times the longest silence since the first step
 _GRACE_SECONDS = 0.5  # for the guard to explain a rank's death
 
 
@@ -38,6 +41,7 @@ class Launch:
     failed: int = 0  # the process that crashed first
     seconds: float = 0.0
     better_methods: list[Any] = field(default_factory=list)  # of the sandbox, if it may have caused a crash
+    shortage: str | None = None  # what had no space left
     remarks: list[str] = field(default_factory=list)
 
     @property
@@ -61,7 +65,7 @@ class Launch:
     def problem(self) -> str | None:
         if self.ending == "crashed":
             return f"the script {crashes.summary(self.output(self.failed), self.statuses[self.failed] or 0)}"
-        return _PROBLEMS.get(self.ending)
+        return self.shortage or _PROBLEMS.get(self.ending)
 
     def output(self, rank: int) -> str:
         """What a rank printed. Ranks that the script started itself share one output."""
@@ -85,13 +89,14 @@ def output_path(directory: Path, process: int) -> Path:
 class Supervisor:
     """Follows a launch until it has ended, or has nothing more to give."""
 
-    def __init__(self, launch: Launch, forks: list[Fork], halted: Event) -> None:
-        self._launch, self._forks, self._halted = launch, forks, halted
+    def __init__(self, launch: Launch, forks: list[Fork], halted: Event, is_void: Callable[[], bool]) -> None:
+        self._launch, self._forks, self._halted, self._is_void = launch, forks, halted, is_void
         self._files: dict[Path, tuple[Reader, list[check.Event]]] = {}
         self._stopped = self._steps = 0
         self._world = len(forks)
         self._retry = False
         self._busy = (0.0, 0.0)  # CPU seconds, and when they last grew
+        self._heard, self._longest_silence = time.monotonic(), 0.0
 
     def follow(self, timeout: float, progress: Callable[[int], None]) -> None:
         began = time.monotonic()
@@ -111,7 +116,7 @@ class Supervisor:
         self._read()
         if self._halted.is_set():
             return "hung"
-        if self._retry:
+        if self._retry or self._is_void():
             return "retry"
         if failed := [index for index, status in enumerate(statuses) if status]:
             self._launch.statuses = statuses
@@ -119,7 +124,7 @@ class Supervisor:
             return "hung" if self._halted.wait(_GRACE_SECONDS) else "crashed"
         if None not in statuses:
             return "finished"
-        if self._stopped and (self._stopped + statuses.count(0) >= self._world or self._is_idle()):
+        if self._stopped and (self._stopped + statuses.count(0) >= self._world or self._is_idle() or self._is_silent()):
             return "stopped"
         return None
 
@@ -130,11 +135,20 @@ class Supervisor:
             reader, events = self._files[path]
             for event in reader:
                 events.append(event)
+                self._hear()
                 self._steps += isinstance(event, check.Step)
                 self._stopped += isinstance(event, check.Stopped)
                 self._retry |= isinstance(event, check.Retry)
                 if isinstance(event, check.Joined):
                     self._world = max(self._world, event.world)
+
+    def _hear(self) -> None:
+        before, self._heard = self._heard, time.monotonic()
+        if self._steps:
+            self._longest_silence = max(self._longest_silence, self._heard - before)
+
+    def _is_silent(self) -> bool:
+        return time.monotonic() - self._heard > max(_SILENT_SECONDS, _SILENT_TIMES_LONGEST * self._longest_silence)
 
     def _is_idle(self) -> bool:
         """Ranks that step at different rates stop apart, and the later one then waits for ever."""

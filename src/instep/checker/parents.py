@@ -8,13 +8,18 @@ from collections.abc import Mapping, Sequence
 from pathlib import Path
 
 from instep.checker.job import CannotCheck
+from instep.launch.processes import kill_tree
 
 # Every launch computes on one thread: the number of threads changes the bits, and forking needs it.
 ONE_THREAD = dict.fromkeys(("OMP_NUM_THREADS", "MKL_NUM_THREADS", "OPENBLAS_NUM_THREADS"), "1")
 
 
 class Parents:
-    def __init__(self, scratch: Path, statements: Sequence[str], variables: Mapping[str, str]) -> None:
+    def __init__(
+        self, scratch: Path, statements: Sequence[str], variables: Mapping[str, str], holds: Sequence[int] = ()
+    ) -> None:
+        """`holds` are descriptors that the parents keep open for as long as they live."""
+        self._holds = holds
         self.controls: list[socket.socket] = []
         self._processes: list[subprocess.Popen[bytes]] = []
         self._log = scratch / "parents.log"
@@ -37,7 +42,7 @@ class Parents:
                 stdin=subprocess.PIPE,
                 stdout=log,
                 stderr=log,
-                pass_fds=[far.fileno()],
+                pass_fds=[far.fileno(), *self._holds],
                 start_new_session=True,  # Ctrl-C is for the driver, which cleans up
             )
         self._processes.append(process)
@@ -49,6 +54,6 @@ class Parents:
     def close(self) -> None:
         for process, control in zip(self._processes, self.controls, strict=True):
             control.close()
-            process.kill()
+            kill_tree(process.pid)
         for process in self._processes:
             process.communicate()

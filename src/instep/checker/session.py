@@ -1,11 +1,9 @@
 """The launches of one check. A question asks the session for the runs that it needs."""
 
 import os
-import socket
-import tempfile
 import threading
-from collections.abc import Callable, Iterable, Mapping
-from contextlib import ExitStack
+from collections.abc import Callable, Iterable, Iterator, Mapping
+from contextlib import ExitStack, contextmanager
 from functools import cached_property, partial
 from itertools import count
 from pathlib import Path
@@ -16,23 +14,22 @@ from msgspec.structs import replace
 from instep import sandbox
 from instep.agent.check import forks, orders
 from instep.analysis.audit.data import Audit
-from instep.checker import crashes, limits, preloading
+from instep.checker import crashes, environments, limits, preloading
 from instep.checker.job import CannotCheck, Job
 from instep.checker.launch import Launch, Supervisor, output_path
-from instep.checker.parents import ONE_THREAD, Parents
+from instep.checker.parents import Parents
+from instep.checker.scratch import Scratch
 from instep.findings import Report, phrases
 from instep.guard import Watcher
-from instep.launch.environment import injecting
 from instep.launch.processes import kill_tree
-from instep.probes import usercode
 from instep.records.plan import Variation
 from instep.rehearsal import Stage
+from instep.sandbox import space
 
 Progress = Callable[[str], None]
 HASH_SEED = "hash seed"  # the key that varies it
 
 _PARENT_DESCRIPTORS = (100, 101)
-_RANK_VARIABLES = ("RANK", "LOCAL_RANK", "WORLD_SIZE", "LOCAL_WORLD_SIZE", "GROUP_RANK", "TORCHELASTIC_USE_AGENT_STORE")
 
 
 class Session:
@@ -46,12 +43,15 @@ class Session:
         self.speaker: threading.Thread | None = threading.current_thread()  # whose progress is shown; None is any
         self.abandoned = threading.Event()  # ends the launches of other threads
         self.methods: list[Any] = []  # of the sandbox, where its own choice has failed the script
+        self._copies_mapped_files = False
         self._cleanup = ExitStack()
         self._numbers = count()
 
     def __enter__(self) -> "Session":
-        scratch = tempfile.TemporaryDirectory(prefix="instep-check-", ignore_cleanup_errors=True)
-        self.directory = Path(self._cleanup.enter_context(scratch)).resolve()
+        with _naming_a_full_disk():
+            self._scratch = Scratch()
+        self._cleanup.callback(self._scratch.close)
+        self.directory = self._scratch.directory
         return self
 
     def __exit__(self, *_: object) -> None:
@@ -67,7 +67,9 @@ class Session:
     def warm_up(self, modules: Iterable[str] = ()) -> None:
         """Start the warm parents, which import these modules too. The first launch waits for them."""
         statements = [*preloading.statements(self.job), *(f"import {name}" for name in modules)]
-        self._parents = Parents(self.directory, statements, sandbox.library_environment(self.job.allow_network))
+        variables = sandbox.library_environment(self.job.allow_network)
+        with _naming_a_full_disk():
+            self._parents = Parents(self.directory, statements, variables, [self._scratch.hold])
         self._cleanup.callback(self._parents.close)
         self.progress("loading torch")
 
@@ -86,31 +88,44 @@ class Session:
         audited: bool = False,
     ) -> Launch:
         """Run the script in a fresh sandbox, under the guard. Only an audited launch may ask for other limits."""
-        launch = Launch(self.directory / f"launch-{next(self._numbers)}", variation)
-        launch.directory.mkdir()
         bounds = self.limits if audited else replace(self.limits, parameters=None, elements=None, seconds=None)
-        with Watcher() as watcher, self._sandbox(watcher.directory) as box:
-            shared = {**watcher.environment, **box.environment, orders.VARIABLE: str(launch.directory)}
-            given = orders.Orders(
-                directory=str(launch.directory),
-                stage=Stage(devices or world or self.nproc, self.job.device, autocast, grad_scaler),
-                limits=bounds if steps is None else replace(bounds, steps=steps, finishes=False),
-                variation=variation,
-                audited=audited,
-                solo=self.solo,
-                plugins=dict(plugins),
-                variables=shared,
-            )
-            orders.write(given)
-            self._supervise(launch, label, given, {**shared, **environment}, watcher, world or self.nproc)
-            launch.remarks = _sandbox_remarks(launch, box)
-            if launch.ending == "crashed":
-                launch.better_methods = box.better_methods(crashes.traceback_in(launch.output(launch.failed)))
-        launch.guard = watcher.report
+        given = orders.Orders(
+            directory="",
+            stage=Stage(devices or world or self.nproc, self.job.device, autocast, grad_scaler, gpus_needed=self.nproc),
+            limits=bounds if steps is None else replace(bounds, steps=steps, finishes=False),
+            variation=variation,
+            audited=audited,
+            solo=self.solo,
+            plugins=dict(plugins),
+            variables={},
+        )
+        with _naming_a_full_disk():
+            while not (launch := self._attempt(label, given, environment, world or self.nproc)):
+                self._copies_mapped_files = True
         if launch.ending == "crashed" and any(finding.kind == "hang" for finding in launch.guard.errors):
             launch.ending = "hung"
         if launch.ending == "crashed" and launch.statuses[launch.failed] == orders.REFUSED:
             raise CannotCheck(launch.output(launch.failed).strip())
+        return launch
+
+    def _attempt(self, label: str, given: orders.Orders, environment: Mapping[str, str], world: int) -> Launch | None:
+        """None if the script wrote to a file that the sandbox had hoped not to copy."""
+        launch = Launch(self.directory / f"launch-{next(self._numbers)}", given.variation)
+        launch.directory.mkdir()
+        with Watcher() as watcher, self._sandbox(watcher.directory) as box, self._scratch.compiled_caches() as caches:
+            shared = {**watcher.environment, **box.environment, orders.VARIABLE: str(launch.directory)}
+            orders.write(replace(given, directory=str(launch.directory), variables=shared))
+            self._supervise(launch, label, {**caches, **shared, **environment}, world, watcher, box)
+            outputs = [launch.output(process) for process in range(len(launch.statuses))]
+            if box.must_copy_mapped_files("\n".join([launch.problem or "", *outputs])):
+                return None
+            last_words = crashes.traceback_in(outputs[launch.failed]) if launch.ending == "crashed" else ""
+            if shortage := box.shortage(last_words):
+                launch.ending, launch.shortage = "no space", shortage
+                return launch
+            launch.remarks = _sandbox_remarks(launch, box, last_words)
+            launch.better_methods = box.better_methods(last_words)
+        launch.guard = watcher.report
         return launch
 
     def _sandbox(self, guards: Path) -> sandbox.Sandbox:
@@ -121,16 +136,19 @@ class Session:
             unprotected=not job.sandbox,
             arguments=job.arguments,
             methods=self.methods,
+            copies_mapped_files=self._copies_mapped_files,
         )
 
     def _supervise(
-        self, launch: Launch, label: str, given: orders.Orders, variables: dict[str, str], watcher: Watcher, world: int
+        self, launch: Launch, label: str, variables: dict[str, str], world: int, watcher: Watcher, box: sandbox.Sandbox
     ) -> None:
+        packages = self.job.packages
+        processes = [environments.for_one_process(packages)] if self.solo else environments.for_ranks(world, packages)
         started: list[forks.Fork] = []
         try:
-            for process, own in enumerate(self._environments(world)):
-                started.append(self._fork(launch, process, own | variables, given.variation))
-            supervisor = Supervisor(launch, started, watcher.halted)
+            for process, own in enumerate(processes):
+                started.append(self._fork(launch, process, own | variables, launch.variation))
+            supervisor = Supervisor(launch, started, watcher.halted, box.is_void)
             supervisor.follow(self.job.timeout, partial(self._tick, label))
         except (EOFError, ConnectionError):
             raise self._parents.failure() from None
@@ -157,31 +175,23 @@ class Session:
             descriptors = {0: nothing.fileno(), 1: output.fileno(), 2: output.fileno(), **parents}
             return forks.Fork(controls[process % len(controls)], wanted, descriptors)
 
-    def _environments(self, world: int) -> list[dict[str, str]]:
-        """What torchrun would give each rank, or what a script that is started by hand has."""
-        common = {name: value for name, value in os.environ.items() if name not in _RANK_VARIABLES}
-        common |= ONE_THREAD | injecting("instep.sandbox.inside", "instep.agent.check", "instep.agent.guard")
-        common[usercode.PACKAGES_VARIABLE] = ",".join([common.get(usercode.PACKAGES_VARIABLE, ""), *self.job.packages])
-        if self.solo:
-            return [common]
-        common |= dict.fromkeys(("WORLD_SIZE", "LOCAL_WORLD_SIZE", "ROLE_WORLD_SIZE"), str(world))
-        common |= dict.fromkeys(("GROUP_RANK", "TORCHELASTIC_RESTART_COUNT", "TORCHELASTIC_MAX_RESTARTS"), "0")
-        common |= {"GROUP_WORLD_SIZE": "1", "ROLE_NAME": "default", "TORCHELASTIC_RUN_ID": "instep"}
-        common |= {"MASTER_ADDR": "127.0.0.1", "MASTER_PORT": str(_free_port())}
-        return [common | dict.fromkeys(("RANK", "LOCAL_RANK", "ROLE_RANK"), str(rank)) for rank in range(world)]
+
+@contextmanager
+def _naming_a_full_disk() -> Iterator[None]:
+    try:
+        yield
+    except OSError as error:
+        if error.errno not in space.NO_SPACE:
+            raise
+        raise CannotCheck(space.disk_is_full()) from None
 
 
-def _free_port() -> int:
-    with socket.create_server(("127.0.0.1", 0)) as server:
-        return server.getsockname()[1]
-
-
-def _sandbox_remarks(launch: Launch, box: sandbox.Sandbox) -> list[str]:
+def _sandbox_remarks(launch: Launch, box: sandbox.Sandbox, last_words: str) -> list[str]:
     remarks = []
     if refused := box.refused():
         remarks.append(f"under {box.method}, the script could not {', nor '.join(refused[:3])}, which it had made")
     if launch.ending == "crashed":
-        return [*remarks, *filter(None, [box.advice(crashes.traceback_in(launch.output(launch.failed)))])]
+        return [*remarks, *filter(None, [box.advice(last_words)])]
     box.keep_downloads()
     remarks.append(f"the script's writes went to scratch space ({box.method})")
     for resumed in box.resumed():

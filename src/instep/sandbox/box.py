@@ -1,6 +1,7 @@
 """The driver's side: one `Sandbox` for each launch."""
 
 import contextlib
+import errno
 import itertools
 import json
 import os
@@ -14,7 +15,7 @@ import time
 from collections.abc import Iterable, Sequence
 from pathlib import Path
 
-from instep.sandbox import downloads, landlock, notes, trackers
+from instep.sandbox import downloads, landlock, mappings, notes, space, trackers
 from instep.sandbox import plan as plans
 from instep.sandbox.gate import Gate
 from instep.sandbox.plan import Method, Plan
@@ -23,6 +24,7 @@ _PHRASES = {
     "overlay": "an overlay",
     "overlay-in-memory": "an overlay",
     "landlock": "Landlock",
+    "overlay-with-gate": "an overlay",
     "none": "redirecting Python's writes, with nothing to stop other writes",
 }
 # Run without `site`, which is most of the time that Python takes to start.
@@ -49,21 +51,23 @@ class Sandbox:
         unprotected: bool = False,
         arguments: Iterable[str] = (),
         methods: Sequence[Method] = (),
+        copies_mapped_files: bool = False,
     ) -> None:
         """`shared` folders stay really writable. `unprotected` accepts a machine on which no method works.
 
         `arguments` are the script's, and hint at where it will write.
         """
         self._shared = [os.path.realpath(folder) for folder in shared]
-        self._network = network
+        self._network, self._copies_mapped_files = network, copies_mapped_files
         self._likely = _likely_folders(arguments)
         self._methods = [*(methods or _methods()), *(["none"] if unprotected else [])]
         self._refused: list[str] = []
+        self._was_full = False
 
     def __enter__(self) -> "Sandbox":
         with contextlib.ExitStack() as cleanup:
             self._plan = self._start_keeper(cleanup)
-            if self._plan.method == "landlock":
+            if self._plan.has_gate:
                 gate = cleanup.enter_context(contextlib.closing(Gate(self._plan)))
                 self._refused = gate.files.refused
             self._cleanup = cleanup.pop_all()
@@ -91,6 +95,20 @@ class Sandbox:
         """What the launch tried and this method cannot do, as in "run /path"."""
         return list(dict.fromkeys(self._refused))
 
+    def is_void(self) -> bool:
+        """Whether the launch may as well end, as `shortage` or `must_copy_mapped_files` will tell. Ask often."""
+        self._was_full = self._was_full or space.is_full(self._plan.scratch)
+        return self._was_full or mappings.has_faulted(self._plan)
+
+    def must_copy_mapped_files(self, output: str) -> bool:
+        """If so the launch is void, and must be made again with `copies_mapped_files`."""
+        return mappings.were_written(self._plan, output)
+
+    def shortage(self, last_words: str) -> str | None:
+        """What to tell the user, if the launch ran out of scratch space. Then nothing that it did can be trusted."""
+        is_full = self._was_full or space.is_full(self._plan.scratch)
+        return space.disk_is_full() if is_full else space.shortage_in(last_words)
+
     def better_methods(self, output: str) -> list[Method]:
         """Those to launch again with, if the last words of a script show a write that only they can let succeed.
 
@@ -115,14 +133,14 @@ class Sandbox:
     def keep_downloads(self) -> None:
         """Call it after a launch that did not crash, so that no half of a file is kept."""
         if self._network:
-            view = f"/proc/{self._plan.holder}/root" if self._plan.is_overlay else ""
             fetched = [note.path for note in notes.read(self._plan.notes) if isinstance(note, notes.Downloaded)]
             with contextlib.suppress(OSError):  # a full or read-only cache costs only another download
-                downloads.keep(self._plan, view, fetched)
+                downloads.keep(self._plan, fetched)
 
     def _start_keeper(self, cleanup: contextlib.ExitStack) -> Plan:
         scratch = os.path.join(os.path.realpath(tempfile.gettempdir()), f"instep-{secrets.token_hex(4)}")
-        plan = Plan(scratch, self._shared, self._likely, self._network, downloads.location(), time.time(), _free_port())
+        plan = Plan(scratch, self._shared, self._likely, self._network, downloads.location(), time.time(), free_port())
+        plan.copies_mapped_files = self._copies_mapped_files
         command = [sys.executable, "-ISB", "-c", _KEEPER, str(Path(__file__).parents[2]), plan.encode(), *self._methods]
         # In a session of its own, so that Ctrl-C leaves it to clear up.
         keeper = subprocess.Popen(command, stdin=subprocess.PIPE, stdout=subprocess.PIPE, start_new_session=True)
@@ -131,6 +149,8 @@ class Sandbox:
         if "plan" in answer:
             return plans.decode(answer["plan"])
         reasons = "".join(f"\n  {method}: {reason}" for method, reason in answer["reasons"].items())
+        if space.SAID.search(reasons):
+            raise OSError(errno.ENOSPC, reasons)
         raise Unavailable(
             "this machine offers no way to keep the script from your files and the network, and a check runs it "
             f"several times. Pass --no-sandbox to accept that it may overwrite checkpoints.{reasons}"
@@ -139,8 +159,8 @@ class Sandbox:
 
 def _methods() -> list[Method]:
     if os.geteuid() and any(map(_is_writable_and_foreign, itertools.islice(os.scandir(), 1000))):
-        return ["landlock", "overlay", "overlay-in-memory"]
-    return ["overlay", "overlay-in-memory", "landlock"]
+        return ["landlock", "overlay", "overlay-in-memory", "overlay-with-gate"]
+    return ["overlay", "overlay-in-memory", "landlock", "overlay-with-gate"]
 
 
 def _is_writable_and_foreign(entry: os.DirEntry[str]) -> bool:
@@ -165,7 +185,7 @@ def _likely_folders(arguments: Iterable[str]) -> list[str]:
     return list(dict.fromkeys(folders))
 
 
-def _free_port() -> int:
+def free_port() -> int:
     with socket.socket() as probe:
         probe.bind(("127.0.0.1", 0))
         return probe.getsockname()[1]

@@ -1,9 +1,11 @@
 """Where there are no namespaces: the kernel refuses real writes and connections, and the writes go to a layer."""
 
 import array
+import contextlib
 import os
 import socket
 import stat
+from collections.abc import Iterator
 
 from instep.sandbox import landlock, seccomp
 from instep.sandbox.plan import Plan
@@ -12,31 +14,42 @@ from instep.sandbox.plan import Plan
 _SPECIAL_FILES = ["/proc", "/dev/pts", "/dev/dri", "/dev/nvidia-caps", "/dev/infiniband"]
 
 
-def confine(plan: Plan) -> None:
-    if plan.method != "landlock":
+@contextlib.contextmanager
+def gated(plan: Plan) -> Iterator[None]:
+    """Once the block has confined this process, its calls go through the gate, if the method has one."""
+    if not plan.has_gate:
+        yield
         return
     with socket.socket(socket.AF_UNIX) as gate:
         with plan.gate() as path:
             gate.connect(path)
-        _restrict_writes(plan)
+        yield
         # Until the gate has the listener, a call on a file would wait for ever, even an import's.
-        listener = seccomp.restrict(plan.network)
+        listener = _filter_calls(plan)
         gate.sendmsg([b"."], [(socket.SOL_SOCKET, socket.SCM_RIGHTS, array.array("i", [listener]))])
         os.close(listener)
 
 
 def try_out(plan: Plan) -> None:
-    """Confine this process, and raise OSError unless a write to a file of our own is then refused."""
-    if plan.method == "none":
-        return
-    _try_reading_a_child()
+    """Confine this process, and raise OSError unless that works."""
+    if plan.has_gate:
+        _try_reading_a_child()
+        if plan.method == "landlock":
+            _try_landlock(plan)
+        os.close(_filter_calls(plan))
+
+
+def _filter_calls(plan: Plan) -> int:
+    return seccomp.restrict(files=not plan.is_overlay, connections=not plan.network)
+
+
+def _try_landlock(plan: Plan) -> None:
     canary = os.path.join(plan.scratch, "canary")
     open(canary, "w").close()
-    _restrict_writes(plan)
+    restrict_writes(plan)
     try:
         open(canary, "w").close()
     except PermissionError:
-        os.close(seccomp.restrict(plan.network))
         return
     raise OSError("the kernel accepted the rules and does not enforce them")
 
@@ -57,7 +70,7 @@ def _try_reading_a_child() -> None:
         os.waitpid(child, 0)
 
 
-def _restrict_writes(plan: Plan) -> None:
+def restrict_writes(plan: Plan) -> None:
     if not landlock.version():
         raise OSError("the kernel has no Landlock, or a container forbids it")
     devices = [entry.path for entry in os.scandir("/dev") if stat.S_ISCHR(entry.stat(follow_symlinks=False).st_mode)]

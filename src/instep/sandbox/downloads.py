@@ -27,11 +27,11 @@ def restore(plan: Plan, folder: str = "/") -> None:
             restore(plan, path)
 
 
-def keep(plan: Plan, view: str, fetched: Iterable[str]) -> None:
-    """Copy the hubs' new files, and the `fetched` ones, out of the layer, which the caller sees beneath `view`."""
+def keep(plan: Plan, fetched: Iterable[str]) -> None:
+    """Copy the hubs' new files, and the `fetched` ones, out of the layer."""
     for wanted in {path.removeprefix(plan.downloads) for path in (*hubs(), *fetched)}:
         for prefix in "", plan.downloads:  # the second is for what was written through one of our links
-            upper = view + plan.upper_for(prefix + wanted)
+            upper = plan.view + plan.upper_for(prefix + wanted)
             for source in _files(upper + prefix, wanted):
                 _store(source, plan.downloads + source.removeprefix(upper + prefix))
 

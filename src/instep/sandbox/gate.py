@@ -1,4 +1,4 @@
-"""Under Landlock, a thread of the driver answers the system calls that a launch's filter holds up.
+"""Where namespaces are missing, a thread of the driver answers the system calls that a launch's filter holds up.
 
 It lets the processes connect only to one another, and passes calls on files to `NativeCalls`. It must be in the driver,
 since most kernels let only an ancestor read a process's memory.
@@ -15,7 +15,7 @@ import threading
 
 from instep.sandbox.native import NativeCalls
 from instep.sandbox.plan import Plan, is_within
-from instep.sandbox.seccomp import HeldCall, Unreadable
+from instep.sandbox.seccomp import MODE_AND_TIMES, HeldCall, Unreadable
 
 _LONGEST_ADDRESS = 128
 _LISTENING = "0A"
@@ -26,7 +26,7 @@ class Gate:
 
     def __init__(self, plan: Plan) -> None:
         self.files = NativeCalls(plan)
-        self._scratch = plan.scratch
+        self._plan = plan
         self._server = socket.socket(socket.AF_UNIX)
         with plan.gate() as path:
             self._server.bind(path)
@@ -73,7 +73,7 @@ class Gate:
             else:
                 result = self.files.answer(call)
         except Unreadable:  # Landlock still refuses what would change a real file
-            error = errno.EACCES if call.name == "connect" else 0
+            error = errno.EACCES if call.name in ("connect", *MODE_AND_TIMES) else 0
         except Exception as failure:  # of any kind, or the caller would wait for ever
             error = getattr(failure, "errno", None) or errno.EACCES
         call.reply(result, error)
@@ -92,7 +92,8 @@ class Gate:
         """A service behind a socket file, such as a database, could change files for the script."""
         path = os.fsdecode(address[2:].partition(b"\0")[0])
         is_file = int.from_bytes(address[:2], sys.byteorder) == socket.AF_UNIX and path
-        return not is_file or is_within(path, self._scratch)
+        # An overlay shows a real socket's file, and leads to no service through it.
+        return not is_file or self._plan.is_overlay or is_within(path, self._plan.scratch)
 
 
 def parse(address: bytes) -> tuple[ipaddress.IPv4Address | ipaddress.IPv6Address, int] | None:

@@ -1,6 +1,7 @@
 """A rank's way into the sandbox."""
 
 import errno
+import functools
 import os
 import shutil
 import socket
@@ -11,7 +12,7 @@ from typing import Any
 
 import wrapt
 
-from instep.sandbox import confinement, overlay, redirect, trackers, watch
+from instep.sandbox import confinement, imports, mappings, overlay, redirect, trackers, watch
 from instep.sandbox import plan as plans
 from instep.torch_internals import patch, rendezvous
 
@@ -21,10 +22,11 @@ _PATIENCE_SECONDS = 30  # for rank 0's store; after that, torch does the waiting
 def enter() -> None:
     """Call it in a process that has one thread and the sandbox's environment. Its descendants are inside too."""
     plan = plans.decode(os.environ[plans.VARIABLE])
-    if plan.is_overlay:
-        overlay.join(plan)
-    else:
-        confinement.confine(plan)
+    with confinement.gated(plan):
+        if plan.is_overlay:
+            overlay.join(plan)
+        elif plan.method == "landlock":
+            confinement.restrict_writes(plan)
     attach()
 
 
@@ -37,10 +39,13 @@ def attach() -> None:
             patch.wrap(os, name, _rename)
     else:
         redirect.install(plan)
+    if plan.method == "landlock":
+        imports.install(plan)
     watch.install(plan)
     trackers.install(plan)
+    mapping = functools.partial(mappings.map_without_copying, plan)
     wrapt.register_post_import_hook(lambda torch: _meet_on_loopback(plan), "torch")
-    wrapt.register_post_import_hook(lambda numpy: patch.wrap(numpy.memmap, "__new__", _map_without_copying), "numpy")
+    wrapt.register_post_import_hook(lambda numpy: patch.wrap(numpy.memmap, "__new__", mapping), "numpy")
 
 
 def _meet_on_loopback(plan: plans.Plan) -> None:
@@ -64,25 +69,6 @@ def _await_store(*address: Any) -> None:
             if not trial.connect_ex(address) and trial.getsockname() != address:
                 return
         time.sleep(0.005)
-
-
-def _map_without_copying(
-    original: Callable[..., Any],
-    kind: type,
-    filename: Any,
-    dtype: Any = "uint8",
-    mode: str = "r+",
-    *args: Any,
-    **kw: Any,
-) -> Any:
-    """numpy maps a file for writing unless told not to, and a layer would then copy all of a data set."""
-    is_data_set = isinstance(filename, str | os.PathLike) and os.path.isfile(filename) and _is_old_and_large(filename)
-    return original(kind, filename, dtype, "c" if is_data_set and mode in ("r+", "readwrite") else mode, *args, **kw)
-
-
-def _is_old_and_large(path: Any) -> bool:
-    status = os.stat(path)
-    return status.st_size > plans.LARGEST_COPY and status.st_mtime < plans.decode(os.environ[plans.VARIABLE]).started
 
 
 def _rename(original: Callable[..., None], src: Any, dst: Any, **kwargs: Any) -> None:

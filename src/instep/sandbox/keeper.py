@@ -84,7 +84,7 @@ def _prepare(plan: Plan) -> str:
             os.mkdir(plan.upper)
             os.makedirs(plan.in_layer(SHARED_MEMORY), exist_ok=True)
             downloads.restore(plan)
-            confinement.try_out(plan)
+        confinement.try_out(plan)
     except OSError as error:
         return str(error)
     return _READY

@@ -15,7 +15,7 @@ from typing import NamedTuple
 
 import xxhash
 
-from instep.sandbox.plan import SHARED_MEMORY, Plan, is_within
+from instep.sandbox.plan import LARGEST_COPY, SHARED_MEMORY, Plan, is_within
 from instep.sandbox.seccomp import RESOLVED
 
 _open = io.open  # `posix` and this name keep the real functions once `redirect` has replaced the others
@@ -115,6 +115,12 @@ class Layer:
             self._copy(spot.where, target, keep)
         return target
 
+    def for_attributes(self, spot: Spot) -> str | None:
+        """`writable`, for a change of mode or times. A real folder or a large file is not worth copying for that."""
+        status = posix.lstat(spot.where, dir_fd=RESOLVED)
+        is_small = stat.S_ISREG(status.st_mode) and status.st_size <= LARGEST_COPY
+        return self.writable(spot) if is_small or spot.where != spot.path or self.is_real(spot.path) else None
+
     def take_whole(self, spot: Spot) -> str:
         """`writable`, with all that a folder holds."""
         target = self.writable(spot)
@@ -150,6 +156,9 @@ class Layer:
                 if keep and stat.S_ISREG(mode):
                     with _open(source, "rb") as original:
                         shutil.copyfileobj(original, copy)
+            if keep and stat.S_ISREG(mode):
+                status = posix.stat(source, dir_fd=RESOLVED)
+                posix.utime(partial, ns=(status.st_atime_ns, status.st_mtime_ns))
         with contextlib.suppress(FileExistsError):  # another rank was first, and may have written to its copy
             posix.link(partial, target, follow_symlinks=False)
         posix.unlink(partial)

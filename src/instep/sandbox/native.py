@@ -25,7 +25,7 @@ from instep.sandbox.seccomp import HeldCall
 _NO_FOLLOW, _REMOVE_FOLDER, _FOLLOW = 0x100, 0x200, 0x400  # the AT_ flags
 _NO_REPLACE = 1
 _OWN_VIEW = "/proc"  # which means something else to each process, as an empty path does
-_STATX_BYTES = 256
+_STATX_BYTES, _TWO_TIMES_BYTES = 256, 32
 _ENTRY = struct.Struct("QqHB")  # struct linux_dirent64, up to its name
 
 # Each older call as the one that has superseded it.
@@ -37,6 +37,8 @@ _SUPERSEDED: dict[str, Callable[..., tuple[Any, ...]]] = {
     "access": lambda path, mode, *_: ("faccessat2", AT_CWD, path, mode, 0),
     "faccessat": lambda folder, path, mode, *_: ("faccessat2", folder, path, mode, 0),
     "readlink": lambda *rest: ("readlinkat", AT_CWD, *rest),
+    "chmod": lambda *rest: ("fchmodat", AT_CWD, *rest),
+    "fchmod": lambda handle, mode, *_: ("fchmodat", handle, 0, mode),
     "mkdir": lambda *rest: ("mkdirat", AT_CWD, *rest),
     "unlink": lambda path, *_: ("unlinkat", AT_CWD, path, 0),
     "rmdir": lambda path, *_: ("unlinkat", AT_CWD, path, _REMOVE_FOLDER),
@@ -52,7 +54,7 @@ class NativeCalls:
 
     def __init__(self, plan: Plan) -> None:
         self.refused: list[str] = []  # what could not be done, as in "run /path"
-        self._layer = Layer(plan)
+        self._layer, self._writable = Layer(plan), plan.writable
         self._files = Files(self._layer)
         # A thread of its own, since one that is confined may not read the memory of the launch's processes.
         self._confined = ThreadPoolExecutor(1, "instep-layer", landlock.restrict, (plan.writable,))
@@ -78,7 +80,7 @@ class NativeCalls:
             if stat.S_ISFIFO(posix.lstat(spot.where).st_mode):  # opening it would wait for a call that waits for us
                 self._refuse(f"open the named pipe {spot.path}")
         flags = ctypes.c_int(flags & ~os.O_PATH).value  # such a descriptor cannot be handed over
-        handle = self._change(self._files.open_descriptor, posix.open, spot.path, flags, stat.S_IMODE(mode & 0xFFFF))
+        handle = self._change(self._files.open_descriptor, posix.open, spot.path, flags, _permissions(mode))
         try:
             return call.give(handle, close_on_exec=bool(flags & os.O_CLOEXEC))
         finally:
@@ -111,7 +113,7 @@ class NativeCalls:
 
     def mkdirat(self, call: HeldCall, folder: int, path: int, mode: int, *_: int) -> int | None:
         spot = self._find(call, folder, path, follow=False)
-        return self._change_names(lambda path: self._files.make(posix.mkdir, path, stat.S_IMODE(mode & 0xFFFF)), spot)
+        return self._change_names(lambda path: self._files.make(posix.mkdir, path, _permissions(mode)), spot)
 
     def unlinkat(self, call: HeldCall, folder: int, path: int, flags: int, *_: int) -> int | None:
         remove = posix.rmdir if flags & _REMOVE_FOLDER else posix.unlink
@@ -136,6 +138,15 @@ class NativeCalls:
 
         spots = self._find(call, folder, old, follow=False), self._find(call, to, new, follow=False)
         return self._change_names(rename, *spots)
+
+    def fchmodat(self, call: HeldCall, folder: int, path: int, mode: int, *_: int) -> int:
+        return self._change_attributes(call, folder, path, True, lambda own: os.chmod(own, _permissions(mode)))
+
+    def utimensat(self, call: HeldCall, folder: int, path: int, times: int, flags: int, *_: int) -> int:
+        def change(own: str) -> None:
+            linux.call("utimensat", AT_CWD, own.encode(), call.read(times, _TWO_TIMES_BYTES) if times else None, 0)
+
+        return self._change_attributes(call, folder, path, not flags & _NO_FOLLOW, change)
 
     def getdents64(self, call: HeldCall, handle: int, into: int, size: int, *_: int) -> int | None:
         descriptor = call.descriptor(handle)
@@ -179,6 +190,24 @@ class NativeCalls:
         self._change(action, *(spot.path or "/" for spot in spots))
         return 0
 
+    def _change_attributes(
+        self, call: HeldCall, folder: int, path: int, follow: bool, change: Callable[[str], None]
+    ) -> int:
+        """Landlock would not stop this, so the file is opened first, and changed only if it is the launch's."""
+        where = call.descriptor(folder)
+        if path:
+            spot = self._find(call, folder, path, follow)
+            where = "" if is_within(spot.path, _OWN_VIEW) else self._change(self._layer.for_attributes, spot)
+        if where:
+            handle = os.open(where, os.O_PATH | (0 if follow else os.O_NOFOLLOW))
+            try:
+                own = f"/proc/self/fd/{handle}"
+                if any(is_within(os.readlink(own), each) for each in self._writable):
+                    change(own)
+            finally:
+                os.close(handle)
+        return 0
+
     def _only_if_unaltered(self, action: str, spot: Spot) -> None:
         """No other process can make these calls for the caller."""
         if spot.altered:
@@ -204,6 +233,10 @@ class NativeCalls:
                 if os.readlink(descriptor) == folder:
                     continue
             del self._unlisted[descriptor, folder]
+
+
+def _permissions(argument: int) -> int:
+    return argument & 0o7777
 
 
 def _system_call(name: str, spot: Spot, *arguments: Any) -> int:

@@ -26,7 +26,15 @@ class Downloaded(Struct, frozen=True, tag=True):
     path: str
 
 
-Note = Resumed | Refused | Downloaded
+class Mapped(Struct, frozen=True, tag=True):
+    """A real file that was to be mapped for writing, and was not copied."""
+
+    path: str
+
+
+Note = Resumed | Refused | Downloaded | Mapped
+
+_SUFFIX = ".notes"
 
 _writers: dict[int, log.Writer] = {}
 
@@ -35,10 +43,11 @@ def write(folder: str, note: Note) -> None:
     # A note that cannot be written, as for a name that is not UTF-8, must not fail the script.
     with contextlib.suppress(OSError, UnicodeError):
         if os.getpid() not in _writers:
-            _writers[os.getpid()] = log.Writer(Path(folder, f"{time.time_ns()}-{os.getpid()}"))
+            _writers[os.getpid()] = log.Writer(Path(folder, f"{time.time_ns()}-{os.getpid()}{_SUFFIX}"))
         _writers[os.getpid()].write(note)
 
 
 def read(folder: str) -> list[Note]:
     """Each note once, however many processes wrote it."""
-    return list(dict.fromkeys(note for path in sorted(Path(folder).iterdir()) for note in log.Reader(path, Note)))
+    paths = sorted(Path(folder).glob(f"*{_SUFFIX}"))
+    return list(dict.fromkeys(note for path in paths for note in log.Reader(path, Note)))

@@ -15,6 +15,7 @@ from instep.sandbox import downloads, landlock, linux
 from instep.sandbox.plan import LARGEST_COPY, SHARED_MEMORY, Plan, is_within
 
 _NOT_FILES = {"autofs", "devpts", "mqueue", "hugetlbfs", "nsfs", "binfmt_misc", "rpc_pipefs", "cgroup", "cgroup2"}
+_ALL_USERS = ["0", "0", str(2**32 - 1)]
 
 
 def build(plan: Plan) -> None:
@@ -62,7 +63,8 @@ def leave_namespaces(own_network: bool) -> bool:
     user, group = os.geteuid(), os.getegid()
     try:
         linux.call("unshare", kinds)
-        privileged = True
+        with open("/proc/self/uid_map") as users:  # root of a rootless container is in one already
+            privileged = users.read().split() == _ALL_USERS
     except PermissionError:
         linux.call("unshare", kinds | linux.NEW_USERS)
         privileged = False

@@ -8,12 +8,20 @@ from collections.abc import Iterator
 from typing import Literal
 
 VARIABLE = "INSTEP_SANDBOX"
-LOOPBACK = dict.fromkeys(["GLOO_SOCKET_IFNAME", "NCCL_SOCKET_IFNAME"], "lo")
+LOOPBACK = {
+    "GLOO_SOCKET_IFNAME": "lo",
+    "NCCL_SOCKET_IFNAME": "lo",
+    # A site's InfiniBand or network plug-in cannot work on the loopback interface.
+    "NCCL_NET": "Socket",
+    "NCCL_IB_DISABLE": "1",
+    "NCCL_NET_PLUGIN": "none",
+}
 SHARED_MEMORY = "/dev/shm"
 LARGEST_COPY = 64 * 2**20  # bytes of one file that are copied into a layer without need
 
 # "overlay" keeps its layer on disk, and "overlay-in-memory" is for a temporary folder that cannot hold one.
-Method = Literal["overlay", "overlay-in-memory", "landlock", "none"]
+# "overlay-with-gate" is for a machine that allows no network namespace.
+Method = Literal["overlay", "overlay-in-memory", "landlock", "overlay-with-gate", "none"]
 
 
 @dataclasses.dataclass
@@ -36,7 +44,11 @@ class Plan:
 
     @property
     def has_own_network(self) -> bool:
-        return self.is_overlay and not self.network
+        return self.is_overlay and not (self.network or self.has_gate)
+
+    @property
+    def has_gate(self) -> bool:
+        return self.method == "landlock" or (self.method == "overlay-with-gate" and not self.network)
 
     @property
     def layer(self) -> str:
@@ -67,6 +79,16 @@ class Plan:
             yield f"/proc/self/fd/{folder}/gate"
         finally:
             os.close(folder)
+
+    @property
+    def faults(self) -> str:
+        """Where a process tells of a write to a mapping that may only be read."""
+        return os.path.join(self.notes, "faults.txt")
+
+    @property
+    def view(self) -> str:
+        """What to put before a path in the layer, to reach it from outside the launch."""
+        return f"/proc/{self.holder}/root" if self.is_overlay else ""
 
     @property
     def writable(self) -> list[str]:

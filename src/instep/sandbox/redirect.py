@@ -157,9 +157,8 @@ class Files:
     def changing_attributes(self, original: Original, path: Any, *args: Any, dir_fd: Any = None, **kwargs: Any) -> None:
         spot = self.find(path, dir_fd, kwargs.get("follow_symlinks", True))
         with _named(path):
-            posix.lstat(spot.where)
-            if spot.where != spot.path:  # a real file is not worth copying for this
-                original(spot.where, *args, **kwargs)
+            if where := self.layer.for_attributes(spot):
+                original(where, *args, **kwargs)
 
     def truncate(self, original: Original, path: Any, length: int) -> None:
         with open(path, "r+b", closefd=not isinstance(path, int)) as file:

@@ -21,7 +21,7 @@ class Calls(NamedTuple):
     seccomp: int
     socket: int
     truncate: int
-    attributes: list[int]  # the chmod, chown, utime and xattr families
+    attributes: list[int]  # the chown and xattr families, and the obsolete forms of utime
     network: dict[str, int]
     files: dict[str, int]
     stat_bytes: int
@@ -32,28 +32,31 @@ _IO_URING_SETUP, _OPENAT2 = 425, 437  # programs do without these, as on an olde
 # fmt: off
 _MACHINES = {
     "x86_64": Calls(
-        0xC000003E, 317, 41, 76, [*range(90, 95), 132, 188, 189, 190, 197, 198, 199, 235, 260, 261, 268, 280],
+        0xC000003E, 317, 41, 76, [92, 93, 94, 132, 188, 189, 190, 197, 198, 199, 235, 260, 261],
         {"connect": 42, "listen": 50},
         {
             "open": 2, "stat": 4, "lstat": 6, "access": 21, "execve": 59, "chdir": 80, "rename": 82, "mkdir": 83,
             "rmdir": 84, "creat": 85, "link": 86, "unlink": 87, "symlink": 88, "readlink": 89, "getdents64": 217,
             "openat": 257, "mkdirat": 258, "newfstatat": 262, "unlinkat": 263, "renameat": 264, "linkat": 265,
             "symlinkat": 266, "readlinkat": 267, "faccessat": 269, "renameat2": 316, "statx": 332, "faccessat2": 439,
+            "chmod": 90, "fchmod": 91, "fchmodat": 268, "utimensat": 280,
         },
         144,
     ),
     "aarch64": Calls(
-        0xC00000B7, 277, 198, 45, [5, 6, 7, 14, 15, 16, 52, 53, 54, 55, 88],
+        0xC00000B7, 277, 198, 45, [5, 6, 7, 14, 15, 16, 54, 55],
         {"connect": 203, "listen": 201},
         {
             "mkdirat": 34, "unlinkat": 35, "symlinkat": 36, "linkat": 37, "renameat": 38, "faccessat": 48, "chdir": 49,
             "openat": 56, "getdents64": 61, "readlinkat": 78, "newfstatat": 79, "execve": 221, "renameat2": 276,
-            "statx": 291, "faccessat2": 439,
+            "statx": 291, "faccessat2": 439, "fchmod": 52, "fchmodat": 53, "utimensat": 88,
         },
         128,
     ),
 }
 # fmt: on
+# Landlock does not cover these, so they must never go on to the kernel.
+MODE_AND_TIMES = {"chmod", "fchmod", "fchmodat", "utimensat"}
 _FLAGS_ARGUMENT = {"newfstatat": 3, "statx": 2}  # with AT_EMPTY_PATH there, these ask about a descriptor
 _EMPTY_PATH = 0x1000
 
@@ -129,9 +132,9 @@ def _names() -> dict[int, str]:
     return {number: name for name, number in (calls().files | calls().network).items()}
 
 
-def restrict(network: bool) -> int:
-    """Returns the listener on which calls wait for a `Gate`: those on files, and without `network` connections."""
-    program = _program(calls(), network)
+def restrict(files: bool, connections: bool) -> int:
+    """Returns the listener on which calls wait for a `Gate`: those on files, on connections, or both."""
+    program = _program(calls(), files, connections)
     code = ctypes.create_string_buffer(b"".join(struct.pack("HBBI", *each) for each in program))
     header = struct.pack("HP", len(program), ctypes.addressof(code))
     linux.forbid_new_privileges()
@@ -142,11 +145,12 @@ def restrict(network: bool) -> int:
         return install(_NEW_LISTENER, header)
 
 
-def _program(numbers: Calls, network: bool) -> list[Instruction]:
-    answers = dict.fromkeys([*numbers.attributes, *_NEWER_ATTRIBUTES], _FAIL)  # error 0: success, and nothing done
-    answers |= dict.fromkeys([_IO_URING_SETUP, _OPENAT2], _FAIL | errno.ENOSYS)
-    answers[numbers.truncate] = _FAIL | errno.EACCES
-    if not network:
+def _program(numbers: Calls, files: bool, connections: bool) -> list[Instruction]:
+    answers = {_IO_URING_SETUP: _FAIL | errno.ENOSYS}
+    if files:
+        answers |= dict.fromkeys([*numbers.attributes, *_NEWER_ATTRIBUTES], _FAIL)  # error 0: success, and nothing done
+        answers |= {numbers.truncate: _FAIL | errno.EACCES, _OPENAT2: _FAIL | errno.ENOSYS}
+    if connections:
         answers |= dict.fromkeys(numbers.network.values(), _ASK)
     program = [
         (_LOAD, 0, 0, _ARCHITECTURE),
@@ -156,13 +160,15 @@ def _program(numbers: Calls, network: bool) -> list[Instruction]:
     ]
     for number, answer in answers.items():
         program += [(_IF_EQUAL, 0, 1, number), (_RETURN, 0, 0, answer)]
-    for name, number in numbers.files.items():
+    for name, number in numbers.files.items() if files else ():
         steps = _unless_resolved(name)
         program += [(_IF_EQUAL, 0, len(steps), number), *steps]
-    return [*program, *([] if network else _only_streams(numbers)), (_RETURN, 0, 0, _ALLOW)]
+    return [*program, *(_only_streams(numbers) if connections else []), (_RETURN, 0, 0, _ALLOW)]
 
 
 def _unless_resolved(name: str) -> list[Instruction]:
+    if name in MODE_AND_TIMES:
+        return [(_RETURN, 0, 0, _ASK)]
     steps = [(_RETURN, 0, 0, _ASK), (_RETURN, 0, 0, _ALLOW)]
     if name in _FLAGS_ARGUMENT:
         steps = [(_LOAD, 0, 0, _FIRST_ARGUMENT + 8 * _FLAGS_ARGUMENT[name]), (_IF_ANY_BIT, 1, 0, _EMPTY_PATH), *steps]

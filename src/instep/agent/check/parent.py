@@ -1,21 +1,27 @@
 """The warm parent: imports torch and the script's heavy libraries once, and then forks a process for each request.
 
-Its arguments are the control socket's descriptor, a scratch folder, and import statements. It ends, and ends its
-children, when its standard input closes.
+Its arguments are the control socket's descriptor, a scratch folder, and import statements. It ends, and ends all
+its descendants, when its standard input closes.
 """
 
+import ctypes
 import gc
 import os
 import select
 import signal
 import socket
 import sys
+import traceback
 import warnings
 from contextlib import suppress
 from multiprocessing.connection import Connection
 from typing import Any
 
+import psutil
+
 from instep.agent.check import forks
+from instep.launch import processes
+from instep.sandbox import linux
 
 _WRITING = os.O_WRONLY | os.O_RDWR | os.O_CREAT
 _CHANGES = {"os.mkdir", "os.remove", "os.rename", "os.rmdir", "os.symlink", "os.link", "os.truncate"}
@@ -25,19 +31,38 @@ _scratch: str | None = None
 
 def main(control: str, scratch: str, *statements: str) -> None:
     global _scratch
+    linux.adopt_orphans()
+    linux.signal_at_parents_death(signal.SIGKILL)  # until it listens to its input
     gc.disable()
     _scratch = scratch
     sys.addaudithook(_forbid_writing)
     from instep.agent.check import rank
 
     rank.preload()
-    for statement in statements:
+    for done, statement in enumerate(statements):
         with suppress(Exception):  # the script will meet the same error, and show it
             exec(statement, {})
+        if _has_started_cuda():  # no fork could use it now, so the ranks must make this import and the rest themselves
+            os.execv(sys.executable, sys.orig_argv[: done - len(statements)])
     _scratch = None
     gc.freeze()
     gc.enable()
-    _serve(socket.socket(fileno=int(control)), rank.main)
+    linux.signal_at_parents_death(0)
+    try:
+        _serve(socket.socket(fileno=int(control)), rank.main)
+    except Exception:
+        traceback.print_exc()
+    finally:
+        processes.kill(psutil.Process().children(recursive=True))
+        os._exit(0)
+
+
+def _has_started_cuda() -> bool:
+    """Through torch, or by any library through the driver, which counts devices only once it is initialized."""
+    with suppress(OSError):
+        if ctypes.CDLL("libcuda.so.1", os.RTLD_NOLOAD).cuDeviceGetCount(ctypes.byref(ctypes.c_int())) == 0:
+            return True
+    return sys.modules["torch"].cuda.is_initialized()
 
 
 def _forbid_writing(event: str, args: tuple[Any, ...]) -> None:
@@ -58,12 +83,12 @@ def _serve(control: socket.socket, become: Any) -> None:
     while True:
         watched: list[Any] = [0, control, woken, *(lines[pid] for pid in lines.keys() - forsaken)]
         ready = select.select(watched, [], [])[0]
-        for pid in [pid for pid, line in lines.items() if line in ready or 0 in ready]:
+        for pid in [pid for pid, line in lines.items() if line in ready]:
             forsaken.add(pid)
             with suppress(OSError):
                 os.killpg(pid, signal.SIGKILL)
         if 0 in ready:
-            os._exit(0)
+            return
         if woken in ready:
             os.read(woken, 4096)
             _reap(lines, forsaken)
@@ -93,14 +118,15 @@ def _fork(control: socket.socket, lines: dict[int, Connection], become: Any, own
 
 
 def _reap(lines: dict[int, Connection], forsaken: set[int]) -> None:
-    for pid in list(lines):
-        ended, status = os.waitpid(pid, os.WNOHANG)
-        if ended:
-            forsaken.discard(pid)
-            with suppress(OSError), lines.pop(pid) as line:
-                line.send_bytes(str(os.waitstatus_to_exitcode(status)).encode())
-            with suppress(OSError):  # its workers
-                os.killpg(pid, signal.SIGKILL)
+    with suppress(ChildProcessError):
+        while (ended := os.waitpid(-1, os.WNOHANG))[0]:
+            pid, status = ended
+            if pid in lines:  # and not an orphan
+                forsaken.discard(pid)
+                with suppress(OSError), lines.pop(pid) as line:
+                    line.send_bytes(str(os.waitstatus_to_exitcode(status)).encode())
+                with suppress(OSError):  # its workers
+                    os.killpg(pid, signal.SIGKILL)
 
 
 if __name__ == "__main__":
