@@ -1,6 +1,7 @@
 import os
 from functools import partial
 
+import gpu_like
 import pytest
 from hypothesis import settings
 
@@ -13,12 +14,27 @@ os.environ["RES_OPTIONS"] = "attempts:0"
 collect_ignore = ["cases"]
 
 
+def pytest_addoption(parser):
+    parser.addoption("--gpu-like", action="store_true", help="make the jobs' CPUs behave as GPUs; see tests/gpu_like")
+    parser.addoption("--gpu", action="store_true", help="let the tests see this machine's GPUs")
+
+
+def pytest_configure(config):
+    if config.getoption("gpu_like"):
+        os.environ[gpu_like.VARIABLE] = "1"
+    # Most tests fork this process, which CUDA and autograd's device threads would not survive.
+    if not config.getoption("gpu"):
+        os.environ["CUDA_VISIBLE_DEVICES"] = ""
+
+
 def pytest_runtest_setup(item):
-    if item.get_closest_marker("gpu"):
+    if gpu_like.is_on() and (marker := item.get_closest_marker("not_gpu_like")):
+        pytest.skip(f"not so on a GPU: {marker.args[0]}")
+    if item.get_closest_marker("gpu") and not (gpu_like.is_on() and item.get_closest_marker("gpu_like")):
         import torch
 
-        if not torch.cuda.is_available():
-            pytest.skip("needs a CUDA device")
+        if not (item.config.getoption("gpu") and torch.cuda.device_count()):
+            pytest.skip("needs a CUDA device, and `make test-gpu`")
     if item.get_closest_marker("torchscript") and not hasattr(pytest.importorskip("torch.jit"), "script"):
         pytest.skip("this torch has no TorchScript")
 
@@ -32,6 +48,20 @@ def jobs():
     made.close()
 
 
+@pytest.fixture(scope="session")
+def gpu_like_jobs():
+    from guarded_jobs import Jobs
+
+    made = Jobs(like_gpu=True)
+    yield made
+    made.close()
+
+
 @pytest.fixture
-def guarded(jobs, tmp_path):
-    return partial(jobs.run, tmp_path)
+def guarded(request, tmp_path):
+    return partial(request.getfixturevalue("gpu_like_jobs" if gpu_like.is_on() else "jobs").run, tmp_path)
+
+
+@pytest.fixture
+def guarded_like_gpu(gpu_like_jobs, tmp_path):
+    return partial(gpu_like_jobs.run, tmp_path)

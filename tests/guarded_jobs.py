@@ -7,7 +7,9 @@ import textwrap
 from contextlib import ExitStack
 from dataclasses import dataclass, field
 from pathlib import Path
+from unittest import mock
 
+import gpu_like
 import psutil
 from torch.distributed import TCPStore
 
@@ -56,8 +58,9 @@ class Outcome(Listener):
 
 
 class Jobs:
-    def __init__(self):
-        environment = os.environ | injecting("instep.agent.guard") | {"INSTEP_GUARD": "", "OMP_NUM_THREADS": "1"}
+    def __init__(self, like_gpu=False):
+        with mock.patch.dict(os.environ, gpu_like.environment() if like_gpu else {}):
+            environment = os.environ | injecting("instep.agent.guard") | {"INSTEP_GUARD": "", "OMP_NUM_THREADS": "1"}
         command = [sys.executable, "-c", (TESTS / "zygote.py").read_text()]  # as a file it would count as user code
         self.zygote = psutil.Popen(command, env=environment, stdin=-1, stdout=-1, text=True)
 

@@ -8,6 +8,7 @@ import time
 import uuid
 from contextlib import suppress
 
+import gpu_like
 import psutil
 
 from instep.launch import processes
@@ -30,6 +31,8 @@ class Launch:
 
     def __init__(self, folder, *words, **variables):
         self.folder, self._tag = folder, uuid.uuid4().hex
+        if gpu_like.is_on():
+            variables = gpu_like.environment() | variables
         environment = os.environ | {"OMP_NUM_THREADS": "1", "GLOO_SOCKET_IFNAME": "lo", "LAUNCH": self._tag} | variables
         self._files = folder / f"{self._tag}.out", folder / f"{self._tag}.err"
         with open(self._files[0], "w") as out, open(self._files[1], "w") as err:

@@ -1,17 +1,24 @@
 """Collectives that return at once, as NCCL's do."""
 
 import pytest
-from guarded_jobs import PRELUDE, TESTS
+from guarded_jobs import PRELUDE
 
-STREAMED = PRELUDE.replace(
-    'dist.init_process_group("gloo")',
-    f"sys.path.append({str(TESTS)!r})\nfrom streamed import run_ahead, stream\ndist.init_process_group('streamed')",
+ON_NCCL = (
+    PRELUDE.replace('"gloo"', '"nccl"')
+    + """\
+from gpu_like.nccl import Options
+stream = torch.cuda.current_stream()
+def run_ahead(*groups):
+    for group in (None, *groups):
+        dist.barrier(group)
+    Options.runs_ahead = True
+"""
 )
 
 
 @pytest.fixture
-def streamed(guarded):
-    return lambda source, **options: guarded(source, prelude=STREAMED, **options)
+def streamed(guarded_like_gpu):
+    return lambda source, **options: guarded_like_gpu(source, prelude=ON_NCCL, **options)
 
 
 @pytest.mark.parametrize("hosts", [1, 2])
@@ -31,7 +38,7 @@ def test_a_rank_that_ran_ahead_of_one_that_left(streamed, hosts):
 def test_two_groups_in_either_order_on_one_stream(streamed):
     outcome = streamed("""
     groups = dist.new_group(), dist.new_group()
-    run_ahead()
+    run_ahead(*groups)
     if rank == 0:
         dist.all_reduce(torch.ones(1), group=groups[0])
         dist.all_reduce(torch.ones(2), group=groups[1])
@@ -78,7 +85,7 @@ def test_backward_on_a_thread_of_its_own(streamed):
 def test_a_host_far_ahead_of_a_slow_rank_is_healthy(streamed):
     source = """
     groups = dist.new_group(), dist.new_group()
-    run_ahead()
+    run_ahead(*groups)
     for step in range(600):
         if rank == 1 and step in (0, 300):
             time.sleep(0.7)

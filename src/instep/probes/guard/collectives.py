@@ -109,7 +109,7 @@ def _on_collective(operator: c10d.Operator, args: tuple[Any, ...]) -> Any:
     # A monitored barrier counts as no wait, since it ends by a timeout of its own.
     flag = operator.asynchronous
     synchronous = flag is not None and flag < len(args) and not args[flag]
-    caller = sys._getframe(4)  # above the shield, its guard and the kernel
+    caller = sys._getframe(3).f_back or sys._getframe(3)  # on a device thread nothing is above the kernel
     shape = (
         op,
         tensors[0].dtype if tensors and op not in _BARRIERS else None,
