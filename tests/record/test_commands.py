@@ -15,6 +15,7 @@ from recorded import SCRIPTS, line_of
 from instep.cli import main, record
 from instep.cli.usage import Parser
 from instep.findings.settings import Settings
+from instep.records import command
 from instep.records import fingerprints as fp
 
 PAGE = Path(__file__).parents[2] / "docs" / "record.md"
@@ -44,11 +45,14 @@ def blamed(file):
 def test_record_diff_and_report():
     first, second, diff = PAGE.read_text().split("```sh\n")[1].split("\n```")[0].splitlines()
     recorded(first)
-    recorded(f"{second} data")
+    recorded(f"{second} data --hfToken s3cret")
     done = instep(f"{diff} --json diff.json", ["-X", "importtime"])
     assert done.returncode == 1 and blamed("diff.json") == (2, [1], line_of("planted.py", "data"))
+    assert not any(b"s3cret" in path.read_bytes() for path in Path("b").iterdir())
     assert not re.search(r"\| +torch$", done.stderr, re.MULTILINE)
-    assert "--record b-step-2 --depth op --record-steps 2 --standalone --nproc-per-node 2 train.py data" in done.stdout
+    assert (
+        "--record b-step-2 --depth op --record-steps 2 --standalone --nproc-per-node 2 train.py HIDDEN" in done.stdout
+    )
 
     before = {path: path.read_bytes() for path in Path("a").iterdir()}
     again = instep(first)
@@ -67,7 +71,7 @@ def test_the_printed_commands_lead_to_the_line():
     for name, plant in (("a", ""), ("b", "backward")):
         recorded(f"instep run --record {name} --standalone --nproc-per-node 2 train.py {plant}")
     for line in re.findall(r"instep run .*", instep("instep diff a b").stdout):
-        recorded(line)
+        recorded(line.replace("HIDDEN", "backward"))
     assert main(["diff", "a-step-2", "b-step-2", "--json", "deep.json"]) == 1
     assert blamed("deep.json") == (2, [1], line_of("planted.py", "backward"))
 
@@ -111,8 +115,25 @@ def test_the_plan_has_the_range_and_no_secrets(monkeypatch):
     line = "--record=a --record-steps 7- t.py --hf-token abc --api_key=def --url https://me:pw@host --max-tokens 5"
     folder, plan = prepared(monkeypatch, line)
     assert (folder, plan["depth"], plan["first"], plan["last"]) == (os.path.abspath("a"), "module", 7, None)
-    expected = "t.py --hf-token HIDDEN --api_key=HIDDEN --url https://HIDDEN@host --max-tokens 5"
+    expected = "t.py --hf-token HIDDEN --api_key=HIDDEN --url HIDDEN --max-tokens 5"
     assert plan["command"] == expected.split()
+
+
+@pytest.mark.parametrize(
+    ("line", "stored"),
+    [
+        ("t.py --hfToken s3 --accesstoken=s3 --pat s3 s3", "t.py --hfToken ? --accesstoken=? --pat ? ?"),
+        ("t.py --header 'Authorization: Bearer s3' -ps3cret -p s3", "t.py --header ? ? -p ?"),
+        ("t.py --x s3=1 czM= czM== s3.py --password 123456", "t.py --x ? ? ? ? --password ?"),
+        ("t.py --lr 1e-3 --seed=-7 --betas 0.9,0.99 --amp True opt.lr=.1 db=s3", None),
+        ("--standalone -m package.train -m s3", "--standalone -m package.train -m ?"),
+        ("-- accelerate launch --config_file s3.yaml t.py -- s3", "-- accelerate launch --config_file ? t.py -- ?"),
+        ("-- env HF=s3 bash -c 'TOKEN=s3 python t.py'", "-- env HF=? ? -c ?"),
+    ],
+)
+def test_a_record_holds_no_text_of_an_argument(line, stored):
+    expected = (stored or line.replace("s3", "?")).replace("?", "HIDDEN").split()
+    assert list(command.without_text(shlex.split(line))) == list(command.without_text(expected)) == expected
 
 
 @pytest.mark.parametrize(

@@ -1,6 +1,7 @@
 """The flags that say where a report goes and which findings are accepted, and its delivery."""
 
 import argparse
+import os
 import sys
 from collections.abc import Callable
 from contextlib import nullcontext
@@ -73,8 +74,12 @@ def _judged(report: Report, options: argparse.Namespace) -> Report:
 
 def _complete(report: Report) -> None:
     """The script's arguments are left out, since reports are sent around and arguments may hold secrets."""
-    report.subject = report.subject or next((word for word in sys.argv[2:] if word.endswith(".py")), "")
+    report.subject = report.subject or next((word for word in sys.argv[2:] if _is_script(word)), "")
     sources.add_context(report)
+
+
+def _is_script(word: str) -> bool:
+    return word.endswith(".py") and os.path.isfile(word)
 
 
 def _export(report: Report, options: argparse.Namespace) -> bool:

@@ -12,11 +12,8 @@ import msgspec
 
 from instep.cli.usage import UsageError
 from instep.findings import Report, store
+from instep.records import command
 from instep.records import fingerprints as fp
-
-_SECRET = r"(?:[\w.-]*[-_.])?(?:token|secret|password|passwd|key|apikey|credentials?|auth)"
-_SECRET_FLAG = re.compile(rf"--?{_SECRET}", re.IGNORECASE)
-_SECRET_VALUE = re.compile(rf"(\b{_SECRET}=|(?<!\S)--{_SECRET}\s+)[^\s&]+|(://)[^/@\s]+(?=@)", re.IGNORECASE)
 
 
 def add_flags(parser: argparse.ArgumentParser) -> None:
@@ -74,16 +71,10 @@ def _steps(text: str) -> tuple[int, int | None]:
 
 
 def _command(options: argparse.Namespace) -> tuple[str, ...]:
-    """Records are sent around, so what looks like a secret is left out."""
     words = [os.fsencode(word).decode(errors="replace") for word in sys.argv[2:]]
     for flag in ("--record", "--depth", "--record-steps", "--json", "--html"):
         # instep's flags come before the script's, which may have the same names.
         found = [index for index, word in enumerate(words) if word.partition("=")[0] == flag]
         if found and getattr(options, flag[2:].replace("-", "_")):
             del words[found[0] : found[0] + (2 if words[found[0]] == flag else 1)]
-    return tuple(
-        "HIDDEN"
-        if _SECRET_FLAG.fullmatch(before) and not word.startswith("--")
-        else _SECRET_VALUE.sub(r"\1\2HIDDEN", word)
-        for before, word in zip(["", *words], words, strict=False)
-    )
+    return command.without_text(words)
