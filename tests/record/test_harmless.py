@@ -36,4 +36,17 @@ def test_features_of_torch(tmp_path, feature):
         assert record(tmp_path / name, "features.py", feature, ranks=ranks) == stock
     report = compare(tmp_path / "a", tmp_path / "b")
     assert report.exit_status == 0, report
-    assert ("no optimizer step" if feature == "compiled optimizer" else "steps 0-2") in report.remarks[-1]
+    assert ("no optimizer step" if feature == "compiled optimizer" else "steps 0-2") in report.examined["unrepeatable"]
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("framework", ["lightning", "transformers"])
+def test_frameworks(tmp_path, framework):
+    module = pytest.importorskip(framework)
+    assert module.Trainer  # imported once, and not in every rank
+    stock = record(tmp_path / "stock", "frameworks.py", framework, depth=None)
+    for name in "ab":
+        assert record(tmp_path / name, "frameworks.py", framework, depth="step") == stock
+    report = compare(tmp_path / "a", tmp_path / "b")
+    assert (report.exit_status, report.errors) == (0, []), report
+    assert "steps 0-1" in report.examined["unrepeatable"] and "saved" in report.examined["unrepeatable"]

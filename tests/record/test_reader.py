@@ -63,7 +63,8 @@ def outcome(content, change=(2, 7)):
         except RecordError as error:
             assert name in str(error)
             return 2
-    assert terminal.report_text(report).plain and list(github.annotations(report)) is not None
+    assert terminal.report_text(report).plain
+    assert not report.errors or list(github.annotations(report))
     assert not report.findings or html.page(report)
     return report.exit_status
 

@@ -30,7 +30,10 @@ def _install(torch: ModuleType) -> None:
         training = loop.Loop(shared)
         calls = modules.Modules(shared)
         calls.install()
-        saves.Saves(shared).install()
+        calls.on_new_model.append(training.leaves.watch_model)
+        saving = saves.Saves(shared)
+        saving.install()
+        training.on_exit.append(saving.at_exit)
         if plan.depth == "op":
             each_operation = operations.Operations(shared)
             each_operation.install()

@@ -6,10 +6,13 @@ from msgspec import Meta, Struct
 
 from instep.records.places import Place
 
-FORMAT = 1  # raise it whenever a fingerprint is computed in another way, or equal runs would seem to part
+# Format 1 has other fingerprints on devices, none for tensors under torch.func, and fewer kinds of event.
+FORMAT = 2  # raise it whenever a fingerprint is computed in another way, or equal runs would seem to part
+OLDEST_FORMAT = 1
 SUFFIX = ".rec"
 PLAN_VARIABLE = "INSTEP_RECORD"
 IMPORT = "tensor"  # the name of the operation that makes a tensor of an array or of Python's numbers
+SHARDED = "sharded weights"  # the name of a fact: each rank has only a part of some parameter
 
 Depth = Literal["step", "module", "op"]
 DEPTHS: tuple[Depth, ...] = get_args(Depth)
@@ -17,6 +20,7 @@ Count = Annotated[int, Meta(ge=0)]
 
 Kind = Literal[
     "batch",  # from a DataLoader
+    "field",  # one key or item of a batch
     "input",  # of an outermost module
     "output",
     "loss",  # what backward starts from
@@ -27,7 +31,9 @@ Kind = Literal[
     "initial",  # one parameter or buffer, before its model's first recorded call
     "final",  # one parameter, as it was left after the last step
     "leaf",  # one tensor that backward will reach, in a job without an optimizer
-    "saved",  # one tensor that the job writes to a file
+    "saved",  # one tensor, array or number that the job writes to a file; its constant stands for the file's name
+    "converted",  # one tensor that leaves torch as an array, a list or a pickle
+    "variable",  # one tensor that the script's global variables hold at exit
     "generator",  # a global generator at the end of a step in which it moved
     "module",
     "backward",  # the gradient that reaches a module's output
@@ -43,6 +49,9 @@ Caveat = Literal[
     "unread",  # some input could not be read
     "unwritten",  # some input came from torch.empty, and may still hold anything
     "received",  # the operation is a collective, and its values are what a later event found in one of its buffers
+    "unreadable",  # the value itself could not be read, or not all of it
+    "undecided",  # it is not firm, but may well be state of the training, so runs that differ in it are not equal
+    "text",  # the field of a batch holds only text or Python's numbers
 ]
 
 # An event is a row of `Events.ids` and a row of `Events.values`.
@@ -59,7 +68,7 @@ class Plan(Struct, frozen=True):
     depth: Depth
     first: Count = 0
     last: Count | None = None
-    command: tuple[str, ...] = ()  # what followed `instep run`, without the flags for recording
+    command: tuple[str, ...] = ()  # what followed `instep run`, without the flags for recording or any text
 
 
 class Site(Struct, frozen=True, array_like=True):

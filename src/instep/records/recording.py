@@ -5,8 +5,10 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import NamedTuple
 
+import msgspec
 import numpy as np
 
+from instep.records import command
 from instep.records import fingerprints as fp
 from instep.records.log import Reader, RecordError
 
@@ -28,6 +30,10 @@ class Recording(NamedTuple):
     @property
     def plan(self) -> fp.Plan:
         return next(iter(self.ranks.values()))[0].start.plan
+
+    @property
+    def format(self) -> int:
+        return min(process.start.format for lives in self.ranks.values() for process in lives)
 
 
 def open_folder(folder: Path) -> Recording:
@@ -72,11 +78,13 @@ def _start_of(path: Path) -> fp.Start | None:
         return None
     if not isinstance(start, fp.Start) or not (start.rank or 0) < start.world <= _LARGEST_WORLD:
         raise RecordError(f"{path} is damaged: its first entry does not say whose record it is")
-    if start.format != fp.FORMAT:
+    if not fp.OLDEST_FORMAT <= start.format <= fp.FORMAT:
         advice = "upgrade it" if start.format > fp.FORMAT else "record the run again"
         raise RecordError(
             f"{path} has fingerprints of format {start.format}, and this instep reads {fp.FORMAT}: {advice}"
         )
+    if start.format == 1:  # it may hold secrets, which must not reach a report
+        start.plan = msgspec.structs.replace(start.plan, command=command.without_text(start.plan.command))
     return start
 
 

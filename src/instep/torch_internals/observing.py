@@ -6,7 +6,7 @@ for all would be simpler, but torch fails an assertion when that meets a tensor 
 """
 
 import re
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from functools import cache, partial
 from typing import Any, NamedTuple
 
@@ -19,10 +19,14 @@ from instep.records.fingerprints import IMPORT
 _KEY_NAME = "DeferredInit"  # above autograd and autocast; torch reserves it for torchdistx, and registers nothing on it
 _KEY: Any = _C._parse_dispatch_key(_KEY_NAME)
 _PYTHON_KEYS = _C.DispatchKeySet(_C.DispatchKey.Python).add(_C.DispatchKey.PythonTLSSnapshot)
+_FUNCTORCH_KEYS = _C.DispatchKeySet(_C.DispatchKey.FuncTorchDynamicLayerFrontMode).add(
+    _C.DispatchKey.FuncTorchDynamicLayerBackMode
+)
 
 set_observing = partial(_C._dispatch_tls_set_dispatch_key_included, _KEY)  # for this thread and its backward passes
 no_torch_function = _C.DisableTorchFunction
-no_dispatch_hooks = partial(_C._ExcludeDispatchKeyGuard, _PYTHON_KEYS.add(_KEY))
+no_dispatch_hooks = partial(_C._ExcludeDispatchKeyGuard, (_PYTHON_KEYS | _FUNCTORCH_KEYS).add(_KEY))
+is_transformed = _C._functorch.is_functorch_wrapped_tensor  # by grad, vmap or another function of torch.func
 running_node = _C._current_autograd_node
 is_jit_tracing = _C._is_tracing
 compile_context = CompileContext.try_get
@@ -121,6 +125,20 @@ def is_part(tensor: torch.Tensor) -> bool:
     return tensor._base is not None and tensor._base.numel() > tensor.numel()
 
 
+def persistent_state(model: torch.nn.Module) -> Iterator[tuple[str, torch.Tensor]]:
+    """The parameters and buffers of its `state_dict`, which itself would run hooks, and perhaps collectives."""
+    yield from model.named_parameters()
+    for prefix, module in model.named_modules():
+        for name, buffer in module.named_buffers(prefix, recurse=False):
+            if name.rpartition(".")[2] not in module._non_persistent_buffers_set:
+                yield name, buffer
+
+
+def version_of(tensor: torch.Tensor) -> int:
+    """It rises with each change in place that autograd sees."""
+    return tensor._version
+
+
 def is_wrapper(cls: type[torch.Tensor]) -> bool:
     """Such a tensor keeps its values somewhere other than in its own storage."""
     return cls.__torch_dispatch__ is not _C._disabled_torch_dispatch_impl
@@ -128,8 +146,14 @@ def is_wrapper(cls: type[torch.Tensor]) -> bool:
 
 def parts_of(tensor: Any) -> list[torch.Tensor]:
     """The tensors that hold a wrapper's or a sparse tensor's values; none if they are unknown, or are still to come."""
+    if is_transformed(tensor):
+        return [] if _C._functorch.is_functionaltensor(tensor) else [_C._functorch.get_unwrapped(tensor)]
     if is_wrapper(type(tensor)):
-        if type(tensor).__name__ == "AsyncCollectiveTensor" or not hasattr(tensor, "__tensor_flatten__"):
+        if type(tensor).__name__ == "ShardedTensor":
+            return [shard.tensor for shard in tensor.local_shards()] or [torch.empty(0)]
+        if type(tensor).__name__ == "AsyncCollectiveTensor" and not tensor.completed:
+            return []
+        if not hasattr(tensor, "__tensor_flatten__"):
             return []
         inner = (getattr(tensor, name) for name in tensor.__tensor_flatten__()[0])
         return [each for each in inner if isinstance(each, torch.Tensor)]

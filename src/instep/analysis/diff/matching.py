@@ -2,8 +2,10 @@
 
 Events with equal values cancel wherever they stand in the step, so added logging, another order of backward, renamed
 modules and moved lines disturb nothing. What is left over is paired by what it is, and only then called a difference.
+What leaves the job is held to more, since it matters under which name a value is saved.
 """
 
+from collections import Counter, defaultdict
 from collections.abc import Callable, Hashable
 from dataclasses import dataclass
 from typing import NamedTuple
@@ -18,7 +20,9 @@ ROUND = 1 << 15  # events read at a time
 _MOST_WAITING = 1 << 17  # events that wait for their twins
 _ODD = np.array([0x9E3779B97F4A7C15, 0xC2B2AE3D27D4EB4F, 0x165667B19E3779F9, 0xD6E8FEB86659FD93], np.uint64)
 _ROW = np.dtype([("ids", "u4", 2), ("values", "u8", 4), ("position", "i8"), ("clock", "i8"), ("previous", "i8")])
-_FLAGS = np.dtype([("kept", "?"), ("ticks", "?"), ("coarse", "?"), ("identity", "u8"), ("kind", "u8")])
+_FLAGS = np.dtype(
+    [("kept", "?"), ("ticks", "?"), ("coarse", "?"), ("leaves_job", "?"), ("identity", "u8"), ("kind", "u8")]
+)
 
 
 class Event(NamedTuple):
@@ -30,6 +34,7 @@ class Event(NamedTuple):
     previous: fp.Site | None
     number: int  # its site's
     sources: list[int]  # the sites of operations that wrote its tensors, with values that the other run never had
+    is_novel: bool  # the other run has its result nowhere among what is left of the step
 
 
 class Difference(NamedTuple):
@@ -47,6 +52,11 @@ class Difference(NamedTuple):
     def order(self) -> tuple[int, int]:
         return max(each.order for each in (self.a, self.b) if each)
 
+    @property
+    def is_novel(self) -> bool:
+        """If not, a value has only changed its place."""
+        return all(each.is_novel for each in (self.a, self.b) if each)
+
     def differs(self, column: int) -> bool:
         return bool(self.a and self.b and self.a.values[column] != self.b.values[column])
 
@@ -57,11 +67,31 @@ class Side:
     def __init__(self, stream: Stream, keeps: Callable[[fp.Site], bool]) -> None:
         self.stream, self._keeps = stream, keeps
         self._flags = np.zeros(0, _FLAGS)
+        self._counts = np.zeros(0, np.int64)  # of each site's events in the steps that were compared
+        self._unreadable: list[int] = []  # sites
+        self.unread: set[int] = set()  # those of them that the caller has yet to take
         self.begin_step()
+
+    def count(self, piece: Piece) -> bool:
+        """Whether anything in it leaves the job."""
+        sites = self.stream.arrays(piece)[0][:, fp.SITE]
+        self._add_sites()
+        counts = np.bincount(sites, minlength=len(self._counts))
+        self._counts += counts
+        self.unread.update(site for site in self._unreadable if counts[site])
+        return bool(counts[self._flags["leaves_job"]].any())
+
+    def totals(self) -> Counter[str]:
+        """By kind, with those that could not be read apart."""
+        totals: Counter[str] = Counter()
+        for site, count, kept in zip(self.stream.sites, self._counts.tolist(), self._flags["kept"], strict=False):
+            totals["unreadable" if site.caveat == "unreadable" else site.kind] += count * bool(kept)
+        return totals
 
     def begin_step(self) -> None:
         self.waiting = np.zeros(0, _ROW)
         self.overflowed = False
+        self.saved_values = np.zeros(0, np.uint64)  # of all that waited at the end of the step
         self._links = np.zeros((0, 2), np.int64)
         self._ranks = np.zeros(0, np.int64)  # of each waiting event among all that are compared
         self._position = self._kept = self._clock = 0
@@ -69,11 +99,13 @@ class Side:
 
     def add(self, piece: Piece) -> None:
         ids, values, links = self.stream.arrays(piece)
-        flags = self._flags_of(ids[:, fp.SITE])
+        flags = self._flags[ids[:, fp.SITE]]
         clocks = self._clock + np.cumsum(flags["ticks"]) - flags["ticks"]
         kept = np.flatnonzero(flags["kept"])
         rows = np.empty(len(kept), _ROW)
         rows["ids"], rows["values"], rows["clock"] = ids[kept], values[kept], clocks[kept]
+        leaving = flags["leaves_job"][kept]  # these have no inputs, and only a twin from the same line cancels one
+        rows["values"][leaving, fp.INPUTS] = flags["identity"][kept][leaving]
         rows["position"] = self._position + kept
         sites = np.concatenate([[self._previous], rows["ids"][:, fp.SITE]])
         rows["previous"], self._previous = sites[:-1], int(sites[-1])
@@ -110,7 +142,8 @@ class Side:
         if not len(self.waiting):
             return []
         waiting, numbers = self.waiting, self.waiting["ids"][:, fp.SITE]
-        novel = ~_among(waiting["values"][:, fp.OUTPUTS], other.waiting["values"][:, fp.OUTPUTS])
+        theirs = np.concatenate([other.waiting["values"][:, fp.OUTPUTS], other.saved_values])
+        novel = ~_among(waiting["values"][:, fp.OUTPUTS], theirs)
         order = np.argsort(~novel, kind="stable")
         firsts = np.sort(order[np.unique(numbers[order], return_index=True)[1]])
         sources: dict[int, list[int]] = {index: [] for index in firsts.tolist()}
@@ -130,36 +163,65 @@ class Side:
                 sites[before] if before >= 0 else None,
                 site,
                 sources[index],
+                bool(novel[index]),
             )
             for index, rank, (site, layout), values, clock, before in zip(
                 sources, self._ranks[firsts].tolist(), *columns, strict=True
             )
         ]
 
-    def _flags_of(self, sites: np.ndarray) -> np.ndarray:
-        if new := self.stream.sites[len(self._flags) :]:
+    def saved(self) -> dict[int, "_Saved"]:
+        """By their place among the waiting."""
+        numbers, values = self.waiting["ids"][:, fp.SITE], self.waiting["values"]
+        sites = {int(at): self.stream.sites[numbers[at]] for at in np.flatnonzero(self._flags["leaves_job"][numbers])}
+        return {
+            at: _Saved(
+                site.name, int(values[at, fp.CONSTANTS]), int(values[at, fp.INPUTS]), int(values[at, fp.OUTPUTS])
+            )
+            for at, site in sites.items()
+            if site.kind == "saved"
+        }
+
+    def _add_sites(self) -> None:
+        if new := self.stream.sites[(known := len(self._flags)) :]:
             flags = [
-                (self._keeps(site), _ticks(site), site.kind not in fp.DEPTH_OF, _salt(identity(site)), _salt(site.kind))
+                (
+                    self._keeps(site),
+                    _ticks(site),
+                    site.kind not in fp.DEPTH_OF,
+                    site.kind in ("saved", "converted"),
+                    _salt(identity(site)),
+                    _salt(site.kind),
+                )
                 for site in new
             ]
             self._flags = np.concatenate([self._flags, np.array(flags, _FLAGS)])
-        return self._flags[sites]
+            self._counts = np.concatenate([self._counts, np.zeros(len(new), np.int64)])
+            self._unreadable += [
+                number for number, site in enumerate(new, known) if site.caveat == "unreadable" and self._keeps(site)
+            ]
+
+
+class _Saved(NamedTuple):
+    name: str
+    file: int  # 0 if it is not known
+    line: int
+    value: int
 
 
 @dataclass
 class Outcome:
     differences: list[Difference]  # in order
-    events: int  # of the run that had fewer
     overflowed: bool = False  # some events were never compared
 
 
 def compare_step(a: Side, b: Side, step: int) -> Outcome:
-    counts, begun = [0, 0], False
+    begun = False
     while a.stream.step == step or b.stream.step == step:
         pieces = a.stream.take(step, ROUND), b.stream.take(step, ROUND)
-        counts = [count + len(piece.ids) // fp.ID_BYTES for count, piece in zip(counts, pieces, strict=True)]
+        leaving = a.count(pieces[0]) | b.count(pieces[1])
         if not begun:
-            if pieces[0].values == pieces[1].values and step not in (a.stream.step, b.stream.step):
+            if pieces[0].values == pieces[1].values and not leaving and step not in (a.stream.step, b.stream.step):
                 break
             begun = True
             a.begin_step()
@@ -168,11 +230,12 @@ def compare_step(a: Side, b: Side, step: int) -> Outcome:
         b.add(pieces[1])
         _cancel(a, b)
     if not begun:
-        return Outcome([], min(counts))
+        return Outcome([])
+    _cancel_saved(a, b)
     whole = a.stream.finished == b.stream.finished == step or bool(a.stream.end and b.stream.end)
     stepped = a.stream.finished == b.stream.finished == step
     differences = _pair(a.leftovers(b), b.leftovers(a), whole, stepped)
-    return Outcome(sorted(differences, key=lambda each: each.order), min(counts), a.overflowed and b.overflowed)
+    return Outcome(sorted(differences, key=lambda each: each.order), a.overflowed and b.overflowed)
 
 
 def _cancel(a: Side, b: Side) -> None:
@@ -189,6 +252,47 @@ def _cancel(a: Side, b: Side) -> None:
             b.keep(~_among(theirs, ours))
     a.settle()
     b.settle()
+
+
+def _cancel_saved(a: Side, b: Side) -> None:
+    """A name that both runs save must hold the same value. Only a name that one run lacks may have been changed."""
+    ours, theirs = a.saved(), b.saved()
+    dropped: tuple[set[int], set[int]] = set(ours), set(theirs)
+    a.saved_values, b.saved_values = (
+        np.array([each.value for each in run.values()], np.uint64) for run in (ours, theirs)
+    )
+    conflicts = set()
+    likenesses: list[Callable[[_Saved], Hashable]] = [
+        lambda each: each.file and (each.name, each.file),
+        lambda each: (each.name, each.line),
+        lambda each: (each.name,),
+    ]
+    for likeness in likenesses:
+        _take_pairs(ours, theirs, lambda each: (key := likeness(each)) and (key, each.value))  # noqa: B023
+        for name, one, other in _take_pairs(ours, theirs, likeness):
+            if name not in conflicts:  # a site gives one event to `_pair`, which must be of this pair
+                conflicts.add(name)
+                dropped[0].remove(one)
+                dropped[1].remove(other)
+    _take_pairs(ours, theirs, lambda each: (each.value,))
+    for side, gone, left in zip((a, b), dropped, (ours, theirs), strict=True):
+        gone -= {at for at, each in left.items() if each.name not in conflicts}
+        side.keep(np.delete(np.arange(len(side.waiting)), sorted(gone)))
+
+
+def _take_pairs(
+    ours: dict[int, _Saved], theirs: dict[int, _Saved], likeness: Callable[[_Saved], Hashable]
+) -> list[tuple[str, int, int]]:
+    """Remove those that are alike, in order, and return each pair's name and places."""
+    candidates: dict[Hashable, list[int]] = defaultdict(list)
+    for at in reversed(theirs):
+        candidates[likeness(theirs[at])].append(at)
+    pairs = []
+    for at, each in list(ours.items()):
+        if (key := likeness(each)) and candidates[key]:
+            pairs.append((each.name, at, twin := candidates[key].pop()))
+            del ours[at], theirs[twin]
+    return pairs
 
 
 def _equal_rows(ours: np.ndarray, theirs: np.ndarray) -> int:
@@ -223,7 +327,13 @@ def _by_name(site: fp.Site) -> Hashable:
 
 
 def _by_kind(site: fp.Site) -> Hashable:
-    return (site.kind, site.phase, site.firm) if site.kind in ("input", "output", "gradient", "weights") else None
+    alike = site.kind in ("input", "output", "gradient", "weights") or (site.kind == "saved" and is_state(site))
+    return (site.kind, site.phase, site.firm) if alike else None
+
+
+def is_state(site: fp.Site) -> bool:
+    """It is, or may well be, state of the training that leaves the job."""
+    return site.kind in ("saved", "converted", "variable") and (site.firm or site.caveat == "undecided")
 
 
 def _pair(ours: list[Event], theirs: list[Event], whole: bool, stepped: bool) -> list[Difference]:
@@ -249,8 +359,12 @@ def _pair(ours: list[Event], theirs: list[Event], whole: bool, stepped: bool) ->
 
 
 def _is_firm(a: Event, b: Event, same_line: bool) -> bool:
-    if not (a.site.firm and b.site.firm) or (a.site.kind in ("op", "saved") and not same_line):
+    if not (a.site.firm and b.site.firm) or (a.site.kind in ("op", "converted") and not same_line):
         return False
+    if a.site.kind == "saved":
+        return a.site.name == b.site.name and a.values[fp.OUTPUTS] != b.values[fp.OUTPUTS]
+    if a.site.kind == "converted":  # they have no names, and the same values in another order may be the same result
+        return a.is_novel and b.is_novel
     # Backward's kernels are handed workspaces and unused seeds, which hold anything. And operands are read in the order
     # of their memory, which is one of the constants.
     comparable = a.site.phase != "backward" and a.values[fp.CONSTANTS] == b.values[fp.CONSTANTS]

@@ -1,5 +1,6 @@
 """Follows one rank through both runs, and picks the difference that is to blame."""
 
+from collections import Counter
 from collections.abc import Callable, Hashable
 from dataclasses import dataclass, field
 from typing import Literal
@@ -10,7 +11,9 @@ from instep.records import fingerprints as fp
 from instep.records.recording import Stream
 
 Cause = Literal["control flow", "inputs", "constants", "generator", "operation", "state"]
+NAMED_TENSORS = "gradient", "weights", "initial", "final", "leaf", "saved"
 Harmless = dict[Hashable, tuple[int, Difference] | None]  # sites that differed without effect, and their first values
+_MOST_NAMES = 1000
 
 
 @dataclass
@@ -29,7 +32,10 @@ class Followed:
     parting: Parting | None = None
     last: int = 0  # the last step that was compared
     whole: list[int] = field(default_factory=list)  # the first and the last that both runs finished
-    events: int = 0
+    kinds: Counter[str] = field(default_factory=Counter)  # how many events of each kind both runs had
+    unread: fp.Site | None = None  # the first value that could not be read, and whose effect no later weights show
+    undecided: Difference | None = None  # the first in what may be state of the training
+    saved_by_one: dict[str, str] = field(default_factory=dict)  # some names, each with the run that alone saves it
     aside: tuple[int, Difference] | None = None  # the first values that differ without reaching the training
     overflowed: bool = False
     lopsided: bool = False  # only one run had some call of a model
@@ -48,9 +54,15 @@ def follow(rank: int, a: Stream, b: Stream, keeps: Callable[[fp.Site], bool], un
         followed.last = step
         if a.finished == b.finished == step:
             followed.whole = [*(followed.whole[:1] or [step]), step]
-        followed.events += outcome.events
+        for side in sides:
+            unread = (side.stream.sites[number] for number in sorted(side.unread))
+            followed.unread = followed.unread or next((each for each in unread if _is_lost(each, followed, step)), None)
+            side.unread.clear()
         followed.overflowed |= outcome.overflowed
         if proof := next((each for each in outcome.differences if each.firm), None):
+            if weights := _weights_behind(proof, outcome.differences):
+                del outcome.differences[outcome.differences.index(proof) : outcome.differences.index(weights)]
+                proof = weights
             blamed = _trace_back(proof, outcome.differences, harmless)
             guess = _guess(blamed, outcome.differences, harmless)
             since = harmless.get(matching.identity(blamed.event.site))
@@ -63,20 +75,51 @@ def follow(rank: int, a: Stream, b: Stream, keeps: Callable[[fp.Site], bool], un
             followed.lopsided |= each.event.site.kind == "output" and not (each.a and each.b)
             if not harmless.get(key := matching.identity(each.event.site)):
                 harmless[key] = (step, each) if each.differs(fp.OUTPUTS) else None
-            if not followed.aside and each.differs(fp.OUTPUTS) and _is_worth_a_note(each.event.site):
-                followed.aside = step, each
+            _note(followed, step, each)
+    followed.kinds = sides[0].totals() & sides[1].totals()
     return followed
 
 
+def _weights_behind(output: Difference, differences: list[Difference]) -> Difference | None:
+    """Without an optimizer, weights are read between the forward pass that used them and its loss."""
+    site = output.event.site
+    if site.kind not in ("output", "module") or site.phase != "forward" or cause(output) != "operation":
+        return None
+    first = next((each for each in differences if each.firm and each.event.site.kind in ("leaf", "loss")), None)
+    return first if first and first.event.site.kind == "leaf" and first.event.site.phase == "forward" else None
+
+
+def _is_lost(unreadable: fp.Site, followed: Followed, step: int) -> bool:
+    """An input shows in the model's output, and what takes part in a step shows in the weights after it."""
+    if unreadable.kind in ("output", "loss") and unreadable.firm:
+        return unreadable.phase != "forward" or step not in followed.whole
+    return unreadable.kind in ("saved", "final")
+
+
+def _note(followed: Followed, step: int, difference: Difference) -> None:
+    site = difference.event.site
+    is_state = any(matching.is_state(event.site) for event in difference[:2] if event)
+    if not difference.differs(fp.OUTPUTS):
+        alone = not (difference.a and difference.b)
+        if alone and is_state and site.kind == "saved" and len(followed.saved_by_one) < _MOST_NAMES:
+            followed.saved_by_one[site.name] = "A" if difference.a else "B"
+    elif is_state:
+        followed.undecided = followed.undecided or difference
+    elif _is_worth_a_note(site):
+        # What is written to a file matters more than what is only computed.
+        keeps_first = followed.aside and (site.kind != "saved" or followed.aside[1].event.site.kind == "saved")
+        followed.aside = followed.aside if keeps_first else (step, difference)
+
+
 def _is_worth_a_note(site: fp.Site) -> bool:
-    return site.kind != "generator" and site.caveat != "unwritten"
+    return site.kind not in ("generator", "field") and site.caveat != "unwritten"
 
 
 def cause(difference: Difference) -> Cause:
     kind = difference.event.site.kind
     if not (difference.a and difference.b):
         return "control flow"
-    if kind in ("gradient", "weights", "state", "initial", "final", "leaf", "saved", "setting", "backward"):
+    if kind in (*NAMED_TENSORS, "converted", "variable", "state", "setting", "backward"):
         return "state"
     if kind in ("input", "loss") or difference.differs(fp.INPUTS):
         return "inputs"

@@ -5,8 +5,10 @@ from collections import defaultdict
 from collections.abc import Iterator
 
 from instep.analysis.diff import matching, wording
+from instep.analysis.diff.evidence import Evidence
 from instep.analysis.diff.parting import Followed, Parting, follow
 from instep.findings import Finding, NotChecked, Report, phrases
+from instep.records import command
 from instep.records import fingerprints as fp
 from instep.records.recording import Process, Recording, Stream
 
@@ -26,8 +28,8 @@ class _Comparison:
         self.doubts: dict[str, list[int]] = defaultdict(list)  # the ranks of each
         self.changes: dict[str, list[int]] = defaultdict(list)
         self.aside: Finding | None = None
-        self.steps: list[int] = []
-        self.events = 0
+        self.evidence = Evidence()
+        self.saved_by_one: dict[str, str] = {}
         for name, run in (("A", a), ("B", b)):
             if missing := [rank for rank in range(run.world) if rank not in run.ranks]:
                 self.doubts[f"{name} has no file, so gather those of all hosts into it"] = missing
@@ -49,22 +51,41 @@ class _Comparison:
             report.findings.append(self._finding())
             report.remarks += [f"not compared: {doubt}" for doubt in doubts]
             return report
-        doubts += [] if self.events else ["the records have no step in common"]
+        doubts += self._lack_of_evidence()
         report.findings += filter(None, [self.aside])
         report.not_checked = [NotChecked("unrepeatable", doubt) for doubt in doubts[:20]]
-        report.passed = [] if doubts else ["unrepeatable"]
-        if self.events:
-            first, last = min(self.steps, default=None), max(self.steps, default=None)
-            span = (
-                "no optimizer step" if first is None else f"step {first}" if first == last else f"steps {first}-{last}"
-            )
-            amount = f"{phrases.count(self.events, 'event')} at depth `{self.depth}`, with {span}"
-            report.remarks.append(f"the training is the same, bit for bit, as far as both records go: {amount}")
+        report.remarks += self._not_compared()
+        if not doubts:
+            report.passed = ["unrepeatable"]
+            report.examined = {"unrepeatable": f"the same bits on {self.evidence.text()}"}
+        elif self.evidence.amounts():
+            report.remarks.append(f"compared on {self.evidence.text()}")
         return report
+
+    def _lack_of_evidence(self) -> Iterator[str]:
+        evidence = self.evidence
+        if self.a.world != self.b.world and not evidence.has_updates:
+            yield "the runs have different numbers of ranks, and no updated weights that could be compared"
+        elif not evidence.amounts():
+            yield "the records have no step in common"
+        elif 1 in (self.a.format, self.b.format) and not evidence.has_updates:
+            yield "a record of format 1 holds no updated weights: record that run again"
+
+    def _not_compared(self) -> Iterator[str]:
+        for run in "AB":
+            if names := [name for name, saver in self.saved_by_one.items() if saver == run]:
+                yield f"not compared, since only {run} saves them in that step: {phrases.names(names)}"
+        if self.evidence.unreadable:
+            yield f"{phrases.count(self.evidence.unreadable, 'value')} could not be read, only what followed from them"
+        if 1 in (self.a.format, self.b.format):
+            yield "format 1 holds only the floating-point tensors that `torch.save` and safetensors write"
 
     def _keeps(self, site: fp.Site) -> bool:
         if self.a.world != self.b.world:  # each rank then has other data, and only the updates can be the same
-            return site.kind in ("initial", "gradient", "setting", "weights", "final")
+            shared = matching.is_state(site) and (site.firm or site.kind == "variable")
+            return shared or site.kind in ("initial", "gradient", "setting", "weights", "final", "leaf")
+        if self.a.format != self.b.format and site.kind in ("field", "converted", "variable"):
+            return False
         if site.kind == "initial" and self.a.plan.first != self.b.plan.first:
             return False
         return (
@@ -76,18 +97,19 @@ class _Comparison:
         a, b = Stream(one.path), Stream(other.path)
         best = (self.partings[0][0], self.partings[0][1].step) if self.partings else None
         followed = follow(rank, a, b, self._keeps, best[1] if best and best[0] == turn else None)
-        self.events += followed.events
-        self.steps += followed.whole
+        self.evidence.unreadable += followed.kinds.pop("unreadable", 0)
+        self.evidence.kinds += followed.kinds
+        self.evidence.ranks.add(rank)
+        self.evidence.steps.update(followed.whole)
+        self.saved_by_one |= followed.saved_by_one
         last = followed.last
         for change in _changes(a.facts_at(last), b.facts_at(last)):
             self.changes[change].append(rank)
         if followed.aside and (self.aside is None or followed.aside[0] < (self.aside.step or 0)):
             self.aside = wording.describe_aside(rank, *followed.aside)
         if parting := followed.parting:
-            if devices := _other_devices(parting):
-                self.doubts[f"A computes on {devices[0]} and B on {devices[1]}, whose fingerprints never match"].append(
-                    rank
-                )
+            if reason := self._incomparable(parting, fp.SHARDED in a.facts_at(last) | b.facts_at(last)):
+                self.doubts[reason].append(rank)
             elif best == (turn, parting.step):
                 self.partings.append((turn, _trimmed(parting)))
             else:
@@ -96,7 +118,23 @@ class _Comparison:
             for doubt in self._doubts(followed, a, b):
                 self.doubts[doubt].append(rank)
 
+    def _incomparable(self, parting: Parting, sharded: bool) -> str | None:
+        """Why fingerprints that differ do not show that the values do."""
+        layouts = [event.layout for event in parting.proof[:2] if event]
+        devices = [layout.partition(" on ")[2] for layout in layouts]
+        if len({*devices} - {""}) == 2 and "cpu" in devices:
+            return f"A computes on {devices[0]} and B on {devices[1]}, whose fingerprints never match"
+        if self.a.format != self.b.format and {*devices} != {"cpu"} and parting.proof.event.site.kind != "setting":
+            return "the records have different formats, whose fingerprints of such a value differ: record both again"
+        if self.a.world != self.b.world and (sharded or len({each.partition(" on ")[0] for each in layouts}) == 2):
+            return "the ranks hold other parts of the tensors in A than in B, so their fingerprints never match"
+        return None
+
     def _doubts(self, followed: Followed, a: Stream, b: Stream) -> Iterator[str]:
+        if followed.unread:
+            yield wording.describe_unread(followed.unread)
+        if followed.undecided:
+            yield wording.describe_undecided(followed.undecided)
         if followed.overflowed:
             yield "the runs do too many different things within one step"
         if followed.lopsided and not followed.whole:
@@ -125,6 +163,8 @@ class _Comparison:
         if self.depth != "op":
             found.details.append("to name the operation, record that step in depth for both runs, and diff again:")
             found.details += [_deeper(run, first.step) for run in (self.a, self.b)]
+            if command.has_hidden(self.a.plan.command + self.b.plan.command):
+                found.details.append(f"put back each argument that is shown as {command.HIDDEN}: records hold no text")
         elif first.blamed.event.site.kind == "batch":
             found.details.append("loader workers are not recorded: with num_workers=0 the dataset's operations are")
         return found
@@ -132,9 +172,11 @@ class _Comparison:
     def _remarks(self) -> Iterator[str]:
         yield f"A is {self.a.folder}, and B is {self.b.folder}"
         if self.a.world != self.b.world:
-            yield f"ranks: {self.a.world} in A, {self.b.world} in B; only gradients, weights and settings are compared"
+            yield f"ranks: {self.a.world} in A, {self.b.world} in B; only gradients, weights, settings and saves count"
         if self.a.plan.command != self.b.plan.command:
             yield f"command: `{shlex.join(self.a.plan.command)}` in A, `{shlex.join(self.b.plan.command)}` in B"
+        elif self.partings and command.has_hidden(self.a.plan.command):
+            yield f"command: `{shlex.join(self.a.plan.command)}` in both, but what is {command.HIDDEN} may differ"
         everyone = self.a.ranks.keys() & self.b.ranks.keys()
         for change, ranks in list(self.changes.items())[:40]:
             yield change if set(ranks) == everyone else f"{change} ({phrases.ranks(ranks)})"
@@ -157,16 +199,11 @@ def _changes(a: dict[str, str], b: dict[str, str]) -> Iterator[str]:
             yield f"{name}: {a.get(name, 'none')} in A, {b.get(name, 'none')} in B"
 
 
-def _other_devices(parting: Parting) -> tuple[str, str] | None:
-    a, b = (event.layout.partition(" on ")[2] if event else "" for event in parting.proof[:2])
-    return (a, b) if a and b and a != b and "cpu" in (a, b) else None
-
-
 def _trimmed(parting: Parting) -> Parting:
     """Keep what the wording needs, so that memory does not grow with the ranks."""
     start, kinds = (
         parting.others.index(parting.blamed),
-        {"generator", parting.blamed.event.site.kind} - fp.DEPTH_OF.keys(),
+        {"generator", "field", parting.blamed.event.site.kind} - fp.DEPTH_OF.keys(),
     )
     later = [each for each in parting.others[start + 8 :] if each.event.site.kind in kinds]
     parting.others = parting.others[start : start + 8] + later

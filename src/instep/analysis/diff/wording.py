@@ -3,8 +3,9 @@
 import struct
 from collections.abc import Iterator
 
+from instep.analysis.diff import advice
 from instep.analysis.diff.matching import Difference, Event
-from instep.analysis.diff.parting import Parting, cause
+from instep.analysis.diff.parting import NAMED_TENSORS, Parting, cause
 from instep.findings import Finding, Location, Mark, Track, phrases
 from instep.findings.catalogue import finding
 from instep.records import fingerprints as fp
@@ -29,6 +30,9 @@ _SUBJECTS = {
     "initial": "`{}` before its first use",
     "leaf": "`{}`, which is trained without an optimizer,",
     "saved": "`{}`, as it is saved,",
+    "field": "`{}`",
+    "converted": "a tensor that is handed to `{}`",
+    "variable": "`{}` at the end of the run",
     "backward": "the gradient that reaches the output of `{}`",
 }
 _PREDICATES = {
@@ -41,21 +45,38 @@ _PREDICATES = {
 
 def describe(parting: Parting, ranks: list[int]) -> Finding:
     blamed = parting.blamed
-    return finding(
+    found = finding(
         _SLUGS[cause(blamed)],
-        f"the runs part at step {parting.step} on {phrases.ranks(ranks)}: {_statement(blamed)}",
+        f"the runs part at step {parting.step} on {phrases.ranks(ranks)}: {_statement(blamed, parting)}",
         ranks=ranks,
         step=parting.step,
         locations=_locations(parting),
         details=list(_details(parting, ranks)),
         tracks=_tracks(parting),
     )
+    found.fix = advice.fix(blamed) or found.fix
+    return found
 
 
 def describe_aside(rank: int, step: int, difference: Difference) -> Finding:
     message = f"values differ from step {step} on rank {rank}, but never reach the training: {_statement(difference)}"
     locations = list(_at(difference.event.site, ""))
     return finding("side-values-differ", message, severity="note", ranks=[rank], step=step, locations=locations)
+
+
+def describe_undecided(difference: Difference) -> str:
+    site = difference.event.site
+    where = "" if site.kind == "variable" else _where(site)
+    return f"{_statement(difference)}{where}, and nothing shows whether it is a result of the training"
+
+
+def describe_unread(site: fp.Site) -> str:
+    what = f"the output of `{site.name}`" if site.kind == "output" else subject(site)
+    return f"{what} could not be read{_where(site)}"
+
+
+def _where(site: fp.Site) -> str:
+    return f" ({Location.at(site.place).file}:{site.place.line})" if site.place else ""
 
 
 def subject(site: fp.Site) -> str:
@@ -71,7 +92,7 @@ def subject(site: fp.Site) -> str:
     return f"`{site.name}`{where}"
 
 
-def _statement(difference: Difference) -> str:
+def _statement(difference: Difference, parting: Parting | None = None) -> str:
     site = difference.event.site
     is_value = site.kind in _SUBJECTS or (site.kind, site.name) == ("op", fp.IMPORT) or site.caveat == "received"
     if not (difference.a and difference.b):
@@ -79,11 +100,25 @@ def _statement(difference: Difference) -> str:
         return f"only {'A' if difference.a else 'B'} {verb} {subject(site)}"
     if site.kind == "setting":
         return f"{subject(site)} is {_number(difference.a)!r} in A and {_number(difference.b)!r} in B"
-    if site.kind == "batch" and cause(difference) == "generator":
-        return "the batch differs, and was drawn from a generator in another state"
+    if site.kind == "batch":
+        keys = _keys(difference, parting.others if parting else [])
+        drawn = ", and was drawn from a generator in another state" if cause(difference) == "generator" else ""
+        return "the batch differs" + (f" in {phrases.names(keys)}" if keys else "") + drawn
+    if site.kind == "saved" and difference.a.site.name != site.name:
+        return f"`{difference.a.site.name}` as A saves it differs from `{site.name}` as B does"
     if site.caveat == "unread" and cause(difference) in ("operation", "constants"):
         return f"{subject(site)} gives another result, from inputs that could not all be read"
     return f"{subject(site)} {'differs' if is_value else _PREDICATES[cause(difference)]}"
+
+
+def _keys(batch: Difference, others: list[Difference]) -> list[str]:
+    """Text counts only in a batch that holds nothing else."""
+    fields = [
+        each.event.site
+        for each in others
+        if each.event.site.kind == "field" and each.event.clock == batch.event.clock and each.order > batch.order
+    ]
+    return [site.name for site in fields if site.caveat != "text"] or [site.name for site in fields]
 
 
 def _draws(event: Event) -> bool:
@@ -132,7 +167,7 @@ def _line(site: fp.Site) -> tuple[int, str] | None:
 def _details(parting: Parting, ranks: list[int]) -> Iterator[str]:
     blamed, site = parting.blamed, parting.blamed.event.site
     if blamed is not parting.proof:
-        yield f"as a result, {_statement(parting.proof)}"
+        yield f"as a result, {_statement(parting.proof, parting)}"
     if blamed.a and blamed.b and blamed.a.layout != blamed.b.layout:
         yield f"it is {blamed.a.layout or 'no tensor'} in A, and {blamed.b.layout or 'no tensor'} in B"
     if parting.since and site.kind == "op":
@@ -151,17 +186,21 @@ def _details(parting: Parting, ranks: list[int]) -> Iterator[str]:
         )
     if site.kind in ("module", "output") and cause(blamed) == "operation":
         yield "the cause is in the module's own computation, or in its buffers, or its weights changed between steps"
-    if site.kind in ("gradient", "weights", "initial", "final", "leaf", "saved"):
-        names = [each.event.site.name for each in parting.others if each.event.site.kind == site.kind]
+    if site.kind in NAMED_TENSORS:
+        names = list({each.event.site.name: 0 for each in parting.others if each.event.site.kind == site.kind})
         yield f"{phrases.count(len(names), 'tensor')} in all: {phrases.names(names)}"
     if site.kind in ("weights", "state") and parting.guess and parting.guess[1].event.site.kind == "setting":
         yield f"the gradients were the same, and {_statement(parting.guess[1])}"
     elif site.kind in ("weights", "state"):
         yield "gradients and settings were the same, so the cause is in the optimizer's step or its earlier state"
-    if site.kind == "final":
+    if site.kind == "final" and parting.step:
         yield "they were equal after the last optimizer step, which is the line shown, and were changed later"
-    if site.kind == "saved":
-        yield "the training was the same up to here, so look at what updates them, such as an average of the weights"
+    elif site.kind == "final":
+        yield "no optimizer step was seen, as happens when it is compiled, so the line shown is the last backward"
+    if site.kind == "saved" and not blamed.is_novel:
+        yield "the other run saves the same values under another name, or in another file"
+    elif site.kind in ("saved", "converted"):
+        yield "the batches, outputs, gradients and weights that were recorded up to here are the same"
     if site.kind == "gradient" and len(ranks) > 1:
         yield "gradients are read after the ranks have averaged them, so the cause may lie on any rank"
     generators = [each.event.site.name for each in parting.others if each.event.site.kind == "generator"]

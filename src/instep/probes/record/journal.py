@@ -45,6 +45,10 @@ class Journal:
         self._member: tuple[int, int] | None = None
         self.trains = False
 
+    @property
+    def world(self) -> int:
+        return self._member[1] if self._member else 1
+
     def site(self, site: fp.Site) -> int:
         with self._lock:
             self.sites.append(site)

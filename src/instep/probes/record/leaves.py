@@ -1,52 +1,94 @@
 """Records the weights of a job that updates them by hand. With no optimizer to ask, they are found in the graph."""
 
 import weakref
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from types import FrameType
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
-from torch.optim import Optimizer
+from torch import nn
 
+from instep.probes.record import nests, reading
+from instep.probes.record.parameters import Shape
 from instep.probes.record.reading import Reading, storage_of
-from instep.probes.record.recorder import Recorder
-from instep.records.places import Place
-from instep.torch_internals import observing, patch
+from instep.probes.record.recorder import Recorder, shielded
+from instep.records import fingerprints as fp
+from instep.torch_internals import observing
+
+
+class _Leaf(NamedTuple):
+    shape: Shape
+    is_parameter: bool  # of a module; another may be an input that requires a gradient
+    # A tensor that is kept holds the job's memory, and a weak reference to one breaks swap_tensors.
+    storage: weakref.ref[torch.UntypedStorage] | None
 
 
 class Leaves:
     def __init__(self, recorder: Recorder) -> None:
         self.recorder = recorder
         self._by_hand = True
-        # A tensor that is kept holds the job's memory, and a weak reference to one breaks swap_tensors.
-        self._storages: list[tuple[str, weakref.ref[torch.UntypedStorage]]] = []
-        self._place: Place | None = None
+        self._last: dict[str, _Leaf] = {}  # of the last backward
+        self._freed: dict[str, Reading] = {}  # those that have been read since, as their model was freed
 
-    def install(self) -> None:
-        patch.wrap(Optimizer, "__init__", self._optimizer_is_made)
+    def stand_down(self) -> None:
+        """The job has made an optimizer."""
+        self._by_hand, self._last = False, {}
 
-    def _optimizer_is_made(self, original: Callable[..., None], /, *args: Any, **kwargs: Any) -> None:
-        self._by_hand, self._storages = False, []
-        original(*args, **kwargs)
+    def has(self, name: str | None) -> bool:
+        return name in self._last
 
     def before_backward(self, roots: Any, frame: FrameType | None) -> None:
         recorder = self.recorder
         if not self._by_hand or recorder.journal.step:
             return
-        self._storages, self._place = [], recorder.backward_place
+        self._last, self._freed = {}, {}
         for number, leaf in enumerate(_leaves(roots)):
-            name = recorder.names.get(id(leaf)) or f"leaf {number}"
-            recorder.add_reading(recorder.site("leaf", name, frame, "forward"), Reading(leaf))
-            if storage_of(leaf) and leaf.nbytes == leaf.untyped_storage().nbytes():
-                self._storages.append((name, weakref.ref(leaf.untyped_storage())))
+            known = isinstance(leaf, nn.Parameter) and recorder.names.get(id(leaf))
+            name = known or f"leaf {number}"
+            recorder.add_value("leaf", name, frame, "forward", Reading(leaf))
+            self._last[name] = _leaf(leaf, bool(known))
+        recorder.parameters.will_be_updated_by_hand([leaf.shape for leaf in self._weights().values()])
 
-    def at_exit(self) -> None:
-        """The last update shows in no later backward."""
-        for name, reference in self._storages:
-            if (storage := reference()) is not None:
+    def watch_model(self, model: nn.Module, prefix: str) -> None:
+        """Its parameters outlive it for a moment. They may also be updated without any backward."""
+        if self._by_hand:
+            weakref.finalize(model, self._read_living, f"{prefix}.").atexit = False
+        if self._by_hand and not self.recorder.backward_place:
+            self._last |= {name: _leaf(each, True) for name, each in model.named_parameters(prefix)}
+
+    def at_exit(self) -> set[str]:
+        """Record those that are left, and return their names."""
+        recorder = self.recorder
+        self._read_living("")
+        for name in filter(self._freed.__contains__, self._last):
+            site = recorder.site("leaf", name, None, "other", place=recorder.backward_place)
+            recorder.add_reading(site, self._freed[name])
+        return set(self._freed)
+
+    def note_gap(self) -> None:
+        """Once nothing more will be read."""
+        for name, leaf in self._weights().items():
+            if name not in self._freed and leaf.shape in self.recorder.parameters.unread:
+                reason = f"`{name}` is trained without an optimizer, and was not seen after its last update"
+                self.recorder.journal.note(fp.Gap(f"{reason}: save the weights at the end"))
+                return
+
+    def _weights(self) -> dict[str, _Leaf]:
+        return {name: leaf for name, leaf in self._last.items() if leaf.is_parameter} or self._last
+
+    @shielded
+    def _read_living(self, prefix: str) -> None:
+        for name, leaf in self._last.items() if self.recorder.on and not reading.is_capturing() else ():
+            if name.startswith(prefix) and leaf.storage and (storage := leaf.storage()) is not None:
                 with observing.no_dispatch_hooks():
                     found = Reading(torch.empty(0, dtype=torch.uint8, device=storage.device).set_(storage))
-                self.recorder.add_reading(self.recorder.site("leaf", name, None, "other", place=self._place), found)
+                self._freed[name], found.first = found, None
+
+
+def _leaf(tensor: torch.Tensor, is_parameter: bool) -> _Leaf:
+    shape = nests.shape_of(tensor)
+    whole = storage_of(tensor) and tensor.nbytes == tensor.untyped_storage().nbytes()
+    return _Leaf(shape or (), is_parameter, weakref.ref(tensor.untyped_storage()) if whole else None)
 
 
 def _leaves(roots: Any) -> Iterator[torch.Tensor]:

@@ -1,4 +1,4 @@
-"""Records the training loop: batches, losses, and each step's gradients, settings, weights and generators."""
+"""Records the training loop: losses, and each step's gradients, settings, weights and generators."""
 
 import atexit
 import functools
@@ -6,7 +6,6 @@ import multiprocessing.util
 import os
 import struct
 import sys
-import weakref
 from collections.abc import Callable
 from types import FrameType
 from typing import Any
@@ -17,11 +16,12 @@ from xxhash import xxh3_64_intdigest
 
 from instep.probes import steps
 from instep.probes.record import facts, reading
+from instep.probes.record.batches import Batches
+from instep.probes.record.final import Final
 from instep.probes.record.leaves import Leaves
 from instep.probes.record.reading import Reading
 from instep.probes.record.recorder import Recorder, shielded, user_frame
 from instep.records import fingerprints as fp
-from instep.records.places import Place
 from instep.torch_internals import dynamo, observing, patch
 
 _FLOAT, _BITS = struct.Struct("d"), struct.Struct("Q")
@@ -32,13 +32,17 @@ class Loop:
     def __init__(self, recorder: Recorder) -> None:
         self.recorder = recorder
         self.on_step_end: list[Callable[[], None]] = []
-        self._leaves = Leaves(recorder)
+        self.on_exit: list[Callable[[], None]] = []
+        self.leaves = Leaves(recorder)
+        self._final = Final(recorder, self.leaves)
 
     def install(self) -> None:
-        self._within(observing.LOADER_ITERATOR, "__next__", "data", self._fetch_begins, self._fetch_ends)
-        self._within(torch.autograd, "backward", "backward", self._backward_begins, self._backward_ends)
+        batches = Batches(self.recorder)
+        self._within(observing.LOADER_ITERATOR, "__next__", "data", batches.fetch_begins, batches.fetch_ends)
+        for name in ("backward", "grad"):  # torch.func calls the second
+            self._within(torch.autograd, name, "backward", self._backward_begins, self._backward_ends)
         steps.listen(self._step_begins, self._step_ends)
-        self._leaves.install()
+        self._final.install()
         atexit.register(self._exit)
         os.register_at_fork(after_in_child=self._forked)
         # A forked process of multiprocessing leaves through os._exit, and runs only its finalizers.
@@ -53,9 +57,7 @@ class Loop:
         self._sites: dict[tuple[fp.Kind, int], dict[str, tuple[int, int]]] = {}  # a tensor's site and layout
         self._setting_sites: dict[int, dict[object, tuple[int, int, int, int]]] = {}  # how their rows begin
         self._backward_in_step = False
-        self._final: weakref.finalize[..., Optimizer] | None = None
-        self._final_place: Place | None = None
-        self._left: list[tuple[str, Reading]] = []
+        self._final.start()
         if self.recorder.plan.first == 0 and not self.recorder.ended:
             self._begin_recording()
 
@@ -95,37 +97,22 @@ class Loop:
         patch.replace(owner, name, wrapper)
 
     @shielded
-    def _fetch_begins(self, args: Any, kwargs: Any) -> dict[str, int] | None:
-        return reading.global_states() if self.recorder.watching() and self.recorder.phase != "data" else None
-
-    @shielded
-    def _fetch_ends(self, before: dict[str, int], batch: Any) -> None:
-        found = Reading(batch)
-        if not found.parts and not found.constants:
-            found = Reading(getattr(batch, "__dict__", None))
-        drew_from = [before.get(name) for name, state in reading.global_states().items() if state != before.get(name)]
-        site = self.recorder.site("batch", "batch", user_frame(sys._getframe()), "data")
-        # Text beside arrays is mostly file names, which differ from machine to machine.
-        found.parts = found.parts or found.constants
-        self.recorder.add_reading(site, found, drew_from)
-
-    @shielded
     def _backward_begins(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> bool | None:
         recorder = self.recorder
         if recorder.phase == "backward" or not recorder.watching():
             return None
-        recorder.journal.sign_of_training()
         frame = recorder.backward_frame = user_frame(sys._getframe())
+        recorder.sign_of_training(frame)
         recorder.backward_place = recorder.place_of(frame) if frame else None
-        roots = args[0] if args else kwargs.get("tensors")
-        self._leaves.before_backward(roots, frame)
-        recorder.add_reading(recorder.site("loss", "loss", frame, "forward"), Reading(roots))
+        roots = args[0] if args else kwargs.get("tensors", kwargs.get("outputs"))
+        self.leaves.before_backward(roots, frame)
+        recorder.add_value("loss", "loss", frame, "forward", Reading(roots))
         if recorder.plan.depth != "step":
             recorder.journal.flush()  # jobs hang in backward, and are killed there
         return True
 
     @dynamo.never_compile
-    def _backward_ends(self, begun: bool, result: None) -> None:
+    def _backward_ends(self, begun: bool, result: object) -> None:
         self.recorder.backward_frame = None
         self._backward_in_step = True
 
@@ -165,7 +152,7 @@ class Loop:
         if self._backward_in_step:
             self._gradients(optimizer)
         frame = user_frame(sys._getframe())
-        parameters = self._named(optimizer.param_groups)
+        parameters = recorder.named(optimizer.param_groups)
         self._tensors("weights", parameters, frame)
         if recorder.plan.depth == "op":
             states = ((name, *item) for name, each in parameters for item in optimizer.state.get(each, {}).items())
@@ -176,36 +163,13 @@ class Loop:
         journal.flush(ends_step=True)
         recorder.writers.clear()
         recorder.in_transit.clear()
-        self._watch_final(optimizer, frame)
+        self._final.after_step(optimizer, recorder.place_of(frame) if frame else None)
         for listener in self.on_step_end:
             listener()
 
-    def _watch_final(self, optimizer: Optimizer, frame: FrameType | None) -> None:
-        """Weights may change after the last step. They are read at exit, or before that as the optimizer is freed."""
-        if self._final:
-            self._final.detach()
-        self._final = weakref.finalize(optimizer, self._read_final, optimizer.param_groups)
-        self._final.atexit = False
-        self._final_place = self.recorder.place_of(frame) if frame else None
-        self._left = []
-
-    @shielded
-    def _read_final(self, groups: list[dict[str, Any]]) -> None:
-        if self.recorder.on and not reading.is_capturing():
-            self._left = [(name, Reading(each)) for name, each in self._named(groups)]
-            for _, found in self._left:
-                found.first = None
-
-    def _named(self, groups: list[dict[str, Any]]) -> list[tuple[str, torch.Tensor]]:
-        names = self.recorder.names
-        return [
-            (names.get(id(parameter)) or f"param_groups[{number}][{index}]", parameter)
-            for number, group in enumerate(groups)
-            for index, parameter in enumerate(group["params"])
-        ]
-
     def _gradients(self, optimizer: Optimizer) -> None:
-        gradients = [(name, each.grad) for name, each in self._named(optimizer.param_groups) if each.grad is not None]
+        parameters = self.recorder.named(optimizer.param_groups)
+        gradients = [(name, each.grad) for name, each in parameters if each.grad is not None]
         self._tensors("gradient", gradients, None)
 
     def _tensors(self, kind: fp.Kind, tensors: list[tuple[str, torch.Tensor]], frame: FrameType | None) -> None:
@@ -247,7 +211,8 @@ class Loop:
                     recorder.journal.rows.append((*ids, 0, _BITS.unpack(_FLOAT.pack(value))[0]))
 
     def _note_facts(self) -> None:
-        if (now := facts.gather()) != self._facts:
+        now = facts.gather() | ({fp.SHARDED: "True"} if self.recorder.sharded else {})
+        if now != self._facts:
             self._facts = now
             self.recorder.journal.note(fp.Facts(self.recorder.journal.step, now))
 
@@ -259,10 +224,7 @@ class Loop:
             self._note_facts()
         error = getattr(sys, "last_value", None)
         if error is None:
-            self._leaves.at_exit()
-            if self._final and (pending := self._final.detach()):
-                self._read_final(pending[0].param_groups)
-            for name, found in self._left:
-                site = self.recorder.site("final", name, None, "other", not found.unread, place=self._final_place)
-                self.recorder.add_reading(site, found)
+            self._final.at_exit()
+            for listener in self.on_exit:
+                listener()
         self.recorder.end("" if error is None else type(error).__name__)

@@ -13,7 +13,7 @@ import torch
 from torch import nn
 
 from instep.probes import usercode
-from instep.probes.record import reading
+from instep.probes.record import nests, reading
 from instep.probes.record.reading import Reading
 from instep.probes.record.recorder import Recorder, shielded, user_frame
 from instep.records import fingerprints as fp
@@ -54,6 +54,7 @@ class Modules:
     def __init__(self, recorder: Recorder) -> None:
         self.recorder = recorder
         self.on_outermost: list[Callable[[], None]] = []
+        self.on_new_model: list[Callable[[nn.Module, str], None]] = []
         self._known: dict[int, _Known] = {}
         self._deep = recorder.plan.depth != "step"
         self._hooked: tuple[object, list[int]] = None, []
@@ -89,14 +90,15 @@ class Modules:
         recorder = self.recorder
         if not recorder.watching():
             return None
-        frame, outermost = user_frame(sys._getframe()), recorder.phase == "other"
+        # On a GPU, recomputation runs on a thread that has no frame of the script.
+        frame, outermost = user_frame(sys._getframe()) or recorder.backward_frame, recorder.phase == "other"
         known = self._known.get(id(module)) or self._meet(module, frame, outermost)
         if outermost:
             recorder.phase = "forward" if torch.is_grad_enabled() else "evaluation"
             for listener in self.on_outermost:
                 listener()
             if known.learns:
-                recorder.journal.sign_of_training()
+                recorder.sign_of_training(frame)
         recorder.module = known.name
         inputs = Reading((args, kwargs) if kwargs else args)
         if outermost:
@@ -109,11 +111,15 @@ class Modules:
     def _leave(self, call: _Call, result: Any) -> None:
         recorder, name, inputs = self.recorder, call.known.name, call.inputs
         outputs = Reading(result)
+        if call.outermost and result is not None and not (outputs.parts or outputs.constants):
+            outputs = Reading(getattr(result, "__dict__", None))  # such as a distribution
+            outputs.unread |= not (outputs.parts or outputs.constants or isinstance(result, list | tuple | dict))
         first = outputs.first
         node = None if first is None else first.grad_fn
         firm = call.phase != "data" and (call.known.learns or node is not None)
         kind: fp.Kind = "output" if call.outermost else "module"
-        site = recorder.site(kind, name, call.frame, call.phase, firm, caveat="unread" if inputs.unread else "")
+        caveat: fp.Caveat = "unreadable" if outputs.unread and call.outermost else "unread" if inputs.unread else ""
+        site = recorder.site(kind, name, call.frame, call.phase, firm, caveat=caveat)
         drew_from = call.generator if call.generator and reading.torch_state() != call.generator else 0
         constants = inputs.constants and [each for each in inputs.constants if type(each) is not str]  # not paths
         recorder.add(site, outputs.parts, first, inputs.parts, constants, drew_from, outputs)
@@ -147,7 +153,13 @@ class Modules:
             if outermost:
                 # A buffer may be scratch space, or a cache that is filled later.
                 site = self.recorder.site("initial", name, frame, "other", isinstance(tensor, nn.Parameter))
-                self.recorder.add_reading(site, Reading(tensor))
+                self.recorder.add_reading(site, found := Reading(tensor))
+                self.recorder.sharded |= found.sharded
+        if outermost:
+            shapes = (nests.shape_of(each) for each in model.parameters())
+            self.recorder.parameters.add_model(shape for shape in shapes if shape is not None)
+            for listener in self.on_new_model:
+                listener(model, prefix)
         if root is not model:
             self._remember(root, prefix)
         return self._known[id(root)]

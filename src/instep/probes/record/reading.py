@@ -12,7 +12,7 @@ from typing import Any
 
 import numpy as np
 import torch
-from xxhash import xxh3_64_intdigest
+from xxhash import xxh3_64, xxh3_64_intdigest
 
 from instep.probes.digest import MASK, digest, digest_memory
 from instep.torch_internals import observing
@@ -21,6 +21,7 @@ _UNREADABLE = "unreadable"
 DEEPEST = 6
 _LARGEST_EXPANDED = 1 << 24
 _LARGEST_OPERAND = 1 << 30  # bytes on the host; a larger one is a data set or a table, perhaps mapped from a disk
+_ARRAY_PIECE = 1 << 20  # elements
 _ACCELERATORS = {"cuda", "xpu", "mps"}
 _PLAIN = {torch.Tensor, torch.nn.Parameter}
 _STRIDED = torch.strided
@@ -38,14 +39,14 @@ class Reading:
     `operands` are read in the order of their memory, since transposing them would cost more than the operation.
     """
 
-    __slots__ = "constants", "first", "operands", "parts", "storages", "unread"
+    __slots__ = "constants", "first", "operands", "parts", "sharded", "storages", "unread"
 
     def __init__(self, value: Any = None, operands: bool = False) -> None:
         self.parts: list[Any] = []  # of arrays
         self.constants: list[Any] = []  # numbers and text
         self.storages: list[Any] = []  # their addresses
         self.first: torch.Tensor | None = None  # the first tensor that could be read
-        self.unread = False
+        self.unread = self.sharded = False
         self.operands = operands
         if type(value) in _PLAIN:
             self._tensor(value)
@@ -53,6 +54,24 @@ class Reading:
             self._tensor(value[0])
         else:
             self._nest(value if type(value) is tuple else (value,), 0)
+
+    @classmethod
+    def joined(cls, readings: Iterable["Reading"]) -> "Reading":
+        whole = cls()
+        for each in readings:
+            whole.parts += each.parts
+            whole.constants += each.constants
+            whole.storages += each.storages
+            whole.unread |= each.unread
+            whole.first = each.first if whole.first is None else whole.first
+        return whole
+
+    @classmethod
+    def of_nothing(cls) -> "Reading":
+        """For a value that cannot be read."""
+        found = cls()
+        found._pass_over()
+        return found
 
     def by_storage(self) -> Iterable[tuple[int, list[Any]]]:
         """Each tensor's storage and parts."""
@@ -102,8 +121,8 @@ class Reading:
                 return self._pass_over()
         except torch.OutOfMemoryError:
             raise
-        except (RuntimeError, ValueError):  # no storage or no single shape: under vmap, nested, not yet materialised
-            return self._pass_over()
+        except (RuntimeError, ValueError):  # no storage or no single shape: under torch.func, nested, not materialised
+            return self._wrapped(tensor) if observing.is_transformed(tensor) else self._pass_over()
         self.parts += found, shape
         self.storages.append(storage)
         if self.first is None:
@@ -118,6 +137,7 @@ class Reading:
             self._pass_over()
         elif first is None and not tensor.is_nested:
             self.first = tensor
+            self.sharded = hasattr(tensor, "placements") and inner[0].shape != tensor.shape
 
     def _pass_over(self) -> None:
         self.parts.append(_UNREADABLE)
@@ -217,7 +237,7 @@ def global_states() -> dict[str, int]:
 def _items(value: Any, parts: list[Any]) -> Iterable[Any]:
     if isinstance(value, np.ndarray | np.generic):
         if not value.dtype.hasobject:
-            parts += xxh3_64_intdigest(value.tobytes()), value.shape
+            parts += _array_digest(np.asarray(value)), value.shape
     elif isinstance(value, tuple | list):
         return value
     elif isinstance(value, Mapping):  # the order of keys may follow the hash seed, and means nothing
@@ -225,6 +245,16 @@ def _items(value: Any, parts: list[Any]) -> Iterable[Any]:
     elif is_dataclass(value):
         return getattr(value, "__dict__", {}).values()
     return ()
+
+
+def _array_digest(array: np.ndarray) -> int:
+    """A large one is not copied as a whole."""
+    if array.size <= _ARRAY_PIECE:
+        return xxh3_64_intdigest(array.tobytes())
+    total, flat = xxh3_64(), array.reshape(-1) if array.flags.c_contiguous else array.flat
+    for start in range(0, array.size, _ARRAY_PIECE):
+        total.update(flat[start : start + _ARRAY_PIECE].tobytes())
+    return total.intdigest()
 
 
 def _may_launch_on(device: torch.device) -> bool:

@@ -15,6 +15,7 @@ from torch.utils.data import get_worker_info
 from instep.probes import usercode
 from instep.probes.record import reading
 from instep.probes.record.journal import CHUNK, Journal, Parts
+from instep.probes.record.parameters import Parameters
 from instep.probes.record.reading import Reading
 from instep.records import fingerprints as fp
 from instep.records.places import Place
@@ -39,6 +40,9 @@ class Recorder:
         self.backward_frame: FrameType | None = None  # the user's frame that waits for backward
         self.backward_place: Place | None = None
         self.names: dict[int, str] = {}  # by the id of a parameter, since a weak reference would break swap_tensors
+        self.parameters = Parameters()
+        self.sharded = False  # this rank has only a part of some parameter
+        self.variables: dict[str, Any] = {}  # the script's globals
         self._sites: dict[tuple[Any, ...], int] = {}
         self.writers: dict[int, tuple[int, ...]] = {}  # this step's operations, by the storage that they wrote
         self.in_transit: dict[int, tuple[int, tuple[int, ...]]] = {}  # a collective's site and sources, by its buffer
@@ -53,13 +57,29 @@ class Recorder:
 
     def watching(self) -> bool:
         """What another thread does belongs to no step in particular, so it would differ between equal runs."""
+        return self.may_read() and (threading.get_ident() == self.thread or autograd.in_backward())
+
+    def may_read(self) -> bool:
         if get_worker_info():
             self.abstain()
-        return (
-            self.on
-            and (threading.get_ident() == self.thread or autograd.in_backward())
-            and not (observing.is_jit_tracing() or observing.compile_context() or reading.is_capturing())
-        )
+        return self.on and not (observing.is_jit_tracing() or observing.compile_context() or reading.is_capturing())
+
+    def sign_of_training(self, frame: FrameType | None) -> None:
+        self.journal.sign_of_training()
+        if frame and not self.variables:
+            scopes = [
+                each.f_globals for each in usercode.frames(frame) if usercode.is_user_file(each.f_code.co_filename)
+            ]
+            self.variables = next((each for each in scopes if each.get("__name__") == "__main__"), scopes[-1])
+
+    def named(self, groups: list[dict[str, Any]]) -> list[tuple[str, torch.Tensor]]:
+        """The parameters of an optimizer's groups."""
+        names = self.names
+        return [
+            (names.get(id(parameter)) or f"param_groups[{number}][{index}]", parameter)
+            for number, group in enumerate(groups)
+            for index, parameter in enumerate(group["params"])
+        ]
 
     def site(
         self,
@@ -132,6 +152,9 @@ class Recorder:
 
     def add_reading(self, site: int, found: Reading, generator: Parts = 0) -> None:
         self.add(site, found.parts, found.first, 0, 0, generator, found)
+
+    def add_value(self, kind: fp.Kind, name: str, frame: FrameType | None, phase: fp.Phase, found: Reading) -> None:
+        self.add_reading(self.site(kind, name, frame, phase, caveat="unreadable" if found.unread else ""), found)
 
     def moved_generators(self) -> dict[str, int]:
         """One that the job never uses is seeded anew in each run, and makes no difference."""
