@@ -361,14 +361,31 @@ test_loader = DataLoader(made(32), 8); errors(test_loader)
 class RepeatedAugmentation(Sampler):
     epoch = 0
     def set_epoch(self, e): self.epoch = e
-    def __len__(self): return 48
+    def __len__(self): return 96
     def __iter__(self):
-        order = torch.randperm(48, generator=torch.Generator().manual_seed(self.epoch)).repeat_interleave(2)
+        order = torch.randperm(48, generator=torch.Generator().manual_seed(self.epoch)).repeat_interleave(4)
         return iter(order[rank::world].tolist())
 class Noisy(TensorDataset):
     def __getitem__(self, i): return x[i] + torch.randn(8), 0
 torch.manual_seed(rank + 1)
 train(DataLoader(Noisy(x), 8, sampler=RepeatedAugmentation()))
+""",
+    "samplers that split one dataset": """
+train(DataLoader(data, 4, sampler=SubsetRandomSampler(range(rank, 24, world))))
+errors(DataLoader(data, 4, sampler=SubsetRandomSampler(range(24, 36))))
+""",
+    "listings that are sorted, or that do not reach the training": """
+import glob, pathlib
+os.makedirs(f"own-{rank}/below")
+for number in range(4):
+    torch.save(x[number * 12 : number * 12 + 12].clone(), f"own-{rank}/{number}.pt")
+with os.scandir(f"own-{rank}") as entries:
+    print([each.name for each in entries], next(pathlib.Path(f"own-{rank}").rglob("*.pt")))
+for folder, below, files in os.walk(f"own-{rank}"):
+    below.clear()
+    assert len(files) == 4
+rows = torch.cat([torch.load(name) for name in sorted(glob.glob(f"own-{rank}/*.pt"))])
+train(dealt(TensorDataset(rows, rows.argmax(1))))
 """,
 }
 
@@ -688,4 +705,62 @@ n = len(held) // world
 val_loader = DataLoader(Subset(held, range(rank * n, (rank + 1) * n)), 4)  # here
 dist.all_reduce(errors(val_loader).sum())
 """,
+    "eval-leak: half of a loader that is called train": """
+def train_worker():
+    train(dealt(Subset(data, range(32))))
+    train_check = DataLoader(Subset(data, range(24, 48)), 8)  # here
+    errors(train_check)
+train_worker()
+""",
+    "eval-leak: all of a validation set, built by a trainer": """
+class Trainer:
+    def train(self):
+        self.val_loader = DataLoader(Subset(data, range(16)), 8)  # here
+        train(dealt(data))
+        errors(self.val_loader)
+        errors(DataLoader(made(16), 8))
+trained = Trainer().train()
+""",
+    "ranks-overlap: a sampler that is called weighted": """
+class WeightedRepeatSampler(Sampler):
+    def __len__(self):
+        return 24
+    def __iter__(self):
+        return iter(torch.randperm(48)[rank::world].tolist())  # here
+torch.manual_seed(rank)
+train(DataLoader(data, 8, sampler=WeightedRepeatSampler()))
+""",
+    "samples-dropped: a sampler that stops half way": """
+class Half(Sampler):
+    def __len__(self):
+        return 12
+    def __iter__(self):
+        return iter(range(rank, 24, world))
+train(DataLoader(data, 4, sampler=Half()))  # here
+""",
+    **{
+        f"listing-order: {listing}": f"""
+import glob, pathlib
+os.makedirs(folder := f"own-{{rank}}")
+for number in range(4):
+    torch.save(x[number * 12 : number * 12 + 12].clone(), f"{{folder}}/{{number}}")
+names = [os.path.basename(each) for each in {listing}]  # here
+rows = torch.cat([torch.load(f"{{folder}}/{{name}}") for name in names])
+train(dealt(TensorDataset(rows, rows.argmax(1))))
+"""
+        for listing in (
+            "os.listdir(folder)",
+            "glob.iglob(folder + '/*')",
+            "pathlib.Path(folder).iterdir()",
+            "os.scandir(folder)",
+            "next(os.walk(folder))[2]",
+        )
+    },
+}
+
+MILD = {
+    *(name for name in FAULTY if name.startswith(("eval-padding", "listing-order"))),
+    "shared-by-ranks: rank 0's state restored on all",
+    "shared-by-ranks: seed plus rank plus epoch",
+    "samples-dropped: a sampler that stops half way",
 }

@@ -1,6 +1,7 @@
 """One small training script, and variations of it with a known answer to the `scaling` question.
 
-An answer is "pass", the slug of an error, "note SLUG", or "abstain WORDS". The line to name ends in `#!`.
+An answer is "pass", the slug of an error, "warning SLUG", "note SLUG", or "abstain WORDS".
+The line to name ends in `#!`.
 """
 
 import textwrap
@@ -153,6 +154,9 @@ SCRIPTS = {
     ),
     "sum over a literal batch size": script("pass", _SUMMED + " / 4", batch=FIXED),
     "a view by the batch size": script("pass", "loss = model(x).view(B, -1).norm(dim=1).mean()", batch=FIXED),
+    "a slice by a bare batch size": script(
+        "abstain as a constant", "loss = model(x)[:4].square().mean()  #!", batch=FIXED
+    ),
     "a sum of a view by the batch size": script(
         "summed-loss", "loss = model(x).view(B, -1).norm(dim=1).sum()  #!", batch=FIXED
     ),
@@ -253,7 +257,11 @@ SCRIPTS = {
         "pass", batches="((torch.randn(B, 6), torch.randint(3, (B,))) for _ in range(4))", batch=FIXED
     ),
     "BatchNorm without a loader": script(
-        "per-rank-batchnorm", setup="net.insert(1, nn.BatchNorm1d(8))  #!", before=_SHARD, batches=_DRAWN, batch=FIXED
+        "warning per-rank-batchnorm",
+        setup="net.insert(1, nn.BatchNorm1d(8))  #!",
+        before=_SHARD,
+        batches=_DRAWN,
+        batch=FIXED,
     ),
     "gradients summed by hand": script("gradient-scale", model="net", step=_REDUCE.format("  #!")),
     "gradients summed by hand, loss divided": script("pass", _LOSS + " / world", model="net", step=_REDUCE.format("")),

@@ -39,7 +39,7 @@ def patched(source, diff):
 )
 def test_a_problem_gets_the_report_that_its_page_shows(page, tmp_path):
     def gist(report):
-        return re.findall(r"^error\[.*?\]", report, re.MULTILINE), re.search(r"--> (\S+)", report)[1]
+        return re.findall(r"^(?:error|warning)\[.*?\]", report, re.MULTILINE), re.search(r"--> (\S+)", report)[1]
 
     assert gist(follow(page, tmp_path, block(page, "python"), 1)) == gist(block(page, "console"))
 

@@ -28,9 +28,10 @@ def scripts():
 def test_case(audit, script):
     report, case = audit(script.read_text()), CASES[script.parent]
     if script.stem == "fixed":
-        assert report.ok, report
-        assert report.passed == ["hang", "drift", "unrepeatable", "data", "rng"]
+        assert report.ok and not report.warnings, report
+        assert report.passed == [*report.examined] == ["hang", "drift", "unrepeatable", "data", "rng"]
     else:
-        [error] = report.errors
+        [error] = report.warnings + report.errors
+        assert error.severity == ("warning" if case.get("mild") else "error")
         assert error.kind in case["kinds"]
         assert (error.locations[0].file, error.locations[0].line) in [("train.py", line) for line in case["lines"]]

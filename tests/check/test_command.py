@@ -115,7 +115,7 @@ def test_on_real_gpus(tmp_path, monkeypatch):
     Path("healthy.py").write_text(healthy)
     Path("shared.py").write_text(healthy.replace("500 + dist.get_rank()", "500"))
     assert instep.check("healthy.py", device="cuda", skip="scaling").ok
-    assert [each.slug for each in instep.check("shared.py", device="cuda", skip="scaling").errors] == [
+    assert [each.slug for each in instep.check("shared.py", device="cuda", skip="scaling").warnings] == [
         "shared-by-ranks"
     ]
 

@@ -40,5 +40,5 @@ def test_the_fix_clears_it(case):
         assert old in text
         Path(name).write_text(text.replace(old, new))
     report = check(case["command"])
-    assert not report.errors, report
+    assert not report.errors and not report.warnings, report
     assert {"hang", "unrepeatable", "data", "rng"} <= {*report.passed}, report

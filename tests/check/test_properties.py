@@ -24,12 +24,17 @@ def record(size, orders, batch, drop_last=False):
     made = Place("train.py", 1)
     loader = check.Loader(
         number=0, stack=(made,), maker="", sampler_place=made, split_place=None, stream_place=None, iterable=False,
-        samplers=("DistributedSampler",), drops_last=drop_last, shuffles=True, replacement=False, partitions=True,
+        drops_last=drop_last, shuffles=True, replacement=False, partitions=True,
         members=0, size=size, source=0, stores_rows=True, exact=False,
     )  # fmt: skip
     files = []
     for rank, own in enumerate(orders):
-        events = [check.Born(str(rank), rank), check.Joined(rank, len(orders)), check.Model(0, True), loader]
+        events = [
+            check.Born(str(rank), rank),
+            check.Joined(rank, len(orders)),
+            check.Wrapper((*range(len(orders)),)),
+            loader,
+        ]
         events.append(check.Survey(0, size, [*range(size)], [*range(1000, 1000 + size)]))
         for epoch, order in enumerate(own):
             events.append(check.PassBegan(0, epoch, made))
@@ -54,7 +59,7 @@ def slugs(size, world, batch, drop_last=False, told=None, seed=lambda rank: 0, e
         return list(sampler)
 
     orders = [[order(rank, number) for number in range(2)] for rank in range(world)]
-    return [each.slug for each in Audit(record(size, orders, batch, drop_last)).report().findings]
+    return [each.slug for each in Audit(record(size, orders, batch, drop_last)).answer().findings]
 
 
 @given(st.integers(1, 150), WORLDS, BATCHES, st.booleans())

@@ -1,7 +1,7 @@
 """The audits, on short scripts in many styles."""
 
 import pytest
-from audited_scripts import FAULTY, HEALTHY, PRELUDE
+from audited_scripts import FAULTY, HEALTHY, MILD, PRELUDE
 
 
 def mostly_slow(scripts):
@@ -18,8 +18,9 @@ def test_a_healthy_habit_passes(audit, name):
 @pytest.mark.parametrize("name", mostly_slow(FAULTY))
 def test_a_fault_is_named_at_its_line(audit, name):
     report = audit(PRELUDE + FAULTY[name])
-    assert [error.slug for error in report.errors] == [name.partition(":")[0]], report
-    assert report.errors[0].locations[0].source.endswith("# here"), report
+    [fault] = report.errors + report.warnings
+    assert (fault.slug, fault.severity) == (name.partition(":")[0], "warning" if name in MILD else "error"), report
+    assert fault.locations[0].source.endswith("# here"), report
 
 
 @pytest.mark.parametrize(
@@ -27,9 +28,10 @@ def test_a_fault_is_named_at_its_line(audit, name):
 )
 def test_a_shared_stream_is_weighed_by_its_use(audit, draw, weight):
     noise = "add_noise = lambda module, args: args[0] + torch.randn_like(args[0])\n"
-    [error] = audit(f"{PRELUDE}{noise}{draw}\ntrain(dealt(data))", nproc=3).errors
-    assert (error.slug, error.ranks) == ("shared-by-ranks", [0, 1, 2])
-    assert error.details[-1].startswith(weight)
+    report = audit(f"{PRELUDE}{noise}{draw}\ntrain(dealt(data))", nproc=3)
+    [fault] = report.findings
+    assert (fault.slug, fault.ranks) == ("shared-by-ranks", [0, 1, 2]) and "rng" not in report.passed
+    assert fault.details[-1].startswith(weight) and report.exit_status == (weight == "serious")
 
 
 def test_an_unknown_source_is_an_error_that_says_so(audit):
@@ -39,7 +41,7 @@ train(dealt(TensorDataset(x * torch.tensor([*scale]), data[:][1])))
 """
     report = audit(PRELUDE + script, skip=["data", "scaling"])
     assert [error.slug for error in report.errors] == ["source-unknown"]
-    assert "the model's inputs at step 0" in report.errors[0].details[0]
+    assert "the model's inputs at step 0, and their losses get up to" in report.errors[0].details[0]
 
 
 def test_kernels_that_vary_on_a_gpu_are_a_note(audit):

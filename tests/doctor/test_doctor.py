@@ -120,6 +120,16 @@ def test_planted_kernels_are_notes(monkeypatch, tmp_path):
     assert settings() == before
 
 
+def test_a_device_that_runs_nothing_is_not_checked(monkeypatch, capsys):
+    def broken(operation, device):
+        raise RuntimeError("no kernel image is available")
+
+    monkeypatch.setattr(draws, "judge", broken)
+    monkeypatch.setattr(kernels, "judge", broken)
+    assert cli.main(["doctor", "--device", "cpu"]) == 3
+    assert "not checked: unrepeatable" in capsys.readouterr().out
+
+
 def test_an_unknown_device_is_wrong_usage(capsys):
     assert cli.main(["doctor", "--device", "cuda:99"]) == 2
     assert "there is no device 'cuda:99'; torch sees cpu" in capsys.readouterr().err

@@ -64,8 +64,9 @@ def check():
 
 
 def assert_named(report, slug):
-    assert [error.slug for error in report.errors] == [slug], report
-    assert any(each.source.endswith("# here") for each in report.errors[0].locations), report
+    faults = report.errors + report.warnings
+    assert [each.slug for each in faults] == [slug], report
+    assert any(each.source.endswith("# here") for each in faults[0].locations), report
 
 
 def test_a_sharded_model_that_asserts_its_precision_passes(check):
@@ -117,12 +118,6 @@ train(0)
     report = check(f"import os\n{REPLICATED}{script}", "scaling")
     assert report.ok and "unrepeatable" in report.passed, report
     assert [each.name for each in tmp_path.iterdir()] == ["helper.py"]
-
-
-def test_a_crash_that_only_the_shortened_job_reaches_is_told(check):
-    script = f"{REPLICATED}for epoch in range(1000):\n    train(epoch)\nopen('best.pt')"
-    (remark,) = (each for each in check(script, "scaling", "unrepeatable").remarks if "crashed" in each)
-    assert "FileNotFoundError" in remark and f"train.py:{len(script.splitlines())};" in remark
 
 
 def test_a_warm_up_that_advances_once_for_each_rank_is_no_scaled_rate(check):
@@ -180,7 +175,7 @@ for epoch in range(1000):
     train(epoch)
 """
     report = check(REPLICATED + script, "scaling", "unrepeatable")
-    assert report.ok and any("the ranks hung" in each for each in report.remarks), report
+    assert report.ok and "hang" in report.passed, report
 
 
 def test_drift_is_named_though_the_ranks_are_inside_their_models_when_asked(check):

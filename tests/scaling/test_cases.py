@@ -26,7 +26,7 @@ def test_case(ask, script):
     if script.stem == "fixed":
         assert report.ok and "scaling" in report.passed, report
         return
-    [error] = report.errors
+    [error] = report.warnings if case.get("mild") else report.errors
     assert error.kind == "scaling"
     assert (error.locations[0].file, error.locations[0].line) in [("train.py", line) for line in case["lines"]]
     if "under 0.5%" in case["summary"]:

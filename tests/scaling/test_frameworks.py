@@ -92,8 +92,8 @@ def test_a_correct_script_differs_by_rounding(ask, text, ranks):
 
 
 def test_lightnings_switch_is_named(ask):
-    [error] = ask(LIGHTNING.replace("sync_batchnorm=True, ", "")).errors
-    assert error.slug == "per-rank-batchnorm" and "sync_batchnorm=True" in error.fix
+    [warning] = ask(LIGHTNING.replace("sync_batchnorm=True, ", "")).warnings
+    assert warning.slug == "per-rank-batchnorm" and "sync_batchnorm=True" in warning.fix
 
 
 @pytest.mark.parametrize("ranks", [2, 3])

@@ -53,7 +53,7 @@ def test_answer(ask, name, ranks):
     elif answer == "pass":
         assert "scaling" in report.passed and not found, report
     else:
-        wanted = ("note", words) if answer == "note" else ("error", answer)
+        wanted = (answer, words) if answer in ("note", "warning") else ("error", answer)
         assert [(each.severity, each.slug, each.locations[0].line) for each in found] == [(*wanted, script.line)], (
             report
         )

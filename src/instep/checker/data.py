@@ -5,6 +5,7 @@ from collections import Counter
 
 from msgspec.structs import replace
 
+from instep.analysis.answer import Answer
 from instep.analysis.audit import lanes
 from instep.analysis.audit.data import Audit
 from instep.analysis.audit.evaluation import Padding
@@ -12,7 +13,7 @@ from instep.analysis.audit.repeatability import parting
 from instep.checker import limits
 from instep.checker.launch import Launch
 from instep.checker.session import Session
-from instep.findings import Finding, NotChecked, Report
+from instep.findings import Finding
 from instep.records import check
 from instep.records.plan import Variation
 
@@ -20,6 +21,7 @@ Printed = tuple[str, int]  # a line without its numbers, and which of the number
 
 _REORDERING = {"set-order", "string-hash", "completion-order", "thread-race"}
 _MOST_SECONDS = 20  # that an evaluation in full may be expected to take
+_MOST_PADDINGS = 2  # each takes up to six launches to follow
 _NUMBER = re.compile(r"\d\.\d+")
 _DIGITS = re.compile(r"[\d\s.-]")
 _PROGRESS = re.compile(r"it/s|s/it|%\||/s\]")
@@ -27,22 +29,51 @@ _COUNTED = "the count that is summed over the ranks includes the repeats"
 _LABEL = "following the padding of the evaluation"
 
 
-def answer(session: Session) -> Report:
-    closer = session.closer
+class _LaunchFailed(Exception):
+    pass
+
+
+def answer(session: Session) -> Answer:
+    failure = session.closer and session.closer.problem
+    closer = None if failure else session.closer
     is_still = bool(closer and closer.variation.still_draws)
     audit = Audit((closer if closer and not is_still else session.first).run)
-    report = audit.report()
-    if closer and is_still and not report.errors:
-        report.findings += Audit(closer.run).without_augmentation()
-    report.seen = lanes.lanes(audit.told)
-    report.findings += filter(None, (_follow(session, padding) for padding in audit.paddings()[:2]))
+    result = audit.answer()
+    result.gaps += [f"when its iterable datasets were read further, {failure}"] if failure else []
+    errors = [each for each in result.findings if each.severity == "error"]
+    if closer and is_still and not errors:
+        result.findings += Audit(closer.run).without_augmentation()
+    result.seen = lanes.lanes(audit.told)
+    for number, padding in enumerate(audit.paddings()):
+        try:
+            found = (
+                _follow(session, padding)
+                if number < _MOST_PADDINGS
+                else _not_followed(padding, f"only {_MOST_PADDINGS} loaders are followed")
+            )
+            result.findings += filter(None, [found])
+        except _LaunchFailed as problem:
+            result.gaps.append(f"the evaluation is padded, and in a run to follow the padding, {problem}")
     cause = next((each for each in session.report.errors if each.slug in _REORDERING), None)
-    effects = [each for each in report.errors if each.slug in ("ranks-overlap", "samples-dropped", "eval-leak")]
+    effects = [each for each in errors if each.slug in ("ranks-overlap", "samples-dropped", "eval-leak")]
     if cause and effects:
         cause.details.append("the ranks also differ from one another in it, so they disagree on their data")
-        report.findings = [each for each in report.findings if each not in effects]
-        report.not_checked.append(NotChecked("data", f"the ranks disagree on their data until {cause.slug} is fixed"))
-    return report
+        result.findings = [each for each in result.findings if each not in effects]
+        result.gaps.append(f"the ranks disagree on their data until {cause.slug} is fixed")
+    return result
+
+
+def _launch(session: Session, variation: Variation) -> Launch:
+    launch = session.launch(_LABEL, variation=variation)
+    if launch.problem:
+        raise _LaunchFailed(launch.problem)
+    return launch
+
+
+def _not_followed(padding: Padding, why: str) -> Finding:
+    return padding.finding(
+        f"whether the script removes the repeats from its result was not checked: {why}", proven=False
+    )
 
 
 def _follow(session: Session, padding: Padding) -> Finding | None:
@@ -51,23 +82,22 @@ def _follow(session: Session, padding: Padding) -> Finding | None:
         return padding.finding(_COUNTED, summed.place)
     if not base.run.everywhere(check.Summed) and not base.run.everywhere(check.Gathered):
         return None
-    unknown = "whether the script removes the repeats from its result was not checked: "
     variation = Variation()
     if not padding.ran_whole:  # scripts find the padding by its position, which shortening moves
         if _is_too_long(session, padding):
-            return padding.finding(unknown + "the evaluation is too long to run in full", proven=False)
+            return _not_followed(padding, "the evaluation is too long to run in full")
         variation = Variation(whole_loaders=frozenset(each.loader.number for each in padding.passes))
-        base = session.launch(_LABEL, variation=variation)
+        base = _launch(session, variation)
         if summed := padding.counted_at(base.run):
             return padding.finding(_COUNTED, summed.place)
     # A count of correct answers often stays the same when one sample is exchanged.
     counts = all(number.is_integer() for each in base.run.everywhere(check.Summed) for number in each.numbers)
     for choice in range(3 if counts and base.run.everywhere(check.Summed) else 1):
         swap = replace(variation, swaps=((padded.rank, padded.loader.number),), swap_choice=choice)
-        swapped = session.launch(_LABEL, variation=swap)
+        swapped = _launch(session, swap)
         at = parting(base.run, swapped.run)
-        if base.problem or swapped.problem or (at and at.trains):
-            return padding.finding(unknown + "the script does not repeat", proven=False)
+        if at and at.trains:
+            return _not_followed(padding, "the script does not repeat")
         summed = padding.changed_at(base.run, swapped.run)
         if summed or _changed(base, base, swapped):
             return _confirmed(session, padding, (base, swapped), (variation, swap))
@@ -88,11 +118,11 @@ def _confirmed(
     """Timings change too, so a result counts only if it is the same in a second launch of each kind."""
     evidence = "replacing a repeat by another sample changes the result"
     base, swapped = launches
-    again = session.launch(_LABEL, variation=variations[0])
+    again = _launch(session, variations[0])
     if (summed := padding.changed_at(base.run, swapped.run)) and not padding.changed_at(base.run, again.run):
         return padding.finding(evidence, summed.place)
     changed = _changed(base, again, swapped)
-    if changed and changed & _changed(swapped, session.launch(_LABEL, variation=variations[1]), base):
+    if changed and changed & _changed(swapped, _launch(session, variations[1]), base):
         gathered = {each.place for each in base.run.everywhere(check.Gathered)}
         return padding.finding(f"{evidence} that the script prints", gathered.pop() if len(gathered) == 1 else None)
     return None

@@ -3,14 +3,16 @@
 import importlib
 import threading
 import traceback
+from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
+from functools import partial
 from typing import Any
 
+from instep.analysis.answer import ONE_PROCESS, Answer, evidence
 from instep.checker import crashes, first, limits, uneven
 from instep.checker.job import Job
-from instep.checker.launch import Launch
 from instep.checker.session import Progress, Session
-from instep.findings import Kind, NotChecked, Report
+from instep.findings import SEVERITIES, Finding, Kind, NotChecked, Report
 from instep.findings.ignores import Ignores
 from instep.records import check
 
@@ -35,72 +37,100 @@ def run(job: Job, ignores: Ignores, progress: Progress = lambda text: None) -> R
             return {name: settings for each in wanted for name, settings in each.items()}
 
         session.warm_up(plugins())
-        session.first = first.run(session, plugins)
+        session.first, failure = first.run(session, plugins)
+        answers = {kind: _answer(partial(_guards_answer, kind), session) for kind in GUARDED}
+        is_in_step = "hang" in session.first.guard.passed
+        _note(session, session.first.guard.findings, ignores)
+        if is_in_step and "hang" not in job.skip:
+            lengths = _answer(uneven.answer, session)
+            answers["hang"].gaps += lengths.gaps
+            _note(session, lengths.findings, ignores)
+        answers |= _ask(asked, session, ignores)
         report = session.report
-        _add(report, _guard_answers(session.first), ignores)
-        if "hang" in report.passed and "hang" not in job.skip:
-            _add(report, _answer("hang", uneven, session), ignores)
-        _ask(asked, session, ignores)
-        if session.first.ending == "crashed":
-            report.traceback = crashes.traceback_in(session.first.output(session.first.failed))
-        report.remarks = [*_remarks(session), *report.remarks]
-    return _settled(report, job)
+        report.remarks = _remarks(session)
+        if (last := failure.launch if failure else session.first).ending == "crashed":
+            report.traceback = crashes.traceback_in(last.output(last.failed))
+        if failure:
+            for answer in answers.values():
+                answer.gaps.insert(0, failure.reason)
+    return conclude(report, answers, job.skip)
 
 
-def _ask(asked: dict[Kind, Any], session: Session, ignores: Ignores) -> None:
+def conclude(report: Report, answers: dict[Kind, Answer], skipped: frozenset[Kind]) -> Report:
+    """Each question ends in one way, except that a warning does not hide a gap. Only this writes `passed`."""
+    report.findings = [finding for finding in report.findings if finding.kind not in skipped]
+    report.findings.sort(key=lambda finding: SEVERITIES.index(finding.severity))
+    for kind, answer in answers.items():
+        report.remarks += answer.remarks
+        report.seen += answer.seen
+        severities = {finding.severity for finding in report.findings if finding.kind == kind}
+        if kind in skipped or "error" in severities:
+            continue
+        if answer.not_applicable and not answer.gaps:
+            report.not_applicable[kind] = answer.not_applicable
+        elif answer.gaps or not answer.examined:
+            report.not_checked.append(NotChecked(kind, next(iter(answer.gaps), "nothing was there to examine")))
+        elif "warning" not in severities:
+            report.passed.append(kind)
+            report.examined[kind] = answer.examined
+    report.not_checked += [NotChecked(kind, "as asked", True) for kind in (*GUARDED, *QUESTIONS) if kind in skipped]
+    return report
+
+
+def _ask(asked: dict[Kind, Any], session: Session, ignores: Ignores) -> dict[Kind, Answer]:
     """A quick launch spends half its time waiting, so two of them go side by side."""
     has_room = (
         session.job.sandbox and session.first.seconds < _QUICK_SECONDS and session.limits.head >= limits.LIGHT.head
     )
+    answers = {}
     with ThreadPoolExecutor(1) as pool:
         try:
             apart = [kind for kind in asked if has_room and kind in _INDEPENDENT]
-            begun = {kind: pool.submit(_answer, kind, asked[kind], session) for kind in apart}
+            begun = {kind: pool.submit(_answer, asked[kind].answer, session) for kind in apart}
             for kind, question in asked.items():
                 session.speaker = None if kind in begun else threading.current_thread()
-                _add(
-                    session.report, begun[kind].result() if kind in begun else _answer(kind, question, session), ignores
-                )
+                answers[kind] = begun[kind].result() if kind in begun else _answer(question.answer, session)
+                _note(session, answers[kind].findings, ignores)
         finally:
             session.abandoned.set()
-
-
-def _answer(kind: Kind, question: Any, session: Session) -> Report:
-    launch = session.first
-    if launch.problem:
-        return Report(not_checked=[NotChecked(kind, launch.problem)])
-    if not launch.run.everywhere(check.Backward) and not launch.steps:
-        return Report(not_checked=[NotChecked(kind, "the script ended without training")])
-    try:
-        return question.answer(session)
-    except Exception as error:
-        frame = traceback.extract_tb(error.__traceback__)[-1]
-        return Report(not_checked=[NotChecked(kind, f"instep failed in {frame.name}, line {frame.lineno}: {error!r}")])
-
-
-def _guard_answers(launch: Launch) -> Report:
-    answers = launch.guard
-    if launch.problem:
-        unanswered = [NotChecked(kind, launch.problem) for kind in GUARDED]
-        return Report(findings=answers.findings, not_checked=unanswered)
-    if not launch.run.everywhere(check.Joined):
-        alone = "the script formed no process group, so it was checked as one process, where nothing can hang or drift"
-        return Report(remarks=[alone])
-    is_sharded = {each.sharded for each in launch.run.everywhere(check.Model)} == {True}
-    if is_sharded and launch.steps and [each.kind for each in answers.not_checked] == ["drift"]:
-        sharded = "each rank holds its own shard of the weights, so there are no replicas that could drift"
-        return Report(findings=answers.findings, passed=answers.passed, remarks=[sharded])
     return answers
 
 
-def _add(report: Report, answer: Report, ignores: Ignores) -> None:
-    for finding in answer.findings:
+def _answer(question: Callable[[Session], Answer], session: Session) -> Answer:
+    launch = session.first
+    if launch.problem:
+        return Answer(gaps=[launch.problem])
+    if not launch.run.everywhere(check.Backward) and not launch.steps:
+        return Answer(gaps=["the script ended without training"])
+    try:
+        return question(session)
+    except Exception as error:
+        frame = traceback.extract_tb(error.__traceback__)[-1]
+        return Answer(gaps=[f"instep failed in {frame.name}, line {frame.lineno}: {error!r}"])
+
+
+def _guards_answer(kind: Kind, session: Session) -> Answer:
+    launch, guard = session.first, session.first.guard
+    remarks = guard.remarks if kind == GUARDED[0] else []
+    if launch.world == 1:
+        return Answer(not_applicable=ONE_PROCESS)
+    is_sharded = {each.sharded for each in launch.run.everywhere(check.Wrapper)} == {True}
+    if is_sharded and launch.steps and [each.kind for each in guard.not_checked] == ["drift"] == [kind]:
+        return Answer(not_applicable="each rank holds its own shard of the weights, so there are no replicas")
+    gaps = [each.reason for each in guard.not_checked if each.kind == kind]
+    backwards = min(len(rank.of(check.Backward)) for rank in launch.ranks)
+    watched = evidence(rank=launch.world, step=launch.steps) or evidence(rank=launch.world, iteration=backwards)
+    # The guard does not list a kind as passed where it found an error, which the user may then accept.
+    was_watched = kind in guard.passed or any(each.kind == kind for each in guard.findings)
+    examined = guard.examined.get(kind) or watched if was_watched else ""
+    return Answer(examined=examined, gaps=gaps, not_applicable=guard.not_applicable.get(kind, ""), remarks=remarks)
+
+
+def _note(session: Session, findings: list[Finding], ignores: Ignores) -> None:
+    """Later questions read the findings so far."""
+    for finding in findings:
         ignores.accept(finding)
-    report.findings += answer.findings
-    report.passed += answer.passed
-    report.not_checked += answer.not_checked
-    report.remarks += answer.remarks
-    report.seen += answer.seen
+    session.report.findings += findings
 
 
 def _remarks(session: Session) -> list[str]:
@@ -112,15 +142,3 @@ def _remarks(session: Session) -> list[str]:
     shortened = dict.fromkeys(each.text for each in said if each.topic != "substituted")
     groups = {"substituted": substituted, "to save time": shortened}
     return [*(f"{title}: {'; '.join(texts)}" for title, texts in groups.items() if texts), *launch.remarks]
-
-
-def _settled(report: Report, job: Job) -> Report:
-    """Each question ends in one way."""
-    report.findings = [finding for finding in report.findings if finding.kind not in job.skip]
-    failed = {finding.kind for finding in report.errors}
-    open_ones = {each.kind: each for each in report.not_checked if each.kind not in failed | job.skip}
-    skipped = [NotChecked(kind, "as asked", waived=True) for kind in (*GUARDED, *QUESTIONS) if kind in job.skip]
-    report.not_checked = [*open_ones.values(), *skipped]
-    report.passed = [kind for kind in dict.fromkeys(report.passed) if kind not in {*failed, *open_ones, *job.skip}]
-    report.findings.sort(key=lambda finding: finding.severity != "error")
-    return report

@@ -1,7 +1,7 @@
 """Run A: the launch that the questions begin from, tried until it is set up in a way that suits the script."""
 
 from collections.abc import Callable
-from typing import Any
+from typing import Any, NamedTuple
 
 from msgspec.structs import replace
 
@@ -9,15 +9,35 @@ from instep.checker import crashes, limits
 from instep.checker.launch import Launch
 from instep.checker.session import Session
 from instep.records import check
+from instep.records.plan import Limits, Variation
 
 Plugins = Callable[[], dict[str, dict[str, Any]]]
 
 _UNABRIDGED = 6  # marks of a track; a longer one leaves some out
+_LONG_RUN_STEPS = 2000  # to get past a crash; that many steps of a small model take seconds
+_LONG_RUN_SECONDS = 180  # a run that is expected to take longer than this is not begun
 
 
-def run(session: Session, plugins: Plugins) -> Launch:
-    """A crash or a hang is the script's own only if it also comes without the shortening."""
-    upset: Launch | None = None
+class Failure(NamedTuple):
+    """A launch that crashed or hung while the job was shortened."""
+
+    launch: Launch
+    limits: Limits
+
+    @property
+    def reason(self) -> str:
+        place = crashes.place_in(self.launch.output(self.launch.failed))
+        if self.limits.whole is None:
+            return f"{self.launch.problem}{place}"
+        return (
+            f"when the job was shortened, {self.launch.problem}{place}, and no longer run got past that place; "
+            "fix it, or check with so little data and so few epochs that nothing is shortened"
+        )
+
+
+def run(session: Session, plugins: Plugins) -> tuple[Launch, Failure | None]:
+    """Run A, and any failure that no run has got past. One that a run has got past was the shortening's doing."""
+    failure: Failure | None = None
     while True:
         launch = session.launch("first run", plugins=plugins(), audited=True)
         altered: set[str] = {remark.topic for remark in launch.run.everywhere(check.Remark)}
@@ -26,24 +46,24 @@ def run(session: Session, plugins: Plugins) -> Launch:
         elif launch.better_methods and not session.methods:
             session.methods = launch.better_methods
         elif launch.ending in ("crashed", "hung") and (gentler := limits.gentler(session.limits, altered)):
-            upset = launch if "cut" not in altered and (launch.steps or launch.ending == "hung") else None
-            session.limits = gentler
+            failure, session.limits = Failure(launch, session.limits), gentler
         elif (
             _never_stepped(launch) and "shortened" in altered and (longer := limits.with_longer_epochs(session.limits))
         ):
             session.limits = longer
         else:
             break
-    if upset and launch.ending == "stopped":  # the whole job did not get as far as the shortened one
-        if upset.ending == "hung" and (_parted_at_a_branch(upset) or _shortened_alike(upset)):
-            return upset
-        launch.remarks.append(
-            f"when its loops were shortened, {upset.problem}{crashes.place_in(upset.output(upset.failed))}; "
-            "run in full it was stopped earlier, so see whether the real job would do so too"
-        )
+    if failure and (launch.problem or _ran_to_its_end(launch, session.limits)):
+        failure = None
+    if failure and session.limits.whole is None and _is_the_scripts_hang(failure.launch):
+        return failure.launch, None
+    if failure and not _got_past(failure, launch, session.limits):
+        failure = _try_longer_runs(session, failure, launch)
+    else:
+        failure = None
     if any(stop.reason == "time" for stop in launch.run.everywhere(check.Stopped)):
         session.limits = replace(session.limits, steps=max(launch.steps, 1))
-    return launch
+    return launch, failure
 
 
 def _heed(session: Session, retry: check.Retry) -> None:
@@ -55,6 +75,50 @@ def _heed(session: Session, retry: check.Retry) -> None:
 
 def _never_stepped(launch: Launch) -> bool:
     return not launch.problem and not launch.steps and bool(launch.run.everywhere(check.Backward))
+
+
+def _ran_to_its_end(launch: Launch, bounds: Limits) -> bool:
+    """A trainer that was asked to finish has left out the rest of its epoch."""
+    return launch.ending == "finished" and launch.steps < bounds.steps
+
+
+def _got_past(failure: Failure, launch: Launch, bounds: Limits) -> bool:
+    """Steps mark the same place in two launches before the first one, and where both were shortened alike."""
+    is_comparable = not failure.launch.steps or bounds.whole is not None
+    return is_comparable and launch.steps > failure.launch.steps
+
+
+def _try_longer_runs(session: Session, failure: Failure, first: Launch) -> Failure | None:
+    """First with whole epochs in a shortened loop, and then with nothing shortened."""
+    if session.limits.head < limits.LIGHT.head or first.seconds_for(_LONG_RUN_STEPS) > _LONG_RUN_SECONDS:
+        return failure
+    loaders = frozenset(each.number for each in failure.launch.run.everywhere(check.Loader))
+    if loaders:
+        launch = _long_run(session, failure.limits, Variation(whole_loaders=loaders))
+        if not launch.problem and (launch.ending == "finished" or _passes(launch) > _passes(failure.launch)):
+            return None
+    whole = replace(session.limits, whole=None, epochs=_LONG_RUN_STEPS)
+    launch = _long_run(session, whole, Variation())
+    if launch.ending in ("crashed", "hung"):
+        return Failure(launch, whole)
+    return failure if launch.problem or launch.ending != "finished" else None
+
+
+def _long_run(session: Session, bounds: Limits, variation: Variation) -> Launch:
+    usual, session.limits = session.limits, bounds
+    try:
+        return session.launch("running on, past a crash", variation=variation, steps=_LONG_RUN_STEPS)
+    finally:
+        session.limits = usual
+
+
+def _passes(launch: Launch) -> int:
+    """Over loaders, on all ranks."""
+    return len(launch.run.everywhere(check.PassBegan))
+
+
+def _is_the_scripts_hang(launch: Launch) -> bool:
+    return launch.ending == "hung" and (_parted_at_a_branch(launch) or _shortened_alike(launch))
 
 
 def _parted_at_a_branch(launch: Launch) -> bool:

@@ -65,7 +65,7 @@ class Launch:
     def problem(self) -> str | None:
         if self.ending == "crashed":
             return f"the script {crashes.summary(self.output(self.failed), self.statuses[self.failed] or 0)}"
-        return self.shortage or _PROBLEMS.get(self.ending)
+        return self.shortage or _PROBLEMS.get(self.ending) or self.run.damage
 
     def output(self, rank: int) -> str:
         """What a rank printed. Ranks that the script started itself share one output."""

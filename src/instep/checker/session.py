@@ -61,8 +61,7 @@ class Session:
     def closer(self) -> Launch | None:
         """A launch that shows more of the iterable datasets than run A, if there is more to see."""
         variation = Audit(self.first.run).closer_look()
-        launch = variation and self.launch("reading the streams", variation=variation, audited=True)
-        return launch if launch and not launch.problem else None
+        return self.launch("reading the streams", variation=variation, audited=True) if variation else None
 
     def warm_up(self, modules: Iterable[str] = ()) -> None:
         """Start the warm parents, which import these modules too. The first launch waits for them."""

@@ -3,10 +3,12 @@
 import ast
 from pathlib import Path
 
+from instep.analysis.answer import Answer
 from instep.analysis.audit.lengths import Uneven, uneven
 from instep.checker import limits
+from instep.checker.launch import Launch
 from instep.checker.session import Session
-from instep.findings import Finding, NotChecked, Report
+from instep.findings import Finding
 from instep.records.places import Place
 from instep.records.plan import Variation
 
@@ -17,22 +19,27 @@ _WHOLE = {"enumerate", "tqdm", "track", "range", "len", "iter", "split", "chunk"
 _LABEL = "trying uneven epochs"
 
 
-def answer(session: Session) -> Report:
-    for each in uneven((session.closer or session.first).run)[:_MOST_LOOPS]:
-        if not (hangs := _hangs(session, Variation(longer=each.longer))):
-            continue
-        if not _runs_to_its_end(each.place):  # the real job may leave the loop before any rank runs out
+def answer(session: Session) -> Answer:
+    """It adds to the guard's answer, and has no evidence of its own."""
+    failure = session.closer and session.closer.problem
+    result = Answer(gaps=[f"when its iterable datasets were read further, {failure}"] if failure else [])
+    loops = uneven((session.first if failure else session.closer or session.first).run)
+    result.gaps += [f"a loop has {each}, and was not tried" for each in loops[_MOST_LOOPS:]]
+    for each in loops[:_MOST_LOOPS]:
+        launch = session.launch(_LABEL, variation=Variation(longer=each.longer))
+        if _hangs(launch) and not _runs_to_its_end(each.place):  # the real job may leave it before any rank runs out
             if not (whole := _in_full(session, each)):
-                reason = f"a loop has {each}, and the ranks hang unless the script leaves it before then"
-                return Report(not_checked=[NotChecked("hang", reason)])
-            if not (hangs := _hangs(session, whole, steps=limits.LIGHT.epochs * 2 * max(each.lengths.values()))):
-                continue
-        return Report(findings=[each.explain(hangs[0])])
-    return Report()
+                return Answer(gaps=[f"a loop has {each}, and the ranks hang unless the script leaves it before then"])
+            launch = session.launch(_LABEL, variation=whole, steps=limits.LIGHT.epochs * 2 * max(each.lengths.values()))
+        if hangs := _hangs(launch):
+            return Answer(findings=[each.explain(hangs[0])])
+        if launch.problem or "hang" not in launch.guard.passed:
+            problem = launch.problem or "the guard gave no verdict"
+            result.gaps.append(f"a loop has {each}, and in a run with unequal lengths, {problem}")
+    return result
 
 
-def _hangs(session: Session, variation: Variation, steps: int | None = None) -> list[Finding]:
-    launch = session.launch(_LABEL, variation=variation, steps=steps)
+def _hangs(launch: Launch) -> list[Finding]:
     return [each for each in launch.guard.errors if each.kind == "hang"]
 
 

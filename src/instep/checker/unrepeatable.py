@@ -7,11 +7,12 @@ from collections.abc import Iterator
 
 from msgspec.structs import replace
 
+from instep.analysis.answer import Answer, evidence
 from instep.analysis.audit import repeatability as judge
 from instep.analysis.audit.repeatability import Parting
 from instep.checker.launch import Launch
 from instep.checker.session import HASH_SEED, Session
-from instep.findings import Finding, NotChecked, Report
+from instep.findings import Finding
 from instep.records import check
 from instep.records.plan import EVERYTHING, Variation
 
@@ -21,20 +22,27 @@ _MOST_SOURCES = 3
 _EXTRA_STEPS = 3  # past the first difference, for sources that act a little later
 
 
-def answer(session: Session) -> Report:
+def answer(session: Session) -> Answer:
     first = session.first
     second = session.launch("second run", variation=Variation(varied=frozenset({EVERYTHING}), clock=_LATER))
-    report = Report(findings=judge.cuda_kernels(first.run))
-    if at := judge.parting(first.run, second.run):
-        report.findings[:0] = _Search(session, second, at).findings()
+    result = Answer(findings=judge.cuda_kernels(first.run))
+    result.examined = evidence(run=2, rank=second.world, iteration=judge.compared(first.run, second.run))
+    if not second.run.damage and (at := judge.parting(first.run, second.run)):
+        search = _Search(session, second, at)
+        result.findings[:0] = search.findings()
+        result.gaps += search.gaps
     if second.problem or not second.run.everywhere(check.Backward):
-        why = second.problem or "the script did not train"
-        report.not_checked.append(NotChecked("unrepeatable", f"in a second run, with other chance, {why}"))
-        report.findings += [each for each in second.guard.errors if each.kind == "hang"]
+        result.gaps.append(f"in a second run, {second.problem or 'the script did not train'}")
+        result.findings += [each for each in second.guard.errors if each.kind == "hang"]
+    elif "finished" in (first.ending, second.ending) and first.steps != second.steps and not _was_timed(first):
+        result.gaps.append(f"one run took {first.steps} steps and another {second.steps}, for no cause that was found")
     if all(each.is_nan for each in first.run.everywhere(check.Backward) or [check.Backward(None, 0)]):
-        report.not_checked.append(NotChecked("unrepeatable", "every loss was NaN, which hides any difference"))
-    report.passed.append("unrepeatable")
-    return report
+        result.gaps.append("every loss was NaN, which hides any difference")
+    return result
+
+
+def _was_timed(launch: Launch) -> bool:
+    return any(stop.reason == "time" for stop in launch.run.everywhere(check.Stopped))
 
 
 class _Search:
@@ -43,6 +51,7 @@ class _Search:
         self._suspects = judge.suspects(session.first.run, second.run)
         self._still = Variation()
         self._launches = 0
+        self.gaps: list[str] = []
 
     def findings(self) -> list[Finding]:
         """Sources that cannot be held still come first, since nothing else can be tested while they act."""
@@ -56,11 +65,18 @@ class _Search:
             self._base = self._launch()
             if not self._parting(self._launch(clock=_LATER)):
                 return [judge.of_seeds(seeds, at, clocks), *self._sources()]
-        elif not self._parting(self._second):  # only run A differs, in which instep itself loaded samples
+        elif not self._parting(self._second) and self._is_the_audits_doing():
             return []
         elif clocks and not judge.parting(first.run, self._launch().run):
             return [judge.of_suspect(clocks[0], at, first.run)]
         return [judge.of_unknown(at, first.run)]
+
+    def _is_the_audits_doing(self) -> bool:
+        """Only run A differs. It alone loads samples for the audit, which may leave something behind, as a cache."""
+        if self._parting(self._launch()):
+            return False
+        again = self._session.launch("finding the source", audited=True)
+        return not (again.problem or self.gaps or judge.parting(self._session.first.run, again.run))
 
     def _sources(self) -> list[Finding]:
         keys = [key for key, each in self._suspects.items() if each.kind != "clock"]
@@ -85,7 +101,9 @@ class _Search:
     def _launch(self, **changes: object) -> Launch:
         self._launches += 1
         steps = min(self._at.step + _EXTRA_STEPS, self._session.limits.steps) if self._at.trains else None
-        return self._session.launch("finding the source", variation=replace(self._still, **changes), steps=steps)
+        launch = self._session.launch("finding the source", variation=replace(self._still, **changes), steps=steps)
+        self.gaps += [f"two runs differ, and in a run to find the source, {launch.problem}"] if launch.problem else []
+        return launch
 
     def _parting(self, launch: Launch) -> Parting | None:
         at = judge.parting(self._base.run, launch.run)

@@ -17,7 +17,4 @@ def main(argv: list[str]) -> int:
         if not any(name in (str(device), device.type) for device in present):
             raise UsageError(f"there is no device {name!r}; torch sees {', '.join(map(str, present))}")
     chosen = [each for each in present if not options.device or {str(each), each.type} & {*options.device}]
-    report = doctor.examine(chosen)
-    for question in report.not_checked:
-        question.waived = True  # most GPUs lack one of the kernels, and only broken generators may fail this command
-    return outputs.deliver(report, options)
+    return outputs.deliver(doctor.examine(chosen), options)

@@ -63,7 +63,10 @@ def _judge_all(
         except Exception as error:  # a device that is full, or lacks the kernel
             failures.setdefault(f"{type(error).__name__}: {error}".splitlines()[0], []).append(name)
     for failure, names in failures.items():
-        report.not_checked.append(NotChecked("unrepeatable", f"{phrases.names(names)} on {device} raised {failure}"))
+        # Most GPUs lack one of the kernels. A device that is full or runs nothing has not been tested.
+        is_waived = bool(verdicts) and "out of memory" not in failure
+        reason = f"{phrases.names(names)} on {device} raised {failure}"
+        report.not_checked.append(NotChecked("unrepeatable", reason, is_waived))
     return verdicts
 
 

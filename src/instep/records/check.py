@@ -78,7 +78,6 @@ class Loader(_Event, frozen=True):
     split_place: Place | None  # where its Subset was made
     stream_place: Place | None  # an iterable dataset's `__iter__`
     iterable: bool
-    samplers: tuple[str, ...]  # class names, outermost first
     drops_last: bool
     shuffles: bool  # a sampler says that it does
     replacement: bool  # it is meant to repeat samples, or to draw only some
@@ -89,6 +88,7 @@ class Loader(_Event, frozen=True):
     stores_rows: bool  # the dataset holds its samples, and does not just compute them from the index
     exact: bool  # it belongs to `instep.Exact`
     stores_arrays: bool = False  # what it holds are the samples' numbers, and not names or seeds for them
+    lists_indices: bool = False  # the script gave it the indices themselves, and no sampler that computes them
 
 
 class Length(_Event, frozen=True):
@@ -155,6 +155,11 @@ class Survey(_Event, frozen=True):
     stored: int = 0  # a digest of some rows as the dataset stores them, before any transform
 
 
+class SurveyFailed(_Event, frozen=True):
+    source: int
+    reason: str
+
+
 # Training
 
 
@@ -181,6 +186,7 @@ class Backward(_Event, frozen=True):
     place: Place | None
     loss: int
     is_nan: bool = False
+    value: float = 0.0  # the sum of the loss's elements
 
 
 class Step(_Event, frozen=True):
@@ -190,19 +196,19 @@ class Step(_Event, frozen=True):
     weights: int
 
 
-class Model(_Event, frozen=True):
-    """The first model that ran."""
+class Wrapper(_Event, frozen=True):
+    """DDP or FSDP reduces a model's gradients over these ranks."""
 
-    weights: int
-    replicated: bool | None  # whether its wrapper makes every rank a replica; None without a wrapper
-    sharded: bool = False  # whether FSDP, and no DDP, holds its weights
+    ranks: tuple[int, ...]
+    sharded: bool = False  # it is FSDP
 
 
 class Parts(_Event, frozen=True):
-    """Of each model that ran: the sizes that a draw may have for the model's sake, and not the batch's."""
+    """Of each model, when it first ran. A draw may have these sizes for the model's sake, and not the batch's."""
 
     shapes: list[tuple[int, ...]]  # of its parameters
     depths: list[int]  # the lengths of its lists of layers
+    weights: int  # a digest
 
 
 class Summed(_Event, frozen=True):
@@ -264,7 +270,7 @@ class Seeding(_Event, frozen=True):
     seed: int  # a digest
 
 
-SuspectKind = Literal["stream", "entropy", "clock", "set", "hash", "empty", "completion", "thread"]
+SuspectKind = Literal["stream", "entropy", "clock", "set", "hash", "empty", "completion", "thread", "listing"]
 
 
 class Suspect(_Event, frozen=True):
@@ -293,11 +299,12 @@ Event = (
     | Skimmed
     | PassEnded
     | Survey
+    | SurveyFailed
     | Forward
     | Output
     | Backward
     | Step
-    | Model
+    | Wrapper
     | Parts
     | Summed
     | Gathered

@@ -4,7 +4,7 @@ from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, field
 from typing import TypeVar
 
-from instep.records.check import Born, Event, Joined, Length
+from instep.records.check import Born, Event, Joined, Length, ProbeFailed
 
 E = TypeVar("E")
 
@@ -52,6 +52,14 @@ class Run:
                 helpers = [each for each in processes if each.lineage.startswith(process.lineage + "/")]
                 ranks[number] = Rank(process.lineage, process.events, number, helpers)
         return cls(processes, [ranks[number] for number in sorted(ranks)])
+
+    @property
+    def damage(self) -> str | None:
+        """Why these events do not tell all that the script did."""
+        if failed := self.everywhere(ProbeFailed):
+            return f"instep could not observe the script, which is a defect of instep's to report: {failed[0].text}"
+        world = max((each.world for each in self.everywhere(Joined)), default=0)
+        return f"only {len(self.ranks)} of the {world} ranks could be observed" if len(self.ranks) < world else None
 
     def everywhere(self, kind: type[E]) -> list[E]:
         return [event for process in self.processes for event in process.of(kind)]

@@ -30,3 +30,16 @@ def shard_of(tensor: Any) -> Shard:
 
 def window(start: tuple[int, ...], shape: tuple[int, ...]) -> tuple[slice, ...]:
     return tuple(slice(first, first + size) for first, size in zip(start, shape, strict=True))
+
+
+def fsdp_ranks(module: Any) -> list[int]:
+    """The ranks with which FSDP reduces this module's gradients; none if the module is not FSDP's."""
+    fsdp = sys.modules.get("torch.distributed.fsdp")
+    if fsdp and isinstance(module, fsdp.FullyShardedDataParallel):
+        groups = filter(None, (module.process_group, getattr(module, "_inter_node_pg", None)))
+        return [rank for group in groups for rank in torch.distributed.get_process_group_ranks(group)]
+    if fsdp and isinstance(module, fsdp.FSDPModule):
+        state = module._get_fsdp_state()
+        held = state._fsdp_param_groups if hasattr(state, "_fsdp_param_groups") else [state._fsdp_param_group]
+        return [rank for each in held if each for rank in each.mesh_info.mesh.mesh.flatten().tolist()]
+    return []

@@ -19,6 +19,11 @@ def locations(*noted: tuple[Place | None, str]) -> list[Location]:
     return list(lines.values())
 
 
+def line(at: Place) -> str:
+    location = Location.at(at)
+    return f"{location.file}:{location.line}"
+
+
 def place(made: check.Draw | Pass | None) -> Place | None:
     return made.place if made else None
 

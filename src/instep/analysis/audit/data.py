@@ -3,35 +3,61 @@
 from collections import Counter
 from collections.abc import Iterator
 
-from instep.analysis.audit import evaluation, leaks, order, rows, sharding
+from instep.analysis.answer import Answer, evidence
+from instep.analysis.audit import blame, coverage, evaluation, leaks, order, rows, sharding
 from instep.analysis.audit.holdings import Holdings
-from instep.analysis.audit.story import Pass, are_replicas, side_by_side, stories
-from instep.findings import Finding, NotChecked, Report
+from instep.analysis.audit.replicas import Replicas
+from instep.analysis.audit.story import Pass, side_by_side, stories
+from instep.findings import SEVERITIES, Finding, phrases
 from instep.records import check
 from instep.records.plan import Variation
 from instep.records.run import Run
+
+_EPOCHS_JUDGED = 4  # of the loaders that one line makes
+_NOTHING_FOLLOWED = "no DataLoader fed the training, and no module was called with a batch of tensors"
 
 
 class Audit:
     def __init__(self, run: Run) -> None:
         self.told = stories(run)
-        self._holdings, self._replicas = Holdings(self.told), are_replicas(run)
+        self._holdings, self._replicas = Holdings(self.told), Replicas.of(self.told)
+        self._group, self._is_divided = self._replicas.group, len(self._replicas.group) > 1
         self._by_rank = {story.number: story for story in self.told}
         self._world = [*self._by_rank]
 
-    def report(self) -> Report:
-        report = Report(findings=_one_for_each_cause(filter(None, self._findings())), remarks=list(self._limits()))
-        followed = any(self._is_followed(each) for story in self.told for each in story.of("train"))
-        if not followed and not any(turn.rows for story in self.told for turn in story.turns):
-            reason = "no DataLoader fed the training, and no module was called with a batch of tensors"
-            report.not_checked.append(NotChecked("data", reason))
-        report.passed += [] if report.not_checked else ["data"]
-        return report
+    def answer(self) -> Answer:
+        findings = _one_for_each_cause(filter(None, self._findings()))
+        if self._replicas.strangers:  # they may train on what the group leaves out
+            findings = [each for each in findings if each.slug != "samples-dropped"]
+        examined = self._examined()
+        gaps = [*self._gaps()] + [_NOTHING_FOLLOWED] * (not examined)
+        return Answer(findings=findings, examined=examined, gaps=gaps, remarks=list(self._limits()))
+
+    def _examined(self) -> str:
+        ranks = len(self.told)
+        followed = [[each for each in story.of("train") if self._is_followed(each)] for story in self._group]
+        if not any(followed):
+            return evidence(rank=ranks, row=sum(len(turn.rows) for story in self._group for turn in story.turns))
+        samples = sum(max((len(each.samples) for each in passes), default=0) for passes in followed)
+        return evidence(rank=ranks, epoch=max(map(len, followed)), sample=samples)
+
+    def _gaps(self) -> Iterator[str]:
+        if self._replicas.strangers:
+            yield self._replicas.gap
+        for story in self.told:
+            failures = {each.source: each.reason for each in story.rank.everywhere(check.SurveyFailed)}
+            for each in (*story.of("train"), *story.of("eval")):
+                if (reason := failures.get(each.loader.source)) and not self._holdings.of(each):
+                    where = f" at {blame.line(each.place)}" if each.place else ""
+                    yield (
+                        f"loading samples of the loader{where} in a forked process {reason}; "
+                        "make its dataset work as it would in a DataLoader's worker, or try --device cpu"
+                    )
 
     def paddings(self) -> list[evaluation.Padding]:
         """One for each evaluation loader that is padded."""
         found: dict[object, evaluation.Padding] = {}
-        for passes in filter(self._is_everywhere, side_by_side(self.told, "eval")):
+        for passes in filter(self._is_everywhere, side_by_side(self._group, "eval")):
             if passes[0].loader.maker == "transformers":  # its Trainer pads, and removes the repeats itself
                 continue
             same = all(self._holdings.is_indexed(each) and self._holdings.same(passes[0], each) for each in passes)
@@ -47,7 +73,7 @@ class Audit:
         unread = {(each.rank, each.loader.number) for each in passes if each.loader.stack in made}
         variation = Variation(
             skims=any(each.role != "unused" and each.ended and each.ended.altered for each in passes),
-            unread=frozenset(each for each in unread if self._replicas and each[0] not in ranks),
+            unread=frozenset(each for each in unread if self._is_divided and each[0] not in ranks),
             still_draws=frozenset(site for each in trained for site in _augmenting(each)),
         )
         return None if variation == Variation() else variation
@@ -55,7 +81,7 @@ class Audit:
     def without_augmentation(self) -> list[Finding]:
         """What the streams show in a launch that held their draws still."""
         found = [*self._never_read()]
-        for passes in side_by_side(self.told, "train")[:2]:
+        for passes in side_by_side(self._group, "train")[:2]:
             # Samples that are made of their draws alone have all come out the same.
             if passes[0].loader.iterable and all(map(_is_varied, passes)):
                 found.append(sharding.across_workers(passes[0]))
@@ -66,27 +92,34 @@ class Audit:
         return _one_for_each_cause(filter(None, found))
 
     def _never_read(self) -> Iterator[Finding | None]:
-        for passes in side_by_side(self.told, "train", "unused")[:2]:
-            if self._replicas and len(passes) > 1 and passes[0].loader.iterable:
+        for passes in side_by_side(self._group, "train", "unused")[:2]:
+            if len(passes) > 1 and passes[0].loader.iterable:
                 yield sharding.never_read(passes, self._by_rank)
 
     def _is_followed(self, each: Pass) -> bool:
         return bool(len(each.samples)) if each.loader.iterable else self._holdings.is_indexed(each)
 
     def _is_everywhere(self, passes: list[Pass]) -> bool:
-        return self._replicas and len(passes) == len(self.told) and all(map(self._is_followed, passes))
+        return self._is_divided and len(passes) == len(self._group) and all(map(self._is_followed, passes))
 
     def _findings(self) -> Iterator[Finding | None]:
-        told, holdings = self.told, self._holdings
+        told, group, holdings = self.told, self._group, self._holdings
         trainings, evaluations = side_by_side(told, "train"), side_by_side(told, "eval")
         # What holds for the first epochs of a loader holds for the rest, and each costs a pass over its indices.
-        divided = [passes for passes in (*trainings[:4], *evaluations[:4]) if self._is_everywhere(passes)]
-        for passes in divided:
-            yield sharding.across_ranks(passes, self._by_rank, holdings)
-        if self._replicas and not any(passes[0].role == "train" for passes in divided):
-            yield rows.same_batches(told) or rows.lagging_batches(told) or rows.overlap(told) or rows.trailing(told)
+        epochs = [
+            *_first_of_each_loader(side_by_side(group, "train")),
+            *_first_of_each_loader(side_by_side(group, "eval")),
+        ]
+        divided = [passes for passes in epochs if self._is_everywhere(passes)]
+        misdivided = [sharding.across_ranks(passes, self._by_rank, holdings) for passes in divided]
+        yield from misdivided
+        if self._is_divided and not any(passes[0].role == "train" for passes in divided):
+            yield rows.same_batches(group) or rows.lagging_batches(group) or rows.overlap(group) or rows.trailing(group)
         for passes in trainings:
             yield sharding.across_workers(passes[0])
+        for passes in () if any(misdivided) else epochs:  # shares that overlap leave samples out too
+            if passes[0].role == "train" and len(passes) == len(group):
+                yield coverage.left_out(passes, group, holdings)
         yield from self._never_read()
         yield from leaks.by_loaders(told, holdings)
         if not trainings or not evaluations:
@@ -95,15 +128,19 @@ class Audit:
             yield order.same_order(passes, holdings, self._world) or order.cached(passes, self._world)
         if not trainings:
             yield rows.same_order(told[0], self._world)
-        for passes in evaluations[:4]:
+        for passes in _first_of_each_loader(evaluations):
             if len(passes) == len(told) or not passes[0].loader.partitions:
                 yield evaluation.left_out(passes, told, holdings)
 
     def _limits(self) -> Iterator[str]:
         """What a pass does not cover."""
         first = self.told[0]
-        if len(self.told) > 1 and not self._replicas:
-            yield "the ranks are not replicas of one model, so they may share data and random streams"
+        if len(self._group) < len(self.told):
+            group = phrases.ranks(story.number for story in self._group)
+            yield f"not all ranks are replicas of one model, so only the division of the data on {group} was judged"
+        passes = [each for story in self.told for each in story.passes if each.role != "unused"]
+        if any(each.loader.iterable and not each.complete and not each.began.epoch for each in passes):
+            yield "data: an iterable dataset was not read to its end, so its rest and its length are unknown"
         if not first.of("train"):
             yield "data: no DataLoader fed the training, so it was judged by the rows that reached the model"
         elif all(len(passes) < 2 for passes in order.epochs(first)):
@@ -112,6 +149,14 @@ class Audit:
             yield "data: no evaluation ran"
         elif not any(self._is_followed(each) for story in self.told for each in story.of("eval")):
             yield "data: no DataLoader that could be followed fed the evaluation, so a leak into it may be missed"
+
+
+def _first_of_each_loader(epochs: list[list[Pass]]) -> Iterator[list[Pass]]:
+    seen: Counter[object] = Counter()
+    for passes in epochs:
+        seen[passes[0].loader.stack] += 1
+        if seen[passes[0].loader.stack] <= _EPOCHS_JUDGED:
+            yield passes
 
 
 def _augmenting(each: Pass) -> set[str]:
@@ -129,9 +174,9 @@ def _is_varied(each: Pass) -> bool:
 
 
 def _one_for_each_cause(findings: Iterator[Finding]) -> list[Finding]:
-    """Findings that blame one line are merged, and an error wins over a note."""
+    """Findings that blame one line are merged, and the most severe wins."""
     by_line: dict[object, Finding] = {}
-    for each in sorted(findings, key=lambda each: each.severity != "error"):
+    for each in sorted(findings, key=lambda each: SEVERITIES.index(each.severity)):
         line = next(((location.file, location.line) for location in each.locations), None)
         known = by_line.setdefault(line if each.slug != "same-order" else (line, each.slug), each)
         if known.slug != each.slug and each.severity == "error":

@@ -82,7 +82,7 @@ class Padding:
         return finding(
             "eval-padding",
             f"evaluation {'counts' if proven else 'runs on'} {self.total:,} samples, where there are {size:,}",
-            severity="error" if proven else "note",
+            severity="warning" if proven else "note",
             ranks=[each.rank for each in self.passes],
             locations=blame.locations(
                 (first.loader.sampler_place or first.place, "samples are repeated to give the ranks equal shares"),

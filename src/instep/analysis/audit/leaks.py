@@ -6,7 +6,7 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from instep.analysis.audit import blame
+from instep.analysis.audit import blame, sharding
 from instep.analysis.audit.holdings import SMALLEST_SHARE, Holdings, distinct, shared
 from instep.analysis.audit.story import Pass, Story
 from instep.findings import Finding
@@ -15,6 +15,8 @@ from instep.records import check
 from instep.records.places import Place
 
 _TARGET = re.compile(r"^\s*([\w.]+)\s*=")
+_TRAINING = re.compile(r"train(?!er)")
+_KEYWORD = re.compile(r"\w*train\w*\s*=")
 _HELD_OUT = re.compile(r"(?<![a-z])(val|valid|validation|test|dev|holdout)(?![a-z])")
 
 
@@ -25,6 +27,7 @@ class _Leak:
     count: int
     of: int
     is_training_set: bool  # it is not a part of the training data, but all of it
+    is_exact: bool = True  # every sample of both was compared, so the rest is surely not trained on
 
 
 def by_loaders(told: list[Story], holdings: Holdings) -> list[Finding]:
@@ -63,6 +66,7 @@ def _trial(each: Pass, told: list[Story]) -> int:
 
 def _leak(evaluated: list[Pass], trained: list[Pass], holdings: Holdings) -> _Leak | None:
     one, other = evaluated[0], trained[0]
+    is_exact = all(each.complete for each in trained) and not sharding.draws_freely(trained)
     if all(holdings.is_indexed(each) and holdings.same(one, each) for each in (*evaluated, *trained)):
         held, used = (distinct(np.concatenate([each.indices for each in side])) for side in (evaluated, trained))
         count, sizes = int(np.isin(held, used, assume_unique=True).sum()), (len(held), len(used))
@@ -74,11 +78,12 @@ def _leak(evaluated: list[Pass], trained: list[Pass], holdings: Holdings) -> _Le
             count *= count >= SMALLEST_SHARE * len(holding.behind(held))
     else:
         contents = [_contents(side, holdings) for side in (evaluated, trained)]
+        is_exact &= len(contents[1]) >= len(distinct(np.concatenate([each.samples for each in trained])))
         count, sizes = (
             shared(contents[0], contents[1], holdings.are_rich(one, other)),
             (len(contents[0]), len(contents[1])),
         )
-    return _Leak(one, other, count, sizes[0], count >= 0.9 * max(sizes)) if count else None
+    return _Leak(one, other, count, sizes[0], count >= 0.9 * max(sizes), is_exact) if count else None
 
 
 def _contents(passes: list[Pass], holdings: Holdings) -> list[int]:
@@ -90,28 +95,38 @@ def _contents(passes: list[Pass], holdings: Holdings) -> list[int]:
     return merged
 
 
-def _name(each: Pass) -> str:
-    """What the script calls the loader."""
-    places = each.loader.stack[:2]
-    words = [match[1] for place in places if (match := _TARGET.match(place.source))]
-    words = words or [place.running for place in places[:1] if "train" not in place.running]
-    return " ".join([*words, *(place.function.rpartition(".")[2] for place in places[:1])]).lower()
+def _purpose(evaluation: Pass, training: Pass) -> str:
+    """What the script's names say that the loader holds: "held-out", "training" or "". This is a guess."""
+    for place in (each for each in evaluation.loader.stack[:2] if each not in training.loader.stack):
+        target = _TARGET.match(place.source)
+        returns = place.source.lstrip().startswith("return ")
+        function = place.function.rpartition(".")[2]
+        for name in (target[1] if target else function if returns else place.running).lower(), function.lower():
+            if _TRAINING.search(name) and (name != function.lower() or returns):
+                return "training"
+            if _HELD_OUT.search(name) and not _TRAINING.search(name):
+                return "held-out"
+    return ""
 
 
 def _word(leak: _Leak, has_clean: bool, told: list[Story]) -> Finding | None:
+    """An evaluation that lies only partly in the training data is an error, whatever it is called.
+
+    One that lies wholly in it may be a metric of the training data, and there the names guess at the intent.
+    """
     evaluation, training = leak.evaluation, leak.training
-    name = _name(evaluation)
-    held_out = bool(_HELD_OUT.search(name)) and "train" not in name and evaluation.place != training.place
+    purpose = _purpose(evaluation, training)
     is_whole = leak.is_training_set or leak.count >= 0.9 * leak.of
-    # Metrics of the training data are computed on purpose.
-    if ("train" in name and evaluation.place != training.place) or (is_whole and has_clean and not held_out):
+    if is_whole and has_clean and purpose != "held-out":
         return None
+    may_be_whole = is_whole or not leak.is_exact
+    is_meant = (may_be_whole and purpose == "training") or (leak.is_training_set and purpose != "held-out")
     size = training.loader.size or 2
     split = blame.private_permutation(told[0], told[1], size) if len(told) > 1 else None
     return finding(
         "eval-leak",
         "evaluation runs on the training data" if leak.is_training_set else "evaluation data is also trained on",
-        severity="note" if leak.is_training_set and not held_out else "error",
+        severity="note" if is_meant else "error",
         ranks=[story.number for story in told],
         locations=blame.locations(
             (blame.place(split), "each rank makes another split here"),
@@ -132,25 +147,32 @@ def by_rows(told: list[Story]) -> Finding | None:
     trained = {row for turn in turns for row in turn.rows}
     whole = {forward.inputs for turn in turns for forward in turn.forwards}  # as on one graph, whose nodes are split
     by_call: defaultdict[tuple[Place | None, ...], set[int]] = defaultdict(set)
+    has_clean = False  # as where a script estimates its loss on both splits
     for each in (each for story in told for each in story.rank.of(check.Forward)):
         if each.rich and each.inputs not in whole:
             by_call[each.place, each.caller].update(each.rows)
-    for (place, caller), rows in by_call.items():
-        named = next((each for each in (place, caller) if each and _is_given_held_out(each)), None)
-        if named and (count := len(rows & trained)) >= max(SMALLEST_SHARE * len(rows), 2):
-            return finding(
-                "eval-leak",
-                "evaluation data is also trained on",
-                ranks=[story.number for story in told],
-                locations=blame.locations((named, "the evaluation"), (turns[0].place, "trains on the same rows")),
-                details=[_detail(count, len(rows))],
-            )
-    return None
+            has_clean |= trained.isdisjoint(each.rows)
+    counts = {call: len(rows & trained) for call, rows in by_call.items()}
+    leaking = [call for call, rows in by_call.items() if counts[call] >= max(SMALLEST_SHARE * len(rows), 2)]
+    named = {call: place for call in leaking for place in call[::-1] if place and _is_given_held_out(place)}
+    if not leaking or (has_clean and not named):
+        return None
+    call = next(iter(named or leaking))
+    return finding(
+        "eval-leak",
+        "evaluation data is also trained on" if named else "every evaluation has rows that are also trained on",
+        severity="error" if named else "note",
+        ranks=[story.number for story in told],
+        locations=blame.locations(
+            (named.get(call, call[0]), "the evaluation"), (turns[0].place, "trains on the same rows")
+        ),
+        details=[_detail(counts[call], len(by_call[call]))],
+    )
 
 
 def _is_given_held_out(call: Place) -> bool:
-    arguments = call.running.partition("(")[2].lower()
-    return bool(_HELD_OUT.search(arguments)) and "train" not in arguments
+    arguments = _KEYWORD.sub("", call.running.partition("(")[2].lower())
+    return bool(_HELD_OUT.search(arguments)) and not _TRAINING.search(arguments)
 
 
 def _detail(count: int, of: int) -> str:

@@ -1,6 +1,7 @@
 """Where two launches part, and the words for each source of chance."""
 
-from dataclasses import dataclass
+import math
+from dataclasses import dataclass, replace
 from typing import Any
 
 from instep.analysis.audit import blame
@@ -29,6 +30,11 @@ _SOURCES = {
         "gives results as they finish",
     ),
     "thread": ("thread-race", "the training depends on which thread runs first", "starts threads that race"),
+    "listing": (
+        "listing-order",
+        "the order in which {what} lists a folder changes the training",
+        "gives another order on another file system, or once the files are copied",
+    ),
     "clock": ("reads-clock", "the training depends on the time of day", "reads the clock"),
 }
 _MOST_KERNELS = 5
@@ -41,6 +47,7 @@ class Parting:
     what: str  # completes "the runs first differ in"
     place: Place | None
     trains: bool = True  # or else only evaluation differs
+    size: str = ""  # how far apart the losses get
 
 
 def parting(one: Run, other: Run) -> Parting | None:
@@ -55,7 +62,7 @@ def _parting(one: Rank, other: Rank) -> Parting | None:
         if (what := _difference(a, b)) and not first:
             first = Parting(one.number, steps, what, getattr(a, "place", None))
         if first and what and isinstance(a, check.Backward | check.Step):
-            return first
+            return replace(first, size=_size(one, other))
         if isinstance(a, check.Step):  # inputs that differ and change nothing are forgotten
             steps, first = steps + 1, None
     outputs = [rank.of(check.Output) for rank in (one, other)]
@@ -64,6 +71,19 @@ def _parting(one: Rank, other: Rank) -> Parting | None:
         places = [each.place for each, a, b in zip(forwards, *outputs, strict=False) if a != b]
         return Parting(one.number, steps, "what the model gives in evaluation", next(iter(places), None), trains=False)
     return None
+
+
+def _size(one: Rank, other: Rank) -> str:
+    pairs = zip(one.of(check.Backward), other.of(check.Backward), strict=False)
+    gaps = [abs(a.value - b.value) / max(abs(a.value), abs(b.value)) for a, b in pairs if a.value != b.value]
+    largest = max(filter(math.isfinite, gaps), default=0)
+    return f"their losses get up to {largest:.1e} apart, relatively" if largest else "their losses stay equal"
+
+
+def compared(one: Run, other: Run) -> int:
+    """How many backward passes `parting` compares on the rank that has most."""
+    pairs = zip(one.ranks, other.ranks, strict=False)
+    return max((min(len(rank.of(check.Backward)) for rank in pair) for pair in pairs), default=0)
 
 
 def _training(rank: Rank) -> list[Any]:
@@ -170,13 +190,13 @@ def _finding(slug: str, message: str, at: Parting, *noted: tuple[Place | None, s
     return finding(
         slug,
         message,
-        severity="error" if at.trains else "note",
+        severity="note" if not at.trains else "warning" if slug == "listing-order" else "error",
         ranks=[at.rank],
         step=at.step,
         locations=blame.locations(*noted, (at.place, "the difference first shows here")),
         details=[
             f"{proof}two runs first differ in {at.what} at step {at.step}"
-            + ("" if at.trains else "; the training repeats")
+            + (f", and {at.size}" if at.trains else "; the training repeats")
         ],
     )
 

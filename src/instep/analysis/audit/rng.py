@@ -1,9 +1,11 @@
 """The `rng` question: is a stream repeated across ranks, workers, steps or epochs?"""
 
+from instep.analysis.answer import Answer, evidence
 from instep.analysis.audit import blame, shapes, streams
-from instep.analysis.audit.story import Story, are_replicas, stories
+from instep.analysis.audit.replicas import Replicas
+from instep.analysis.audit.story import Story, stories
 from instep.analysis.audit.streams import Repeat
-from instep.findings import Finding, Report
+from instep.findings import Finding, phrases
 from instep.findings.catalogue import finding
 from instep.records import check
 from instep.records.places import Place
@@ -33,15 +35,26 @@ _FROZEN = "serious: the model sees one fixed draw, and can learn it by heart"
 _MOST_LINES = 3
 
 
-def report(run: Run) -> Report:
-    by_cause: dict[object, list[Repeat]] = {}
+def answer(run: Run) -> Answer:
     told = stories(run)
-    for repeat in streams.repeats(told, are_replicas(run)):
+    replicas = Replicas.of(told)
+    repeats = streams.repeats(replicas.group)
+    repeats += [each for story in told if story not in replicas.group for each in streams.repeats([story])]
+    by_cause: dict[object, list[Repeat]] = {}
+    for repeat in repeats:
         cause = _seeding(repeat)
         by_cause.setdefault((cause.file, cause.line) if cause else repeat.across[0], []).append(repeat)
     stale = _stale(told)
     found = [_word(each) for each in by_cause.values() if not (stale and each[0].uses[0].is_own)]
-    return Report(findings=stale + found, passed=["rng"])
+    with_strangers = streams.repeats([*replicas.group, *replicas.strangers]) if replicas.strangers else []
+    gaps = [replicas.gap] if any("ranks" in each.across for each in with_strangers) else []
+    return Answer(findings=stale + found, examined=_examined(run, told), gaps=gaps)
+
+
+def _examined(run: Run, told: list[Story]) -> str:
+    """A script that draws nothing passes, once it has been watched while it trained."""
+    watched = evidence(rank=len(told), iteration=max(len(story.turns) for story in told))
+    return watched and f"{watched}, {phrases.count(len(run.everywhere(check.Draw)), 'draw')}"
 
 
 def _stale(told: list[Story]) -> list[Finding]:
@@ -104,6 +117,7 @@ def _word(repeats: list[Repeat]) -> Finding:
     return finding(
         _SLUGS[across],
         f"the {' and '.join(uses)} {'is' if uses in (['noise'], ['augmentation']) else 'are'} the same {where}",
+        severity="warning" if across == "ranks" and uses == ["dropout masks"] else "error",
         ranks=sorted({use.rank for use in worst.uses}),
         step=worst.uses[0].step,
         locations=blame.locations(

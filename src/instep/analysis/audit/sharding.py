@@ -1,6 +1,5 @@
 """Do the ranks and their workers divide an epoch among themselves?"""
 
-import re
 from collections import defaultdict
 from itertools import combinations
 
@@ -13,7 +12,6 @@ from instep.findings import Finding, phrases
 from instep.findings.catalogue import finding
 
 _PICKS = frozenset({"choice", "choices", "sample", "integers", "randint", "multinomial", "random_"})
-_REPEATED_AUGMENTATION = re.compile(r"^RAS|Repeat\w*Aug")  # these give each copy of a sample to another rank
 _STREAM_FIX = (
     "have `__iter__` keep only its own share: islice(samples, rank, None, world_size), or a share of the files"
 )
@@ -45,6 +43,8 @@ def across_ranks(passes: list[Pass], told: dict[int, Story], holdings: Holdings)
         return _streams(passes)
     if not all(holdings.same(first, other) for other in passes[1:]):
         return _other_datasets(passes, told, holdings)
+    if not first.loader.partitions and _repeats_in_a_row(passes):
+        return None
     if twins := _twins(passes):
         return _same_batches(passes, twins)
     if draws_freely(passes):
@@ -59,6 +59,17 @@ def across_ranks(passes: list[Pass], told: dict[int, Story], holdings: Holdings)
     if first.loader.partitions or takes_most:
         return _overlap(passes, told, f"{total - union:,} of the {total:,} samples of an epoch", total - union, total)
     return None
+
+
+def _repeats_in_a_row(passes: list[Pass]) -> bool:
+    """Repeated augmentation deals out each index several times in a row, so that its copies reach different ranks.
+
+    With one copy for each rank it is the same as no division at all, and is reported as that.
+    """
+    length = min(len(each.indices) for each in passes)
+    dealt = np.stack([each.indices[:length] for each in passes], 1).ravel()
+    runs = np.diff(np.flatnonzero(np.diff(dealt)))
+    return len(runs) > 1 and bool((runs == runs[0]).all()) and runs[0] not in (1, len(passes))
 
 
 def _first_laps(passes: list[Pass], told: dict[int, Story]) -> Finding | None:
@@ -147,8 +158,6 @@ def _is_divided_later(one: Pass, other: Pass) -> bool:
 def _same_batches(passes: list[Pass], twins: tuple[Pass, Pass]) -> Finding | None:
     first = twins[0]
     if first.role != "train" or _is_divided_later(*twins):
-        return None
-    if any(map(_REPEATED_AUGMENTATION.search, first.loader.samplers)):
         return None
     ranks = [each.rank for each in passes if alike(first.samples, each.samples)]
     loader, fix = first.loader, {}
@@ -244,9 +253,14 @@ def _dropped(passes: list[Pass], union: int) -> Finding | None:
         return None
     if len({each.loader.members for each in passes}) > 1:
         size = sum(each.loader.size or 0 for each in passes)
-    if size - union < len(passes) * (max(each.batch_size for each in passes) + 1):  # drop_last
+    if size - union < most_dropped_last(passes):
         return None
     return _samples_dropped(passes, f"only {union:,} of {size:,} samples are trained on in an epoch")
+
+
+def most_dropped_last(passes: list[Pass]) -> int:
+    """`drop_last`, in the sampler and in the loader, leaves out fewer samples than this."""
+    return len(passes) * (max(each.batch_size for each in passes) + 1)
 
 
 def _samples_dropped(passes: list[Pass], message: str, **fields: object) -> Finding:

@@ -242,15 +242,6 @@ def stories(run: Run) -> list[Story]:
     return [Story(rank) for rank in run.ranks]
 
 
-def are_replicas(run: Run) -> bool:
-    """Whether the ranks train one model on different data. Under model parallelism they share both on purpose."""
-    said = [model.replicated for rank in run.ranks for model in rank.of(check.Model)]
-    if len(run.ranks) < 2 or False in said:
-        return False
-    first_steps = [rank.of(check.Step)[:1] for rank in run.ranks]
-    return True in said or (all(first_steps) and len({steps[0].weights for steps in first_steps}) == 1)
-
-
 def side_by_side(told: list[Story], *roles: Role) -> list[list[Pass]]:
     """The same epoch of the same loader on each rank that has it. Ranks may number their loaders differently."""
     groups: defaultdict[object, list[Pass]] = defaultdict(list)

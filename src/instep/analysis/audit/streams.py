@@ -42,13 +42,14 @@ class Repeat:
         return self.uses[0].draw
 
 
-def repeats(told: list[Story], replicas: bool) -> list[Repeat]:
+def repeats(told: list[Story]) -> list[Repeat]:
+    """These ranks are replicas."""
     by_line: defaultdict[object, list[Use]] = defaultdict(list)
     for story in told:
         loading = (use for each in story.of("train") for use in _in_loading(each, len(told)))
         for use in (*_in_turns(story, told), *loading):
             by_line[use.draw.place, use.draw.name, use.draw.stream, use.trial].append(use)
-    return [found for uses in by_line.values() if (found := _repeat(uses, replicas))]
+    return [found for uses in by_line.values() if (found := _repeat(uses))]
 
 
 def _in_turns(story: Story, told: list[Story]) -> Iterator[Use]:
@@ -88,13 +89,13 @@ def _augments_a_stream(draw: check.Draw, each: Pass, world: int, count: int) -> 
     return not orders and not (is_global and count == 1)
 
 
-def _repeat(uses: list[Use], replicas: bool) -> Repeat | None:
+def _repeat(uses: list[Use]) -> Repeat | None:
     by_state: defaultdict[int, list[Use]] = defaultdict(list)
     repeated: defaultdict[Across, dict[int, Use]] = defaultdict(dict)  # by identity
     for use in uses:
         earlier = by_state[use.draw.state]
         for other in (*earlier[:2], *earlier[-2:]):
-            if (across := _across(other, use)) and (replicas or across != "ranks"):
+            if across := _across(other, use):
                 repeated[across] |= {id(use): use, id(other): other}
         earlier.append(use)
     found = [across for across in ORDER if len(repeated[across]) >= max(_LEAST_SHARE * len(uses), 2)]

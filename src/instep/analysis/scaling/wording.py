@@ -27,7 +27,8 @@ def fault(cause: Cause, step: int, world: int, sizes: tuple[Difference, Differen
     fix = {"fix": cause.fix} if cause.fix else {}
     layers = _layers(*sizes) if sizes else []
     fields = {"step": step, "ranks": list(range(world)), "locations": locations, "details": details, "layers": layers}
-    return finding(cause.slug, cause.message, **fields, **fix)
+    severity = "warning" if cause.slug == "per-rank-batchnorm" else "error"
+    return finding(cause.slug, cause.message, severity=severity, **fields, **fix)
 
 
 def rounding(

@@ -2,11 +2,11 @@
 
 from typing import Any
 
+from instep.analysis.answer import ONE_PROCESS, Answer
 from instep.analysis.scaling import NoVerdict, pairing, wording
 from instep.checker.scaling.comparison import Comparison
 from instep.checker.scaling.launches import PLUGIN, Launcher, events_of
 from instep.checker.session import Session
-from instep.findings import NotChecked, Report
 from instep.records import check, scaling
 from instep.records.scaling_run import Run
 
@@ -21,34 +21,37 @@ def plugins(session: Session) -> dict[str, dict[str, Any]]:
     return {PLUGIN: {}}
 
 
-def answer(session: Session) -> Report:
+def answer(session: Session) -> Answer:
     watched = events_of(session.first)
-    report = Report(
+    result = Answer(
         findings=[wording.scaled_clip(each) for each in watched.of(scaling.Feature, 0) if each.name == "scaled-clip"]
     )
     try:
-        devices, steps = _devices(session, watched), _steps(watched, session.first.steps)
+        if failures := watched.of(scaling.Failed):
+            raise NoVerdict(failures[0].reason)
+        if session.first.world == 1 and not (session.nproc > 1 and watched.feature("data-parallel")):
+            result.not_applicable = ONE_PROCESS
+            return result
+        devices, steps = _devices(session), _steps(watched, session.first.steps)
         is_light = all(each.weight_bytes < _LIGHT_BYTES for each in watched.of(scaling.Pace))
-        Comparison(Launcher(session, pairing.seam_of(session.first.ranks[0]), steps, is_light), devices, report).run()
-        report.passed.append("scaling")
+        Comparison(Launcher(session, pairing.seam_of(session.first.ranks[0]), steps, is_light), devices, result).run()
     except NoVerdict as reason:
-        report.not_checked.append(NotChecked("scaling", str(reason)))
-    return report
+        result.gaps.append(str(reason))
+    return result
 
 
-def _devices(session: Session, watched: Run) -> int:
+def _devices(session: Session) -> int:
     """How many ranks or replicas share a batch."""
     first = session.first
     if not first.steps:
         raise NoVerdict("the script took no step with a torch.optim optimizer")
     if any(finding.kind in ("hang", "drift") and not finding.accepted for finding in session.report.errors):
         raise NoVerdict("the ranks are out of step with each other; fix that first")
-    if first.world > 1 and all(each.world == first.world for each in first.run.everywhere(check.Joined)):
-        if first.run.everywhere(check.Joined):
-            return first.world
-    elif first.world == 1 and session.nproc > 1 and watched.feature("data-parallel"):
+    if first.world == 1:
         return session.nproc
-    raise NoVerdict("the script ran as a single process, with no process group or DataParallel to compare it with")
+    if {each.world for each in first.run.everywhere(check.Joined)} != {first.world}:
+        raise NoVerdict("the script's processes did not all join one process group")
+    return first.world
 
 
 def _steps(watched: Run, taken: int) -> int:

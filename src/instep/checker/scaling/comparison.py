@@ -3,13 +3,14 @@
 import math
 from dataclasses import dataclass
 
+from instep.analysis import answer as answers
 from instep.analysis.scaling import NoVerdict, blame, differences, forward, pairing, precision, settings, wording
 from instep.analysis.scaling.differences import Difference
 from instep.analysis.scaling.evidence import Evidence, line, stretch_of
 from instep.checker.scaling import controls
 from instep.checker.scaling.launches import Launcher
 from instep.checker.scaling.references import References
-from instep.findings import Finding, Report, phrases
+from instep.findings import Finding, phrases
 from instep.records import scaling
 from instep.records.scaling_run import Run
 
@@ -34,10 +35,11 @@ class _Measure:
 
 
 class Comparison:
-    """`run` adds findings to the report, and raises NoVerdict unless the question is answered."""
+    """`run` adds findings to the answer, and raises NoVerdict unless the question is answered."""
 
-    def __init__(self, launcher: Launcher, devices: int, report: Report) -> None:
-        self._launcher, self._devices, self._report = launcher, devices, report
+    def __init__(self, launcher: Launcher, devices: int, answer: answers.Answer) -> None:
+        self._launcher, self._devices, self._answer = launcher, devices, answer
+        self._unexplained: _Measure | None = None
 
     def run(self) -> None:
         self._recording = self._launcher.record()
@@ -47,9 +49,17 @@ class Comparison:
         self._references = References(self._launcher, self._recording)
         self._reference = self._references.first()
         told = self._launcher.orders.told
-        self._report.findings += self._gradients(self._recording, self._reference)
+        try:
+            self._answer.findings += self._gradients(self._recording, self._reference)
+        except NoVerdict as reason:
+            if not (seen := self._unexplained):
+                raise
+            size = f"{seen.wide.size:.1e} away from one process's in float64 at step {seen.step}"
+            raise NoVerdict(f"the gradient is {size}, but the comparison may be the cause: {reason}") from None
         self._launcher.change(told=told)  # the settings are judged from the first reference
-        self._report.findings += self._settings()
+        self._answer.findings += self._settings()
+        party = "rank" if self._recording.world > 1 else "replica"
+        self._answer.examined = answers.evidence(**{party: self._devices}, step=self._steps)
 
     @property
     def _steps(self) -> int:
@@ -65,6 +75,7 @@ class Comparison:
         measures = self._measures(narrow, swapped, wide)
         if (suspect := _first_fault(measures)) is None:
             return self._equal(measures, ranks)
+        self._unexplained = suspect
         if told := self._references.told(reference):
             if not controls.is_same(told, reference, self._steps):
                 return self._gradients(ranks, told)
@@ -94,7 +105,8 @@ class Comparison:
             return self._gradients(ranks, self._launcher.reference())
         found = wording.fault(blame.cause_of(evidence), fault.step, ranks.world, (fault.narrow, fault.wide))
         if found.slug == "per-rank-batchnorm" and not self._launcher.orders.fixed_norms:
-            self._report.findings.append(found)
+            self._answer.findings.append(found)
+            self._unexplained = None
             return self._behind_batch_norm()
         return [found]
 
@@ -150,7 +162,7 @@ class Comparison:
         party = "rank" if ranks.world > 1 else "replica"
         if not worst.narrow.size and not worst.wide.size:
             steps = phrases.count(len(measures), "step")
-            self._report.remarks.append(
+            self._answer.remarks.append(
                 f"{self._devices} {party}s and one process gave the same gradients, bit for bit, for {steps}"
             )
             return []
@@ -183,7 +195,7 @@ class Comparison:
         elif settings.may_differ(ranks, reference, self._steps):
             ranks, reference = self._launcher.both(forecast=True)
         found = settings.findings(ranks, reference, self._steps, self._devices)
-        said = any(each.slug == "scaled-learning-rate" for each in self._report.findings)
+        said = any(each.slug == "scaled-learning-rate" for each in self._answer.findings)
         return [each for each in found if not said or each.slug == "schedule-speed"]
 
     def _told_forecast(self) -> Run | None:

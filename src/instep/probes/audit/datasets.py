@@ -23,8 +23,8 @@ from instep.records.places import Place
 from instep.torch_internals import loading, patch
 
 _ENDLESS = re.compile(r"while (True|1)\b|\b(cycle|count|repeat)\(")
-_REPEATING = re.compile(r"^RA(Sampler|S)|Repeat|Weighted")
 _SEEDS = re.compile("epoch|seed", re.I)
+_INDEX_LISTS = (list, tuple, range, np.ndarray, torch.Tensor, torch.utils.data.SubsetRandomSampler)
 _FEWEST_ROWS = 16
 _made: dict[int, tuple[Place, ...]] = {}  # by id, since a dataset may be unhashable
 _makers: dict[int, str] = {}
@@ -132,7 +132,6 @@ def describe(number: int, loader: DataLoader, source: Source) -> None:
             split_place=next(iter(made_at(loader.dataset)), None),
             stream_place=_stream_place(loader.dataset) if iterable else None,
             iterable=iterable,
-            samplers=tuple(type(each).__name__ for each in samplers),
             drops_last=any(getattr(each, "drop_last", False) is True for each in samplers),
             shuffles=any(getattr(each, "shuffle", False) is True for each in samplers),
             replacement=any(map(_draws_freely, samplers)) or bool(_has_repeats(source.members)),
@@ -142,6 +141,7 @@ def describe(number: int, loader: DataLoader, source: Source) -> None:
             source=source.number,
             stores_rows=_has_data(loader.dataset) if iterable else bool(stored),
             stores_arrays=any(getattr(rows[0], "ndim", 0) for rows in stored if len(rows)),
+            lists_indices=isinstance(samplers[-1], _INDEX_LISTS),
             exact=type(loader.dataset).__module__.startswith("instep.training."),
         )
     )
@@ -175,7 +175,7 @@ def _chain(outer: Any, names: tuple[str, ...]) -> Iterator[Any]:
 def _draws_freely(sampler: Any) -> bool:
     if isinstance(sampler, RandomSampler) and sampler.num_samples != len(sampler.data_source):
         return True
-    return getattr(sampler, "replacement", False) is True or bool(_REPEATING.search(type(sampler).__name__))
+    return getattr(sampler, "replacement", False) is True
 
 
 def _has_repeats(members: np.ndarray | None) -> bool:

@@ -17,7 +17,7 @@ import numpy as np
 import torch
 
 from instep.probes import imports, position, usercode
-from instep.probes.audit import chance, journal, rewriting
+from instep.probes.audit import chance, journal, listings, rewriting
 from instep.probes.audit.loops import Loops
 from instep.records.plan import Limits
 from instep.torch_internals import patch, pretend
@@ -128,6 +128,9 @@ class _Hooks:
         shifts = {time.time: seconds, time.time_ns: int(seconds * 1e9)}
         shift = shifts.get(function, datetime.timedelta(seconds=seconds))
         return lambda *args, **kwargs: function(*args, **kwargs) + shift
+
+    def listed(self, function: Any) -> Any:
+        return listings.in_fixed_order(function)
 
     def completed(self, function: Any) -> Any:
         owner = getattr(function, "__self__", None)

@@ -33,7 +33,7 @@ def write(event: check.Event) -> None:
 
 
 def silently(action: Callable[..., Any], *args: Any) -> Any:
-    """Nothing is recorded while the action runs."""
+    """Nothing is recorded while the action runs, so an observer that fails in it raises."""
     global _directory
     directory, _directory = _directory, None
     try:
@@ -73,6 +73,8 @@ def guarded(observer: Callable[..., Any]) -> Callable[..., Any]:
         try:
             return observer(*args, **kwargs)
         except Exception as error:
+            if not _directory:
+                raise
             cause = traceback.format_exception_only(error)[-1].strip()
             once(check.ProbeFailed(f"{observer.__module__}.{observer.__name__}: {cause}"[:300]))
 

@@ -20,6 +20,7 @@ CALLS = {
     "empty": ("empty", "empty_like", "new_empty", "empty_strided", "to_empty", "skip_init"),
     "legacy": ("Tensor", "FloatTensor", "DoubleTensor", "HalfTensor", "ndarray"),
     "clock": ("time", "time_ns", "now", "utcnow", "today"),
+    "listed": ("listdir", "scandir", "walk", "glob", "iglob", "rglob", "iterdir"),
     "hashed": ("hash",),
     "completed": ("as_completed", "imap_unordered"),
 }

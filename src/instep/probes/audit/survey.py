@@ -7,6 +7,7 @@ import fcntl
 import os
 import signal
 import time
+from collections import Counter
 from collections.abc import Callable
 from contextlib import suppress
 from typing import Any
@@ -23,11 +24,13 @@ from instep.torch_internals import pretend
 
 LANDMARKS = 24  # indices that every survey of a dataset loads, by which two datasets are told to be one
 _MOST_SAMPLES = 2048
-_MOST_SURVEYS = 8
+_MOST_SURVEYS = 8  # of the loaders that one line makes
+_TENSORS = (torch.Tensor, torch.utils.data.TensorDataset)  # indexing these changes nothing and draws nothing
 _CPU_SECONDS, _SECONDS = 0.25, 2.0
 _GIVE_UP_SECONDS = 20
 
 _done: set[tuple[int, int]] = set()
+_counts: Counter[object] = Counter()
 
 
 def install() -> None:
@@ -39,35 +42,56 @@ def _began(loader: Any, epochs: Any) -> None:
     source = epochs.source
     if isinstance(source.dataset, torch.utils.data.IterableDataset) or not hasattr(source.dataset, "__len__"):
         return
-    name = source.number, contents.digest_of(source.members)
-    if name in _done or len(_done) >= _MOST_SURVEYS or type(source.dataset).__module__.startswith("instep."):
+    name, made = (source.number, contents.digest_of(source.members)), datasets.made_at(loader)
+    if name in _done or _counts[made] >= _MOST_SURVEYS or type(source.dataset).__module__.startswith("instep."):
         return
     _done.add(name)
+    _counts[made] += 1
+    if type(source.dataset) in _TENSORS:  # these may be on a GPU, which a forked child cannot use
+        began = time.process_time()
+        journal.write(_survey(source, _Still(augments=True)))
+        position.sampler_seconds += time.process_time() - began
+    elif status := _in_a_child(source):
+        reasons = {-signal.SIGALRM: f"took over {_GIVE_UP_SECONDS} s"}
+        journal.write(check.SurveyFailed(source.number, reasons.get(status, f"ended its process with status {status}")))
+
+
+def _in_a_child(source: Source) -> int:
+    """Returns its exit status, which is 0 if it has recorded how it went."""
     offsets = {file.fd: os.lseek(file.fd, 0, os.SEEK_CUR) for file in psutil.Process().open_files()}
     if child := journal.fork_aside():
-        os.waitpid(child, 0)
+        _, status = os.waitpid(child, 0)
         for descriptor, offset in offsets.items():  # a fork shares them
             with suppress(OSError):
                 if fcntl.fcntl(descriptor, fcntl.F_GETFL) & os.O_ACCMODE == os.O_RDONLY:
                     os.lseek(descriptor, offset, os.SEEK_SET)
-        return
+        return os.waitstatus_to_exitcode(status)
+    status = 1
     try:
         signal.signal(signal.SIGALRM, signal.SIG_DFL)
         signal.alarm(_GIVE_UP_SECONDS)
         for stream in (1, 2):
             os.dup2(os.open(os.devnull, os.O_WRONLY), stream)
-        journal.write(journal.silently(_survey, source))
+        journal.write(journal.silently(_survey_held_still, source))
+        status = 0
     finally:
-        os._exit(0)
+        os._exit(status)
 
 
-def _survey(source: Source) -> check.Survey:
+def _survey_held_still(source: Source) -> check.Survey | check.SurveyFailed:
+    try:
+        still = _Still(augments=bool(datasets.stored_rows(source.dataset)))
+        draws.only(still)
+        position.thread.fetching = check.BatchKey(-1, 0, 0)
+        return _survey(source, still)
+    except Exception as error:
+        return check.SurveyFailed(source.number, f"raised {error!r}"[:200])
+
+
+def _survey(source: Source, still: "_Still") -> check.Survey:
     size = len(source.dataset)
     found: dict[int, int] = {}
-    stored = datasets.stored_rows(source.dataset)
-    still, rich = _Still(augments=bool(stored)), True
-    draws.only(still)
-    position.thread.fetching = check.BatchKey(-1, 0, 0)
+    stored, rich = datasets.stored_rows(source.dataset), True
     began, cpu_began = time.monotonic(), time.process_time()
     for index in _indices(size, source.members):
         late = time.monotonic() - began > _SECONDS or time.process_time() - cpu_began > _CPU_SECONDS

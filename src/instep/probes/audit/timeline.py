@@ -12,7 +12,7 @@ from torch import nn
 from instep.probes import position, steps
 from instep.probes.audit import contents, journal
 from instep.records import check
-from instep.torch_internals import patch, pretend
+from instep.torch_internals import patch, pretend, sharding
 
 _MOST_ROWS = 256
 _MOST_FORWARDS = 5000
@@ -26,7 +26,6 @@ _described: "weakref.WeakSet[nn.Module]" = weakref.WeakSet()
 _is_model: "weakref.WeakKeyDictionary[nn.Module, bool]" = weakref.WeakKeyDictionary()
 _optimizers: "weakref.WeakKeyDictionary[Any, int]" = weakref.WeakKeyDictionary()
 _optimizer_numbers = count()
-_wrappers: list[bool] = []
 
 
 def install() -> None:
@@ -44,18 +43,12 @@ def is_model(module: nn.Module) -> bool:
 
 def _replicate(original: Callable[..., None], wrapper: Any, /, *args: Any, **kwargs: Any) -> None:
     original(wrapper, *args, **kwargs)
-    _wrappers.append(dist.get_world_size(wrapper.process_group) == dist.get_world_size())
+    _note_ddp(wrapper)
 
 
-def _is_replicated(model: nn.Module) -> bool | None:
-    if _wrappers:
-        return all(_wrappers)
-    sharded = any(type(each).__name__.startswith(("FSDP", "FullySharded")) for each in model.modules())
-    meshes = [each.device_mesh for each in model.parameters() if hasattr(each, "device_mesh")]
-    if meshes:
-        names = {name.lower() for mesh in meshes for name in mesh.mesh_dim_names or ()}
-        return sharded and not any(name.startswith(("tp", "tensor", "model", "cp", "pp", "ep")) for name in names)
-    return sharded or None
+@journal.guarded
+def _note_ddp(wrapper: Any) -> None:
+    journal.once(check.Wrapper(tuple(dist.get_process_group_ranks(wrapper.process_group))))
 
 
 @journal.guarded
@@ -68,13 +61,12 @@ def _forward(module: nn.Module, args: Any, kwargs: Any) -> None:
     evaluations += evaluating
     _forwards += 1
     with pretend.without_overrides():
-        if not started:
-            started = True
-            weights, replicated = contents.digest_of(list(module.parameters())), _is_replicated(module)
-            journal.write(check.Model(weights, replicated, sharded=bool(replicated) and not _wrappers))
+        started = True
         if module not in _described:
             _described.add(module)
             journal.write(_parts(module))
+            if ranks := {rank for each in module.modules() for rank in sharding.fsdp_ranks(each)}:
+                journal.once(check.Wrapper(tuple(sorted(ranks)), sharded=True))
         if _forwards <= _MOST_FORWARDS:
             _awaits_output = evaluating
             # Written now, so that the draws of this pass come after it.
@@ -84,7 +76,7 @@ def _forward(module: nn.Module, args: Any, kwargs: Any) -> None:
 def _parts(model: nn.Module) -> check.Parts:
     shapes = {tuple(each.shape) for each in model.parameters() if not nn.parameter.is_lazy(each)}
     depths = {len(each) for each in model.modules() if isinstance(each, nn.ModuleList | nn.ModuleDict | nn.Sequential)}
-    return check.Parts([*shapes], [*depths])
+    return check.Parts([*shapes], [*depths], contents.digest_of(list(model.parameters())))
 
 
 def _call(inputs: list[torch.Tensor], evaluating: bool) -> check.Forward:
@@ -115,7 +107,8 @@ def _backward() -> None:
     with pretend.without_overrides():
         parts = [part for loss in contents.tensors(position.losses) for part in contents.dense_parts(loss)]
         is_nan = any(bool(part.isnan().any()) for part in parts)
-        journal.write(check.Backward(position.place(), contents.digest_of(position.losses), is_nan))
+        value = sum(float(part.detach().real.sum()) for part in parts)
+        journal.write(check.Backward(position.place(), contents.digest_of(position.losses), is_nan, value))
 
 
 @journal.guarded

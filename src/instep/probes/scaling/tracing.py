@@ -83,7 +83,8 @@ def _write(result: operations.Result) -> None:
 
 
 def _flat(values: tuple[Any, ...]) -> list[Any]:
-    return [each for value in values for each in (value if isinstance(value, tuple) else [value])][:8]
+    flat = [each for value in values for each in (value if isinstance(value, tuple) else [value])][:8]
+    return [each for value in flat for each in ((value.start, value.stop) if isinstance(value, slice) else [value])]
 
 
 def _library() -> Place | None:

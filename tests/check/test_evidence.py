@@ -1,0 +1,204 @@
+"""A pass needs evidence: what could not be observed, run or compared is not checked."""
+
+import re
+from pathlib import Path
+
+import pytest
+from audited_scripts import PRELUDE
+
+import instep
+from instep.analysis.answer import Answer, evidence
+from instep.checker import driver
+from instep.findings import Finding, Report
+
+# It gives every probe something to observe.
+BUSY = """
+build(nn.Unflatten(1, (1, 8)), nn.Conv1d(1, 1, 1), nn.Flatten())
+torch.manual_seed(rank + 1)
+torch.set_rng_state(torch.get_rng_state())
+torch.empty(3)
+optimizer.register_step_pre_hook(lambda *_: nn.utils.clip_grad_norm_(model.parameters(), 100) and None)
+schedule = torch.optim.lr_scheduler.LambdaLR(optimizer, lambda tick: 1 / (1 + tick * world))
+for a, b in dealt(data) if {loader} else zip(x[rank::world].split(8), data[rank::world][1].split(8)):
+    loss = F.cross_entropy(model(a + torch.randn_like(a)), b, reduction="sum")
+    loss.backward()
+    optimizer.step()
+    optimizer.zero_grad()
+    schedule.step()
+dist.all_reduce(errors(DataLoader(made(16), 8)).sum())
+"""
+BREAK = """
+import importlib, operator
+def broken(*args, **kwargs):
+    raise RuntimeError("a broken probe")
+operator.attrgetter({name!r})(importlib.import_module({module!r})).__wrapped__.__code__ = broken.__code__
+"""
+
+
+def probes():
+    """Each function that observes the script and whose failure the script does not see."""
+    root = Path(instep.__file__).parents[1]
+    for path in sorted(root.glob("instep/probes/**/*.py")):
+        text, module = path.read_text(), ".".join(path.relative_to(root).with_suffix("").parts)
+        for found in re.finditer(r"^( *)@(journal|notes)\.guarded\n *def (\w+)", text, re.MULTILINE):
+            owner = re.findall(r"^class (\w+)", text[: found.start()], re.MULTILINE)[-1:] if found[1] else []
+            name, marks = ".".join([*owner, found[3]]), [pytest.mark.slow] * (found[2] == "notes")
+            yield pytest.param(module, name, id=f"{module.removeprefix('instep.probes.')}.{name}", marks=marks)
+
+
+def test_the_probes_are_found():
+    assert {each.values[0].split(".")[2] for each in probes()} >= {"audit", "scaling"}
+
+
+@pytest.mark.parametrize(("module", "name"), list(probes()))
+def test_a_broken_probe_gives_no_pass(audit, module, name):
+    script = BREAK.format(module=module, name=name) + PRELUDE + BUSY.format(loader=not module.endswith(".rows"))
+    is_scalings = ".scaling." in module
+    report = audit(script, skip=["unrepeatable", "data", "rng"] if is_scalings else [], ignore=["summed-loss"])
+    reasons = {each.kind: each.reason for each in report.not_checked}
+    assert report.exit_status == 3 and "a broken probe" in reasons["scaling"], report
+    assert is_scalings or not report.passed
+
+
+@pytest.mark.parametrize(
+    ("answer", "severity", "ending"),
+    [
+        (Answer(examined=evidence(rank=2, step=1)), None, (["data"], [], 0)),
+        (Answer(examined=evidence(rank=2, step=0)), None, ([], ["data"], 3)),
+        (Answer(), "note", ([], ["data"], 3)),
+        (Answer(examined="2 ranks", gaps=["a launch crashed"]), None, ([], ["data"], 3)),
+        (Answer(examined="2 ranks", gaps=["a launch crashed"]), "warning", ([], ["data"], 3)),
+        (Answer(examined="2 ranks"), "warning", ([], [], 0)),
+        (Answer(examined="2 ranks"), "error", ([], [], 1)),
+        (Answer(not_applicable="one process"), None, ([], [], 0)),
+    ],
+)
+def test_how_a_question_ends(answer, severity, ending):
+    findings = [Finding(kind="data", slug="s", message="m", severity=severity)] if severity else []
+    report = driver.conclude(Report(findings=findings), {"data": answer}, frozenset())
+    assert (report.passed, [each.kind for each in report.not_checked], report.exit_status) == ending
+    assert [*report.examined] == report.passed
+
+
+def reason(report, kind):
+    assert report.exit_status == 3 and kind not in report.passed, report
+    return next(each.reason for each in report.not_checked if each.kind == kind)
+
+
+def test_one_process_passes_what_applies_to_it(audit):
+    alone = PRELUDE.replace('dist.init_process_group("gloo")', "").replace(
+        "dist.get_rank(), dist.get_world_size()", "0, 1"
+    )
+    report = audit(alone.replace("DDP(", "(") + "train(DataLoader(data, 8, shuffle=True))", skip=[])
+    assert report.ok and [*report.not_applicable] == ["hang", "drift", "scaling"]
+    assert report.examined["data"] == "1 rank, 2 epochs, 48 samples"
+    assert report.examined["unrepeatable"] == "2 runs, 1 rank, 12 iterations"
+
+
+@pytest.mark.parametrize(
+    ("death", "words"),
+    [("os._exit(7)", "status 7"), pytest.param("1 / 0", "ZeroDivisionError", marks=pytest.mark.slow)],
+)
+def test_a_dataset_that_fails_in_a_forked_process(audit, death, words):
+    script = f"""
+pid = os.getpid()
+class Rows(TensorDataset):
+    def __getitem__(self, index):
+        return data[index] if os.getpid() == pid else {death}
+train(dealt(Rows(x)))
+"""
+    assert words in reason(audit(PRELUDE + script, skip=["unrepeatable", "scaling"]), "data")
+
+
+@pytest.mark.parametrize(
+    ("kind", "script"),
+    [
+        ("hang", "for i, (a, b) in enumerate(DataLoader(Subset(made(900), range(rank, 600 + 80 * rank, 2)), 8)):\n"
+            "    step(a, b)\n    if i == 0: assert first"),
+        ("data", "class Stream(IterableDataset):\n    def __iter__(self):\n        assert first\n"
+            "        return ((row, 0) for row in rows[rank::world])\n"
+            "rows = torch.randn(900, 8)\ntrain(DataLoader(Stream(), 8))"),
+        ("data", "train(dealt(data))\nassert first\nheld = made(21)\n"
+            "dist.all_reduce(errors(DataLoader(held, 4, sampler=DistributedSampler(held, shuffle=False))).mean())"),
+    ],
+    ids=["uneven epochs", "a long stream", "padding"],
+)  # fmt: skip
+@pytest.mark.slow
+def test_a_later_launch_that_crashes(audit, kind, script):
+    first = 'first = os.environ["INSTEP_CHECK"].endswith("-0")\n'
+    assert "AssertionError" in reason(audit(PRELUDE + first + script, skip=["unrepeatable", "scaling"]), kind)
+
+
+@pytest.mark.parametrize(
+    ("size", "epochs", "words"),
+    [
+        (640, 3, "the script crashed with NameError"),
+        pytest.param(48, 100_000, "no longer run got past", marks=pytest.mark.slow),
+    ],
+)
+def test_a_crash_that_only_the_shortened_job_reaches(audit, size, epochs, words):
+    script = f"{PRELUDE}train(dealt(made({size})), {epochs})\ntorch.save(modle, 'model.pt')"
+    report = audit(script, skip=["unrepeatable", "scaling"])
+    assert not report.passed and "modle" in report.traceback
+    assert words in reason(report, "data") and f"train.py:{len(script.splitlines())}" in reason(report, "data")
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(
+    "script",
+    [
+        """
+loader = dealt(made(2400))
+for epoch in range(1000):
+    loader.sampler.set_epoch(epoch)
+    assert len([step(a, b) for a, b in loader]) == 150
+""",
+        """
+loader, done = dealt(data), []
+for epoch in range(40):
+    loader.sampler.set_epoch(epoch)
+    done += [step(a, b) for a, b in loader]
+assert len(done) == 120
+""",
+    ],
+    ids=["whole epochs", "every epoch"],
+)
+def test_a_crash_that_the_shortening_made_is_cleared_by_a_longer_run(audit, script):
+    report = audit(PRELUDE + script)
+    assert report.ok and not report.traceback, report
+
+
+MESH = """
+from torch.distributed.device_mesh import init_device_mesh
+from torch.distributed.fsdp import fully_shard
+from torch.distributed.tensor.parallel import ColwiseParallel, RowwiseParallel, parallelize_module
+mesh = init_device_mesh("cpu", (world // 2, 2), mesh_dim_names=("rows", "columns"))
+model = nn.Sequential(nn.Linear(8, 8), nn.Linear(8, 8))
+parallelize_module(model, mesh["columns"], {{"0": ColwiseParallel(), "1": RowwiseParallel()}})
+fully_shard(model, mesh=mesh["rows"])
+optimizer = torch.optim.SGD(model.parameters(), lr=0.01, foreach=False)
+train(DataLoader(data, 4, sampler=DistributedSampler(data, {sampler})))
+"""
+SUBGROUPS = """
+groups = [dist.new_group(range(first, world, 2)) for first in range(2)]
+torch.manual_seed(rank % 2)
+model = DDP(nn.Linear(8, 8), process_group=groups[rank % 2])
+optimizer = torch.optim.SGD(model.parameters(), lr=0.01)
+train(DataLoader(data, 4, sampler=DistributedSampler(data, {sampler})))
+"""
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("layout", [MESH, SUBGROUPS], ids=["mesh", "subgroups"])
+def test_the_data_parallel_axis_is_judged_beside_another(audit, layout):
+    def check(sampler):
+        return audit(
+            PRELUDE.removesuffix("build()\n") + layout.format(sampler=sampler),
+            nproc=4,
+            skip=["unrepeatable", "scaling", "drift"],
+        )
+
+    assert {"data", "rng"} <= {*check("2, rank // 2").passed}
+    assert [each.slug for each in check("2, 0").errors] == ["same-batches"]
+    assert [each.slug for each in check("2, rank // 2, seed=100 * (rank // 2)").errors] == ["ranks-overlap"]
+    assert "cannot tell what they should share" in reason(check("4, rank"), "data")
