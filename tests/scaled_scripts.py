@@ -157,6 +157,9 @@ SCRIPTS = {
     "a slice by a bare batch size": script(
         "abstain as a constant", "loss = model(x)[:4].square().mean()  #!", batch=FIXED
     ),
+    "a loss of slices by a bare batch size": script(
+        "abstain as a constant", "loss = F.cross_entropy(model(x)[:4], y[:4])  #!", batch=FIXED
+    ),
     "a sum of a view by the batch size": script(
         "summed-loss", "loss = model(x).view(B, -1).norm(dim=1).sum()  #!", batch=FIXED
     ),

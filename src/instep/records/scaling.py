@@ -198,6 +198,7 @@ class Op(_Event, frozen=True):
     sample: bytes  # uint32, sorted: the lowest hashes of its distinct values. Empty for integers
     numbers: list[float]  # Python's, among its arguments
     facts: list[str]
+    lengths: tuple[int, ...] = ()  # the leading dimension of each tensor that it was given, which may be a view
 
 
 Recorded = Stored | Pass | Length | Weights

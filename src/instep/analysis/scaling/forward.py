@@ -158,6 +158,16 @@ def _unfair(graph: Graph, node: Node, evidence: Evidence) -> None:
     sizes, theirs = evidence.stretch, node.reference.numbers if node.reference else []
     if sizes and sizes.rank > 2 and sizes.rank in node.op.numbers and sizes.own in theirs:
         raise _constant_batch(node.op)
+    if sizes and _is_cut_to_a_ranks_batch(graph, node, sizes):
+        raise _constant_batch(node.op)
+
+
+def _is_cut_to_a_ranks_batch(graph: Graph, node: Node, sizes: scaling.Sizes) -> bool:
+    """As by `out[:32]`, which gives a rank all its samples, and the reference only those of the first rank."""
+    whole = (each.reference.shape[:1] for each in graph.inputs(node) if each.reference and each.fit.joined)
+    theirs = node.reference.lengths if node.reference else ()
+    is_cut = sizes.rank in node.op.lengths and sizes.own in theirs and sizes.joined not in theirs
+    return is_cut and (sizes.joined,) in whole
 
 
 def _own_count(graph: Graph, node: Node, evidence: Evidence) -> Cause | None:

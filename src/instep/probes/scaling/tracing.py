@@ -61,6 +61,8 @@ def _write(result: operations.Result) -> None:
     sketch, sample = operations.summarise(tensor, samples)
     with pretend.without_overrides():
         grad, shape = (False, ()) if tensor is None else (tensor.requires_grad, tuple(tensor.shape))
+        given = pretend.tensors_in(result.args, result.kwargs)
+        lengths = tuple(each.shape[0] for each in given if each.ndim and not each.is_nested)
     op = scaling.Op(
         name=name,
         site=site,
@@ -78,13 +80,13 @@ def _write(result: operations.Result) -> None:
         sample=sample,
         numbers=[float(each) for each in _flat((*result.args, *result.kwargs.values())) if type(each) in (int, float)],
         facts=_facts(result),
+        lengths=lengths,
     )
     notes.write(op)
 
 
 def _flat(values: tuple[Any, ...]) -> list[Any]:
-    flat = [each for value in values for each in (value if isinstance(value, tuple) else [value])][:8]
-    return [each for value in flat for each in ((value.start, value.stop) if isinstance(value, slice) else [value])]
+    return [each for value in values for each in (value if isinstance(value, tuple) else [value])][:8]
 
 
 def _library() -> Place | None:
