@@ -446,6 +446,12 @@ train(dealt(data))
 mine = errors(DataLoader(held, 32, sampler=DistributedSampler(held, shuffle=False)))  # here
 dist.all_reduce(torch.tensor([mine.sum(), len(mine)]))
 """,
+    "eval-padding: a loader that is read to its length and no further": """
+held = made(21)
+train(dealt(data))
+loader = DataLoader(held, 4, sampler=DistributedSampler(held, shuffle=False))  # here
+dist.all_reduce(errors(itertools.islice(loader, len(loader))).mean())
+""",
     "eval-padding: a mean of means": """
 held = made(21)
 train(dealt(data))

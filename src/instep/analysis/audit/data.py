@@ -61,7 +61,7 @@ class Audit:
             if passes[0].loader.maker == "transformers":  # its Trainer pads, and removes the repeats itself
                 continue
             same = all(self._holdings.is_indexed(each) and self._holdings.same(passes[0], each) for each in passes)
-            if same and all(each.ended for each in passes) and (extra := sharding.padding(passes)):
+            if same and all(each.is_over for each in passes) and (extra := sharding.padding(passes)):
                 found.setdefault((passes[0].loader.stack, passes[0].loader.size), evaluation.Padding(passes, extra))
         return list(found.values())
 

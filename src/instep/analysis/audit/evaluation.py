@@ -59,7 +59,7 @@ class Padding:
 
     @property
     def ran_whole(self) -> bool:
-        return all(each.ended and not each.ended.altered for each in self.passes)
+        return all(each.ran_whole for each in self.passes)
 
     def counted_at(self, run: Run) -> check.Summed | None:
         """A sum over the ranks that is the number of samples with the padding, where none is that without it."""

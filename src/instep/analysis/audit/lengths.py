@@ -39,7 +39,7 @@ def uneven(run: Run) -> list[Uneven]:
     """The first for each line."""
     found = []
     for passes in side_by_side(stories(run), "train", "eval"):
-        if all(each.ended and each.batches for each in passes) and len({len(each.delivered) for each in passes}) == 1:
+        if all(each.is_over and each.batches for each in passes) and len({len(each.delivered) for each in passes}) == 1:
             lengths = {each.rank: each.batches or 0 for each in passes}
             found.append(Uneven(passes[0].began.place, lengths, {each.rank: each.loader.number for each in passes}))
     loops: defaultdict[Place, dict[int, int]] = defaultdict(dict)

@@ -25,6 +25,7 @@ class Pass:
     loader: check.Loader
     began: check.PassBegan
     step: int
+    shown_length: int | None = None  # what `len()` gave the script
     role: Role = "unused"
     ended: check.PassEnded | None = None
     skimmed: check.Skimmed | None = None
@@ -44,7 +45,23 @@ class Pass:
         """Whether every sample of the epoch is known."""
         if self.loader.iterable:
             return self.skimmed.complete if self.skimmed else self.ended is not None and not self.ended.altered
-        return any(chunk.complete for chunk in self.chunks)
+        return any(chunk.complete for chunk in self.chunks) or self.ran_whole
+
+    @property
+    def ran_whole(self) -> bool:
+        """Whether the script got every batch of the real epoch."""
+        if self.ended:
+            return not self.ended.altered
+        return self._is_read_to_its_length and self.shown_length == self.began.batches
+
+    @property
+    def is_over(self) -> bool:
+        return self.ended is not None or self._is_read_to_its_length
+
+    @property
+    def _is_read_to_its_length(self) -> bool:
+        """Lightning stops at a loader's `len()`, and never hears its StopIteration."""
+        return len(self.delivered) == self.shown_length
 
     @property
     def batches(self) -> int | None:
@@ -147,11 +164,11 @@ class Story:
         return self._passes.get((key.loader, key.epoch)) if key else None
 
     def _gather(self) -> None:
-        steps, opening = 0, None
+        steps, opening, lengths = 0, None, self.rank.lengths
         for event in (each for process in (self.rank, *self.rank.helpers) for each in process.events):
             steps += isinstance(event, check.Step)
             if isinstance(event, check.PassBegan) and event.loader in self._loaders:
-                opening = Pass(self.number, self._loaders[event.loader], event, steps)
+                opening = Pass(self.number, self._loaders[event.loader], event, steps, lengths.get(event.loader))
                 self._passes.setdefault((event.loader, event.epoch), opening)
             elif isinstance(event, check.Indices) and (found := self._pass(event)):
                 found.chunks.append(event)
