@@ -15,7 +15,7 @@ Plugins = Callable[[], dict[str, dict[str, Any]]]
 
 _UNABRIDGED = 6  # marks of a track; a longer one leaves some out
 _LONG_RUN_STEPS = 2000  # to get past a crash; that many steps of a small model take seconds
-_LONG_RUN_SECONDS = 180  # a run that is expected to take longer than this is not begun
+_LONG_RUN_SECONDS = 90  # a run that is expected to take longer than this is not begun
 
 
 class Failure(NamedTuple):

@@ -23,6 +23,7 @@ class Budget:
         self._began: float | None = None
         self._sites: dict[int, object] = {}
         self._delivered: check.BatchKey | None = None
+        self._dispatched: set[int] = set()
         self._trained: set[tuple[int, int]] = set()
         self._epochs: Counter[object] = Counter()
         self._backwards = 0
@@ -36,9 +37,11 @@ class Budget:
 
     def _pass(self, loader: Any, epochs: Any) -> None:
         self._sites[epochs.number] = datasets.made_at(loader)
+        if trainers.is_dispatching():  # only rank 0 could count its epochs, and would then stop alone
+            self._dispatched.add(epochs.number)
 
     def _batch(self, key: check.BatchKey, batch: Any) -> None:
-        self._delivered = key
+        self._delivered = None if key.loader in self._dispatched else key
 
     def _forward(self, module: nn.Module, args: Any, kwargs: Any) -> None:
         if not timeline.is_model(module):

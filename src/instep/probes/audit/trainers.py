@@ -5,6 +5,11 @@ from typing import Any
 from instep.probes import usercode
 
 
+def is_dispatching() -> bool:
+    """Whether Accelerate is reading a loader on rank 0 alone, to send the batches to the other ranks."""
+    return any(frame.f_code.co_qualname.startswith("DataLoaderDispatcher.") for frame in usercode.frames())
+
+
 def ask_to_finish() -> bool:
     """Whether this step was made by a trainer that can be asked."""
     for frame in usercode.frames():
