@@ -4,6 +4,7 @@ import os
 import threading
 import warnings
 import zlib
+from collections import deque
 
 import torch
 import torch.distributed as dist
@@ -34,6 +35,8 @@ class Communicator:
 
 _communicators = {}  # by the name of a group that is NCCL's
 _unfinished = {}  # by Work
+# Gloo frees a Work under a lock and takes the GIL, while `call_boxed` may hold the GIL and want the lock.
+_kept = deque(maxlen=64)
 
 
 def _hang():
@@ -45,6 +48,7 @@ def _run(starts):
     try:
         for work in [start() for start in starts]:
             if work:
+                _kept.append(work)
                 work.wait()
     except RuntimeError as error:
         if "Timed out" in str(error) or "timed out" in str(error):
@@ -78,7 +82,8 @@ def _match(group, name, tensors):
     sizes = () if name in _RAGGED else (tensors[0].dtype, sum(each.numel() for each in tensors))
     mine = torch.tensor([zlib.crc32(repr((name, sizes)).encode())])
     everyone = [torch.empty_like(mine) for _ in range(group.size())]
-    group._get_backend(torch.device("cpu")).allgather([everyone], [mine]).wait()
+    _kept.append(work := group._get_backend(torch.device("cpu")).allgather([everyone], [mine]))
+    work.wait()
     if any(each != mine for each in everyone):
         _hang()
 

@@ -67,6 +67,12 @@ class Stream:
         self.made.append(self)
         self._process = None
 
+    def __enter__(self):
+        self._before, _current.stream = _current.stream, self
+
+    def __exit__(self, *error):
+        _current.stream = self._before
+
     def put(self, task):
         if self._process != os.getpid():
             self._process, self._tasks = os.getpid(), queue.SimpleQueue()
@@ -148,6 +154,12 @@ def _wait_for_storage(address):
 class Graph:
     """Captured work runs once, during the capture. A replay runs no Python, and here does nothing."""
 
+    def capture_begin(self):
+        State.capturing, State.capture_error = True, None
+
+    def capture_end(self):
+        State.capturing = False
+
     def replay(self):
         pass
 
@@ -155,11 +167,11 @@ class Graph:
 @contextlib.contextmanager
 def capture(graph, *args, **kwargs):
     synchronize()
-    State.capturing, State.capture_error = True, None
+    graph.capture_begin()
     try:
         yield
     finally:
-        State.capturing = False
+        graph.capture_end()
     if State.capture_error:
         raise RuntimeError("CUDA error: operation failed due to a previous error in capture") from State.capture_error
 
@@ -177,7 +189,8 @@ def install():
     for owner in torch.cuda, torch.accelerator:
         owner.current_stream, owner.synchronize = current_stream, synchronize
     torch.cuda.Stream, torch.cuda.Event, torch.cuda.stream = Stream, Event, on_stream
-    torch.cuda.CUDAGraph, torch.cuda.graph = Graph, capture
+    torch.cuda.CUDAGraph = torch.cuda.graphs.CUDAGraph = Graph
+    torch.cuda.graph = capture
     torch.cuda.is_current_stream_capturing = lambda: State.capturing
     torch.cuda.set_sync_debug_mode = lambda mode: setattr(State, "sync_is_error", mode in ("error", 2))
     c10d._has_cuda = lambda: True

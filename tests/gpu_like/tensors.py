@@ -3,11 +3,12 @@
 import sys
 
 import torch
+from torch._subclasses import FakeTensor
 from torch.utils._python_dispatch import TorchDispatchMode
 
 from gpu_like import streams
 from instep.rehearsal import audience, placement
-from instep.torch_internals import patch, pretend
+from instep.torch_internals import observing, patch, pretend
 
 _HOST = "_on_host"
 _READS = {"tolist", "numpy", "__array__"}
@@ -40,8 +41,8 @@ def _call(call, function, name, args, kwargs):
         streams.wait_for(args[0])
         streams.current_stream().synchronize()
     hosts = [each for each in inputs if _was_made_on_host(each)]
-    if hosts and name not in _TAKE_BOTH and any(each.dim() for each in hosts):  # noqa: SIM102
-        if any(pretend.index_of(each) is not None for each in inputs):
+    if hosts and name not in _TAKE_BOTH and any(pretend.index_of(each) is not None for each in inputs):  # noqa: SIM102
+        if any(each.dim() for each in hosts):
             raise RuntimeError(f"Expected all tensors to be on the same device, but `{name}` found cuda and cpu")
     result = call(function, name, args, kwargs)
     if to_host and result is args[0] and not is_on_host(result):
@@ -57,8 +58,10 @@ def _call(call, function, name, args, kwargs):
 
 class _Ordering(TorchDispatchMode):
     def __torch_dispatch__(self, function, types, args=(), kwargs=None):
-        if any(each not in (torch.Tensor, torch.nn.Parameter) for each in types):
+        if any(each is not FakeTensor and observing.is_wrapper(each) for each in types):
             return NotImplemented
+        if any(each not in (torch.Tensor, torch.nn.Parameter) for each in types):  # fake or lazy, so without values
+            return function(*args, **kwargs or {})
         inputs = pretend.tensors_in(args, kwargs or {})
         if not function.is_view and function.__name__ != "wait_tensor.default":
             streams.wait_for(*inputs)
