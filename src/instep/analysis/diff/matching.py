@@ -5,7 +5,7 @@ modules and moved lines disturb nothing. What is left over is paired by what it 
 What leaves the job is held to more, since it matters under which name a value is saved.
 """
 
-from collections import Counter, defaultdict
+from collections import Counter
 from collections.abc import Callable, Hashable
 from dataclasses import dataclass
 from typing import NamedTuple
@@ -13,6 +13,7 @@ from typing import NamedTuple
 import numpy as np
 from xxhash import xxh3_64_intdigest
 
+from instep.analysis.diff.saved import Saved, unmatched
 from instep.records import fingerprints as fp
 from instep.records.recording import Piece, Stream
 
@@ -170,14 +171,12 @@ class Side:
             )
         ]
 
-    def saved(self) -> dict[int, "_Saved"]:
+    def saved(self) -> dict[int, Saved]:
         """By their place among the waiting."""
         numbers, values = self.waiting["ids"][:, fp.SITE], self.waiting["values"]
         sites = {int(at): self.stream.sites[numbers[at]] for at in np.flatnonzero(self._flags["leaves_job"][numbers])}
         return {
-            at: _Saved(
-                site.name, int(values[at, fp.CONSTANTS]), int(values[at, fp.INPUTS]), int(values[at, fp.OUTPUTS])
-            )
+            at: Saved(site.name, int(values[at, fp.CONSTANTS]), int(values[at, fp.INPUTS]), int(values[at, fp.OUTPUTS]))
             for at, site in sites.items()
             if site.kind == "saved"
         }
@@ -200,13 +199,6 @@ class Side:
             self._unreadable += [
                 number for number, site in enumerate(new, known) if site.caveat == "unreadable" and self._keeps(site)
             ]
-
-
-class _Saved(NamedTuple):
-    name: str
-    file: int  # 0 if it is not known
-    line: int
-    value: int
 
 
 @dataclass
@@ -255,44 +247,10 @@ def _cancel(a: Side, b: Side) -> None:
 
 
 def _cancel_saved(a: Side, b: Side) -> None:
-    """A name that both runs save must hold the same value. Only a name that one run lacks may have been changed."""
-    ours, theirs = a.saved(), b.saved()
-    dropped: tuple[set[int], set[int]] = set(ours), set(theirs)
-    a.saved_values, b.saved_values = (
-        np.array([each.value for each in run.values()], np.uint64) for run in (ours, theirs)
-    )
-    conflicts = set()
-    likenesses: list[Callable[[_Saved], Hashable]] = [
-        lambda each: each.file and (each.name, each.file),
-        lambda each: (each.name, each.line),
-        lambda each: (each.name,),
-    ]
-    for likeness in likenesses:
-        _take_pairs(ours, theirs, lambda each: (key := likeness(each)) and (key, each.value))  # noqa: B023
-        for name, one, other in _take_pairs(ours, theirs, likeness):
-            if name not in conflicts:  # a site gives one event to `_pair`, which must be of this pair
-                conflicts.add(name)
-                dropped[0].remove(one)
-                dropped[1].remove(other)
-    _take_pairs(ours, theirs, lambda each: (each.value,))
-    for side, gone, left in zip((a, b), dropped, (ours, theirs), strict=True):
-        gone -= {at for at, each in left.items() if each.name not in conflicts}
-        side.keep(np.delete(np.arange(len(side.waiting)), sorted(gone)))
-
-
-def _take_pairs(
-    ours: dict[int, _Saved], theirs: dict[int, _Saved], likeness: Callable[[_Saved], Hashable]
-) -> list[tuple[str, int, int]]:
-    """Remove those that are alike, in order, and return each pair's name and places."""
-    candidates: dict[Hashable, list[int]] = defaultdict(list)
-    for at in reversed(theirs):
-        candidates[likeness(theirs[at])].append(at)
-    pairs = []
-    for at, each in list(ours.items()):
-        if (key := likeness(each)) and candidates[key]:
-            pairs.append((each.name, at, twin := candidates[key].pop()))
-            del ours[at], theirs[twin]
-    return pairs
+    both = a.saved(), b.saved()
+    for side, saved, kept in zip((a, b), both, unmatched(*both), strict=True):
+        side.saved_values = np.array([each.value for each in saved.values()], np.uint64)
+        side.keep(np.delete(np.arange(len(side.waiting)), sorted(saved.keys() - kept)))
 
 
 def _equal_rows(ours: np.ndarray, theirs: np.ndarray) -> int:
