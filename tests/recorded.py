@@ -5,8 +5,11 @@ import os
 import runpy
 import sys
 from pathlib import Path
+from types import SimpleNamespace
 
+import gpu_like
 import msgspec
+import torch.distributed as dist
 from forked_ranks import on_ranks
 
 from instep.analysis import diff
@@ -16,18 +19,20 @@ from instep.records import recording
 SCRIPTS = Path(__file__).parent / "record" / "scripts"
 
 
-def record(folder, script, *arguments, depth="op", ranks=1, steps=(0, None)):
+def record(folder, script, *arguments, depth="op", ranks=1, steps=(0, None), like_gpu=False):
     """Each rank's global `result`. With no depth, nothing is attached."""
     folder.mkdir(parents=True, exist_ok=True)
     path = str(SCRIPTS / script)
     plan = depth and fp.Plan(folder.name, depth, *steps, (Path(script).name, *arguments))
-    return on_ranks(ranks, _rank, folder, plan, path, arguments, join=ranks > 1)
+    return on_ranks(ranks, _rank, folder, plan, path, arguments, like_gpu or gpu_like.is_on(), join=ranks > 1)
 
 
-def _rank(folder, plan, path, arguments):
+def _rank(folder, plan, path, arguments, like_gpu):
     from instep.agent import record
 
     atexit._clear()
+    if like_gpu:
+        _behave_as_a_gpu()
     if plan:
         os.environ[fp.PLAN_VARIABLE] = msgspec.json.encode((str(folder), plan)).decode()
         record.attach()
@@ -39,6 +44,32 @@ def _rank(folder, plan, path, arguments):
         sys.last_value = error
     finally:
         atexit._run_exitfuncs()
+
+
+def _behave_as_a_gpu():
+    from gpu_like import nccl, streams
+
+    from instep.probes.record import operations, reading
+
+    gpu_like.install()
+    if dist.is_initialized():
+        nccl._communicators[dist.group.WORLD.group_name] = nccl.Communicator()
+    digest = reading.digest
+
+    def in_stream_order(tensor):
+        streams.forbid_in_capture("a kernel that the job did not launch")
+        streams.wait_for(tensor)
+        return digest(tensor)
+
+    def kernel_frame():
+        """The simulated device stands between an operation and its caller."""
+        caller = sys._getframe(1).f_back
+        while caller and any(part in caller.f_code.co_filename for part in streams._PLUMBING):
+            caller = caller.f_back
+        return SimpleNamespace(f_back=caller)
+
+    reading.digest = in_stream_order
+    operations.sys = SimpleNamespace(_getframe=kernel_frame, modules=sys.modules)
 
 
 def compare(a, b):

@@ -39,6 +39,33 @@ def test_order_and_pairs_of_signs_show_in_a_large_tensor(way, dtype):
     assert len(set(map(way, variants))) == len(variants)
 
 
+@pytest.mark.parametrize("dtype", [torch.bfloat16, torch.uint8, torch.bool])
+def test_narrow_elements_are_joined_wherever_a_tensor_begins(dtype):
+    size = (1 << 20) + (1 << 19) + 3
+    tensor = (torch.arange(size + 1) % 2).to(dtype)[1:]
+    variants = [tensor.clone() for _ in range(4)]
+    for variant, at in zip(variants[1:], (0, 1 << 20, -1), strict=True):
+        variant[at] = 0
+    assert digest.digest_in_place(tensor) == digest.digest_in_place(variants[0])
+    assert len({int(digest.digest_in_place(each)) for each in variants}) == len(variants)
+
+
+def test_a_large_tensor_of_narrow_elements_makes_products_of_twice_its_size():
+    class Products(torch.overrides.TorchFunctionMode):
+        size = 0
+
+        def __torch_function__(self, function, types, args=(), kwargs=None):
+            result = function(*args, **kwargs or {})
+            self.size += result.nbytes if function is torch.Tensor.mul else 0
+            return result
+
+    tensor = torch.empty(1 << 26, dtype=torch.bfloat16, device="meta")
+    digest.digest(tensor)  # makes the keys
+    with Products() as products:
+        digest.digest(tensor)
+    assert products.size == pytest.approx(2 * tensor.nbytes, rel=0.01)
+
+
 @pytest.mark.parametrize("size", [0, 1, 1000, 40_000_000])
 def test_the_devices_arithmetic_never_reads_a_value(size):
     result = digest.digest(torch.empty(size, device="meta"))
@@ -95,11 +122,11 @@ def test_the_journal_never_waits_for_a_device_before_the_end(tmp_path, monkeypat
             assert Late.arrived, "the host waited"
             return [7]
 
-    scalar = torch.tensor(7)
+    scalar = object.__new__(reading.OnDevice)
     book = journal.Journal(tmp_path, fp.Plan("launch", "op"))
     book.sign_of_training()
     site = book.site(fp.Site("op", "add"))
-    monkeypatch.setattr(journal, "_on_devices", lambda rows: ([scalar], Late([])))
+    monkeypatch.setattr(journal, "_copy_to_host", lambda rows: [([scalar], Late([]))])
     book.rows += [(site, 0, 0, 0, 0, [scalar]), (site, 0, 0, 0, 0, [7])]
     book.flush(ends_step=True)
     assert not list(tmp_path.iterdir())

@@ -164,6 +164,7 @@ def test_records_of_format_1_are_compared_with_each_other():
     assert "no updated weights" in compare(STORED / "func", STORED / "func").not_checked[0].reason
 
 
+@pytest.mark.not_gpu_like("the stored records were made on a CPU")
 def test_records_of_format_1_are_compared_with_new_ones(run, tmp_path):
     script = Path(shutil.copy(SCRIPTS / "stored.py", tmp_path))
     same = compare(STORED / "half", run(script, "0.5"))

@@ -13,7 +13,10 @@ FEATURES = [
     *["autocast", "closure", "custom operator", "dispatch mode", "double backward", "fsdp", "fx", "inference", "lazy"],
     *["sparse", "tensor parallel", "thread", "vmap", "aot_eager"],
     *[pytest.param(each, marks=pytest.mark.torchscript) for each in ("script", "trace")],
-    *[pytest.param(each, marks=pytest.mark.slow) for each in ("compiled optimizer", "inductor")],
+    *[
+        pytest.param(each, marks=pytest.mark.slow)
+        for each in ("compiled conversions", "compiled optimizer", "inductor")
+    ],
 ]
 
 

@@ -132,7 +132,11 @@ def test_shifted_lines_in_a_file_as_windows_saves_it(run, tmp_path):
 
 @pytest.mark.parametrize(
     ("ending", "words"),
-    [("crash", "B ended with ZeroDivisionError in step 2"), ("kill", "B is cut short in step 2"), ("short", "3 steps")],
+    [
+        ("crash", "B ended with ZeroDivisionError in step 2"),
+        pytest.param("kill", "B is cut short in step 2", marks=pytest.mark.not_gpu_like("digests in flight are lost")),
+        ("short", "3 steps"),
+    ],
 )
 def test_a_run_that_ends_early_is_never_equal_but_still_shows_a_difference(run, ending, words):
     whole = run("planted.py", ranks=1)

@@ -9,6 +9,7 @@ from xxhash import xxh3_64_intdigest
 
 MASK = (1 << 63) - 1  # a digest fits a signed 64-bit word
 _WORDS = {1: torch.uint8, 2: torch.int16}
+_WORD_BYTES = 4  # of the widest word
 _KEYS = 1 << 18
 _ROWS = 16  # of that many words are multiplied at once, which takes 32 MB
 _READ_ONLY = 0x100
@@ -41,6 +42,7 @@ def digest_in_place(flat: torch.Tensor) -> torch.Tensor:
     """The words' sum, each times an odd 64-bit key for its position, which is exact in any order of reduction.
 
     A word has at most 32 bits, so a change to one always shows, and changes to several cancel at odds of 2**-32.
+    Each product is written and read back as 8 bytes, so a large tensor's narrow elements are joined into full words.
     """
     words = flat.as_strided([len(flat)], [1]) if len(flat) < 2 else flat.contiguous()
     words = words.view(_WORDS.get(flat.element_size(), torch.int32))
@@ -48,9 +50,18 @@ def digest_in_place(flat: torch.Tensor) -> torch.Tensor:
     keys = _keys(flat.device, stream)
     if len(words) <= _KEYS:
         return (words * keys[: len(words)]).sum()
-    whole, rest = divmod(len(words), _KEYS)
-    sums = [(rows * keys).sum(1) for rows in words[: whole * _KEYS].view(whole, _KEYS).split(_ROWS)]
-    return digest_in_place(torch.cat([*sums, (words[whole * _KEYS :] * keys[:rest]).sum(0, keepdim=True)]))
+    row = _KEYS * _WORD_BYTES // words.element_size()
+    whole = len(words) // row
+    blocks = words[: whole * row].view(whole, row).split(_ROWS) if whole else ()
+    sums = [(_full_words(block) * keys).sum(1) for block in blocks]
+    sums += [(rest * keys[: len(rest)]).sum(0, keepdim=True) for rest in words[whole * row :].split(_KEYS)]
+    return digest_in_place(torch.cat(sums))
+
+
+def _full_words(block: torch.Tensor) -> torch.Tensor:
+    """The digest must not depend on where in its storage a tensor begins."""
+    aligned = block.storage_offset() * block.element_size() % _WORD_BYTES == 0
+    return (block if aligned else block.clone()).view(torch.int32)
 
 
 @lru_cache(maxsize=32)

@@ -58,6 +58,11 @@ class Operator(NamedTuple):
     outs: frozenset[str]  # the keywords that are only overwritten
     changes_first: bool  # its result is in its first argument, which it does not return
     fills_part: bool  # the rest of its result may be memory that nothing has initialised
+    non_blocking: int | None  # the position of that argument
+
+    def may_not_block(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> bool:
+        at = self.non_blocking
+        return at is not None and bool(args[at] if at < len(args) else kwargs.get("non_blocking"))
 
 
 @cache
@@ -83,6 +88,7 @@ def describe(qualified: str) -> Operator:
         frozenset(each.name for each in written if each.kwarg_only),
         not schema.returns and bool(written) and written[0].name == schema.arguments[0].name,
         bool(_FILLS_PART.match(name.removesuffix("_"))),
+        next((at for at, each in enumerate(schema.arguments) if each.name == "non_blocking"), None),
     )
 
 

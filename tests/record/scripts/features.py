@@ -31,6 +31,12 @@ if feature in ("fsdp", "tensor parallel"):
         parallelize_module(model, mesh, {"0": ColwiseParallel(), "3": RowwiseParallel()})
 elif feature in ("aot_eager", "inductor"):
     run = torch.compile(model, backend=feature)
+elif feature == "compiled conversions":
+
+    @torch.compile(backend="aot_eager")
+    def run(x):
+        slope = torch.func.grad(lambda x: x.sin().sum())(x)
+        return model(torch.from_numpy(x.numpy() * 2) + slope) * x.argmax(1).tolist()[0]
 elif feature == "autocast":
 
     def around():

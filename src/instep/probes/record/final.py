@@ -7,7 +7,7 @@ from typing import Any
 
 from torch.optim import Optimizer
 
-from instep.probes.record import nests, reading
+from instep.probes.record import nests
 from instep.probes.record.leaves import Leaves
 from instep.probes.record.reading import Reading
 from instep.probes.record.recorder import Recorder, shielded
@@ -78,7 +78,7 @@ class Final:
     @shielded
     def _read(self, groups: _Groups) -> None:
         """An optimizer that is freed before any training has been replaced by another."""
-        if self.recorder.on and self.recorder.journal.trains and not reading.is_capturing():
+        if self.recorder.on and self.recorder.journal.trains and not self.recorder.captures.any():
             for name, each in self.recorder.named(groups):
                 self._left.append((name, found := Reading(each)))
                 found.first = None

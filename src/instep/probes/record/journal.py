@@ -17,6 +17,7 @@ from xxhash import xxh3_64_intdigest
 
 from instep.probes.digest import Batch
 from instep.probes.record import reading
+from instep.probes.record.reading import OnDevice
 from instep.records import fingerprints as fp
 from instep.records import log
 from instep.torch_internals import observing
@@ -25,7 +26,8 @@ CHUNK = 4096
 _MOST_LAYOUTS = 1 << 16
 _MOST_UNWRITTEN = 256  # chunks, from a process that has shown no sign of training
 
-Parts = list[Any] | int  # a list is yet to be hashed, and may hold scalars on a device
+Parts = list[Any] | int  # a list is yet to be hashed, and may hold digests that are on a device
+_Copies = list[tuple[list[OnDevice], Batch]]  # one for each stream
 
 
 class Journal:
@@ -40,7 +42,8 @@ class Journal:
         self._layouts: dict[tuple[Any, ...], int] = {}
         self._layout_texts = [""]
         self._sites_sent = self._layouts_sent = self._chunks = 0
-        self._queue: deque[tuple[fp.Entry, list[Any], list[torch.Tensor], Batch | None]] = deque()
+        self._queue: deque[tuple[fp.Entry, list[Any], _Copies]] = deque()
+        self._abandoned: list[object] = []
         self._writer: log.Writer | None = None
         self._member: tuple[int, int] | None = None
         self.trains = False
@@ -71,7 +74,7 @@ class Journal:
             self._member = dist.get_rank(), dist.get_world_size()
 
     def note(self, entry: fp.Entry) -> None:
-        self._queue.append((entry, [], [], None))
+        self._queue.append((entry, [], []))
 
     def flush(self, ends_step: bool = False) -> None:
         with self._lock:
@@ -86,7 +89,7 @@ class Journal:
             self._sites_sent, self._layouts_sent = len(self.sites), len(self._layout_texts)
             events = fp.Events(self._chunks, self.step, ends_step, sites, layouts, b"", b"", _packed(links))
             self._chunks += 1
-            self._queue.append((events, rows, *_on_devices(rows)))
+            self._queue.append((events, rows, _copy_to_host(rows)))
             self._drain(wait=False)
 
     def close(self, error: str = "") -> None:
@@ -99,17 +102,20 @@ class Journal:
     def give_up(self, reason: str) -> None:
         """What waits for a device is dropped, since the device may be what failed."""
         with self._lock:
+            self._abandoned += self._queue  # freeing pinned memory records an event, which a graph might capture
             self._queue.clear()
             self.note(fp.Gap(reason))
             self._drain(wait=False)
 
     def _drain(self, wait: bool) -> None:
         while self.trains and self._queue:
-            entry, rows, scalars, batch = self._queue[0]
-            if batch and not wait and not batch.ready():
+            entry, rows, copies = self._queue[0]
+            if copies and not wait and not all(batch.ready() for _, batch in copies):
                 return
             if isinstance(entry, fp.Events):
-                arrived = dict(zip(map(id, scalars), batch.values(), strict=True)) if batch else {}
+                arrived = {
+                    each: value for sent, batch in copies for each, value in zip(sent, batch.values(), strict=True)
+                }
                 entry.ids, entry.values = _pack(rows, arrived)
             self._writer = self._writer or self._open()
             self._writer.write(entry)
@@ -130,19 +136,23 @@ def _place_in_environment() -> tuple[int | None, int]:
     return (int(rank), int(world)) if rank.isdecimal() and world.isdecimal() and not inherited else (None, 1)
 
 
-def _on_devices(rows: list[Any]) -> tuple[list[torch.Tensor], Batch | None]:
-    if not reading.streams:
-        return [], None
-    lists = (parts for row in rows for parts in row if type(parts) is list)
-    scalars = [part for parts in lists for part in parts if isinstance(part, torch.Tensor)]
-    for stream in list(reading.streams):
-        torch.accelerator.current_stream(stream.device).wait_stream(stream)  # the device waits, and the host does not
-    with observing.no_dispatch_hooks():
-        return scalars, Batch(list(scalars))
+def _copy_to_host(rows: list[Any]) -> _Copies:
+    """Each stream copies its own digests, so that none of the job's streams is made to wait for another."""
+    if not OnDevice.exists:
+        return []
+    by_stream: dict[torch.Stream, list[OnDevice]] = {}
+    for part in (part for row in rows for parts in row if type(parts) is list for part in parts):
+        if type(part) is OnDevice:
+            by_stream.setdefault(part.stream, []).append(part)
+    copies = []
+    for stream, digests in by_stream.items():
+        with stream, observing.no_dispatch_hooks():
+            copies.append((digests, Batch([each.scalar for each in digests])))
+    return copies
 
 
-def _pack(rows: list[Any], arrived: dict[int, int]) -> tuple[bytes, bytes]:
-    encode = msgspec.msgpack.Encoder(enc_hook=lambda scalar: arrived[id(scalar)]).encode
+def _pack(rows: list[Any], arrived: dict[OnDevice, int]) -> tuple[bytes, bytes]:
+    encode = msgspec.msgpack.Encoder(enc_hook=arrived.__getitem__).encode
     values = [
         (xxh3_64_intdigest(encode(parts)) if type(parts) is list else parts) if parts else 0
         for row in rows

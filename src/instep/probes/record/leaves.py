@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import nn
 
-from instep.probes.record import nests, reading
+from instep.probes.record import nests
 from instep.probes.record.parameters import Shape
 from instep.probes.record.reading import Reading, storage_of
 from instep.probes.record.recorder import Recorder, shielded
@@ -78,7 +78,7 @@ class Leaves:
 
     @shielded
     def _read_living(self, prefix: str) -> None:
-        for name, leaf in self._last.items() if self.recorder.on and not reading.is_capturing() else ():
+        for name, leaf in self._last.items() if self.recorder.on and not self.recorder.captures.any() else ():
             if name.startswith(prefix) and leaf.storage and (storage := leaf.storage()) is not None:
                 with observing.no_dispatch_hooks():
                     found = Reading(torch.empty(0, dtype=torch.uint8, device=storage.device).set_(storage))

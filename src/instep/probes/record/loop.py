@@ -43,6 +43,7 @@ class Loop:
             self._within(torch.autograd, name, "backward", self._backward_begins, self._backward_ends)
         steps.listen(self._step_begins, self._step_ends)
         self._final.install()
+        self.recorder.captures.install()
         atexit.register(self._exit)
         os.register_at_fork(after_in_child=self._forked)
         # A forked process of multiprocessing leaves through os._exit, and runs only its finalizers.
@@ -119,7 +120,7 @@ class Loop:
     @shielded
     def _step_begins(self, optimizer: Optimizer) -> None:
         self._backward_in_step = False
-        if self.recorder.on and not reading.is_capturing():
+        if self.recorder.on and not self.recorder.captures.any():
             self._gradients(optimizer)
             self._settings(optimizer, user_frame(sys._getframe()))
             self.recorder.stepping = True
@@ -135,6 +136,8 @@ class Loop:
         if recorder.ended or torch.utils.data.get_worker_info():
             return
         recorder.journal.sign_of_training()
+        if recorder.captures.any():
+            raise RuntimeError("the optimizer runs in a CUDA graph, whose steps cannot be seen")
         if recorder.on:
             self._record_step(optimizer)
         recorder.journal.step += 1
@@ -147,8 +150,6 @@ class Loop:
 
     def _record_step(self, optimizer: Optimizer) -> None:
         recorder, journal = self.recorder, self.recorder.journal
-        if reading.is_capturing():
-            raise RuntimeError("the optimizer runs in a CUDA graph, whose steps cannot be seen")
         if self._backward_in_step:
             self._gradients(optimizer)
         frame = user_frame(sys._getframe())

@@ -10,13 +10,14 @@ import torch
 
 from instep.probes import usercode
 from instep.probes.record import reading
+from instep.probes.record.origins import Origins
 from instep.probes.record.reading import Reading
 from instep.probes.record.recorder import Recorder, user_frame
 from instep.records import fingerprints as fp
 from instep.torch_internals import autograd, dynamo, observing, patch
 from instep.torch_internals.observing import Operator
 
-_MOST_NODES = 1 << 20
+_MOST_UNWRITTEN = 1 << 16
 _MOST_WRITERS = 7  # of parts of one storage, that are remembered beside the last
 _OPTIMIZERS = os.path.join(os.path.dirname(torch.__file__), "optim", "")
 
@@ -25,7 +26,7 @@ class Operations:
     def __init__(self, recorder: Recorder) -> None:
         self.recorder = recorder
         self._imported = 0
-        self._origins: dict[int, int] = {}  # the site that made an autograd node, by the node's sequence number
+        self._origins = Origins()
         self._unwritten: set[int] = set()  # storages from torch.empty that no operation has filled as a whole
 
     def install(self) -> None:
@@ -38,9 +39,8 @@ class Operations:
             self.install()
 
     def forget(self) -> None:
-        if len(self._origins) > _MOST_NODES >> 4:
-            self._origins.clear()
-        if len(self._unwritten) > _MOST_NODES >> 4:
+        self._origins.forget()
+        if len(self._unwritten) > _MOST_UNWRITTEN:
             self._unwritten.clear()
 
     @dynamo.never_compile
@@ -55,7 +55,8 @@ class Operations:
                 before = self._before(operator, caller, args, kwargs)
                 result = operator.call(*args, **kwargs)
                 if before:
-                    self._after(operator, caller, args[0] if operator.changes_first else result, *before)
+                    written = args[0] if operator.changes_first else result
+                    self._after(operator, caller, written, operator.may_not_block(args, kwargs), *before)
                 return result
         except BaseException as error:
             patch.hide_own_frames(error)
@@ -99,6 +100,7 @@ class Operations:
         operator: Operator,
         caller: FrameType | None,
         result: Any,
+        non_blocking: bool,
         inputs: Reading,
         own: torch.Generator | None,
         state: int,
@@ -112,14 +114,14 @@ class Operations:
                 self._unwritten.add(storage)
                 return
             # An import returns its operand, which may be a whole data set on disk.
-            outputs = inputs if operator.name == fp.IMPORT else Reading(result)
+            outputs = inputs if operator.name == fp.IMPORT else _read_result(result, inputs, non_blocking)
             drew_from = state if state and _generator_state(own) != state else 0
             unwritten = operator.name != fp.IMPORT and not self._unwritten.isdisjoint(inputs.storages)
             caveat: fp.Caveat = "unwritten" if unwritten else "unread" if inputs.unread else ""
             made = range(first_node, autograd.sequence_number())
             site = self._site(operator, user_frame(caller), bool(made), caveat, own is not None)
-            if made and len(self._origins) < _MOST_NODES:
-                self._origins.update(dict.fromkeys(made, site))
+            if made:
+                self._origins.add(made, outputs.first, site)
             read = None if outputs is inputs else inputs
             values = outputs.parts + outputs.constants if outputs.constants and outputs is not inputs else outputs.parts
             position = recorder.add(site, values, outputs.first, inputs.parts, inputs.constants, drew_from, read)
@@ -151,7 +153,7 @@ class Operations:
             phase: fp.Phase = "optimizer" if self._updating() else recorder.phase
             return recorder.site("op", name, frame, phase, defined and in_graph, recorder.module, "", None, caveat, own)
         # Backward has no line of its own, unless it is in a hook or a custom function, so it takes its forward's.
-        origin = self._origins.get(autograd.node_number(node))
+        origin = self._origins.site_of(node)
         forward = None if origin is None else recorder.journal.sites[origin]
         place, module = (forward.place, forward.module) if forward else (recorder.backward_place, "")
         frame = None if frame is recorder.backward_frame else frame
@@ -162,6 +164,17 @@ class Operations:
 def _is_left_out(file: str) -> bool:
     """A stock optimizer is one operation, whose gradients, settings, state and weights are recorded by name."""
     return usercode.is_own_file(file) or file.startswith(_OPTIMIZERS)
+
+
+def _read_result(result: Any, inputs: Reading, non_blocking: bool) -> Reading:
+    """A non-blocking copy from a device is still in flight, so the host's memory holds anything."""
+    if non_blocking and any(type(part) is reading.OnDevice for part in inputs.parts):
+        copies = result if isinstance(result, list | tuple) else [result]
+        if any(each.is_cpu for each in copies):
+            found = Reading.of_nothing()
+            found.storages = reading.storages_in(result)
+            return found
+    return Reading(result)
 
 
 def _generator_state(own: torch.Generator | None) -> int:

@@ -22,7 +22,7 @@ DEEPEST = 6
 _LARGEST_EXPANDED = 1 << 24
 _LARGEST_OPERAND = 1 << 30  # bytes on the host; a larger one is a data set or a table, perhaps mapped from a disk
 _ARRAY_PIECE = 1 << 20  # elements
-_ACCELERATORS = {"cuda", "xpu", "mps"}
+_OTHER_ACCELERATORS = {"xpu", "mps"}
 _PLAIN = {torch.Tensor, torch.nn.Parameter}
 _STRIDED = torch.strided
 _HAS_CUDA = torch.backends.cuda.is_built()
@@ -30,7 +30,16 @@ _TWISTER_BYTES = 4 * 625  # 624 words and a position
 _PYTHON_STATE = id(random.random.__self__) + object.__basicsize__, _TWISTER_BYTES  # type: ignore[attr-defined]
 _is_wrapper = cache(observing.is_wrapper)
 
-streams: set[torch.Stream] = set()  # those on which digests have been computed
+
+class OnDevice:
+    """A digest that a device is computing."""
+
+    __slots__ = "scalar", "stream"
+    exists = False  # in this process; if not, no event needs to be searched for one
+
+    def __init__(self, scalar: torch.Tensor) -> None:
+        self.scalar, self.stream = scalar, torch.accelerator.current_stream(scalar.device)
+        OnDevice.exists = True
 
 
 class Reading:
@@ -114,9 +123,11 @@ class Reading:
             elif self.operands and tensor.is_cpu and (order := _dense_order(shape, tensor.stride())):
                 self.constants.append(order)
                 found = digest_memory(address, size)
-            elif tensor.is_cpu or _may_launch_on(tensor.device):
+            elif tensor.is_cpu or tensor.is_cuda or tensor.device.type in _OTHER_ACCELERATORS:
                 with observing.no_dispatch_hooks():
                     found = digest(self._compact(tensor.detach()))
+                if not isinstance(found, int):
+                    found = OnDevice(found)
             else:
                 return self._pass_over()
         except torch.OutOfMemoryError:
@@ -204,11 +215,6 @@ def layout_text(dtype: torch.dtype, shape: torch.Size, device: torch.device | st
     return f"{str(dtype).removeprefix('torch.')}{list(shape)} on {torch.device(device).type}"
 
 
-def is_capturing() -> bool:
-    """A kernel launched now would become part of the user's CUDA graph."""
-    return _HAS_CUDA and torch.cuda.is_initialized() and torch.cuda.is_current_stream_capturing()
-
-
 def state_of(generator: torch.Generator) -> int:
     """A CUDA generator's state is a seed and an offset on the host, so this never waits."""
     state = generator.get_state()
@@ -255,9 +261,3 @@ def _array_digest(array: np.ndarray) -> int:
     for start in range(0, array.size, _ARRAY_PIECE):
         total.update(flat[start : start + _ARRAY_PIECE].tobytes())
     return total.intdigest()
-
-
-def _may_launch_on(device: torch.device) -> bool:
-    if device.type in _ACCELERATORS:
-        streams.add(torch.accelerator.current_stream(device))
-    return device.type in _ACCELERATORS

@@ -20,6 +20,7 @@ from instep.probes.record.reading import Reading
 from instep.records import fingerprints as fp
 from instep.records.places import Place
 from instep.torch_internals import autograd, dynamo, observing
+from instep.torch_internals.captures import Captures
 
 T = TypeVar("T")
 
@@ -27,6 +28,7 @@ T = TypeVar("T")
 class Recorder:
     def __init__(self, folder: Path, plan: fp.Plan) -> None:
         self.folder, self.plan = folder, plan
+        self.captures = Captures()
         self.begin()
 
     def begin(self) -> None:
@@ -62,7 +64,7 @@ class Recorder:
     def may_read(self) -> bool:
         if get_worker_info():
             self.abstain()
-        return self.on and not (observing.is_jit_tracing() or observing.compile_context() or reading.is_capturing())
+        return self.on and not (observing.is_jit_tracing() or observing.compile_context() or self.captures.any())
 
     def sign_of_training(self, frame: FrameType | None) -> None:
         self.journal.sign_of_training()

@@ -135,8 +135,7 @@ class Saves:
     def _record_saved(self, name: str, value: Any, frame: FrameType | None) -> None:
         recorder, writing = self.recorder, self._writing
         in_step = recorder.watching()
-        # Another thread cannot know whether a CUDA graph is being captured.
-        found = Reading(value) if in_step or getattr(value, "is_cpu", True) else Reading.of_nothing()
+        found = Reading(value)
         assert writing.storages is not None
         writing.storages.update(found.storages)
         firm, caveat = self._weigh(value, saved_by_torch=torch.is_tensor(value))
