@@ -1,4 +1,4 @@
-"""Streams, events and graph capture. Only communication and waits are queued: other operations run as they are issued."""
+"""Streams, events and graph capture. Only communication and waits are queued: other operations run at once."""
 
 import _thread
 import contextlib
