@@ -2,8 +2,7 @@
 
 import sys
 import threading
-from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from collections.abc import Callable
 from functools import cache
 from typing import Any
 
@@ -11,7 +10,7 @@ import numpy as np
 import torch
 from torch.nn.modules.batchnorm import _NormBase
 from torch.nn.utils.parametrizations import _SpectralNorm
-from torch.utils.data import BatchSampler
+from torch.utils.data import BatchSampler, get_worker_info
 from torch.utils.data.dataloader import _MultiProcessingDataLoaderIter
 
 from instep.torch_internals import patch
@@ -37,6 +36,14 @@ def set_twister(generator: torch.Generator, data: bytes) -> None:
     fields[0] = int.from_bytes(data[:8], "little") >> 1
     fields[3 : 3 + _TWISTER_WORDS] = np.frombuffer(data, "<u4", _TWISTER_WORDS, 8)
     generator.set_state(state)
+
+
+def seed_gpu(index: int, seed: int) -> None:
+    """Seed a GPU's generator without starting CUDA. A forked loader worker cannot use it, and is left alone."""
+    if torch.cuda.is_initialized() and get_worker_info() is None:
+        torch.cuda.default_generators[index].manual_seed(seed)
+    elif not torch.cuda._is_in_bad_fork():
+        torch.cuda.manual_seed_all(seed)  # a spawned worker's current device is not its rank's
 
 
 class Consumer:
@@ -89,25 +96,21 @@ def alias(flat: torch.Tensor) -> tuple[torch.Tensor, Callable[[], bool]]:
     return own, lambda: torch._C._storage_Use_Count(storage._cdata) == alone
 
 
+def shares_storage(tensor: torch.Tensor) -> bool:
+    """Whether another tensor is on its storage. Asking for the storage makes one more owner."""
+    return torch._C._storage_Use_Count(tensor.untyped_storage()._cdata) > 2
+
+
 def own_buffers(module: torch.nn.Module) -> dict[str, Any]:
     """The live table, so that reading it again shows buffers that were replaced or added."""
     return module._buffers
 
 
-@contextmanager
-def steady_compilation() -> Iterator[None]:
-    """Make the kernel that torch.compile runs for an input independent of the inputs that a rank saw before."""
+def steady_compilation() -> tuple[Any, dict[str, bool]]:
+    """Dynamo's settings, and values that make the kernel for an input independent of the inputs seen before."""
     from torch._dynamo import config
 
-    wanted = {"fail_on_recompile_limit_hit": not config.suppress_errors, "automatic_dynamic_shapes": False}
-    before = {name: getattr(config, name) for name in wanted}
-    try:
-        for name, value in wanted.items():
-            setattr(config, name, value)
-        yield
-    finally:
-        for name, value in before.items():
-            setattr(config, name, value)
+    return config, {"fail_on_recompile_limit_hit": not config.suppress_errors, "automatic_dynamic_shapes": False}
 
 
 # Some exist only in some versions of torch.

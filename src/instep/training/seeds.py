@@ -40,8 +40,8 @@ def mix(*parts: int | str) -> int:
     return int.from_bytes(_stream(parts, 8), "little")
 
 
-def reseed(key: Key, others: Named) -> None:
-    """Make the host's global generators, and `others`, a function of the key alone.
+def reseed(key: Key, others: Named, device: torch.device | None = None) -> None:
+    """Make the global generators of the host and of `device`, and `others`, a function of the key alone.
 
     Each gets far more than 32 bits of it, since a run has enough keys for 32 bits to collide.
     """
@@ -52,6 +52,8 @@ def reseed(key: Key, others: Named) -> None:
         # Seeding from an array takes five times as long. Its state begins with 624 words: these are torch's, backwards.
         ctypes.memmove(twister.ctypes.state_address, data[:39:-1], 4 * 624)
     internals.set_twister(torch.default_generator, data[32:])
+    if device and device.type == "cuda":
+        internals.seed_gpu(device.index, mix(*key, "device"))
     for path, generator in others.items():
         _reseed_one(generator, (*key, "own", path))
 

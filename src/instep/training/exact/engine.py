@@ -71,9 +71,7 @@ class Engine:
                 )
 
     def reseed(self, *key: int | str) -> None:
-        seeds.reseed((self.seed, *key), {**self._lent, **self._owned})
-        if self.device.type == "cuda":
-            torch.cuda.default_generators[self.device.index].manual_seed(seeds.mix(self.seed, *key, "device"))
+        seeds.reseed((self.seed, *key), {**self._lent, **self._owned}, self.device)
 
     def require_idle(self, event: str, also_closed: bool = False) -> None:
         if self.closed and not also_closed:

@@ -2,6 +2,7 @@
 
 import os
 import platform
+import sys
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager, suppress
 from pathlib import Path
@@ -23,19 +24,22 @@ def pinned(threads: int, deterministic: bool) -> Iterator[None]:
     """Runs may close in any order, so settings go back only when the last one does."""
     global _pins
     _pins += 1
+    finalizing = sys.is_finalizing  # a run that is never closed ends when this module and torch's are half gone
     try:
         _pin(_undo, threads, deterministic)
         yield
     finally:
         _pins -= 1
-        if not _pins:
+        if not _pins and not finalizing():
             _undo.close()
 
 
 def _pin(undo: ExitStack, threads: int, deterministic: bool) -> None:
     undo.callback(torch.set_num_threads, torch.get_num_threads())
     torch.set_num_threads(threads)
-    undo.enter_context(internals.steady_compilation())
+    dynamo, wanted = internals.steady_compilation()
+    for name, value in wanted.items():
+        _set(undo, dynamo, name, value)
     _set(undo, torch.backends.cudnn, "benchmark", False)
     if deterministic:
         os.environ.setdefault("CUBLAS_WORKSPACE_CONFIG", ":4096:8")

@@ -16,7 +16,7 @@ from torch import Tensor, nn
 from instep.training.exact import exchange
 from instep.training.exact.errors import ExactError, SharedError
 from instep.training.exact.link import Link
-from instep.training.exact.partials import Partials
+from instep.training.exact.partials import Partials, copy_shared
 from instep.training.exact.pool import Pool
 from instep.training.exact.tree import Move, Plan
 
@@ -95,6 +95,11 @@ class Sum:
         self._partials.add(index, gradient)
         while self._queue and self._queue[-1][0].members[self._queue[-1][1]] <= self._first:
             self._all.messages.start(*self._queue.pop(), self._plan)
+
+    def own(self) -> None:
+        """After a backward pass: keep nothing that the next one could overwrite."""
+        self._partials.own()
+        copy_shared(self._later, self._later)
 
     def end(self) -> None:
         while self._later:

@@ -88,7 +88,7 @@ class Loader:
             warnings.warn("workers would change an IterableDataset's order, so the rank reads it itself", stacklevel=3)
             options = {key: value for key, value in options.items() if key in ("collate_fn", "pin_memory")}
         self._claim = engine.cursors.claim(dataset, self._sizes() + _manner(choices), name)
-        self.data = loading.data_loader(dataset, _Jobs(self), options)
+        self.data = loading.data_loader(dataset, _Jobs(self), engine.device, options)
 
     @property
     def name(self) -> str:
@@ -206,7 +206,7 @@ def _order(
     if isinstance(dataset, IterableDataset):
         if shuffle or sampler is not None or batch_sampler is not None:
             raise ValueError("an IterableDataset has its own order: leave out shuffle, sampler and batch_sampler")
-        return order.Streamed(dataset, require_batch_size(batch_size), bool(drop_last))
+        return order.Streamed(dataset, require_batch_size(batch_size), bool(drop_last), engine.device)
     if batch_sampler is not None:
         if batch_size is not None or shuffle or sampler is not None or drop_last:
             raise ValueError("batch_sampler excludes batch_size, shuffle, sampler and drop_last")

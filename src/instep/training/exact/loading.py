@@ -19,8 +19,14 @@ class Job(NamedTuple):
 class Shards(Dataset[Any]):
     """Indexed by jobs. Each shard is collated by itself, so its padding and alignment depend on no other."""
 
-    def __init__(self, dataset: Any, collate: Callable[[Any], Any], start_worker: Callable[[int], None] | None) -> None:
-        self.dataset, self.collate, self._start_worker = dataset, collate, start_worker
+    def __init__(
+        self,
+        dataset: Any,
+        collate: Callable[[Any], Any],
+        start_worker: Callable[[int], None] | None,
+        device: torch.device,
+    ) -> None:
+        self.dataset, self.collate, self._start_worker, self._device = dataset, collate, start_worker, device
         self._owned = generators.used_by(dataset, collate)
 
     def __getitem__(self, job: Job) -> tuple[Any, list[Any]]:
@@ -33,7 +39,7 @@ class Shards(Dataset[Any]):
             torch.set_num_threads(1)  # as in a worker
         try:
             with generators.borrowed(self._owned):
-                seeds.reseed(key, self._owned)
+                seeds.reseed(key, self._owned, self._device)
                 return self.collate(self._samples(indices))
         finally:
             if threads > 1:
@@ -54,13 +60,13 @@ class Shards(Dataset[Any]):
         self._owned = generators.used_by(self.dataset, self.collate)
 
 
-def data_loader(dataset: Any, jobs: Any, options: dict[str, Any]) -> DataLoader[Any]:
+def data_loader(dataset: Any, jobs: Any, device: torch.device, options: dict[str, Any]) -> DataLoader[Any]:
     """`options` are DataLoader's, less those that choose the batches."""
     if not options.get("in_order", True):
         raise ValueError("in_order=False makes the order of steps depend on the workers' speed: leave it out")
     if options.get("generator") is not None:
         raise ValueError("the run's seed decides the order and the workers' streams: leave out generator=")
-    shards = Shards(dataset, options.get("collate_fn") or default_collate, options.get("worker_init_fn"))
+    shards = Shards(dataset, options.get("collate_fn") or default_collate, options.get("worker_init_fn"), device)
     own: dict[str, Any] = {
         "collate_fn": _unchanged,
         "worker_init_fn": shards.start_worker,

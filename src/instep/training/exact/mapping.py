@@ -23,7 +23,7 @@ def map_samples(engine: Engine, function: Callable[[Any], Any], dataset: Any, ba
     step, calls = engine.maps
     engine.maps = key = (engine.step, calls + 1 if step == engine.step else 1)
     jobs = _Jobs(engine, len(dataset), require_batch_size(batch_size), key)
-    data, link, outputs = loading.data_loader(dataset, jobs, options), engine.link, []
+    data, link, outputs = loading.data_loader(dataset, jobs, engine.device, options), engine.link, []
     with link.telling(), engine.running(generators.used_by(function)), torch.no_grad():
         engine.watch.begin(audit=False)
         for (shard, size), (batch,) in data:

@@ -11,6 +11,7 @@ from typing import Any
 
 import msgspec
 import numpy as np
+import torch
 from torch.utils import data
 from xxhash import xxh3_64_hexdigest
 
@@ -122,8 +123,8 @@ class Drawn:
 class Streamed:
     """An IterableDataset's samples. Every rank reads them all and keeps its shards; digests show if they differ."""
 
-    def __init__(self, dataset: Iterable[Any], batch_size: int, drop_last: bool) -> None:
-        self._dataset, self._size, self._drop_last = dataset, batch_size, drop_last
+    def __init__(self, dataset: Iterable[Any], batch_size: int, drop_last: bool, device: torch.device) -> None:
+        self._dataset, self._size, self._drop_last, self._device = dataset, batch_size, drop_last, device
         self._owned = generators.used_by(dataset)
 
     def __len__(self) -> int:
@@ -134,11 +135,11 @@ class Streamed:
         return _resumed(self._read((*key, "stream", cursor.epoch)), cursor)
 
     def _read(self, key: seeds.Key) -> Iterator[list[Any]]:
-        seeds.reseed(key, self._owned)
+        seeds.reseed(key, self._owned, self._device)
         samples, position = iter(self._dataset), 0
         while (batch := list(islice(samples, self._size))) and not (self._drop_last and len(batch) < self._size):
             yield batch
-            seeds.reseed((*key, position := position + 1), self._owned)
+            seeds.reseed((*key, position := position + 1), self._owned, self._device)
 
 
 def _steps(samples: int, batch_size: int, drop_last: bool) -> int:

@@ -4,6 +4,7 @@ from collections.abc import Iterable
 
 from torch import Tensor
 
+from instep.torch_internals import training as internals
 from instep.training.exact.pool import Pool
 from instep.training.exact.tree import Move, Plan
 
@@ -21,6 +22,7 @@ class Partials:
             for home, views in zip(self._homes, pool.views, strict=False):
                 home.update(views)
         self._levels: list[dict[int, Tensor]] = [{}]
+        self._kept: list[int] = []  # keys whose sum is a tensor from the backward pass under way
 
     def begin(self, move: Move) -> None:
         self._levels[0], self._home = self._bottoms[move.slot], self._homes[move.slot]
@@ -44,12 +46,20 @@ class Partials:
             storage = gradient.untyped_storage().data_ptr()
             self._rest[key] = gradient.clone() if storage in self._storages else gradient
             self._storages.add(storage)
+            self._kept.append(key)
+
+    def own(self) -> None:
+        """After a backward pass, when autograd has let go of what it made."""
+        if self._kept:
+            copy_shared(self._rest, self._kept)
+            self._kept.clear()
 
     def end(self) -> None:
         """Do the shard's additions for the keys that it gave nothing."""
         for level in self._passed:
             while level:
                 self.add(*level.popitem())
+        self._kept.clear()
 
     def used(self) -> set[int]:
         return set().union(*self._bottoms)
@@ -63,3 +73,10 @@ class Partials:
                     view.fill_(-0.0)
                 elif held is not view:
                     bottom[key] = view.copy_(held)
+
+
+def copy_shared(gradients: dict[int, Tensor], keys: Iterable[int]) -> None:
+    """Copy those whose memory has another owner: a CUDA graph returns every backward's gradients in one buffer."""
+    for key in keys:
+        if internals.shares_storage(gradients[key]):
+            gradients[key] = gradients[key].clone()

@@ -107,6 +107,7 @@ class Sweep:
             share = torch.empty_like(scaled).fill_(weight / self._step.samples)
             with self._receiving(receive):
                 scaled.backward(share)
+            self._sum.own()
             self._backwards += 1
 
     def _note(self, loss: Tensor, weight: float | Tensor) -> None:
