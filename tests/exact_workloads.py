@@ -180,7 +180,7 @@ class Denoiser(nn.Module):
 
 def diffusion():
     def loss(model, batch):
-        t, noise = torch.randint(50, (len(batch[0]),)), torch.randn_like(batch[0])
+        t, noise = torch.randint(50, (len(batch[0]),), device=batch[0].device), torch.randn_like(batch[0])
         angle = (t / 32).view(-1, 1, 1, 1)
         return F.mse_loss(model(angle.cos() * batch[0] + angle.sin() * noise, t), noise), len(t)
 

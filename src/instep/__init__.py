@@ -3,6 +3,8 @@
 from importlib import import_module
 from typing import TYPE_CHECKING
 
+from instep.training import early_settings as _early_settings
+
 if TYPE_CHECKING:
     from instep.checker.api import check as check
     from instep.checker.compare import compare as compare
@@ -31,6 +33,8 @@ _HOMES = {
 }
 
 __all__ = list(_HOMES)
+
+_early_settings.at_import()
 
 
 def __getattr__(name: str) -> object:

@@ -4,6 +4,7 @@ import subprocess
 import sys
 
 import exact_on_gpus
+import gpu_like
 import pytest
 import torch
 from forked_ranks import agreed
@@ -11,17 +12,25 @@ from forked_ranks import agreed
 from instep import rehearsal
 
 
-def test_the_cuda_path_keeps_the_promise_on_pretend_devices(tmp_path):
-    def work(ranks):
-        rehearsal.install(rehearsal.Stage(3, "cpu"))
+def on_pretend_devices(ranks, install, function, folder):
+    def work():
+        install()
         rank = int(os.environ["RANK"])
         torch.cuda.set_device(rank)
-        torch.distributed.init_process_group("nccl", f"file://{tmp_path}/{ranks}", rank=rank, world_size=ranks)
-        exact_on_gpus.helpers()
-        return exact_on_gpus.results()
+        torch.distributed.init_process_group("nccl", f"file://{folder}/{ranks}", rank=rank, world_size=ranks)
+        return function() or True
 
     rehearsal.preload()
-    assert agreed(1, work, 1, join=False) == agreed(3, work, 3, join=False)
+    return agreed(ranks, work, join=False)
+
+
+def test_the_cuda_path_keeps_the_promise_on_pretend_devices(tmp_path):
+    alone, three = (on_pretend_devices(ranks, gpu_like.install, exact_on_gpus.results, tmp_path) for ranks in (1, 3))
+    assert alone == three
+
+
+def test_the_helpers_work_on_pretend_devices(tmp_path):
+    assert on_pretend_devices(3, lambda: rehearsal.install(rehearsal.Stage(3, "cpu")), exact_on_gpus.helpers, tmp_path)
 
 
 def launch(ranks):
@@ -32,9 +41,12 @@ def launch(ranks):
     return json.loads(done.stdout.splitlines()[-1])
 
 
+@pytest.fixture(scope="module")
+def alone():
+    return launch(1)
+
+
 @pytest.mark.gpu
-@pytest.mark.parametrize("ranks", [1, 2, 3, 8])
-def test_any_number_of_gpus_gives_the_same_bits_and_the_host_never_waits(ranks):
-    if torch.cuda.device_count() < ranks:
-        pytest.skip(f"needs {ranks} CUDA devices")
-    assert launch(ranks) == launch(1)
+@pytest.mark.parametrize("ranks", [1, 2, 3, pytest.param(8, marks=pytest.mark.slow)])
+def test_any_number_of_gpus_gives_the_same_bits_and_the_host_never_waits(ranks, alone):
+    assert launch(ranks) == alone

@@ -253,8 +253,8 @@ def test_the_state_is_small_and_a_wrong_one_is_named():
         for other, words in [(tiny(shards=2), "shards=4.*shards=2"), (tiny(seed=1), "seed=0.*seed=1")]:
             with pytest.raises(instep.ExactError, match=words):
                 other.load_state_dict(state)
-        with pytest.raises(instep.ExactError, match="format 1"):
-            run.load_state_dict(state | {"format": 2})
+        with pytest.raises(instep.ExactError, match="format 1 and 2"):
+            run.load_state_dict(state | {"format": 3})
         again = tiny()
         with pytest.warns(UserWarning, match="torch was 1.0 and is 2"):
             again.load_state_dict(state | {"environment": state["environment"].replace(torch.__version__, "1.0")})

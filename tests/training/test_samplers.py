@@ -1,5 +1,8 @@
+import os
 import pickle
+import queue
 import random
+import threading
 import tracemalloc
 from collections import Counter
 from importlib import import_module
@@ -107,6 +110,133 @@ def test_samples_that_workers_fetched_ahead_do_not_count():
         sampler.state_dict()
     with pytest.raises(ValueError, match="saved length is 100"):
         instep.Sampler(range(99)).load_state_dict(sampler.state_dict(consumed=5))
+
+
+def trainer():
+    weight = torch.zeros(1, requires_grad=True)
+    optimizer = torch.optim.SGD([weight])
+
+    def learn(*batches):
+        for batch in batches:
+            (weight * batch).sum().backward()
+        optimizer.step()
+
+    return learn
+
+
+@pytest.mark.parametrize("workers", [0, 1])
+@pytest.mark.parametrize("readers", [[0], [1], [0, 1]])
+def test_ranks_that_train_on_different_epochs_are_refused(readers, workers):
+    def work():
+        loader, learn = DataLoader(range(64), 4, sampler=instep.Sampler(range(64)), num_workers=workers), trainer()
+        if torch.distributed.get_rank() in readers:
+            list(loader)
+        try:
+            for _ in range(2):
+                for batch in loader:
+                    learn(batch)
+        except instep.ExactError as error:
+            return str(error)
+        finally:
+            torch.distributed.barrier()
+        return ""
+
+    assert ("has read the whole loader alone" in "".join(on_ranks(2, work))) == (len(readers) == 1)
+
+
+def test_a_look_is_no_epoch_in_a_single_process_either_and_keeps_a_resumed_position():
+    sampler, learn = instep.Sampler(range(40)), trainer()
+    loader, whole = DataLoader(range(40), 4, sampler=sampler), list(instep.Sampler(range(40)))
+    sampler.load_state_dict(sampler.state_dict() | {"position": 8})
+    next(iter(loader))
+    assert [index for batch in loader for index in (learn(batch) or batch.tolist())] == whole[8:]
+    assert len({tuple(next(iter(loader)).tolist()) for _ in range(6)}) > 2
+
+
+def one_ahead(loader):
+    batches = iter(loader)
+    held = next(batches)
+    for batch in batches:
+        yield held
+        held = batch
+    yield held
+
+
+def on_a_thread(loader):
+    def fill():
+        for batch in loader:
+            batches.put(batch)
+        batches.put(None)
+
+    batches = queue.Queue(2)
+    threading.Thread(target=fill, daemon=True).start()
+    while (batch := batches.get(timeout=60)) is not None:
+        yield batch
+
+
+def in_pairs(loader):
+    batches = iter(loader)
+    while pair := list(islice(batches, 2)):
+        yield torch.cat(pair)
+
+
+class Pooled(BatchSampler):
+    def __iter__(self):
+        for pool in BatchSampler(self.sampler, 4 * self.batch_size, False):
+            yield from BatchSampler(sorted(pool), self.batch_size, False)
+
+
+def states_of_two_epochs(wrap, **options):
+    """For each step the state's position, or None if it is refused, and the epoch of the state after each loop."""
+    sampler, learn, positions, epochs = instep.Sampler(range(32)), trainer(), [], []
+    batches = options.pop("batches", BatchSampler)(sampler, 4, False)
+    loader = DataLoader(range(32), batch_sampler=batches, **options)
+    for _ in range(2):
+        for batch in wrap(loader):
+            learn(batch)
+            try:
+                positions.append(sampler.state_dict()["position"])
+            except instep.ExactError as error:
+                assert "consumed=" in str(error) and sampler.state_dict(consumed=4)["position"] == 4
+                positions.append(None)
+        epochs.append(sampler.state_dict()["epoch"])
+    return positions, epochs
+
+
+@pytest.mark.parametrize("workers", [0, 1])
+@pytest.mark.parametrize("wrap", [one_ahead, on_a_thread, list])
+def test_a_state_behind_a_prefetching_wrapper_is_refused_except_between_epochs(wrap, workers):
+    assert agreed(1, lambda: states_of_two_epochs(wrap, num_workers=workers)) == ([None] * 16, [1, 2])
+
+
+def test_a_state_behind_a_batch_sampler_with_a_pool_is_refused():
+    assert states_of_two_epochs(iter, batches=Pooled) == ([None] * 16, [1, 2])
+
+
+@pytest.mark.parametrize("workers", [0, 1])
+def test_wrappers_that_do_not_read_ahead_of_a_step_are_no_obstacle(workers):
+    def work():
+        return [states_of_two_epochs(wrap, num_workers=workers)[0] for wrap in (lambda all: (x for x in all), in_pairs)]
+
+    # Until the second step, a first one of two batches looks like reading ahead.
+    assert agreed(1, work) == [[*range(4, 32, 4), 0] * 2, [None, 16, 24, 0, 8, 16, 24, 0]]
+
+
+@pytest.mark.parametrize("make", [lambda: instep.distribute(range(24)), lambda: instep.Sampler(range(24))])
+def test_accelerate_may_not_divide_them_again(make):
+    accelerate = pytest.importorskip("accelerate")
+
+    def work():
+        os.environ.update(MASTER_ADDR="127.0.0.1", LOCAL_WORLD_SIZE=os.environ["WORLD_SIZE"])
+        prepare = accelerate.Accelerator(cpu=True).prepare
+        return [len(batch) for batch in prepare(DataLoader(range(24), 4, sampler=make()))]
+
+    def refused():
+        with pytest.raises(instep.ExactError, match="Accelerate divides that again"):
+            work()
+
+    on_ranks(2, refused)
+    assert agreed(1, work) == [4] * 6
 
 
 def test_a_long_dataset_costs_no_memory():

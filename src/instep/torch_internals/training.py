@@ -1,9 +1,12 @@
 """What the training library needs of torch's private side."""
 
+import os
 import sys
 import threading
+import weakref
 from collections.abc import Callable
 from functools import cache
+from types import CodeType
 from typing import Any
 
 import numpy as np
@@ -11,12 +14,13 @@ import torch
 from torch.nn.modules.batchnorm import _NormBase
 from torch.nn.utils.parametrizations import _SpectralNorm
 from torch.utils.data import BatchSampler, get_worker_info
-from torch.utils.data.dataloader import _MultiProcessingDataLoaderIter
+from torch.utils.data.dataloader import _BaseDataLoaderIter, _MultiProcessingDataLoaderIter
 
 from instep.torch_internals import patch
 from instep.torch_internals.dynamo import is_tracing as is_tracing
 
 Norm = _NormBase
+graph_nodes = torch._C._autograd._get_sequence_nr  # how many this thread has made
 copy_all = torch._foreach_copy_
 
 _TWISTER_WORDS = 624
@@ -47,32 +51,66 @@ def seed_gpu(index: int, seed: int) -> None:
 
 
 class Consumer:
-    """A DataLoader iteration with workers. Its count stays readable after it is gone, and this does not keep it."""
+    """A DataLoader iteration, which this does not keep. With workers its counts stay readable after it is gone."""
 
-    def __init__(self, iteration: _MultiProcessingDataLoaderIter, sampler: object) -> None:
-        self._fields = vars(iteration)
+    def __init__(self, iteration: _BaseDataLoaderIter, sampler: object) -> None:
+        self._iteration = weakref.ref(iteration)
+        self.has_workers = isinstance(iteration, _MultiProcessingDataLoaderIter)
+        self._fields = vars(iteration) if self.has_workers else None
         batches = iteration._index_sampler
         plain = type(batches) is BatchSampler and batches.sampler is sampler
         self.batch_size: int | None = 1 if batches is sampler else batches.batch_size if plain else None
+        self._batches = 0
+
+    def is_alive(self) -> bool:
+        return self._iteration() is not None
 
     def batches(self) -> int:
-        """How many the script has received."""
-        return self._fields["_num_yielded"]
+        """How many it has given."""
+        if fields := self._fields or getattr(self._iteration(), "__dict__", None):
+            self._batches = fields["_num_yielded"]
+        return self._batches
 
     def is_behind(self) -> bool:
-        """Whether batches were asked of the workers that the script has not received."""
-        return self._fields["_num_yielded"] < self._fields["_send_idx"]
+        """Whether batches were asked of the workers that it has not given."""
+        return self._fields is not None and self._fields["_num_yielded"] < self._fields["_send_idx"]
 
 
-def prefetching_consumer(sampler: object) -> Consumer | None:
-    """The DataLoader iteration that is asking the sampler for an index right now, if it has workers."""
+def consumer_of(sampler: object) -> Consumer | None:
+    """The DataLoader iteration that is asking the sampler for an index right now."""
     frame: Any = sys._getframe(1)
     while frame:
-        if frame.f_code.co_name == "_try_put_index":
+        if frame.f_code.co_name == "_next_index":
             iteration = frame.f_locals.get("self")
-            return Consumer(iteration, sampler) if isinstance(iteration, _MultiProcessingDataLoaderIter) else None
+            return Consumer(iteration, sampler) if isinstance(iteration, _BaseDataLoaderIter) else None
         frame = frame.f_back
     return None
+
+
+def accelerate_divides() -> bool:
+    """Whether a loader that Accelerate has prepared for several processes is asking for an index right now."""
+    frame: Any = sys._getframe(1)
+    while frame:
+        divides = frame.f_code.co_qualname.startswith(("BatchSamplerShard.", "DataLoaderDispatcher."))
+        if divides and frame.f_globals.get("__name__") == "accelerate.data_loader":
+            return True
+        frame = frame.f_back
+    return False
+
+
+def is_torchs(code: CodeType) -> bool:
+    return code.co_filename.startswith(os.path.dirname(torch.__file__) + os.sep)
+
+
+def inductor_times_kernels() -> bool:
+    """Whether torch.compile has run, in a torch that chooses its kernels by timing even in deterministic mode."""
+    return "torch._inductor.compile_fx" in sys.modules and not hasattr(
+        sys.modules["torch._inductor.config"], "deterministic"
+    )
+
+
+def default_store() -> torch.distributed.Store:
+    return torch.distributed.distributed_c10d._get_default_store()
 
 
 def power_iteration_buffers(module: torch.nn.Module) -> list[str]:
@@ -97,8 +135,30 @@ def alias(flat: torch.Tensor) -> tuple[torch.Tensor, Callable[[], bool]]:
 
 
 def shares_storage(tensor: torch.Tensor) -> bool:
-    """Whether another tensor is on its storage. Asking for the storage makes one more owner."""
-    return torch._C._storage_Use_Count(tensor.untyped_storage()._cdata) > 2
+    """Whether another tensor is on its storage."""
+    return _owners(tensor) > _OWNERS_OF_ONE
+
+
+def _owners(tensor: torch.Tensor) -> int:
+    storage = tensor.untyped_storage()  # held, since it counts only while it lives in some versions
+    return torch._C._storage_Use_Count(storage._cdata)
+
+
+_OWNERS_OF_ONE = _owners(torch.empty(1, device="cpu"))
+
+
+def hook_tables(module: torch.nn.Module) -> list[dict[int, Any]]:
+    return [module._forward_pre_hooks, module._forward_hooks, module._backward_pre_hooks, module._backward_hooks]
+
+
+def before_next_batch(listener: Callable[[Any, int], None]) -> None:
+    """From now on call `listener(iterator, batches given so far)` before a DataLoader gives a batch."""
+
+    def call(original: Callable[..., Any], iterator: _BaseDataLoaderIter) -> Any:
+        listener(iterator, iterator._num_yielded)
+        return original(iterator)
+
+    patch.wrap(_BaseDataLoaderIter, "__next__", call)
 
 
 def own_buffers(module: torch.nn.Module) -> dict[str, Any]:

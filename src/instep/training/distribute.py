@@ -10,7 +10,9 @@ import torch
 import torch.distributed as dist
 from torch.utils.data import DistributedSampler
 
+from instep.torch_internals import training as internals
 from instep.training import generators, ranks, seeds
+from instep.training.errors import ExactError
 from instep.training.rng_state import RngState
 
 _SAMPLES_A_MESSAGE = 8192  # for each rank
@@ -50,6 +52,7 @@ class Distributed(DistributedSampler[Any]):
 
     def __iter__(self) -> Iterator[Any]:
         alone = ranks.alone("instep.distribute", self.group)
+        refuse_second_division(self, "instep.distribute")
         deals = self._deals(self._begin_epoch())
         last = False
         while not last:
@@ -72,7 +75,13 @@ class Distributed(DistributedSampler[Any]):
             except Exception as error:
                 hands, failure = [f"{type(error).__name__}: {error}"] * self.num_replicas, error
         received: list[Any] = [None]
-        dist.scatter_object_list(received, hands, group=self.group, group_src=0)
+        try:
+            dist.scatter_object_list(received, hands, group=self.group, group_src=0)
+        except RuntimeError as error:
+            raise ExactError(
+                "not all ranks took part in this loop over instep.distribute: one has ended, or this one reads the "
+                "loader alone. For that, build a loader on the sampler itself"
+            ) from error
         if isinstance(received[0], str):
             raise failure or RuntimeError(f"the sampler failed on rank 0 with {received[0]}")
         return received[0]
@@ -155,3 +164,11 @@ def refuse_sharded(sampler: object, caller: str) -> None:
                 f"{caller} deals out a sampler of the whole dataset, but this {type(each).__name__} holds only one "
                 "rank's share, so the rest would never be used: pass a sampler that ignores the ranks"
             )
+
+
+def refuse_second_division(sampler: DistributedSampler[Any], name: str) -> None:
+    if sampler.num_replicas > 1 and internals.accelerate_divides():
+        raise ExactError(
+            f"{name} gives this rank its share, and Accelerate divides that again, so most samples would never be "
+            "used: do not `prepare` this loader, or give it a sampler that ignores the ranks"
+        )

@@ -3,15 +3,16 @@
 import random
 import sys
 import sysconfig
-from collections import OrderedDict
-from collections.abc import Iterable, Iterator, Mapping
+from collections import Counter, OrderedDict
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from contextlib import AbstractContextManager, contextmanager, nullcontext, suppress
-from dataclasses import dataclass
-from functools import partial
+from dataclasses import dataclass, field
+from functools import lru_cache, partial
 from inspect import CO_OPTIMIZED
 from itertools import chain
 from types import CodeType, FrameType, FunctionType, MethodType, ModuleType
 from typing import Any, get_args
+from weakref import WeakKeyDictionary
 
 import numpy as np
 import torch
@@ -19,33 +20,63 @@ import torch
 Generator = torch.Generator | np.random.Generator | np.random.RandomState | random.Random
 Named = Mapping[str, Generator]  # by the path to each, which is the same in every process
 Parts = Iterable[tuple[object, object]]
+Level = list[tuple[str, Parts]]
+CodeTest = Callable[[CodeType, dict[str, Any]], bool]  # takes a function's code and globals
 
-_KINDS = frozenset(get_args(Generator))
-_DEPTH = 8
-_WIDTH = 64  # a longer list holds samples, not transforms
+KINDS = frozenset(get_args(Generator))
+_DEPTH = 8  # to which everything is searched
+_FULL_DEPTH = 64  # to which containers and what can be called or indexed are
+_REACH = 4  # as in `trainer.data.splits["train"]`
+_WIDTH = 64  # a longer list tends to hold samples
+_ALIKE = 1024  # of more objects of one class in a list, the first stands for all
 _STANDARD_LIBRARY = sysconfig.get_path("stdlib")
+_SEEDED_GLOBALLY = frozenset(["torch", "numpy", "instep", *sys.stdlib_module_names])  # their code keeps no generator
+_ENTRIES = ("__call__", "forward", "__getitem__", "__getitems__", "__iter__", "__next__")
 _CONTAINERS = frozenset([list, tuple, dict, OrderedDict])
 _BARREN = frozenset([int, float, bool, str, bytes, type(None), set, np.ndarray, torch.Tensor, torch.nn.Parameter])
 
+_projects: set[str] = set()  # installed packages that use the library, and so are the script's
+
+
+def adopt(frame: FrameType) -> None:
+    """Count this function's package as the script's, also if it is installed."""
+    if _is_installed(frame.f_code.co_filename) and (package := _package(frame.f_globals)) not in _SEEDED_GLOBALLY:
+        _projects.add(package)
+
 
 def held_by(*owners: object) -> Named:
-    """Those that these objects keep in their attributes, at any modest depth."""
-    return _search(enumerate(owners), through_code=False)
+    """Those that these objects keep in their attributes."""
+    return _Search(enumerate(owners), through_code=False).generators
 
 
 def used_by(*owners: object) -> Named:
     """Also those in the closures and globals that the script's functions and methods name."""
-    return _search(enumerate(owners), through_code=True)
+    return _Search(enumerate(owners), through_code=True).generators
+
+
+def within_reach(frames: list[FrameType], with_locals: int, through: Callable[[object], bool]) -> dict[int, object]:
+    """By id, what these functions' globals, and the first few's variables, hold by names that pass the test."""
+    tables = [*map(_locals, frames[:with_locals]), *{id(frame.f_globals): frame.f_globals for frame in frames}.values()]
+    parts: Parts = [pair for table in tables for pair in table.items()]
+    found: dict[int, object] = {}
+    for _ in range(_REACH):
+        new = {id(value): value for name, value in parts if through(name) and id(value) not in found}
+        found |= new
+        parts = [pair for value in new.values() if type(value) is not ModuleType for pair in _data(value)]
+    return found
 
 
 class Callers:
-    """Those that the script's running functions can name, outside its modules.
+    """The generators and modules that the script's running functions can name, outside the model.
 
     A search is repeated after `forget`, and when a variable holds another generator, as one made for each step does.
     """
 
-    def __init__(self) -> None:
+    def __init__(self, model: torch.nn.Module) -> None:
+        self._model = model
         self._functions: dict[int, _Function] = {}
+        self.modules: WeakKeyDictionary[torch.nn.Module, str] = WeakKeyDictionary()  # with a name for each
+        self._note(_Search([("", vars(each)) for each in model.modules()], False, model.modules()), "model")
 
     def forget(self) -> None:
         for function in self._functions.values():
@@ -53,15 +84,44 @@ class Callers:
 
     def used_at(self, frame: FrameType | None) -> Named:
         paths: dict[int, tuple[str, Generator]] = {}
+        innermost = True
         while frame:
             code = frame.f_code
             if not (function := self._functions.get(id(code))):
+                if innermost:
+                    adopt(frame)
                 function = self._functions[id(code)] = _Function(code, _is_scripts(code, frame.f_globals))
             if function.is_scripts:
-                for path, generator in function.used_at(frame):
+                innermost = False
+                self._update(function, frame)
+                for path, generator in function.found:
                     paths.setdefault(id(generator), (path, generator))
             frame = frame.f_back
         return dict(paths.values())
+
+    def _update(self, function: "_Function", frame: FrameType) -> None:
+        local, code = _locals(frame), function.code
+        variables = chain(local.values(), map(frame.f_globals.get, code.co_names))
+        direct: list[Any] = [value for value in variables if type(value) in KINDS]
+        if direct == function.direct:
+            return
+        names = dict(_globals(code, frame.f_globals)) | local
+        if function.first_names is None:
+            function.first_names = frozenset(name for name, value in names.items() if value is not None)
+        function.direct, function.found = direct, []
+        # What earlier steps left in variables comes last: a resumed run lacks it, and must find the same paths.
+        for group in names.keys() & function.first_names, names.keys() - function.first_names:
+            roots = [(f"{code.co_qualname}.{name}", names[name]) for name in sorted(group)]
+            search = _Search(roots, True, self._model.modules())
+            function.found += search.generators.items()
+            self._note(search, "", f".{code.co_qualname}.")
+
+    def _note(self, search: "_Search", start: str, prefix: str = "..") -> None:
+        for path, module in search.modules.items():
+            if type(module).__hash__ is not None:
+                self.modules.setdefault(
+                    module, f"{start}.{path.removeprefix(prefix)}".replace("._modules", "").strip(".")
+                )
 
 
 @dataclass
@@ -70,24 +130,7 @@ class _Function:
     is_scripts: bool
     first_names: frozenset[str] | None = None
     direct: list[Generator] | None = None  # in its variables at the last search
-    found: Iterable[tuple[str, Generator]] = ()
-
-    def used_at(self, frame: FrameType) -> Iterable[tuple[str, Generator]]:
-        local = _locals(frame)
-        variables = chain(local.values(), map(frame.f_globals.get, self.code.co_names))
-        direct: list[Any] = [value for value in variables if type(value) in _KINDS]
-        if direct != self.direct:
-            names = dict(_globals(self.code, frame.f_globals)) | local
-            if self.first_names is None:
-                self.first_names = frozenset(name for name, value in names.items() if value is not None)
-            # What earlier steps left in variables comes last: a resumed run lacks it, and must find the same paths.
-            early, late = sorted(names.keys() & self.first_names), sorted(names.keys() - self.first_names)
-            self.direct, self.found = direct, [*self._search(names, early).items(), *self._search(names, late).items()]
-        return self.found
-
-    def _search(self, values: dict[str, Any], names: list[str]) -> Named:
-        roots = [(f"{self.code.co_qualname}.{name}", values[name]) for name in names]
-        return _search(roots, through_code=True, skipped=(torch.nn.Module, torch.optim.Optimizer))
+    found: list[tuple[str, Generator]] = field(default_factory=list)
 
 
 def _locals(frame: FrameType) -> dict[str, Any]:
@@ -108,7 +151,7 @@ def borrowed(generators: Named) -> AbstractContextManager[None]:
 
 @contextmanager
 def _restoring(generators: Named) -> Iterator[None]:
-    states = [(generator, _state(generator)) for generator in generators.values()]
+    states = [(generator, state_of(generator)) for generator in generators.values()]
     try:
         yield
     finally:
@@ -116,7 +159,7 @@ def _restoring(generators: Named) -> Iterator[None]:
             _set_state(generator, state)
 
 
-def _state(generator: Generator) -> Any:
+def state_of(generator: Generator) -> Any:
     if isinstance(generator, np.random.Generator):
         return generator.bit_generator.state
     if isinstance(generator, np.random.RandomState):
@@ -133,27 +176,84 @@ def _set_state(generator: Generator, state: Any) -> None:
         generator.set_state(state)
 
 
-def _search(roots: Parts, through_code: bool, skipped: tuple[type, ...] = ()) -> Named:
-    found: dict[str, Generator] = {}
-    # The global generators are seeded anyway. Holding what was seen keeps its id from being used again.
-    seen = {id(each): each for each in (torch.default_generator, np.random.mtrand._rand, random.seed.__self__)}  # type: ignore[attr-defined]
-    level: list[tuple[str, Parts]] = [("", roots)]
-    for _ in range(_DEPTH):
-        deeper = []
+class _Search:
+    """Breadth first, in two rounds. A generator's path keys its stream, so the order of this search decides bits.
+
+    The first round takes all that lies near. The second takes what that put off: long containers, installed code, other
+    modules than the model, and greater depths.
+    """
+
+    def __init__(self, roots: Parts, through_code: bool, model: Iterable[torch.nn.Module] | None = None) -> None:
+        self.generators: dict[str, Generator] = {}
+        self.modules: dict[str, torch.nn.Module] = {}
+        self._through_code, self._outside_model = through_code, model is not None
+        # The global generators are seeded anyway. Holding what was seen keeps its id from being used again.
+        known = (torch.default_generator, np.random.mtrand._rand, random.seed.__self__, *(model or ()))  # type: ignore[attr-defined]
+        self._seen = {id(each): each for each in known}
+        self._put_off: Level = []
+        level: Level = [("", roots)]
+        for _ in range(_DEPTH):
+            level = self._visit(level, near=True)
+        level += self._put_off
+        for _ in range(_FULL_DEPTH):
+            level = self._visit(level, near=False)
+
+    def _visit(self, level: Level, near: bool) -> Level:
+        deeper: Level = []
+        skipped = (ModuleType, random.SystemRandom, *[torch.optim.Optimizer] * self._outside_model)
         for path, parts in level:
             for name, part in parts:
-                kind = type(part)  # not isinstance, which asks lazy proxies for their class
+                kind: Any = type(part)  # not isinstance, which asks lazy proxies for their class
                 if kind in _BARREN or (kind in _CONTAINERS and not part):
                     continue
-                if id(part) in seen or issubclass(kind, (*skipped, ModuleType, random.SystemRandom)):
+                if id(part) in self._seen or issubclass(kind, skipped) or not (near or _may_draw(kind)):
                     continue
-                seen[id(part)] = part
+                self._seen[id(part)] = part
                 if issubclass(kind, Generator):
-                    found[f"{path}.{name}"] = part  # type: ignore[assignment]
-                elif inside := [*_data(part), *(_code(part) if through_code else ())]:
+                    self.generators[f"{path}.{name}"] = part  # type: ignore[assignment]
+                    continue
+                inside = [*_data(part), *(_code(part) if self._through_code else ())]
+                later = [*_among_many(part), *(_library_code(part) if self._through_code else ())]
+                if self._outside_model and issubclass(kind, torch.nn.Module):
+                    self.modules[f"{path}.{name}"], inside, later = part, [], inside + later  # type: ignore[assignment]
+                if inside:
                     deeper.append((f"{path}.{name}", inside))
-        level = deeper  # type: ignore[assignment]
-    return found
+                if later:
+                    (self._put_off if near else deeper).append((f"{path}.{name}", later))
+        return deeper
+
+
+@lru_cache(maxsize=4096)
+def _may_draw(kind: type) -> bool:
+    if issubclass(kind, Generator | list | tuple | dict | FunctionType | MethodType | partial | type):
+        return True
+    is_used = any(name in vars(each) for each in kind.__mro__ for name in _ENTRIES)
+    return is_used or _is_class_of(kind, _is_scripts)
+
+
+def _among_many(owner: Any) -> Parts:
+    """The entries of a long container that may hold a generator."""
+    kind = type(owner)
+    if not (kind in (list, tuple) or issubclass(kind, dict)):
+        return ()
+    values = dict.values(owner) if issubclass(kind, dict) else owner
+    if len(values) <= _WIDTH:
+        return ()
+    wanted = set()
+    for each, count in Counter(map(type, values)).items():
+        if each in _BARREN or not _may_draw(each):
+            continue
+        first = next(value for value in values if type(value) is each)
+        if (count <= _ALIKE and each not in _CONTAINERS) or _holds_any(first):
+            wanted.add(each)
+    entries = () if not wanted else _entries(owner) if issubclass(kind, dict) else enumerate(owner)
+    return [(name, value) for name, value in entries if type(value) in wanted]
+
+
+def _holds_any(value: object, depth: int = _REACH) -> bool:
+    if issubclass(type(value), Generator | FunctionType):
+        return True
+    return depth > 0 and type(value) not in _BARREN and any(_holds_any(part, depth - 1) for _, part in _data(value))
 
 
 def _data(owner: Any) -> Parts:
@@ -180,25 +280,53 @@ def _entries(table: dict[Any, Any]) -> Parts:
 def _code(owner: Any) -> Iterator[tuple[object, object]]:
     kind = type(owner)
     if issubclass(kind, type):
-        for name, member in vars(owner).items():
-            yield name, member.__func__ if type(member) in (staticmethod, classmethod) else member
-        yield from enumerate(filter(_is_scripts_class, owner.__bases__))
+        if _is_class_of(owner, _is_scripts) or not _is_class_of(owner, _is_other_library):
+            yield from ((name, _unwrapped(member)) for name, member in vars(owner).items())
+        yield from enumerate(each for each in owner.__bases__ if _is_class_of(each, _is_scripts))
     elif kind is not FunctionType:
-        yield from [("class", kind)] * _is_scripts_class(kind)
+        yield from [("class", kind)] * _is_class_of(kind, _is_scripts)
     elif _is_scripts(owner.__code__, owner.__globals__):
-        yield from _globals(owner.__code__, owner.__globals__)
-        yield from [("defaults", owner.__defaults__), ("keywords", owner.__kwdefaults__)]
-        for name, cell in zip(owner.__code__.co_freevars, owner.__closure__ or (), strict=True):
-            with suppress(ValueError):  # not assigned yet
-                yield name, cell.cell_contents
+        yield from _named_by(owner)
+
+
+def _library_code(owner: Any) -> Parts:
+    """Only what using the object runs. A library's other generators, as for the names of files, must not be seeded."""
+    if type(owner) is FunctionType:
+        return _named_by(owner) if _is_other_library(owner.__code__, owner.__globals__) else ()
+    kind: Any = owner if issubclass(type(owner), type) else type(owner)
+    return _members_in_use(kind)
+
+
+@lru_cache(maxsize=4096)
+def _members_in_use(kind: type) -> Parts:
+    bases = [each for each in kind.__mro__ if _is_class_of(each, _is_other_library)]
+    members = {name: _unwrapped(member) for each in reversed(bases) for name, member in vars(each).items()}
+    used = [name for name in _ENTRIES if name in members]
+    for name in used:
+        if type(members[name]) is FunctionType:
+            used += [each for each in members[name].__code__.co_names if each in members and each not in used]
+    return [(f"class.{name}", members[name]) for name in used]
+
+
+def _unwrapped(member: Any) -> Any:
+    return member.__func__ if type(member) in (staticmethod, classmethod) else member
+
+
+def _named_by(function: FunctionType) -> Iterator[tuple[object, object]]:
+    yield from _globals(function.__code__, function.__globals__)
+    yield from [("defaults", function.__defaults__), ("keywords", function.__kwdefaults__)]
+    for name, cell in zip(function.__code__.co_freevars, function.__closure__ or (), strict=True):
+        with suppress(ValueError):  # not assigned yet
+            yield name, cell.cell_contents
 
 
 def _globals(code: CodeType, namespace: dict[str, Any]) -> Iterator[tuple[str, object]]:
     for name in code.co_names:
         value = namespace.get(name)
-        if type(value) is ModuleType and not _is_installed(vars(value).get("__file__")):
-            yield from ((f"{name}.{each}", vars(value).get(each)) for each in code.co_names)
-        elif not issubclass(type(value), type) or _is_scripts_class(value):
+        if type(value) is ModuleType:
+            if not _is_installed(vars(value).get("__file__")) or _may_keep_generators(_package(vars(value))):
+                yield from ((f"{name}.{each}", vars(value).get(each)) for each in code.co_names)
+        elif not issubclass(type(value), type) or any(_is_class_of(value, each) for each in _FOLLOWED):
             yield name, value
     for constant in code.co_consts:
         if isinstance(constant, CodeType):
@@ -206,13 +334,27 @@ def _globals(code: CodeType, namespace: dict[str, Any]) -> Iterator[tuple[str, o
 
 
 def _is_scripts(code: CodeType, namespace: dict[str, Any]) -> bool:
-    return not _is_installed(code.co_filename) and not str(namespace.get("__name__")).startswith("instep.")
+    package = _package(namespace)
+    return package in _projects or (not _is_installed(code.co_filename) and package != "instep")
 
 
-def _is_scripts_class(kind: Any) -> bool:
-    return any(
-        type(each) is FunctionType and _is_scripts(each.__code__, each.__globals__) for each in vars(kind).values()
-    )
+def _is_other_library(code: CodeType, namespace: dict[str, Any]) -> bool:
+    return not _is_scripts(code, namespace) and _may_keep_generators(_package(namespace))
+
+
+_FOLLOWED = (_is_scripts, _is_other_library)
+
+
+def _may_keep_generators(package: str) -> bool:
+    return package in _projects or package not in _SEEDED_GLOBALLY
+
+
+def _is_class_of(kind: Any, follow: CodeTest) -> bool:
+    return any(type(each) is FunctionType and follow(each.__code__, each.__globals__) for each in vars(kind).values())
+
+
+def _package(namespace: dict[str, Any]) -> str:
+    return str(namespace.get("__name__")).partition(".")[0]
 
 
 def _is_installed(file: str | None) -> bool:

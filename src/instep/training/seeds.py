@@ -9,7 +9,7 @@ import numpy as np
 import torch
 
 from instep.torch_internals import training as internals
-from instep.training import ranks
+from instep.training import early_settings, ranks
 from instep.training.generators import Generator, Named
 
 Key = tuple[int | str, ...]
@@ -24,6 +24,7 @@ def seed(value: int, *, per_rank: bool = False) -> None:
     and noise; no rank of one seed repeats a rank of the next, as they do with `seed + rank`.
     """
     value = operator.index(value)
+    early_settings.at_seed()
     if per_rank:
         # torch's CPU generator keeps 32 bits. An odd stride is a bijection on those, so two ranks never collide.
         stride = ranks.rank() * 0x9E3779B9

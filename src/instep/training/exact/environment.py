@@ -1,10 +1,10 @@
 """The settings that a run pins, and the facts that it can only record."""
 
-import os
 import platform
 import sys
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager, suppress
+from importlib import metadata
 from pathlib import Path
 from typing import Any
 
@@ -13,6 +13,7 @@ import torch
 import torch.utils.deterministic
 
 from instep.torch_internals import training as internals
+from instep.training import early_settings
 
 _MUST_MATCH = ("torch", "device", "cuda", "cudnn", "threads", "deterministic")
 _undo = ExitStack()
@@ -42,7 +43,7 @@ def _pin(undo: ExitStack, threads: int, deterministic: bool) -> None:
         _set(undo, dynamo, name, value)
     _set(undo, torch.backends.cudnn, "benchmark", False)
     if deterministic:
-        os.environ.setdefault("CUBLAS_WORKSPACE_CONFIG", ":4096:8")
+        early_settings.fix_cublas_workspace()
         enabled, warns = (
             torch.are_deterministic_algorithms_enabled(),
             torch.is_deterministic_algorithms_warn_only_enabled(),
@@ -71,7 +72,7 @@ def describe(device: torch.device, threads: int, deterministic: bool) -> dict[st
         "deterministic": deterministic,
     }
     if device.type == "cuda":
-        facts |= {"cuda": torch.version.cuda, "cudnn": torch.backends.cudnn.version()}
+        facts |= {"cuda": torch.version.cuda, "cudnn": torch.backends.cudnn.version()} | _gpu_facts()
     return {name: str(value) for name, value in facts.items()}
 
 
@@ -83,9 +84,23 @@ def essential(facts: dict[str, str]) -> list[str]:
 def changes(saved: dict[str, str], now: dict[str, str]) -> list[str]:
     return [
         f"{name} was {saved.get(name)} and is {now.get(name)}"
-        for name in saved | now
+        for name in saved  # an older state names fewer
         if saved.get(name) != now.get(name)
     ]
+
+
+def _gpu_facts() -> dict[str, Any]:
+    backends = torch.backends
+    facts = {
+        "matmul precision": backends.cuda.matmul.fp32_precision,
+        "convolution precision": backends.cudnn.conv.fp32_precision,  # type: ignore[attr-defined]
+    }
+    with suppress(OSError):
+        facts["driver"] = Path("/sys/module/nvidia/version").read_text().strip()
+    for name in "nvidia-cublas", f"nvidia-cublas-cu{str(torch.version.cuda).partition('.')[0]}":
+        with suppress(metadata.PackageNotFoundError):
+            facts["cublas"] = metadata.version(name)
+    return facts
 
 
 def _processor() -> str:

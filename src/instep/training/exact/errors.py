@@ -1,8 +1,6 @@
 """How a run refuses."""
 
-
-class ExactError(RuntimeError):
-    """Going on would make the result depend on the number of ranks, or another rank has failed."""
+from instep.training.errors import ExactError as ExactError
 
 
 class SharedError(ExactError):

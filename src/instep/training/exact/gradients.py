@@ -33,6 +33,7 @@ class Gradients:
         self.messages = exchange.Messages(link, device)
         self.pools: list[Pool] = []
         self.receiver: Callable[[int, Tensor], None] | None = None  # None leaves a gradient where autograd put it
+        self.plain_backward = False  # whether that has happened
         self.copies = False  # set once the script has kept a gradient, which the next sweep must not overwrite
         self._expected = {index for index, each in enumerate(self.parameters) if each.requires_grad}
         hooks = [_hook(each, partial(_arrive, weakref.ref(self), index)) for index, each in enumerate(self.parameters)]
@@ -183,7 +184,10 @@ class Sum:
 
 def _arrive(owner: "weakref.ref[Gradients]", index: int, parameter: Tensor) -> None:
     gradients, gradient = owner(), parameter.grad
-    if gradients is None or gradients.receiver is None or gradient is None:
+    if gradients is None or gradient is None:
+        return
+    if gradients.receiver is None:
+        gradients.plain_backward = True
         return
     parameter.grad = None
     if gradient.is_sparse:

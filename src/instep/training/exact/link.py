@@ -16,7 +16,7 @@ import torch
 import torch.distributed as dist
 
 from instep.training import ranks
-from instep.training.exact import parcel
+from instep.training.exact import network, parcel
 from instep.training.exact.errors import ExactError, SharedError, describe
 from instep.training.exact.shared import Board, Segment
 
@@ -27,6 +27,7 @@ _FAREWELL_SECONDS = 10
 
 class Link:
     def __init__(self, device: torch.device, timeout: timedelta | None) -> None:
+        network.choose_interface()
         self._own_world = _join(device, timeout)
         self._world = dist.group.WORLD
         self.rank, self.size = dist.get_rank(), dist.get_world_size()

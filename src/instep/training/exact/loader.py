@@ -1,94 +1,48 @@
 """`run.loader`: an epoch of steps, each of which is this rank's shards of one global batch."""
 
+import sys
 import warnings
 from collections.abc import Iterator, Sized
-from functools import lru_cache
-from typing import TYPE_CHECKING, Any, NamedTuple
+from contextlib import suppress
+from functools import lru_cache, partial
+from itertools import takewhile
+from typing import Any, cast
 
-import torch
-from torch import Tensor
 from torch.utils.data import BatchSampler, IterableDataset, SubsetRandomSampler
 
-from instep.training import seeds
+from instep.training import control_flow, seeds
 from instep.training.distribute import refuse_sharded
-from instep.training.exact import loading, order, tree
+from instep.training.exact import data_check, loading, order, tree
+from instep.training.exact.cursors import Iteration
+from instep.training.exact.engine import Engine
 from instep.training.exact.errors import ExactError
+from instep.training.exact.step import Label, Step
+from instep.training.exact.streams import Streams
 
-if TYPE_CHECKING:
-    from instep.training.exact.engine import Engine
-
-
-class Label(NamedTuple):
-    """What a rank knows of a global batch besides its own shards."""
-
-    position: int
-    digest: str
-    sizes: list[int]  # of every shard
-    spare: loading.Piece  # another rank's shard, for `run.verify`
-    spare_shard: int
-
-
-class Step:
-    """Iterate it to get this rank's shards, of which there may be none. When that loop ends, gradients are global.
-
-    Iterating it again is another sweep over the same shards with a gradient of its own, as a GAN needs.
-    """
-
-    def __init__(self, loader: "Loader", label: Label, batches: list[Any]) -> None:
-        self.epoch, self.position = loader.epoch, label.position
-        self.samples = sum(label.sizes)  # of the global batch
-        self.shard: int | None = None  # the one that is running
-        self.verifying = False  # whether that one is being recomputed for `run.verify`, and counts for nothing
-        self._loader, self._label, self._batches = loader, label, batches
-        self._number: int | None = None  # in the whole run
-        self._sweeps = 0
-        self._totals: tuple[float | Tensor, float | Tensor] | None = None
-        self._failure: str | None = None
-
-    def __iter__(self) -> Iterator[Any]:
-        return self._loader.engine.sweep(self)
-
-    @property
-    def loss(self) -> Tensor:
-        """The weighted mean of the latest sweep's losses over the global batch. The same on all ranks."""
-        total, weight = self._finished()
-        return (total / weight).to(self._loader.engine.loss_dtype)
-
-    @property
-    def weight(self) -> Tensor:
-        """The sum of their weights."""
-        return self._finished()[1]
-
-    def _finished(self) -> tuple[Tensor, Tensor]:
-        if self._totals is None:
-            raise ExactError(self._failure or "a step's loss is known only after the loop over its shards has ended")
-        total, weight = (torch.as_tensor(each, device=self._loader.engine.device) for each in self._totals)
-        return total, weight
-
-    def _count(self) -> None:
-        """From here on, a saved state goes on after this step."""
-        if self._number is None:
-            engine, cursor = self._loader.engine, self._loader.cursor
-            self._number, engine.step = engine.step, engine.step + 1
-            cursor.counted += 1
-            if cursor.epoch == self.epoch:
-                cursor.position, cursor.digest = self.position + 1, self._label.digest
+_OTHER_DATA = (
+    "the state was saved in the middle of an epoch, and the data of [{}] is not what it was in that epoch. Build the "
+    "dataset after instep.seed, sort what comes from a set, os.listdir or glob, and save with the state whatever an "
+    "epoch's data is computed from"
+)
 
 
 class Loader:
     """Each iteration is the next epoch, or the rest of one that was left early or restored from a state."""
 
-    def __init__(
-        self, engine: "Engine", dataset: Any, batch_size: int | None, name: str | None, **options: Any
-    ) -> None:
+    def __init__(self, engine: Engine, dataset: Any, batch_size: int | None, name: str | None, **options: Any) -> None:
         self.engine, self.dataset, self.batch_size = engine, dataset, batch_size
         choices = {key: options.pop(key, None) for key in ("shuffle", "sampler", "batch_sampler", "drop_last")}
         self._order = _order(engine, dataset, batch_size, **choices)
         if isinstance(dataset, IterableDataset) and options.pop("num_workers", 0):
             warnings.warn("workers would change an IterableDataset's order, so the rank reads it itself", stacklevel=3)
             options = {key: value for key, value in options.items() if key in ("collate_fn", "pin_memory")}
-        self._claim = engine.cursors.claim(dataset, self._sizes() + _manner(choices), name)
+        made_at = control_flow.stack()
+        self._claim = engine.cursors.names.claim(dataset, self._sizes() + _manner(choices), name, made_at)
         self.data = loading.data_loader(dataset, _Jobs(self), engine.device, options)
+        self.shards = cast(loading.Shards, self.data.dataset)
+        self._probe: loading.Probe | None = None  # of the latest iteration
+        self._repeats = False  # whether loading has been seen to give the same twice
+        engine.streams.mark(made_at, made_loader=True)
 
     @property
     def name(self) -> str:
@@ -101,6 +55,8 @@ class Loader:
     @property
     def epoch(self) -> int:
         """The epoch under way, or the next one: resume with `for epoch in range(loader.epoch, epochs)`."""
+        if self.engine.streams.wants_marks:
+            self.engine.streams.mark(control_flow.stack(), made_loader=False)
         return self.cursor.epoch
 
     def __len__(self) -> int:
@@ -108,20 +64,65 @@ class Loader:
         return len(self._order)
 
     def __iter__(self) -> Iterator[Step]:
-        engine = self.engine
+        engine, stack = self.engine, control_flow.stack()
         engine.require_idle("a loader was started")
-        engine.cursors.begin(self._claim, self._sizes(), self._steps())
+        loops = list(takewhile(lambda loop: not loop.holds(engine.origin), control_flow.loops_around(stack)))
+        iteration = engine.cursors.begin(self._claim, self.dataset, loops, self._sizes(), self._length(), engine.step)
+        pulled = control_flow.is_pulled(stack)
+        iteration.top, problem = engine.streams.begin_loop(stack, next(iter(loops), None), pulled, self.dataset)
+        if problem and engine.link.rank == 0:  # other ranks may draw less than the one that saved
+            with engine.link.telling():
+                engine.cursors.refuse(problem)
+        return self._iterate(iteration, stack, bool(loops) and not pulled)
+
+    def sweep(self, step: Step) -> Iterator[Any]:
+        return self.engine.sweep(step)
+
+    def _iterate(self, iteration: Iteration, made_at: control_flow.Stack, in_loop: bool) -> Iterator[Step]:
+        engine, name, finalizing = self.engine, self.name, sys.is_finalizing
+        engine.require_idle("a loader was started")
+        if self.cursor is not iteration.cursor:  # a state was loaded between `iter()` and the first `next()`
+            yield from self
+            return
+        stack = control_flow.stack()
+        body = iteration.body = control_flow.consumer(stack)
+        iteration.by_for = control_flow.is_in_for_statement(stack)
+        iteration.per_epoch = in_loop and body is not None and not body.holds(made_at)
+        engine.cursors.start(name, iteration)
         engine.callers.forget()
-        cursor, epoch, counted = self.cursor, self.epoch, self.cursor.counted
+        cursor, epoch = self.cursor, self.cursor.epoch
+        try:
+            yield from self._steps(iteration)
+        except BaseException as error:
+            if not finalizing() and iteration.status == "open":
+                cut = isinstance(error, GeneratorExit) and control_flow.is_in_for_statement(control_flow.stack())
+                iteration.status = "cut" if cut else "left"
+                engine.streams.after_detour()
+            raise
+        finally:
+            if iteration.status != "left":
+                iteration.digest_now = None
+        engine.cursors.end(name, iteration)
+        engine.end_resume()
+        if cursor.epoch == epoch:
+            cursor.next_epoch()
+
+    def _steps(self, iteration: Iteration) -> Iterator[Step]:
+        engine, cursor, counted = self.engine, iteration.cursor, iteration.cursor.counted
         with engine.link.telling():
             fetched = iter(self.data)
         while True:
             with engine.link.telling():
                 item = next(fetched, None)
-            engine.reseed("before", engine.step)
+                if item and item[2]:
+                    self._note_data(item[2], iteration)
+            # A script that counts its steps would not have asked for another, had it not been resumed.
+            if item is not None or not (cursor.resumed and cursor.stops_at_last):
+                engine.streams.reseed("before", engine.step)
             if item is None:
                 break
             step = engine.latest = Step(self, Label(*item[0]), item[1])
+            iteration.given, iteration.status, engine.cursors.active = iteration.given + 1, "open", iteration
             yield step
             engine.require_idle("the next step was asked for")
             if step._failure:
@@ -134,14 +135,24 @@ class Loader:
                     f"another loop took steps from [{self.name}] while this one was open, so samples would repeat and "
                     "go missing: give that loop a loader of its own, with another name="
                 )
-        if cursor.epoch == epoch:
-            cursor.next_epoch()
+
+    def _note_data(self, digest: str, iteration: Iteration) -> None:
+        cursor = iteration.cursor
+        if digest == loading.UNREPEATABLE:
+            raise ExactError(data_check.UNREPEATABLE)
+        if self.engine.cursors.loaded and cursor.position and cursor.data not in ("", digest):
+            self.engine.cursors.refuse(_OTHER_DATA.format(self.name))
+        cursor.data, self._repeats = digest, True
+        if self._probe and not self.data.num_workers:
+            iteration.digest_now = partial(_digest, self.shards, self._probe._replace(twice=False), self.engine.streams)
+        else:  # workers hold the dataset as it was, and this process may never have opened its files
+            iteration.digest_now = lambda: digest
 
     def _sizes(self) -> str:
         length = len(self.dataset) if isinstance(self.dataset, Sized) else "?"
         return f"{length} samples in batches of {self.batch_size or '?'}"
 
-    def _steps(self) -> int | None:
+    def _length(self) -> int | None:
         try:
             return len(self)
         except TypeError:
@@ -150,10 +161,29 @@ class Loader:
     def jobs(self) -> Iterator[loading.Job]:
         engine, epoch = self.engine, self.cursor.epoch
         key: seeds.Key = (engine.seed, self.name)
+        probes = engine.compare_data and (self.cursor.restored or not self.cursor.position)
         for position, (batch, digest) in enumerate(self._order.batches(self.cursor, key), self.cursor.position):
             sizes, parts = _cut(len(batch), self.batch_size, engine.shards, engine.link.rank, engine.link.size)
             *own, other = [((*key, "load", epoch, position, shard), batch[part]) for shard, part in parts]
-            yield loading.Job(Label(position, digest, sizes, other, parts[-1][0]), own)
+            label = Label(position, digest, sizes, other, parts[-1][0])
+            yield loading.Job(label, own, self._make_probe(key, epoch) if probes else None)
+            probes = False
+
+    def _make_probe(self, key: seeds.Key, epoch: int) -> loading.Probe | None:
+        """The first shards of the epoch, whichever rank they belong to."""
+        batch, self._probe = self._order.first(self.cursor, key), None
+        if batch:
+            parts = tree.split(len(batch), shard_count(len(batch), self.batch_size, self.engine.shards))
+            first = enumerate(part for part in parts if part.start < data_check.SAMPLES)
+            pieces = [((*key, "load", epoch, 0, shard), batch[part]) for shard, part in first]
+            self._probe = loading.Probe(pieces, isinstance(self._order, order.Computed), twice=not self._repeats)
+        return self._probe
+
+
+def _digest(shards: loading.Shards, probe: loading.Probe, streams: Streams) -> str:
+    with streams.untouched(), suppress(Exception):  # saving must not fail for a dataset that the script has closed
+        return shards.digest(probe)
+    return ""
 
 
 class _Jobs:
@@ -200,7 +230,7 @@ def require_batch_size(batch_size: object) -> int:
 
 
 def _order(
-    engine: "Engine", dataset: Any, batch_size: Any, shuffle: Any, sampler: Any, batch_sampler: Any, drop_last: Any
+    engine: Engine, dataset: Any, batch_size: Any, shuffle: Any, sampler: Any, batch_sampler: Any, drop_last: Any
 ) -> order.Computed | order.Drawn | order.Streamed:
     refuse_sharded(sampler if batch_sampler is None else batch_sampler, "run.loader")
     if isinstance(dataset, IterableDataset):

@@ -7,13 +7,24 @@ import torch
 from torch.utils.data import DataLoader, Dataset, IterableDataset, default_collate, get_worker_info
 
 from instep.training import generators, seeds
+from instep.training.exact import data_check
 
 Piece = tuple[seeds.Key, list[Any]]  # a shard: the key of its random streams, and its indices
+UNREPEATABLE = "varies"  # in place of a digest
+
+
+class Probe(NamedTuple):
+    """Shards that every rank loads, only to compare them."""
+
+    pieces: list[Piece]
+    whole: bool  # whether every sample of the data set is in use
+    twice: bool = False
 
 
 class Job(NamedTuple):
     label: Any  # comes back with the batches
     pieces: list[Piece]
+    probe: Probe | None = None
 
 
 class Shards(Dataset[Any]):
@@ -29,8 +40,16 @@ class Shards(Dataset[Any]):
         self.dataset, self.collate, self._start_worker, self._device = dataset, collate, start_worker, device
         self._owned = generators.used_by(dataset, collate)
 
-    def __getitem__(self, job: Job) -> tuple[Any, list[Any]]:
-        return job.label, [self.load(piece) for piece in job.pieces]
+    def __getitem__(self, job: Job) -> tuple[Any, list[Any], str]:
+        digest = self.digest(job.probe) if job.probe else ""
+        return job.label, [self.load(piece) for piece in job.pieces], digest
+
+    def digest(self, probe: Probe) -> str:
+        first, *again = (
+            data_check.digest(self.dataset, [self.load(piece) for piece in probe.pieces], probe.whole)
+            for _ in range(1 + probe.twice)
+        )
+        return UNREPEATABLE if again and again != [first] else first
 
     def load(self, piece: Piece) -> Any:
         key, indices = piece

@@ -1,7 +1,7 @@
 """`run.map`: a function of every sample, once, in order."""
 
 from collections.abc import Callable, Iterator, Mapping
-from itertools import islice
+from itertools import islice, takewhile
 from typing import Any
 
 import numpy as np
@@ -9,7 +9,7 @@ import torch
 from torch.utils.data import IterableDataset
 
 from instep.training import generators
-from instep.training.exact import loading, tree
+from instep.training.exact import data_check, loading, tree
 from instep.training.exact.engine import Engine
 from instep.training.exact.loader import require_batch_size, shard_count
 
@@ -24,9 +24,11 @@ def map_samples(engine: Engine, function: Callable[[Any], Any], dataset: Any, ba
     engine.maps = key = (engine.step, calls + 1 if step == engine.step else 1)
     jobs = _Jobs(engine, len(dataset), require_batch_size(batch_size), key)
     data, link, outputs = loading.data_loader(dataset, jobs, engine.device, options), engine.link, []
+    digest = ""
     with link.telling(), engine.running(generators.used_by(function)), torch.no_grad():
         engine.watch.begin(audit=False)
-        for (shard, size), (batch,) in data:
+        for (shard, size), (batch,), probed in data:
+            digest = digest or probed
             engine.reseed("map", *key, shard)
             try:
                 outputs.append((shard, _on_host(function(batch), size)))
@@ -36,8 +38,11 @@ def map_samples(engine: Engine, function: Callable[[Any], Any], dataset: Any, ba
         if engine.device.type == "cuda":
             torch.cuda.synchronize(engine.device)
     link.meet(f"run.map over {len(dataset)} samples in batches of {batch_size}, after {engine.step} steps")
-    shards = dict(pair for own in link.collect(outputs) for pair in own)
-    engine.reseed("mapped", *key)
+    everyone = link.collect((digest, outputs))
+    data_check.require_equal([each for each, _ in everyone], "run.map")
+    shards = dict(pair for _, own in everyone for pair in own)
+    engine.streams.reseed("mapped", *key)
+    engine.streams.after_detour()
     return _join([shards[shard] for shard in sorted(shards)]) if shards else []
 
 
@@ -49,9 +54,17 @@ class _Jobs:
 
     def __iter__(self) -> Iterator[loading.Job]:
         link = self._engine.link
+        probe = self._probe() if link.size > 1 and self._engine.compare_data else None
         for shard, indices in islice(enumerate(self._shards()), link.rank, None, link.size):
-            key = (self._engine.seed, "map load", *self._key, shard)
-            yield loading.Job((shard, len(indices)), [(key, list(indices))])
+            yield loading.Job((shard, len(indices)), [self._piece(shard, indices)], probe)
+            probe = None
+
+    def _probe(self) -> loading.Probe:
+        first = takewhile(lambda indices: indices.start < data_check.SAMPLES, self._shards())
+        return loading.Probe([self._piece(shard, indices) for shard, indices in enumerate(first)], whole=True)
+
+    def _piece(self, shard: int, indices: range) -> loading.Piece:
+        return (self._engine.seed, "map load", *self._key, shard), list(indices)
 
     def _shards(self) -> Iterator[range]:
         for start in range(0, self._length, self._size):

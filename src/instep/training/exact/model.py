@@ -131,7 +131,7 @@ class Watch:
         if after == self._before:
             return
         changed = [name for name in self._before | after if self._before.get(name) != after.get(name)]
-        if changed := [name for name in changed if not self._is_ignored(name)]:
+        if changed := [name for name in changed if not self.is_ignored(name)]:
             raise ExactError(
                 f"{some(changed)} changed while a shard ran. Each rank would see only its own shards' changes: update "
                 "between steps, from values that all ranks have. For a cache that changes no result, pass its name in "
@@ -158,7 +158,7 @@ class Watch:
     def _caches(self) -> list[str]:
         return [name for pattern in self._ignored for name in self._before if fnmatchcase(name, pattern)]
 
-    def _is_ignored(self, name: str) -> bool:
+    def is_ignored(self, name: str) -> bool:
         return any(fnmatchcase(name, pattern) for pattern in self._ignored)
 
     def _tensors(self) -> list[tuple[str, Tensor]]:

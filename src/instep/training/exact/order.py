@@ -5,9 +5,9 @@ import warnings
 import zlib
 from collections.abc import Iterable, Iterator, Sized
 from contextlib import suppress
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from itertools import islice
-from typing import Any
+from typing import Any, Self
 
 import msgspec
 import numpy as np
@@ -40,18 +40,30 @@ class Cursor:
     digest: str = ""
     saved_rest: str = ""
     sizes: str = ""  # of the dataset and the batch in this epoch
+    data: str = ""  # a digest of the dataset in this epoch
+    continued: bool = False  # whether the script has ever left a loop over it and started another
+    stops_at_last: bool = False  # whether it has left one at the last step, so that the loop did not run out
     drawn: list[list[int]] | None = None  # the epoch, if a sampler drew it whole
-    restored: bool = False  # and not iterated since
+    restored: bool = False  # and has not moved since
+    resumed: bool = False  # whether this epoch began before the state was saved
     counted: int = 0  # steps in this process, of any epoch
+
+    @classmethod
+    def from_state(cls, state: list[Any], compare_data: bool) -> Self:
+        cursor = cls(*state)
+        return replace(cursor, restored=True, resumed=bool(cursor.position), data=cursor.data * compare_data)
 
     def next_epoch(self) -> None:
         self.epoch, self.position, self.digest, self.saved_rest, self.drawn = self.epoch + 1, 0, "", "", None
+        self.data, self.restored, self.resumed = "", False, False
 
     def state(self) -> list[Any]:
         rest = self.saved_rest
         if self.drawn is not None and self.position:
             rest = base64.b64encode(zlib.compress(msgspec.json.encode(self.drawn[self.position :]), 1)).decode()
-        return [self.epoch, self.position, self.digest, rest, self.sizes]
+        data = self.data * bool(self.position)
+        habits = [True, self.stops_at_last] if self.continued else []
+        return [self.epoch, self.position, self.digest, rest, self.sizes, data, *habits]
 
     def rest(self) -> list[list[int]]:
         return msgspec.json.decode(zlib.decompress(base64.b64decode(self.saved_rest)))
@@ -65,6 +77,10 @@ class Computed:
 
     def __len__(self) -> int:
         return _steps(len(self._dataset), self._size, self._drop_last)
+
+    def first(self, cursor: Cursor, key: seeds.Key) -> list[Any]:
+        """The epoch's first batch."""
+        return next(self.batches(Cursor(cursor.epoch), key))[0]
 
     def batches(self, cursor: Cursor, key: seeds.Key) -> Batches:
         samples = len(self._dataset)  # it may have grown since the last epoch
@@ -84,9 +100,14 @@ class Drawn:
     def __init__(self, sampler: Iterable[list[Any]], link: Link) -> None:
         self._sampler, self._link = sampler, link
         self._owned = generators.held_by(sampler)
+        self._first: list[Any] = []
 
     def __len__(self) -> int:
         return len(self._sampler)  # type: ignore[arg-type]
+
+    def first(self, cursor: Cursor, key: seeds.Key) -> list[Any]:
+        """After `batches`: the epoch's first batch, if the sampler drew the same as before."""
+        return self._first
 
     def batches(self, cursor: Cursor, key: seeds.Key) -> Batches:
         set_epoch(self._sampler, cursor.epoch)
@@ -95,6 +116,7 @@ class Drawn:
         # An order that may not come again is kept for the state. torch's own samplers follow the seed.
         kept = isinstance(inner, Sized) and not {type(self._sampler), type(inner)} <= _SEEDED
         first, whole = self._block(draw, cursor.epoch, _WHOLE_EPOCH if kept else _BLOCK)
+        self._first = first[0] if first else []
         if not (kept and whole and all(type(index) is int for batch in first for index in batch)):
             return _resumed(self._stream(draw, cursor.epoch, first, whole), cursor)
         if cursor.drawn is None and cursor.saved_rest and (rest := cursor.rest()) != first[cursor.position :]:
@@ -103,7 +125,7 @@ class Drawn:
                 "epoch goes on in the saved order; later ones will differ from those of a run that never stopped",
                 stacklevel=1,
             )
-            first = [[]] * cursor.position + rest
+            first, self._first = [[]] * cursor.position + rest, []
         if cursor.drawn is None or not cursor.position:
             cursor.drawn = first
         return _digested(cursor.drawn[cursor.position :], cursor.digest)
@@ -129,6 +151,10 @@ class Streamed:
 
     def __len__(self) -> int:
         return _steps(len(self._dataset), self._size, self._drop_last)  # type: ignore[arg-type]
+
+    def first(self, cursor: Cursor, key: seeds.Key) -> list[Any]:
+        """None to load again: each step's digest stands for the data."""
+        return []
 
     def batches(self, cursor: Cursor, key: seeds.Key) -> Batches:
         set_epoch(self._dataset, cursor.epoch)

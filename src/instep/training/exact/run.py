@@ -4,6 +4,7 @@ import atexit
 import json
 import operator
 import os
+import sys
 import warnings
 import weakref
 from collections.abc import Callable, Iterable, Mapping
@@ -14,6 +15,7 @@ from typing import Any, Self
 import torch
 from torch import Tensor
 
+from instep.training import control_flow, early_settings, generators
 from instep.training.exact import environment, tripwires
 from instep.training.exact import model as models
 from instep.training.exact.engine import Engine
@@ -22,15 +24,8 @@ from instep.training.exact.link import Link
 from instep.training.exact.loader import Loader
 from instep.training.exact.mapping import map_samples
 
-FORMAT = 1
+FORMAT = 2  # with the keys of format 1, which torch.distributed.checkpoint needs in order to load that
 MOST_SHARDS = 1 << 16
-
-_runs: "weakref.WeakSet[Exact]" = weakref.WeakSet()
-
-
-def live() -> list["Exact"]:
-    """The runs of this process that are not closed."""
-    return list(_runs)
 
 
 class Exact:
@@ -45,7 +40,8 @@ class Exact:
         device: Move the model there. Plain "cuda" means this rank's GPU.
         threads: torch's CPU threads on each rank. Their number changes how sums round.
         deterministic: Use torch's deterministic kernels. Without them the promise holds only if `verify` passes.
-        ignore_buffers: Names or glob patterns of buffers that forward may change because they are mere caches.
+        ignore_buffers: Names or glob patterns of buffers and attributes that shards may change, such as caches.
+        compare_data: Load a few samples of each epoch on all ranks, and refuse data that differs by rank or resume.
         shared_memory: Use shared memory when all ranks are on one host. The bits are the same without.
         overlap: Exchange gradients during the last shard's backward. By default on GPUs only.
         timeout: How long to wait for other ranks. By default as long as torch does.
@@ -61,6 +57,7 @@ class Exact:
         threads: int = 1,
         deterministic: bool = True,
         ignore_buffers: Iterable[str] = (),
+        compare_data: bool = True,
         shared_memory: bool = True,
         overlap: bool | None = None,
         timeout: timedelta | None = None,
@@ -70,6 +67,8 @@ class Exact:
             raise ValueError(
                 f"shards must be from 1 to {MOST_SHARDS} and threads at least 1, not {shards} and {threads}"
             )
+        generators.adopt(control_flow.frames()[-1])
+        early_settings.settle()
         self.model = models.as_module(model)
         if device is not None:
             self.model.to(_own(torch.device(device)))
@@ -86,6 +85,7 @@ class Exact:
             engine = self._engine = Engine(self.model, self.device, link, self.seed, self.shards, ignored)
             undo.callback(engine.gradients.close)
             engine.overlap = self.device.type == "cuda" if overlap is None else overlap
+            engine.compare_data = compare_data
             arguments = {"seed": seed, "shards": shards, "overlap": engine.overlap, "shared_memory": shared_memory}
             facts = [f"{name}={value}" for name, value in arguments.items()]
             engine.require_equal(facts + environment.essential(self._environment) + models.layout(self.model))
@@ -93,9 +93,9 @@ class Exact:
             link.widen(engine.payload, shared_memory, self.device.type == "cpu" and not engine.overlap)
             self._undo = undo.pop_all()
         engine.owner = self  # loaders keep the run alive
-        engine.reseed("start")
+        engine.streams.reseed("start")
+        engine.own_generators.note()
         tripwires.arm(engine)
-        _runs.add(self)
         atexit.register(_linger_at_exit, weakref.ref(link), os.getpid())
 
     @property
@@ -109,6 +109,9 @@ class Exact:
         Loaders of one `name` count their epochs together, and share a place in a saved state. Without one, those do
         that have the same dataset and batch size.
         """
+        if not self._engine.has_loader and not self.step:
+            self._engine.own_generators.note()
+        self._engine.has_loader = True
         return Loader(self._engine, dataset, batch_size, name, **options)
 
     def backward(
@@ -140,23 +143,39 @@ class Exact:
         self._engine.verify_next = True
 
     def state_dict(self) -> dict[str, int | str]:
-        """Where the run stands, in plain values that are equal on all ranks. The model and optimizer are not in it."""
+        """Where the run stands, in plain values that serve for all ranks. The model and optimizer are not in it."""
         self._engine.require_idle("run.state_dict was called", also_closed=True)
         return {
             "format": FORMAT,
             "seed": self.seed,
             "shards": self.shards,
             "step": self.step,
-            "loaders": self._engine.cursors.dumps(),
+            "loaders": json.dumps(self._position(), sort_keys=True, separators=(",", ":")),
             "environment": json.dumps(self._environment),
         }
 
-    def load_state_dict(self, state: Mapping[str, Any]) -> None:
-        """Go on from a state that was saved on any number of ranks. Loaders may be made before or after."""
+    def _position(self) -> dict[str, Any]:
+        engine = self._engine
+        if engine.cursors.loaded:
+            return engine.cursors.loaded
+        stack = control_flow.stack()
+        loop, is_open = engine.cursors.interrupted(stack)
+        # What the body of a `for` loop has drawn is forgotten at its next step, and may differ by rank.
+        with_draws = not (loop and is_open and loop.by_for)
+        position = engine.cursors.state(stack) | engine.own_generators.state()
+        position |= engine.streams.state(self.step, loop.top if loop else None, not is_open, with_draws)
+        step, calls = engine.maps
+        return position | ({"maps": calls} if calls and step == self.step and with_draws else {})
+
+    def load_state_dict(self, state: Mapping[str, Any], strict: bool = True) -> None:
+        """Go on from a state that was saved on any number of ranks. Loaders may be made before or after.
+
+        Without `strict`, a resume that cannot have the bits of a run that never stopped warns and goes on.
+        """
         engine = self._engine
         engine.require_idle("run.load_state_dict was called")
-        if state.get("format") != FORMAT:
-            raise ExactError(f"this instep reads states of format {FORMAT}, and this one's is {state.get('format')!r}")
+        if (version := state.get("format")) not in (1, FORMAT):
+            raise ExactError(f"this instep reads states of format 1 and {FORMAT}, and this one's is {version!r}")
         for name, own in {"shards": self.shards, "seed": self.seed}.items():
             if state[name] != own:
                 raise ExactError(
@@ -167,18 +186,23 @@ class Exact:
             warnings.warn(
                 f"the bits may differ from those of a run that never stopped: {'; '.join(changes)}", stacklevel=2
             )
-        step = int(state["step"])
-        engine.cursors.loads(state["loaders"])
-        engine.step, engine.maps = step, (step, 0)
+        step, position = int(state["step"]), json.loads(state["loaders"])
+        engine.cursors.load(position, version == 1, not changes, strict)
+        between_epochs = step > 0 and not (position["latest"] and engine.cursors[position["latest"]].position)
+        if version == 1 and between_epochs:
+            position["key"] = "before", step
+        engine.own_generators.load(position, between_epochs)
+        engine.step, engine.maps = step, (step, position.get("maps", 0))
         engine.watch.restart()
-        engine.reseed("after", step - 1, 0)
+        engine.streams.load(step, position)
 
     def close(self) -> None:
         """Release the run's groups and hooks, and unpin torch's settings. Not needed at the end of a script."""
         self._engine.closed = True
         tripwires.disarm(self._engine)
-        _runs.discard(self)
         self._undo.close()
+        if sys.exception() is None:
+            tripwires.require_driven(self._engine)
 
     def __enter__(self) -> Self:
         return self

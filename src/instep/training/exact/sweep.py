@@ -5,7 +5,7 @@ from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from functools import reduce
 from operator import or_
-from typing import TYPE_CHECKING, Any, cast
+from typing import Any
 
 import numpy as np
 import torch
@@ -13,22 +13,16 @@ import torch.distributed as dist
 from torch import Tensor
 
 from instep.torch_internals import training as internals
-from instep.training.exact import tree
+from instep.training.exact import data_check, tree
 from instep.training.exact.errors import ExactError, describe
 from instep.training.exact.gradients import Sum
-from instep.training.exact.loading import Shards
+from instep.training.exact.replica import DATA_BYTES, LOSS_COLUMNS, WRITES_BYTES, Replica
+from instep.training.exact.step import Step
 from instep.training.exact.verify import Witness
-
-if TYPE_CHECKING:
-    from instep.training.exact.engine import Engine
-    from instep.training.exact.loader import Step
-
-LOSS_COLUMNS = 2  # a shard's row holds its summed loss and its weight, and then its running statistics
-WRITES_BYTES = 8
 
 
 class Sweep:
-    def __init__(self, engine: "Engine", step: "Step") -> None:
+    def __init__(self, engine: Replica, step: Step) -> None:
         self._engine, self._step, self._link = engine, step, engine.link
         self._number = engine.step if step._number is None else step._number
         self._plan = tree.plan(len(step._label.sizes), self._link.size)
@@ -39,12 +33,15 @@ class Sweep:
         self._receive: Callable[[int, Tensor], None] = self._sum.receive
         self._backwards = 0
         self.in_backward = False
+        self.turn = object()  # another for each shard
         self.error: str | None = None  # of a `backward`, which the script's loop body raised and not this
 
     def shards(self) -> Iterator[Any]:
         """This rank's work. It ends with `finish`, or with `undo` if it or another rank's has failed."""
         engine = self._engine
         engine.watch.begin(audit=engine.watch.is_due() or self._witness is not None)
+        engine.outside.begin(engine.callers.modules, engine.watch.auditing)
+        engine.drove = True
         if not self._moves:
             self._overlap()
         for row, (move, batch) in enumerate(zip(self._moves, self._step._batches, strict=True)):
@@ -60,11 +57,12 @@ class Sweep:
         if self._witness:
             yield from self._recompute(self._witness)
         engine.watch.end()
+        engine.outside.end()
 
     def _shard(self, shard: int, batch: Any) -> Iterator[Any]:
         engine, step = self._engine, self._step
         engine.reseed("shard", self._number, step._sweeps, shard)
-        step.shard, engine.gradients.receiver = shard, _refuse_plain_backward
+        step.shard, engine.gradients.receiver, self.turn = shard, _refuse_plain_backward, object()
         yield batch
         step.shard, engine.gradients.receiver = None, None
         if self.error:
@@ -81,7 +79,7 @@ class Sweep:
 
     def _recompute(self, witness: Witness) -> Iterator[Any]:
         label = self._step._label
-        batch = cast(Shards, self._step._loader.data.dataset).load(label.spare)
+        batch = self._step._loader.shards.load(label.spare)
         self._row = torch.zeros_like(self._rows[0])
         self._receive = witness.observe(label.spare_shard, batch, self._row, None)
         self._step.verifying = True
@@ -143,9 +141,11 @@ class Sweep:
         rows = self._rows.numpy().tobytes() if engine.device.type == "cpu" else b""
         writes = (engine.watch.writes + engine.statistics.writes).to_bytes(WRITES_BYTES, signed=True)
         engine.watch.writes = engine.statistics.writes = 0
-        payloads = self._link.meet(self._place(), writes + self._used + rows)
-        start = WRITES_BYTES + len(self._used)
-        used = reduce(or_, (int.from_bytes(each[WRITES_BYTES:start]) for each in payloads)).to_bytes(len(self._used))
+        data = step._loader.cursor.data.encode().ljust(DATA_BYTES)
+        payloads = self._link.meet(self._place(), writes + data + self._used + rows)
+        flags, start = WRITES_BYTES + DATA_BYTES, WRITES_BYTES + DATA_BYTES + len(self._used)
+        data_check.require_equal([each[WRITES_BYTES:flags].strip() for each in payloads], f"[{step._loader.name}]")
+        used = reduce(or_, (int.from_bytes(each[flags:start]) for each in payloads)).to_bytes(len(self._used))
         table = self._table([each[start:] for each in payloads] if rows else None)
         uneven = not all(each.startswith(writes) for each in payloads)
         if self._link.size > 1 and (engine.watch.auditing or uneven):
@@ -160,7 +160,8 @@ class Sweep:
             engine.statistics.fold(torch.as_tensor(table[:, LOSS_COLUMNS:], device=engine.device))
         if not self._backwards:
             internals.let_scalers_start_late()
-        engine.reseed("after", self._number, step._sweeps)
+        engine.streams.reseed("after", self._number, step._sweeps)
+        engine.cursors.ahead = not step._sweeps and engine.step > self._number + 1
         step._sweeps += 1
         step._count()
 
@@ -168,6 +169,7 @@ class Sweep:
         """Leave the model as the sweep found it, and no other rank waiting for a bucket."""
         self._step.shard, self._step.verifying, self._engine.gradients.receiver = None, False, None
         self._engine.statistics.rewind()
+        self._engine.outside.release()
         self._sum.flush()
 
     def _place(self) -> str:

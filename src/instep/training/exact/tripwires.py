@@ -1,5 +1,9 @@
 """Catches what a script does outside the run's sight and that would silently make ranks differ."""
 
+import atexit
+import os
+import sys
+import threading
 import weakref
 from functools import cache
 from typing import Any
@@ -17,7 +21,14 @@ _STRAY = (
     "Exact, so each rank would train its own. Pass everything that learns, as in Exact([model, criterion], ...), and "
     "add or replace layers before that"
 )
+_NOT_DRIVEN = (
+    "an optimizer trained the model that was given to Exact, but on gradients of a plain backward(), and no step of "
+    "run.loader was taken. So Exact has no part in this training, and its bits depend on the number of ranks. Under a "
+    "Trainer, leave Exact out; in a loop of your own, use run.loader and run.backward; for a warm-up, make Exact "
+    "after it"
+)
 
+_readers: "weakref.WeakKeyDictionary[Any, object]" = weakref.WeakKeyDictionary()  # the shard that read each last
 _engines: "weakref.WeakKeyDictionary[Engine, set[int]]" = weakref.WeakKeyDictionary()  # and their parameters' ids
 _sizes: "weakref.WeakKeyDictionary[Optimizer, tuple[int, list[weakref.ref[Engine]]]]" = weakref.WeakKeyDictionary()
 
@@ -32,10 +43,39 @@ def disarm(engine: Engine) -> None:
     _engines.pop(engine, None)
 
 
+def require_driven(engine: Engine) -> None:
+    """At the end of a run. One that has a loader may have been warming up, so only now is it certain."""
+    bypassed, engine.bypassed = engine.bypassed, False
+    if bypassed and not engine.drove:
+        raise ExactError(_NOT_DRIVEN)
+
+
+def _report_at_exit(process: int) -> None:
+    if os.getpid() == process and not hasattr(sys, "last_value"):
+        for engine in list(_engines):
+            try:
+                require_driven(engine)
+            except ExactError as error:
+                print(f"ExactError: {error}", file=sys.stderr)
+
+
 @cache
 def _install() -> None:
     register_optimizer_step_pre_hook(_before_step)
     internals.before_collectives(_before_collective)
+    internals.before_next_batch(_before_batch)
+    atexit.register(_report_at_exit, os.getpid())
+
+
+def _before_batch(iterator: Any, given: int) -> None:
+    for engine in list(_engines):
+        if engine.current and engine.thread == threading.get_ident():
+            if given and _readers.get(iterator) != engine.current.turn:
+                raise ExactError(
+                    "a shard took a batch from a DataLoader that earlier code had begun to read, so which batch it "
+                    "gets depends on the number of ranks. Make that loader with run.loader too, and zip the two"
+                )
+            _readers[iterator] = engine.current.turn
 
 
 def _before_collective(group: Any, name: str) -> None:
@@ -63,6 +103,10 @@ def _before_step(optimizer: Optimizer, args: Any, kwargs: Any) -> None:
                 "optimizer.step() was called before the loop over the step's shards had ended, so the gradient is not "
                 "global yet: call it after that loop, and let the loop run to its end"
             )
+        if engine.gradients.plain_backward and not engine.drove:
+            engine.bypassed = True
+            if not engine.has_loader:
+                require_driven(engine)
         if engine.latest and engine.latest._failure:
             step, engine.latest = engine.latest, None
             raise ExactError(step._failure)
