@@ -42,7 +42,8 @@ def _call(call, function, name, args, kwargs):
         streams.current_stream().synchronize()
     hosts = [each for each in inputs if _was_made_on_host(each)]
     if hosts and name not in _TAKE_BOTH and any(pretend.index_of(each) is not None for each in inputs):  # noqa: SIM102
-        if any(each.dim() for each in hosts):
+        # What the formulas of backward make is on no simulated device.
+        if any(each.dim() for each in hosts) and not name.endswith(".default"):
             raise RuntimeError(f"Expected all tensors to be on the same device, but `{name}` found cuda and cpu")
     result = call(function, name, args, kwargs)
     if to_host and result is args[0] and not is_on_host(result):
