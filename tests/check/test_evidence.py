@@ -202,3 +202,19 @@ def test_the_data_parallel_axis_is_judged_beside_another(audit, layout):
     assert [each.slug for each in check("2, 0").errors] == ["same-batches"]
     assert [each.slug for each in check("2, rank // 2, seed=100 * (rank // 2)").errors] == ["ranks-overlap"]
     assert "cannot tell what they should share" in reason(check("4, rank"), "data")
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("reduces", [True, False])
+def test_ranks_with_weights_of_their_own_are_replicas_if_they_reduce_gradients(audit, reduces):
+    script = f"""
+shared = nn.Linear(8, 8)
+torch.manual_seed(rank + 1)
+model = nn.Sequential(shared, nn.Linear(8, 8))
+optimizer = torch.optim.SGD(model.parameters(), lr=0.01)
+if {reduces}:
+    optimizer.register_step_pre_hook(lambda *_: [dist.all_reduce(each.grad) for each in shared.parameters()] and None)
+train(dealt(data))
+"""
+    report = audit(PRELUDE.removesuffix("build()\n") + script, skip=["unrepeatable", "scaling", "drift", "hang"])
+    assert ("data" in report.passed) == reduces == report.ok, report

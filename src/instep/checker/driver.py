@@ -5,12 +5,12 @@ import threading
 import traceback
 from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
-from functools import partial
 from typing import Any
 
 from instep.analysis.answer import ONE_PROCESS, Answer, evidence
 from instep.checker import crashes, first, limits, uneven
 from instep.checker.job import Job
+from instep.checker.launch import Launch
 from instep.checker.session import Progress, Session
 from instep.findings import SEVERITIES, Finding, Kind, NotChecked, Report
 from instep.findings.ignores import Ignores
@@ -38,7 +38,7 @@ def run(job: Job, ignores: Ignores, progress: Progress = lambda text: None) -> R
 
         session.warm_up(plugins())
         session.first, failure = first.run(session, plugins)
-        answers = {kind: _answer(partial(_guards_answer, kind), session) for kind in GUARDED}
+        answers = {kind: _guards_answer(kind, session.first) for kind in GUARDED}
         is_in_step = "hang" in session.first.guard.passed
         _note(session, session.first.guard.findings, ignores)
         if is_in_step and "hang" not in job.skip:
@@ -109,17 +109,18 @@ def _answer(question: Callable[[Session], Answer], session: Session) -> Answer:
         return Answer(gaps=[f"instep failed in {frame.name}, line {frame.lineno}: {error!r}"])
 
 
-def _guards_answer(kind: Kind, session: Session) -> Answer:
-    launch, guard = session.first, session.first.guard
+def _guards_answer(kind: Kind, launch: Launch) -> Answer:
+    if launch.problem:
+        return Answer(gaps=[launch.problem])
+    guard = launch.guard
     remarks = guard.remarks if kind == GUARDED[0] else []
-    if launch.world == 1:
+    if launch.world == 1 or not launch.run.everywhere(check.Joined):
         return Answer(not_applicable=ONE_PROCESS)
     is_sharded = {each.sharded for each in launch.run.everywhere(check.Wrapper)} == {True}
     if is_sharded and launch.steps and [each.kind for each in guard.not_checked] == ["drift"] == [kind]:
         return Answer(not_applicable="each rank holds its own shard of the weights, so there are no replicas")
     gaps = [each.reason for each in guard.not_checked if each.kind == kind]
-    backwards = min(len(rank.of(check.Backward)) for rank in launch.ranks)
-    watched = evidence(rank=launch.world, step=launch.steps) or evidence(rank=launch.world, iteration=backwards)
+    watched = evidence(rank=launch.world, step=launch.steps) or evidence(rank=launch.world)
     # The guard does not list a kind as passed where it found an error, which the user may then accept.
     was_watched = kind in guard.passed or any(each.kind == kind for each in guard.findings)
     examined = guard.examined.get(kind) or watched if was_watched else ""

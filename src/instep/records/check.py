@@ -194,6 +194,7 @@ class Step(_Event, frozen=True):
     optimizer: int  # in the order of their first steps
     gradients: int
     weights: int
+    each_gradient: list[int] = []  # in an optimizer's first step, a digest of each weight matrix's, unless zero
 
 
 class Wrapper(_Event, frozen=True):

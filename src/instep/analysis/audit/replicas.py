@@ -43,6 +43,10 @@ def _are_replicas(one: Story, other: Story) -> bool:
     mine, theirs = ([step.weights for step in story.rank.of(check.Step)[:1]] for story in (one, other))
     if mine and mine == theirs and not one.rank.of(check.Wrapper):
         return True
+    # Equal gradients from different data have been reduced, as those of the layers around parallel experts are.
+    reduced = _first_gradients(one) & _first_gradients(other)
+    if reduced and not _have_same_data(one, other):
+        return True
     # ZeRO steps a shard of the weights on each rank, and local SGD lets them diverge, but all start from the same.
     mine, theirs = ([each.weights for each in story.rank.of(check.Parts)] for story in (one, other))
     if not mine or any(a != b for a, b in zip(mine, theirs, strict=False)):
@@ -51,6 +55,10 @@ def _are_replicas(one: Story, other: Story) -> bool:
         return True
     has_same_losses = all(a.backward.loss == b.backward.loss for a, b in zip(one.turns, other.turns, strict=False))
     return has_same_losses and not one.rank.of(check.Wrapper)
+
+
+def _first_gradients(story: Story) -> set[int]:
+    return {digest for step in story.rank.of(check.Step) for digest in step.each_gradient}
 
 
 def _have_same_data(one: Story, other: Story) -> bool:

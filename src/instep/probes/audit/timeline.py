@@ -113,7 +113,7 @@ def _backward() -> None:
 
 @journal.guarded
 def _step(optimizer: torch.optim.Optimizer) -> None:
-    if optimizer not in _optimizers:
+    if is_first := optimizer not in _optimizers:
         _optimizers[optimizer] = next(_optimizer_numbers)
     with pretend.without_overrides():
         # A parameter without a gradient has had no effect, whatever it holds.
@@ -121,5 +121,8 @@ def _step(optimizer: torch.optim.Optimizer) -> None:
         # Sorted, since scripts group their parameters with sets.
         gradients = sorted(contents.digest_of(each.grad) for each in trained)
         weights = sorted(contents.digest_of(each) for each in trained)
+        # Under tensor parallelism a bias gets the same gradient on all ranks, whatever their data.
+        grads = [each.grad for each in trained if is_first and each.ndim > 1]
+        nonzero = [contents.digest_of(each) for each in grads if any(part.any() for part in contents.dense_parts(each))]
     digests = contents.digest_of(gradients), contents.digest_of(weights)
-    journal.write(check.Step(position.place(), _optimizers[optimizer], *digests))
+    journal.write(check.Step(position.place(), _optimizers[optimizer], *digests, nonzero))
