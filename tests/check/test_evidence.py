@@ -218,3 +218,16 @@ train(dealt(data))
 """
     report = audit(PRELUDE.removesuffix("build()\n") + script, skip=["unrepeatable", "scaling", "drift", "hang"])
     assert ("data" in report.passed) == reduces == report.ok, report
+
+
+@pytest.mark.parametrize(
+    "device", [pytest.param("cpu", marks=pytest.mark.slow), pytest.param("cuda", marks=pytest.mark.gpu)]
+)
+def test_tensors_on_a_gpu_are_read_without_a_fork(audit, device):
+    script = """
+model = DDP(nn.Linear(8, 8).cuda())
+optimizer = torch.optim.SGD(model.parameters(), lr=0.01)
+train(dealt(TensorDataset(x.cuda(), x.argmax(1).cuda())))
+"""
+    report = audit(PRELUDE + script, device=device, skip=["unrepeatable", "scaling"])
+    assert report.examined["data"] == "2 ranks, 2 epochs, 48 samples", report

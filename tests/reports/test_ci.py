@@ -132,6 +132,15 @@ def test_the_fixture(version):
     Path("test_training.py").write_text(block("python"))
     shown = run_pytest("-rP")
     if version == "fixed":
-        assert "1 passed" in shown and "passed: " in shown
+        assert "1 passed" in shown and "passed: data (" in shown
     else:
         assert "1 failed" in shown and "error[data/" in shown and "--> train.py:" in shown and "  fix: " in shown
+
+
+@pytest.mark.slow
+def test_the_fixture_shows_a_warning_and_fails_on_it_when_strict():
+    shutil.copy(ROOT / "tests" / "cases" / "same-dropout-masks" / "broken.py", "train.py")
+    tests = (f"def test_{each}(instep_check):\n    instep_check('train.py', strict={each})\n" for each in (False, True))
+    Path("test_training.py").write_text("".join(tests))
+    shown = run_pytest()
+    assert "1 failed, 1 passed" in shown and "UserWarning: warning[rng/shared-by-ranks]" in shown
