@@ -377,6 +377,22 @@ REFUSED = {  # the loop, which save is loaded, and the cause
         f"a generator of its own, save {number}": (OWN_GENERATOR.format("pass"), number, "own generator `main.rng`")
         for number in (2, 3, 5)
     },
+    **{
+        f"a break at each last step, from {first}": (
+            f"""
+    for epoch in range({first}, 3):
+        for step in a:
+            learn(step)
+            if step.position == 1:
+                break
+        schedule.step()
+        save(epoch + 1)
+""",
+            0,
+            "after a `break` at the last step",
+        )
+        for first in ("start", "a.epoch")
+    },
     "a dataset for each stage": (
         """
     for stage in range(start, 2):

@@ -31,6 +31,9 @@ class Loop(NamedTuple):
             return False
         return stack[depth][0] is self.code and stack[depth][1] in self.offsets
 
+    def is_for(self) -> bool:
+        return _is_for(self.code, self.offsets.start)
+
     def unchanged(self, in_lists: bool) -> set[int]:
         """While it runs: the ids of what the script holds in variables and attributes that it does not assign."""
         assigned, running = self._assigned(), frames()[len(self.callers) :]

@@ -18,6 +18,11 @@ _COUNTED_STEPS = (
     "the script counts the steps of [{}] and leaves the loop at the last one, but the resumed loop had fewer and ran "
     "out, so the draws after it are not those of a run that never stopped. Let the loop end by itself"
 )
+_BROKE_AT_LAST = (
+    "the state was saved after a `break` at the last step of [{}], so it is unclear whether the code for the end of "
+    "that epoch had run, and an epoch may be lost or ended twice. Let the loop end by itself, or save before the "
+    "`break`"
+)
 _UNRESUMABLE = {
     "ahead": "the state was saved while steps had been read ahead of the one that trained, and they count as done. "
     "Take steps from the loader one at a time; it prefetches by itself with num_workers",
@@ -36,6 +41,7 @@ class Iteration:
     counted: int  # the cursor's count then
     top: Top | None = None
     given: int = 0  # steps
+    epochs: Loop | None = None  # the script's loop around it
     body: Loop | None = None  # the script's loop that takes them
     by_for: bool = False  # whether it is a `for` statement over them, or else calls `next()`
     per_epoch: bool = False  # whether the iterator was made in a loop around that one
@@ -73,6 +79,7 @@ class Cursors(dict[str, Cursor]):
         self._open: set[str] = set()  # when the loaded state was saved, and not iterated since
         self._overtaken = ""  # another loader, that has finished an epoch in the meantime
         self._ran_out: set[str] = set()  # whose latest loop was a resumed one, and ran to the epoch's end
+        self._broke = ""  # the loader whose loop was left at its last step before the loaded state was saved
         self._legacy = False
 
     def __missing__(self, name: str) -> Cursor:
@@ -110,16 +117,24 @@ class Cursors(dict[str, Cursor]):
             )
         if (earlier := self._iterations.pop(name, None)) and cursor.counted > earlier.counted:
             stops = cursor.position == steps and earlier.is_alone
-            if stops and not cursor.stops_at_last and name in self._ran_out and earlier.top:
+            if stops and not cursor.stops_at_last and name == self._broke and name in self._ran_out:
+                self.refuse(_BROKE_AT_LAST.format(name))
+            elif stops and not cursor.stops_at_last and name in self._ran_out and earlier.top:
                 self.refuse(_COUNTED_STEPS.format(name))
             cursor.continued, cursor.restored, cursor.stops_at_last = True, False, stops
             self._ran_out.discard(name)
+        # `loader.epoch` names the epoch that was left. A counter of the script's own may name that or the next.
+        if name == self._broke and cursor.restored and not cursor.epoch_was_read and loops and loops[0].is_for():
+            self._broke = ""
+            self.refuse(_BROKE_AT_LAST.format(name))
         # Left at its last step, an epoch is over. A restored one still gets its empty turn, so that the script's
         # code for the end of that epoch runs.
         if cursor.position and not cursor.restored and (cursor.position == steps or cursor.sizes != sizes):
             cursor.next_epoch()
         cursor.sizes = sizes
-        iteration = self._iterations[name] = Iteration(cursor, steps, step, cursor.counted)
+        iteration = self._iterations[name] = Iteration(
+            cursor, steps, step, cursor.counted, epochs=next(iter(loops), None)
+        )
         return iteration
 
     def start(self, name: str, iteration: Iteration) -> None:
@@ -157,6 +172,7 @@ class Cursors(dict[str, Cursor]):
         extras = {
             "open": [index for index, name in enumerate(sorted(places)) if name in opened],
             "single_use": [index for index, name in enumerate(sorted(places)) if name in self.names.single_use],
+            "broke": self._broke_at_last(stack),
             "unresumable": "ahead" if self.ahead else "uneven" if uneven else "",
         }
         latest = self._latest if self._latest in places else ""
@@ -173,7 +189,7 @@ class Cursors(dict[str, Cursor]):
         self.active, self._ran_out = None, set()
         self._interrupted = self._latest = state["latest"]
         self.loaded, self._legacy, self._overtaken, self.ahead = None if legacy else state, legacy, "", False
-        names = sorted(places)
+        names, self._broke = sorted(places), state["latest"] if state.get("broke") else ""
         self._open, single_use = ({names[index] for index in state.get(key, ())} for key in ("open", "single_use"))
         self.names.load(set(names), single_use, {name for name in names if places[name].position})
 
@@ -191,6 +207,13 @@ class Cursors(dict[str, Cursor]):
             # Data that the script changes within an epoch is not compared on resuming.
             saved.data = cursor.data if iteration.digest_now() == cursor.data else ""
         return saved
+
+    def _broke_at_last(self, stack: Stack) -> bool:
+        """Whether the script has left a loop for the first time, at the last step, and is still in that epoch."""
+        last = self._iterations.get(self._latest)
+        if not last or not last.by_for or last.is_inside(stack) or last.is_over(stack):
+            return False
+        return last.cursor.position == last.steps and last.epochs is not None and last.epochs.holds(stack)
 
     def _zipped(self, iteration: Iteration) -> list[Iteration]:
         others = [each for each in self._iterations.values() if each is not iteration]

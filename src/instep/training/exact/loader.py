@@ -57,6 +57,7 @@ class Loader:
         """The epoch under way, or the next one: resume with `for epoch in range(loader.epoch, epochs)`."""
         if self.engine.streams.wants_marks:
             self.engine.streams.mark(control_flow.stack(), made_loader=False)
+        self.cursor.epoch_was_read = True
         return self.cursor.epoch
 
     def __len__(self) -> int:

@@ -46,6 +46,7 @@ class Cursor:
     drawn: list[list[int]] | None = None  # the epoch, if a sampler drew it whole
     restored: bool = False  # and has not moved since
     resumed: bool = False  # whether this epoch began before the state was saved
+    epoch_was_read: bool = False  # by the script, since the state was loaded
     counted: int = 0  # steps in this process, of any epoch
 
     @classmethod
