@@ -55,6 +55,7 @@ class Outcome(Listener):
 
     def assert_clean(self):
         assert not (self.report.findings or self.notices or self.halted or any(self.statuses)), self
+        assert not any("the guard failed" in each.reason for each in self.report.not_checked), self
 
 
 class Jobs:

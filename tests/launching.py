@@ -59,7 +59,7 @@ class Launch:
                 found += [process] if process.environ().get("LAUNCH") == self._tag else []
         return found
 
-    def wait(self, status, seconds=120):
+    def wait(self, status, seconds=100):
         try:
             assert self.process.wait(seconds) == status, self.out + self.err
             until(lambda: not self.processes(), 15)

@@ -1,5 +1,6 @@
 """NCCL's way of running collectives, with gloo to move the bytes."""
 
+import atexit
 import os
 import threading
 import warnings
@@ -99,7 +100,10 @@ def _kernel(name, operator):
         if not (communicator := _communicators.get(group.group_name)):
             return stock.call_boxed(keys, *args)
         tensors = [each for each in tree_leaves(args) if isinstance(each, torch.Tensor)]
-        outputs = tree_leaves(args[0])
+        outputs, result = tree_leaves(args[0]), args[0]
+        if name == "broadcast_" and given["root_rank"] == group.rank():  # nothing has to wait for what it only reads
+            tensors = [each.clone() for each in tensors]
+            args = tensors, *args[1:]
 
         def start():
             if name not in _POINT_TO_POINT:
@@ -110,14 +114,14 @@ def _kernel(name, operator):
             if name == "send" and Options.buffers_sends:
                 arguments[0] = [each.clone() for each in arguments[0]]
             with torch.inference_mode():
-                result = stock.call_boxed(keys, *arguments)
-            work = dist.Work.unbox(result[-1] if isinstance(result, tuple) else result)
+                boxed = stock.call_boxed(keys, *arguments)
+            work = dist.Work.unbox(boxed[-1] if isinstance(boxed, tuple) else boxed)
             if name == "send" and Options.buffers_sends:
                 return communicator.peers.setdefault("buffered", []).append(work)
             return work
 
         work = _issue(communicator, name, given, start, tensors, outputs).boxed()
-        return work if len(schema.returns) == 1 else (args[0], work)
+        return work if len(schema.returns) == 1 else (result, work)
 
     return kernel
 
@@ -131,7 +135,7 @@ def _issue(communicator, name, given, start, tensors, outputs):
     synchronous = not given.get("async_op", True)
     stream = streams.current_stream() if synchronous else communicator.stream
     if name in _POINT_TO_POINT:
-        peer = given.get("dst", given.get("src"))
+        peer = name, given.get("dst", given.get("src"))  # each direction apart, so only a wait orders them
         stream = communicator.peers.get(peer) or communicator.peers.setdefault(peer, streams.Stream())
     elif synchronous:
         stream.wait_stream(communicator.stream)  # one communicator runs its calls in order
@@ -186,6 +190,7 @@ def _destroy(original, *args, **kwargs):
 
 
 def install():
+    atexit.register(streams.synchronize)
     with warnings.catch_warnings(action="ignore"):
         for full_name in torch._C._dispatch_get_all_op_names():
             name = full_name.removeprefix("c10d::")

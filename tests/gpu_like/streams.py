@@ -10,6 +10,7 @@ import time
 
 import torch
 
+from instep.probes.guard import blocking
 from instep.torch_internals import c10d
 
 EVENT_DELAY = 0.01  # a device is always somewhat behind its host
@@ -193,7 +194,8 @@ def install():
     torch.cuda.graph = capture
     torch.cuda.is_current_stream_capturing = lambda: State.capturing
     torch.cuda.set_sync_debug_mode = lambda mode: setattr(State, "sync_is_error", mode in ("error", 2))
-    c10d._has_cuda = lambda: True
+    c10d._cuda_has_started = lambda: True
+    blocking.STALL_SECONDS = 0.5
     c10d.current_stream = c10d.waiting_stream = lambda *device: current_stream().cuda_stream
     frames, resize = sys._current_frames, torch.UntypedStorage.resize_
     sys._current_frames = lambda: {thread: _as_if_in_cpp(frame) for thread, frame in frames().items()}

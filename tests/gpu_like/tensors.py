@@ -58,7 +58,11 @@ def _call(call, function, name, args, kwargs):
 
 
 class _Ordering(TorchDispatchMode):
-    def __torch_dispatch__(self, function, types, args=(), kwargs=None):
+    def __torch_dispatch__(self, *arguments, **named):
+        with pretend.without_overrides():
+            return self._in_order(*arguments, **named)
+
+    def _in_order(self, function, types, args=(), kwargs=None):
         if any(each is not FakeTensor and observing.is_wrapper(each) for each in types):
             return NotImplemented
         if any(each not in (torch.Tensor, torch.nn.Parameter) for each in types):  # fake or lazy, so without values

@@ -24,6 +24,7 @@ def test_case(guarded, script):
     outcome, case = guarded(script.read_text(), prelude=""), CASES[script.parent]
     if script.stem == "fixed":
         outcome.assert_clean()
+        assert set(case["kinds"][:1] or ["hang"]) <= set(outcome.report.passed), outcome
     else:
         assert outcome.finding.kind in case["kinds"]
         assert outcome.finding.locations[0].line in case["lines"], outcome

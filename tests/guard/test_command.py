@@ -35,7 +35,7 @@ for step in range(5):
 if rank == 0:
     print("weights", hashlib.sha256(b"".join(p.detach().numpy().tobytes() for p in model.parameters())).hexdigest())
     print(torch.rand(1).item(), sys.argv, path, __file__, __spec__, __doc__, threading.active_count())
-    print([name for name in globals() if not name.startswith("__instep")], os.environ["FROM_SITE"])
+    print([*globals()], os.environ["FROM_SITE"])
     dist.barrier()
     helper.fail(model)
 dist.barrier()
@@ -51,6 +51,7 @@ def fail(model):
 """
 
 
+@pytest.mark.not_gpu_like("the mode's own frames would show")
 def test_a_healthy_job_has_the_bits_output_and_traceback_that_it_has_under_torchrun(tmp_path):
     (tmp_path / "train.py").write_text(PRELUDE + WITNESS)
     (tmp_path / "helper.py").write_text(HELPER)
@@ -118,6 +119,31 @@ open(f"saved{rank}", "w").close()
     launch.process.send_signal(signal.SIGTERM)
     launch.wait(1)
     assert len(list(tmp_path.glob("saved*"))) == 2 and not launch.report["findings"]
+
+
+@pytest.mark.parametrize("send", [os.kill, os.killpg], ids=["to the launcher", "to all"])
+def test_a_command_gets_a_signal_once(tmp_path, send):
+    source = """
+import os, signal, time
+signal.signal(signal.SIGUSR1, lambda *_: print("requeue", flush=True))
+print("ready", flush=True)
+while not os.path.exists("end"):
+    time.sleep(0.01)
+time.sleep(0.5)
+"""
+    launch = Launch(tmp_path, *RUN, "--", sys.executable, "-c", source)
+    until(lambda: "ready" in launch.out and any(each.name() == "cat" for each in launch.processes()))
+    send(launch.process.pid, signal.SIGUSR1)
+    until(lambda: "requeue" in launch.out)
+    (tmp_path / "end").touch()
+    assert launch.wait(0).out.count("requeue") == 1
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("form", ["train.py", "-m train"])
+def test_a_rank_that_exits_with_an_error_has_failed_and_is_no_hang(tmp_path, form):
+    (tmp_path / "train.py").write_text(PRELUDE + "sys.exit(3) if rank else dist.barrier()")
+    assert not Launch(tmp_path, *RUN, *TWO, *form.split()).wait(1).report["findings"]
 
 
 @pytest.mark.slow
@@ -192,6 +218,7 @@ if rank == 0:
 
 
 @pytest.mark.slow
+@pytest.mark.not_gpu_like("the mode compiles nothing")
 def test_compiled_code_gets_no_extra_break_or_recompile(tmp_path):
     (tmp_path / "train.py").write_text(PRELUDE + COMPILED + "time.sleep(0.1)")
     stock, guarded = (Launch(tmp_path, *launcher, *TWO, "train.py").wait(0) for launcher in (TORCHRUN, RUN))

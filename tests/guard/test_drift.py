@@ -63,3 +63,76 @@ def test_a_network_that_is_reduced_by_hand_and_frozen_before_its_step(guarded):
 def test_the_job_can_be_stopped_at_once(guarded):
     outcome = guarded(loop(before=SCALED, after="time.sleep(0.01)", steps=5000), world=3, stop_on_drift=True)
     assert outcome.halted and outcome.finding.kind == "drift"
+
+
+@pytest.mark.parametrize("slug", FAULTS)
+@pytest.mark.parametrize("freed", [False, True], ids=["kept", "freed before the end"])
+def test_drift_in_the_last_step_is_seen(guarded, slug, freed):
+    text, source = FAULTS[slug]
+    source = source.replace("range(12):", "range(5):" if slug == "weights-changed" else "range(6):")
+    guarded(source + "del model, optimizer" * freed, world=3).assert_blames(slug, text)
+
+
+def test_a_write_to_one_tensor_is_named_however_late_its_slice_comes_up(guarded):
+    after = """\
+if rank == 1 and step == 70:
+    model.module[3].weight.data.mul_(2)
+if rank == 0:
+    shadow.weight.data.lerp_(model.module[0].weight.data, 0.1)"""
+    outcome = guarded(loop(setup="shadow = nn.Linear(4, 4)", after=after, steps=150).replace("lr=0.01", "lr=1e-5"))
+    outcome.assert_blames("weights-changed", "mul_(2)")
+    assert "`3.weight`" in outcome.finding.message
+
+
+def test_one_gradient_that_is_no_longer_reduced_is_not_taken_for_local_sgd(guarded):
+    outcome = guarded("""
+    model = nn.Sequential(*(nn.Linear(4, 4) for _ in range(12)))
+    optimizer = torch.optim.SGD(model.parameters(), lr=1e-4)
+    for step in range(160):
+        optimizer.zero_grad()
+        model(torch.ones(4) * rank).sum().backward()
+        reduced = [each.grad for each in model.parameters()][: 24 if step < 70 else 22]
+        dist.all_reduce_coalesced(reduced)
+        optimizer.step()
+    """)
+    assert outcome.finding.kind == "drift" and "Linear.weight" in outcome.finding.message
+
+
+CODEBOOK = """
+class Net(nn.Sequential):
+    def forward(self, x):
+        self.codebook.data.lerp_(x.mean(0), 0.1)
+        return super().forward(x - self.codebook)
+model = Net(nn.Linear(4, 4), nn.BatchNorm1d(4))
+model.register_buffer("codebook", torch.zeros(4))
+model = DDP(model, broadcast_buffers={broadcast})
+optimizer = torch.optim.SGD(model.parameters(), lr=0.01)
+for step in range(6):
+    model(torch.randn(3, 4) + rank).square().sum().backward()
+    optimizer.step()
+"""
+
+
+def test_a_learned_buffer_is_compared_and_running_statistics_are_not(guarded):
+    outcome = guarded(CODEBOOK.format(broadcast=False))
+    outcome.assert_blames("buffers-differ", "lerp_")
+    assert "`codebook`" in outcome.finding.message and "running" not in str(outcome.finding)
+
+
+def test_buffers_that_ddp_broadcasts_are_no_drift(guarded):
+    outcome = guarded(CODEBOOK.format(broadcast=True))
+    outcome.assert_clean()
+    assert outcome.report.examined["drift"] == "2 ranks, 7 samples of the weights, the last of them complete"
+
+
+def test_models_that_were_never_meant_to_be_equal_are_not_passed(guarded):
+    outcome = guarded("""
+    torch.manual_seed(rank)
+    model = nn.Linear(4, 1)
+    optimizer = torch.optim.SGD(model.parameters(), lr=0.01)
+    for step in range(4):
+        model(torch.ones(4)).sum().backward()
+        optimizer.step()
+    """)
+    outcome.assert_clean()
+    assert "drift" not in outcome.report.passed

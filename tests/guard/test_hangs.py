@@ -4,6 +4,7 @@ import os
 import subprocess
 import sys
 
+import gpu_like
 import pytest
 
 from instep.guard import Watcher
@@ -135,9 +136,11 @@ dist.barrier()
 @pytest.mark.parametrize("name", FAULTS)
 def test_names_the_line(guarded, name):
     slug, text, source = FAULTS[name]
+    if gpu_like.is_on() and name.startswith("buffers broadcast"):
+        pytest.skip("NCCL may pass a broadcast on without waiting for every member, so this cannot be proven")
     outcome = guarded(LOOP + source, world=3)
     outcome.assert_blames(slug, text)
-    assert outcome.halted
+    assert outcome.halted == (slug != "swapped-calls")
 
 
 @pytest.mark.parametrize("name", ["reduce op", "exit", "harmless branches around the culprit", "swapped"])
@@ -182,6 +185,7 @@ def test_a_rank_that_dies_is_named_and_is_no_hang(guarded, death, told):
     assert "hang" not in outcome.report.passed
 
 
+@pytest.mark.not_gpu_like("NCCL cannot receive from any source")
 def test_calls_that_cannot_be_counted_are_not_passed(guarded):
     outcome = guarded("dist.send(torch.ones(1), 0) if rank else dist.recv(torch.ones(1))")
     outcome.assert_clean()
@@ -201,6 +205,40 @@ def test_a_torch_that_lacks_a_seam_is_not_checked(tmp_path):
         done = subprocess.run(command, env=os.environ | watcher.environment, capture_output=True, timeout=120)
     assert done.returncode == 0 and done.stderr.count(b"the guard is off") == 1
     assert ["gone" in each.reason for each in watcher.report.not_checked] == [True, True]
+
+
+@pytest.mark.parametrize(
+    ("call", "severity"), [("all_reduce(value)", "error"), ("all_gather([value] * 2, value)", "warning")]
+)
+def test_values_that_were_mixed_up_are_reported_once_and_the_job_goes_on(guarded, call, severity):
+    outcome = guarded(f"""
+    metrics = {{"loss": 1.0, "accuracy": 2.0}} if rank else {{"accuracy": 2.0, "loss": 1.0}}
+    for epoch in range(4):
+        for name in metrics:
+            value = torch.tensor(metrics[name])
+            dist.{call}
+        time.sleep(0.1)
+    """)
+    assert (outcome.finding.slug, outcome.finding.severity) == ("unordered-loop", severity)
+    assert outcome.statuses == [0, 0] and not outcome.halted
+
+
+def test_two_blocking_sends_are_not_blamed_on_the_branch_that_gives_the_roles(guarded):
+    outcome = guarded("""
+    def first():
+        dist.send(torch.ones(2), 1)
+        dist.recv(torch.ones(2), 1)
+    def second():
+        dist.send(torch.ones(2), 0)
+        dist.recv(torch.ones(2), 0)
+    if rank == 0:
+        first()
+    else:
+        second()
+    torch.ones(1).item()
+    """)
+    outcome.assert_blames("circular-wait", "dist.send")
+    assert "send before they receive" in outcome.finding.message and "agree" not in outcome.finding.fix
 
 
 def test_a_rank_that_is_saving_may_finish(guarded, tmp_path):

@@ -247,6 +247,53 @@ if rank:
 else:
     functional.all_reduce(torch.ones(2), "max", dist.group.WORLD).wait()
 """,
+    "values that travel with their names": """
+metrics = {"loss": 1.0, "accuracy": 2.0} if rank else {"accuracy": 2.0, "loss": 1.0}
+for name in metrics:
+    dist.all_gather_object([None] * world, (name, metrics[name]))
+for name in metrics:
+    dist.broadcast_object_list(announced := [name])
+    dist.broadcast(torch.tensor(metrics[announced[0]]), 0)
+""",
+    "rank 0 loads its best weights after training": """
+train(model := DDP(net()), optimizer := torch.optim.SGD(model.parameters(), lr=0.1))
+if rank == 0:
+    model.module.load_state_dict(net().state_dict())
+""",
+    "rank 0 changes one layer after training": """
+model = DDP(nn.Sequential(*(nn.Linear(4, 4) for _ in range(20))))
+train(model, optimizer := torch.optim.SGD(model.parameters(), lr=0.1), steps=70)
+if rank == 0:
+    model.module[7].weight.data.mul_(2)
+""",
+    "rank 0 trains on by itself": """
+train(model := DDP(net()), optimizer := torch.optim.SGD(model.parameters(), lr=0.1))
+if rank == 0:
+    train(model.module, optimizer)
+""",
+    "local SGD for long, on many tensors": """
+model = DDP(nn.Sequential(*(nn.Linear(4, 4) for _ in range(10))))
+train(model, optimizer := torch.optim.SGD(model.parameters(), lr=0.1), steps=66)
+for round in range(8):
+    with model.no_sync():
+        train(model, optimizer, 4)
+    for p in model.parameters() if round < 7 else ():
+        dist.all_reduce(p.data.div_(world))
+""",
+    "buffers that are a rank's own, or are averaged after each epoch": """
+class Net(nn.Sequential):
+    def forward(self, x):
+        self.cache, self.centre = x.detach().clone(), 0.9 * self.centre + 0.1 * x.mean(0)
+        return super().forward(x - self.centre)
+model = Net(net())
+model.register_buffer("cache", torch.zeros(4, 4), persistent=False)
+model.register_buffer("centre", torch.zeros(4))
+model = DDP(model, broadcast_buffers=False)
+optimizer = torch.optim.SGD(model.parameters(), lr=0.1)
+for epoch in range(2):
+    train(model, optimizer)
+    dist.all_reduce(model.module.centre.div_(world))
+""",
     "loader workers": """
 model = DDP(nn.Linear(4, 1))
 for x in torch.utils.data.DataLoader(torch.randn(12, 4), 4, num_workers=1):
@@ -255,7 +302,21 @@ for x in torch.utils.data.DataLoader(torch.randn(12, 4), 4, num_workers=1):
 }
 
 
-@pytest.mark.parametrize("name", SCRIPTS)
+GLOO_ONLY = {
+    "asynchronous calls on two groups in either order": "the first call on each group waits for all members",
+    "a thread serves while the main one waits": "both threads share the default stream",
+    "tags out of order, and any source": "NCCL has neither",
+    "a wait that the script gives up": "NCCL aborts",
+    "a monitored barrier that the script expects to fail": "NCCL has none",
+    "a group with another name on each member, as `split_group` may give": "it is made by hand",
+}
+
+
+def case(name):
+    return pytest.param(name, marks=[pytest.mark.not_gpu_like(GLOO_ONLY[name])] if name in GLOO_ONLY else [])
+
+
+@pytest.mark.parametrize("name", [*map(case, SCRIPTS)])
 def test_is_left_alone(guarded, name):
     outcome = guarded(TRAIN + SCRIPTS[name], world=3)
     outcome.report.findings = outcome.report.errors

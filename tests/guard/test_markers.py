@@ -105,7 +105,7 @@ def test_a_rewritten_program_does_the_same(monkeypatch, share_on):
     def enter(key, regions, sites):
         dice = random.Random(key)
         sys._getframe(1).f_globals.update(
-            {markers.switch_name(region): dice.random() < share_on for region in regions},
+            {markers.switch_name(key, region): dice.random() < share_on for region in regions},
             **{markers.MARK: hits.append, markers.BACK: lambda _, value: value, markers.ORDER: lambda _, value: value},
         )
 

@@ -59,7 +59,7 @@ def test_replicas_that_part_are_sorted_into_sides_though_ranks_skip_samples(leng
         replicas.add(rank, 0, bytes(array("q", words)))
         del keys[rank][:count]
     found = [(parting.key, parting.sides()) for parting in replicas.partings.values()]
-    assert replicas.compared and found == [(at, [[odd], [rank for rank in range(WORLD) if rank != odd]])] * faulty
+    assert replicas.compared() and found == [(at, [[odd], [rank for rank in range(WORLD) if rank != odd]])] * faulty
 
 
 class Job:
@@ -99,7 +99,7 @@ class Job:
     def proven(self):
         moves = {rank: Move(HOST, *self.call(rank), True, True, "all_reduce", None) for rank in self.waiting()}
         standings = {rank: Standing([move], {move.channel: [HOST]}) for rank, move in moves.items()}
-        return {rank: self.call(rank) for rank in deadlock.prove(self.ledger, standings, self.left(), ())}
+        return {rank: self.call(rank) for rank in deadlock.prove(self.ledger, standings, self.left())}
 
 
 @given(st.lists(st.integers(0, len(GROUPS) - 1), min_size=2, max_size=12), st.randoms(), st.integers(0, 2))

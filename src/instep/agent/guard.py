@@ -20,6 +20,7 @@ def attach() -> None:
     if _attached or DIRECTORY_VARIABLE not in os.environ:
         return
     _attached = True
+    branches.install()
     imports.add_pass(imports.LAST, markers.rewrite, hints, trace)
     script.take_over()
     wrapt.register_post_import_hook(_install, "torch")
@@ -41,12 +42,12 @@ def _install(torch: ModuleType) -> None:
     # Membership comes last: if a seam is missing the journal never opens, and the other probes stay idle.
     for probe in (collectives, backward, compiled, owners, replicas, membership):
         probe.install()
-    script.on_end.append(_on_end)
+    script.on_error.append(_on_error)
 
 
-def _on_end(error: BaseException | None) -> None:
+def _on_error(error: BaseException) -> None:
     # After a clean end, threads and exit hooks may still issue collectives.
-    if error is not None and journal.current and not (isinstance(error, SystemExit) and not error.code):
+    if journal.current and not (isinstance(error, SystemExit) and not error.code):
         from instep.probes.guard import membership
 
         membership.end(error)

@@ -155,6 +155,11 @@ class Follower:
         for code in self._unawaited.values():
             if bereft or (self._calls[trace.call_of(code)].awaited and not self.ended):
                 moves.append(replace(self._move(code, 0), lane=LATER, issues=False, waits=True))
+        if self._last & ~trace.BODY == trace.ISSUE and not self._last & trace.INDEX:
+            channel = self._calls[trace.call_of(self._last)].channel
+            if not (channel.blocks_host or channel.pair or self.ended):
+                # NCCL may set up a communicator in its first call, which holds the host until all members are there.
+                moves.append(replace(self._move(self._last, 0), lane=HOST, issues=False, waits=True))
         return Standing(moves, {key: [*each] for key, each in self._lanes.items()})
 
     def _move(self, code: int, stream: int) -> Move:
@@ -227,7 +232,9 @@ class Follower:
 
 def _label(call: Call) -> int:
     """Only calls that the user makes to combine values can be confused with one another unnoticed."""
-    if call.origin != "user" or not call.stack or (call.op not in _ROOTLESS and not call.loops) or call.channel.pair:
+    if call.origin != "user" or not call.stack or call.channel.pair or call.carries_objects:
+        return 0
+    if call.op not in _ROOTLESS and not call.loops:
         return 0
     return trace.key([(place.line, place.source) for place in call.stack], bits=32) << 30 | 1 << 62
 

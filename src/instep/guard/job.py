@@ -14,6 +14,7 @@ KINDS: tuple[Kind, ...] = "hang", "drift"
 _SNAPSHOT_SECONDS = 1.0
 _GATHER_SECONDS = 0.5  # without torchrun: how long ranks of one launcher may take to show up after the first collective
 _FAREWELL_SECONDS = 5.0
+_MOST_HELD = 10_000  # messages; ranks that train send that many in minutes, and all have joined long before
 
 
 class Job:
@@ -23,6 +24,7 @@ class Job:
         self.judge: Judge | None = None  # with the watcher of rank 0
         self.relay: Relay | None = None
         self.gap = ""  # why this launcher cannot vouch for the job
+        self.examined: dict[str, str] = {}
         self.done = False
         self._first, self._new_judge = joined, new_judge
         self._ranks: list[int] = []
@@ -121,7 +123,7 @@ class Job:
             self.judge.close()
         downward = [*notices, *self.judge.tick(now)]
         if self.judge.closing and not self.judge.busy and not self._farewell:
-            downward, self._farewell = [*downward, Release(True, self.judge.gaps())], True
+            downward, self._farewell = [*downward, Release(True, self.judge.gaps(), self.judge.examined())], True
         if self.relay:
             self.relay.post(downward, urgent=True)
         return downward
@@ -153,7 +155,11 @@ class Job:
 
     def _forward(self, upward: list[Upward], answers: list[Upward], now: float) -> list[Downward]:
         if not self.relay:
-            self._held += upward if not self.gap else []
+            self._held += upward
+            if len(self._held) > _MOST_HELD:
+                self.gap = self.gap or "this launcher's ranks did not all join the same job"
+            if self.gap:
+                self._held = []
             return []
         self.relay.post([*self._held, *upward, *answers], urgent=bool(answers))
         self._held = []
@@ -172,7 +178,8 @@ class Job:
                 self._asks.append((message, follower, now + _SNAPSHOT_SECONDS))
         elif isinstance(message, Release):
             self._farewell |= message.final
-            self._judged = message.gaps if message.final else self._judged
+            if message.final:
+                self._judged, self.examined = message.gaps, message.examined
             if not (message.final and self.judge and self.relay):  # then rank 0 holds the store until `discard`
                 for follower in self.followers.values():
                     follower.ring.release()

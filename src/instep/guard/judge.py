@@ -9,14 +9,14 @@ from typing import Any
 
 import msgspec
 
-from instep.analysis.guard import deadlock, drift, hang, order, waiting
+from instep.analysis.guard import confirmation, deadlock, drift, hang, order, waiting
 from instep.analysis.guard.ledger import Book, Doubt, Ledger
 from instep.analysis.guard.parties import Party
 from instep.analysis.guard.replicas import Parting, Replicas
 from instep.analysis.guard.timeline import Timeline
 from instep.findings import Finding, phrases
 from instep.guard.relay import interval
-from instep.records.trace import HOST, Fate
+from instep.records.trace import Fate
 from instep.records.wire import Ask, Dossier, Downward, Notice, Progress, Release, Standing, Upward, Verdict
 
 Dossiers = dict[int, Dossier]
@@ -25,6 +25,7 @@ Inquiry = Generator[Ask | None, Any, Any]
 _MOST_ASKED = 16
 _ANSWER_SECONDS = 15.0  # a watcher that is alive always answers, and one that is lost is not waited for
 _RETRY_SECONDS = 1.0
+_SHORTEST_TIMEOUT = 1.0  # seconds; nobody gives a process group less
 _PATIENCE = 2000  # samples for which replicas may differ on purpose before they are averaged
 _BROKEN: tuple[Fate, ...] = "raised", "vanished"
 
@@ -51,6 +52,9 @@ class Judge:
         self.closing = self._news = self._mourned = False
         self._told_of = 0.0  # the longest wait that has been explained
         self._examined: dict[int, drift.Drift | None] = {}
+        self._separate: set[int] = set()  # cohorts that were never meant to be equal, or of which that is not known
+        self._unexplained = self._unordered = self._first_failure = ""
+        self._announced: set[tuple[object, ...]] = set()
         self._inquiry: Inquiry | None = None
         self._ask: tuple[Ask, float, Dossiers] | None = None
         self._asks = 0
@@ -184,14 +188,30 @@ class Judge:
         yield from self._until(lambda: False, self._settle / 2)
         sides, entry = [[rank] for rank in sorted(doubt.ranks)], (doubt.channel, doubt.index)
         found = _parties((yield from self._fetch(sides, entry=entry)), [(side, entry) for side in sides])
-        if found and (finding := order.examine(found)):
-            self._announce(finding, True)
+        if not found:
+            self._unordered = "ranks made the same calls from different lines, and their traces did not arrive in time"
+        elif (finding := order.examine(found)) and (finding.slug, *finding.locations[:1]) not in self._announced:
+            self._announced.add((finding.slug, *finding.locations[:1]))
+            self._announce(finding, ends_job=False)  # values were mixed up, but the job can go on
 
     def _drift(self, cohort: int, parting: Parting) -> Inquiry:
         yield from self._until(lambda: sum(map(len, parting.sides())) == self.world, self._settle)
         sides = [parting.sides()[0], parting.sides()[-1]]
-        found = _parties((yield from self._fetch(sides, sample=parting.key)), [(side, None) for side in sides])
-        self._examined[cohort] = drift.explain(parting.key, found) if found else None
+        dossiers = yield from self._fetch(sides, sample=parting.key)
+        found, self._examined[cohort] = _parties(dossiers, [(side, None) for side in sides]), None
+        try:
+            self._examined[cohort] = (
+                drift.explain(parting.key, found)
+                if found
+                else drift.without_samples(parting.key, sides, dossiers.values())
+            )
+        except drift.Unexplained:
+            self._unexplained = (
+                f"{phrases.ranks(sides[0])} and {phrases.ranks(sides[1])} were seen to differ, but the traces that "
+                "would tell whether they are meant to did not arrive in time"
+            )
+        if not self._examined[cohort] and not parting.is_final:
+            self._separate.add(cohort)
 
     def _release_held_drift(self) -> None:
         for cohort, held in self._examined.items():
@@ -206,7 +226,7 @@ class Judge:
             yield from self._until(lambda: len({*self._standings, *self._left()}) == self.world, _RETRY_SECONDS)
         # A proof takes time in proportion to the moves, and healthy ranks stand still all the time.
         self._next_proof = self._now + 1e-5 * sum(len(standing.moves) for standing in self._standings.values())
-        waits = deadlock.prove(self.ledger, self._standings, self._left(), self._standings)
+        waits = deadlock.prove(self.ledger, self._standings, self._left(), deadlock.EVERYTHING)
         if waits:
             yield from self._verify(waits)
         elif unreduced:
@@ -217,39 +237,44 @@ class Judge:
     def _left(self) -> set[int]:
         return {rank for rank, fate in self.fates.items() if fate in ("left", "unreduced")}
 
-    def _verify(self, waits: deadlock.Waits) -> Inquiry:
+    def _verify(self, waits: deadlock.Waits, may_revise: bool = True) -> Inquiry:
         """A look at the ranks themselves must bear out what their records imply."""
         sides = _sides_of(waits, self._left())
         dossiers = yield from self._fetch([ranks for ranks, _ in sides])
-        snapshots = {rank: dossier.snapshot for rank, dossier in dossiers.items() if dossier.snapshot}
-        standings = {
-            rank: standing for rank, standing in self._standings.items() if self._holds(rank, dossiers.get(rank), waits)
-        }
-        synced = {rank for rank, snapshot in snapshots.items() if snapshot.in_device_sync}
-        confirmed = deadlock.prove(self.ledger, standings, self._left(), synced)
-        found = _parties(dossiers, sides)
-        if found and all(ranks[0] in confirmed for ranks, entry in sides[:2] if entry):
-            self._conclude(hang.explain(found), confirmed)
-        else:
-            self._news, self._next_proof = not self.closing, self._now + _RETRY_SECONDS
-
-    def _holds(self, rank: int, dossier: Dossier | None, waits: deadlock.Waits) -> bool:
-        if not dossier or dossier.ended or rank not in waits:
-            return True
-        if not dossier.snapshot or (waits[rank][0].lane == HOST and not dossier.snapshot.in_collective):
-            return False
-        # Another thread may be about to make the rank's first call on a channel that a peer waits in.
-        awaited = {move.channel for move, lacking in waits.values() if rank in lacking}
-        return not (dossier.snapshot.other_threads and awaited - self._standings[rank].lanes.keys())
+        confirmed = confirmation.confirm(self.ledger, self._standings, self._left(), waits, dossiers)
+        if confirmed and all(
+            ranks[0] in confirmed and _entry(confirmed, ranks[0]) == entry for ranks, entry in sides[:2] if entry
+        ):
+            found = _parties(dossiers, sides)
+            if found:
+                return self._conclude(hang.explain(found), confirmed)
+        elif confirmed and may_revise:
+            return (yield from self._verify(confirmed, may_revise=False))
+        self._news, self._next_proof = not self.closing, self._now + _RETRY_SECONDS
 
     def _mourn(self) -> Inquiry:
         """A rank has failed by itself. Its launcher deals with that; peers that miss it are told why."""
         self._mourned = True
         rank = next(rank for rank, fate in self.fates.items() if fate in _BROKEN)
-        yield from self._until(lambda: "bereft" in self.fates.values(), 2 * _RETRY_SECONDS)
+        waits = deadlock.unanswered(self.ledger, self._standings)
+        # A rank that ran ahead of a slow peer has not stood still for long. One that a timeout ended has.
+        waited = {each: self._now - self._stood_since[each] for each in waits if self.fates[each] in _BROKEN}
+        if victims := [each for each, seconds in waited.items() if seconds > _SHORTEST_TIMEOUT]:
+            rank, awaited = victims[0], waiting.root_of(waits, victims[0])
+            self._first_failure = f"rank {rank} was ended while it waited for rank {awaited}"
+            dossiers = yield from self._fetch([[rank], [awaited]], brief=True)
+            text = waiting.after_timeout(rank, awaited, waits, dossiers, self._why_silent(awaited), waited[rank])
+            self._outbox += [Notice(text), Release()]
+            return
+        self._first_failure = f"rank {rank} failed before the job had finished"
+
+        def is_missed() -> bool:
+            waiters = deadlock.unanswered(self.ledger, self._standings).values()
+            return "bereft" in self.fates.values() or any(rank in lacking for _, lacking in waiters)
+
+        yield from self._until(is_missed, 2 * _RETRY_SECONDS)
         yield from self._until(lambda: rank in self.exited, _RETRY_SECONDS)
-        waiters = [each for each in deadlock.unanswered(self.ledger, self._standings) if self.fates[each] == "running"]
-        if waiters or "bereft" in self.fates.values():
+        if is_missed():
             dossiers = yield from self._fetch([[rank]], brief=True)
             if rank in dossiers:
                 text = (
@@ -285,14 +310,28 @@ class Judge:
         elif unseen:
             whole = f"{phrases.ranks(unseen)} could not be watched"
         elif broken:
-            whole = f"{phrases.ranks(broken[:1])} failed before the job had finished"
+            whole = self._first_failure or f"{phrases.ranks(broken[:1])} failed before the job had finished"
         partly = "; ".join(f"instep cannot count the calls of {reason}" for reason in {*self.ledger.unchecked.values()})
+        no_calls = "" if self.ledger.compared else "the ranks issued no collectives to compare"
+        no_steps = (
+            ""
+            if self.replicas.compared(self._separate)
+            else "no optimizer stepped on parameters that several ranks share"
+        )
         reasons = {
-            "hang": whole or partly or ("" if self.ledger.compared else "the ranks issued no collectives to compare"),
-            "drift": whole
-            or ("" if self.replicas.compared else "no optimizer stepped on parameters that several ranks share"),
+            "hang": whole or partly or self._unordered or no_calls,
+            "drift": whole or self._unexplained or no_steps,
         }
         return {kind: reason for kind, reason in reasons.items() if reason}
+
+    def examined(self) -> dict[str, str]:
+        """By kind, how much was compared."""
+        ranks, samples = phrases.count(self.world, "rank"), self.replicas.compared(self._separate)
+        final = ", the last of them complete" if self.replicas.ended_equal else ""
+        return {
+            "hang": f"{ranks}, {phrases.count(self.ledger.compared, 'collective')}",
+            "drift": f"{ranks}, {phrases.count(samples, 'sample')} of the weights{final}",
+        }
 
 
 Side = tuple[list[int], tuple[int, int] | None]
@@ -303,6 +342,10 @@ def _parties(dossiers: Dossiers, sides: Sequence[Side]) -> list[Party] | None:
     heard = [[Timeline(dossiers[rank]) for rank in ranks[:_MOST_ASKED] if rank in dossiers] for ranks, _ in sides]
     found = [Party(sorted(ranks), lines, entry) for (ranks, entry), lines in zip(sides, heard, strict=True) if lines]
     return found if all(heard[:2]) else None
+
+
+def _entry(waits: deadlock.Waits, rank: int) -> tuple[int, int]:
+    return waits[rank][0].channel, waits[rank][0].index
 
 
 def _sides_of(waits: deadlock.Waits, left: set[int]) -> list[Side]:

@@ -4,6 +4,7 @@ Watchers only ever connect to it, and each does so from a thread of its own, sin
 network is cut. Every watcher pushes to one queue, and polls one counter for the judge's numbered broadcasts.
 """
 
+import os
 import socket
 import threading
 import time
@@ -30,6 +31,7 @@ class Parcel(msgspec.Struct):
     messages: list[Upward]
     last: bool = False
     warned: bool = False  # this watcher has heard that the job must end
+    pieces: list[str] = []  # for a parcel that is too large for one value, the keys under which it lies instead
 
 
 def interval(world: int) -> float:
@@ -55,11 +57,13 @@ class Uplink:
         if not (messages or last or time.monotonic() - self._sent_at > _HEARTBEAT_SECONDS):
             return
         body = msgspec.msgpack.encode(Parcel(FORMAT, self._host, ranks, messages, last, self._warned))
-        if len(body) <= _MOST_BYTES:
-            self._store.queue_push(f"{self._prefix}/up", body)
-        elif len(messages) > 1:
-            self.send(ranks, messages[: len(messages) // 2])
-            self.send(ranks, messages[len(messages) // 2 :], last)
+        if len(body) > _MOST_BYTES:
+            stem = f"{self._prefix}/large/{os.urandom(8).hex()}"
+            pieces = {f"{stem}/{at}": body[at : at + _MOST_BYTES] for at in range(0, len(body), _MOST_BYTES)}
+            for key, piece in pieces.items():
+                self._store.set(key, piece)
+            body = msgspec.msgpack.encode(Parcel(FORMAT, self._host, ranks, [], pieces=[*pieces]))
+        self._store.queue_push(f"{self._prefix}/up", body)
         self._sent_at = time.monotonic()
 
     def receive(self) -> Iterator[Downward]:
@@ -95,6 +99,10 @@ class Hub:
             parcel = msgspec.msgpack.decode(self._store.queue_pop(f"{self._prefix}/up"), type=Parcel)
             if parcel.format != FORMAT:
                 raise ValueError(f"{parcel.host} has another version of instep")
+            if keys := parcel.pieces:
+                parcel = msgspec.msgpack.decode(b"".join(map(self._store.get, keys)), type=Parcel)
+                for key in keys:
+                    self._store.delete_key(key)
             yield parcel
 
 

@@ -20,12 +20,13 @@ from instep.guard.judge import Judge
 from instep.guard.relay import LOST_SECONDS
 from instep.records.log import Reader
 from instep.records.ring import DIRECTORY_VARIABLE, FAILURE_FILE, Gate
-from instep.records.trace import LogEntry
+from instep.records.trace import LogEntry, Snapshot
 from instep.records.wire import Downward, Notice, Verdict
 
 _TICK_SECONDS = 0.1
 _URGENT_TICK_SECONDS = 0.005
 _GRACE_SECONDS = 60.0  # for a rank that is not stuck, and may be writing a checkpoint, when the job must end
+_SILENT_SECONDS = 5.0  # a rank that is stuck and does not answer for this long is blocked with the GIL held
 _ROOMY = 1 << 30  # data loaders need shared memory, of which containers have little
 
 
@@ -60,6 +61,7 @@ class Watcher:
         self._jobs: list[Job] = []
         self._logs: dict[str, Reader | None] = {}
         self._gaps: dict[str, str] = {}
+        self._examined: dict[str, str] = {}
         self._halt_by, self._stuck = 0.0, set[int]()
         self._finishing, self._stood_down = threading.Event(), False
         self._thread = threading.Thread(target=self._run, name="instep watcher", daemon=True)
@@ -156,24 +158,33 @@ class Watcher:
     def _may_halt(self, now: float) -> bool:
         waited = now - self._halt_by + _GRACE_SECONDS
         warned = waited > LOST_SECONDS or all(job.others_are_warned for job in self._jobs)
-        return waited > _GRACE_SECONDS or (self._all_at_rest() and warned)
+        return waited > _GRACE_SECONDS or (self._all_at_rest(now) and warned)
 
-    def _all_at_rest(self) -> bool:
+    def _all_at_rest(self, now: float) -> bool:
         """Ranks stop at their next collective. Asking for a snapshot also has them flush their output."""
         busy = False
         for follower in (follower for job in self._jobs for follower in job.followers.values() if not follower.exited):
             rung = follower.rung_at >= self._halt_by - _GRACE_SECONDS
             snapshot = follower.snapshot() if rung else None
-            waits = (
-                follower.ended.fate in ("bereft", "unreduced")
-                if follower.ended
-                else snapshot and snapshot.in_collective
-            )
-            if not (waits or (follower.joined.rank in self._stuck and not follower.ended)):
+            if not self._is_at_rest(follower, snapshot, now):
                 busy = True
                 if snapshot or not rung:
                     follower.ring_bell()
         return not busy
+
+    def _is_at_rest(self, follower: Follower, snapshot: Snapshot | None, now: float) -> bool:
+        """On NCCL the host of a rank that is stuck may still be at work, as on a checkpoint."""
+        stuck = follower.joined.rank in self._stuck
+        if follower.ended:
+            stalled = snapshot and snapshot.stalled and (snapshot.in_collective or snapshot.in_device_sync)
+            return bool(follower.ended.fate in ("bereft", "unreduced") or stalled)
+        if not snapshot:
+            return (
+                stuck
+                and now - follower.rung_at > _SILENT_SECONDS
+                and follower.rung_at >= self._halt_by - _GRACE_SECONDS
+            )
+        return snapshot.in_collective or snapshot.in_device_sync or (stuck and snapshot.stalled)
 
     def _halt(self) -> None:
         self.halted.set()
@@ -183,6 +194,7 @@ class Watcher:
         self._jobs.remove(job)
         job.discard()
         self._gaps |= job.gaps()
+        self._examined |= job.examined
 
     def _sum_up(self) -> None:
         if (failure := self.directory / FAILURE_FILE).exists():
@@ -200,3 +212,4 @@ class Watcher:
                     self.report.not_checked.append(NotChecked(kind, reason))
                 else:
                     self.report.passed.append(kind)
+                    self.report.examined[kind] = self._examined[kind]

@@ -17,6 +17,7 @@ from instep.torch_internals import patch
 
 _ENDING = signal.SIGTERM, signal.SIGINT, signal.SIGHUP, signal.SIGQUIT
 _WAKE = signal.SIGURG  # ignored by default, and used by no scheduler
+_SIGNAL_SPREAD_SECONDS = 0.1  # for a scheduler to signal the rest of a step, one process after another
 _TASK_VARIABLES = {"RANK", "SLURM_PROCID", "OMPI_COMM_WORLD_RANK", "PMI_RANK"}  # other launchers hold the other ranks
 
 
@@ -57,12 +58,12 @@ class Launcher:
 
     def command(self, words: Sequence[str]) -> int:
         """Run a command, pass signals on to it, and return its status; negative if a signal ended it."""
-        child = subprocess.Popen(words, close_fds=False)
+        witness, child = _GroupSignals(), subprocess.Popen(words, close_fds=False)
 
         def forward(number: int, _: object) -> None:
             if number in _ENDING:
                 self._on_signal()
-            if not (number in (signal.SIGINT, signal.SIGQUIT) and _is_in_foreground()):
+            if not witness.reached(child, number):
                 child.send_signal(number)
 
         for number in (*_ENDING, signal.SIGUSR1, signal.SIGUSR2):
@@ -73,6 +74,7 @@ class Launcher:
         if _TASK_VARIABLES & os.environ.keys():
             import_module("torch.distributed")  # now, while the rank does the same
         status = child.wait()
+        witness.close()
         self._on_end()
         return status
 
@@ -96,8 +98,27 @@ class Launcher:
             raise elastic.SignalException("instep ended the job", signal.SIGKILL)
 
 
-def _is_in_foreground() -> bool:
-    """The terminal sends its signals to the command itself, which must not get them twice."""
-    with suppress(OSError), open("/dev/tty") as terminal:
-        return os.tcgetpgrp(terminal.fileno()) == os.getpgrp()
-    return False
+class _GroupSignals:
+    """Tells whether a signal was sent to all of the job's processes, as by a terminal or by some Slurm sites.
+
+    The command must not get it twice, or a handler that saves and requeues would run twice. An idle child shows it.
+    """
+
+    def __init__(self) -> None:
+        self._start()
+
+    def _start(self) -> None:
+        self._idle = subprocess.Popen(["/bin/sh", "-c", "ulimit -c 0; exec cat"], stdin=subprocess.PIPE)
+
+    def reached(self, child: subprocess.Popen[bytes], number: int) -> bool:
+        idle = self._idle
+        with suppress(subprocess.TimeoutExpired, ProcessLookupError):
+            status = idle.wait(_SIGNAL_SPREAD_SECONDS)
+            self.close()
+            self._start()
+            return status == -number and os.getpgid(child.pid) == os.getpgrp()
+        return False
+
+    def close(self) -> None:
+        self._idle.kill()
+        self._idle.communicate()

@@ -6,7 +6,7 @@ import os
 import runpy
 import sys
 import warnings
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from contextlib import suppress
 from importlib.machinery import SourceFileLoader
 from importlib.util import cache_from_source, decode_source
@@ -16,7 +16,7 @@ from typing import Any
 
 from xxhash import xxh3_128_digest
 
-from instep.probes import usercode
+from instep.probes import original_code, usercode
 from instep.torch_internals import patch
 
 Pass = Callable[[ast.Module, str], ast.Module]  # it is given the tree and the file's text
@@ -26,7 +26,7 @@ LAST = "markers"  # this pass puts one node in several places, which a later pas
 cache_folder: Path | None = None  # in place of `__pycache__`, for launches whose writes to that are thrown away
 
 _passes: dict[str, Pass] = {}
-_version = bytearray()  # of the passes' own code
+_version = bytearray(b"2")  # of the cache's format, and then of the passes' own code
 
 
 def add_pass(name: str, transform: Pass, *uses: ModuleType) -> None:
@@ -41,18 +41,43 @@ def add_pass(name: str, transform: Pass, *uses: ModuleType) -> None:
         _version.extend(xxh3_128_digest(Path(module.__file__ or "").read_bytes()))
 
 
-def rewritten(path: str, stock: CodeType) -> CodeType:
+def rewritten(path: str, stock: CodeType, *further: Pass) -> CodeType:
     """The file's code after the passes. Python has compiled it already, and so has given its errors and warnings."""
+    return _registered(*_compile(path, stock, further))
+
+
+def preamble_length(tree: ast.Module) -> int:
+    """How many statements must stay first: the docstring, and imports from `__future__`."""
+    futures = sum(isinstance(each, ast.ImportFrom) and each.module == "__future__" for each in tree.body)
+    return futures + (ast.get_docstring(tree, clean=False) is not None)
+
+
+def _registered(code: CodeType, unmarked: CodeType) -> CodeType:
+    if code is not unmarked:
+        original_code.registry.add(code, unmarked)
+    return code
+
+
+def _compile(path: str, stock: CodeType, further: Sequence[Pass] = ()) -> tuple[CodeType, CodeType]:
+    """The code after all passes, and that without the markers."""
+
+    def compiled(tree: ast.Module) -> CodeType:
+        return compile(ast.fix_missing_locations(tree), path, "exec", dont_inherit=True)
+
     try:
         with warnings.catch_warnings(action="ignore"):
             text = decode_source(Path(path).read_bytes())
-            tree = ast.parse(text, path)
-            for transform in _passes.values():
+            tree, unmarked = ast.parse(text, path), None
+            for name, transform in _passes.items():
+                if name == LAST:
+                    unmarked = compiled(tree) if len(_passes) > 1 else stock
                 tree = transform(tree, text)
-            return compile(ast.fix_missing_locations(tree), path, "exec", dont_inherit=True)
+            for transform in further:
+                tree = transform(tree, text)
+            return (code := compiled(tree)), unmarked or code
     except Exception as error:  # such as an expression nested deeper than a pass can recurse
         print(f"instep: cannot follow the code of {path}: {error!r}", file=sys.stderr)
-        return stock
+        return stock, stock
 
 
 def _module_code(original: Callable[..., Any], loader: SourceFileLoader, name: str) -> Any:
@@ -64,11 +89,11 @@ def _module_code(original: Callable[..., Any], loader: SourceFileLoader, name: s
     cache = stem.with_suffix(f".instep-{'-'.join(_passes)}.pyc")
     with suppress(OSError, EOFError, ValueError):
         if (stored := cache.read_bytes()).startswith(key):
-            return marshal.loads(stored[len(key) :])
-    code = rewritten(loader.path, original(loader, name))
+            return _registered(*marshal.loads(stored[len(key) :]))
+    codes = _compile(loader.path, original(loader, name))
     if cache_folder or not sys.dont_write_bytecode:
-        loader.set_data(str(cache), key + marshal.dumps(code))
-    return code
+        loader.set_data(str(cache), key + marshal.dumps(codes))
+    return _registered(*codes)
 
 
 def _run_path_code(original: Callable[..., Any], *args: Any) -> Any:

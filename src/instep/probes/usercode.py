@@ -59,7 +59,8 @@ def frames(frame: FrameType | None = None) -> Iterator[FrameType]:
 
 
 def place_of(frame: FrameType) -> Place:
-    return _place(frame.f_code, frame.f_code.co_filename, frame.f_lasti, frame.f_lineno or 0)
+    code = frame.f_code
+    return _place(code, code.co_filename, frame.f_lasti, frame.f_lineno or 0)
 
 
 def user_stack(frame: FrameType | None = None) -> tuple[Place, ...]:
@@ -69,7 +70,10 @@ def user_stack(frame: FrameType | None = None) -> tuple[Place, ...]:
 
 def user_place(frame: FrameType | None = None) -> Place | None:
     """The innermost frame that is the user's."""
-    return next((place_of(each) for each in frames(frame) if is_user_file(each.f_code.co_filename)), None)
+    frame = frame or sys._getframe(1)
+    while frame and not is_user_file(frame.f_code.co_filename):
+        frame = frame.f_back
+    return frame and place_of(frame)
 
 
 def raised_from(error: BaseException) -> tuple[Place, ...]:

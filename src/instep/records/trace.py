@@ -14,13 +14,15 @@ from instep.records.places import Place
 # A code's top bits say what kind of event it is.
 TAG = 60
 BODY = (1 << TAG) - 1
-MARK = 0 << TAG  # a marker in the user's code; the value is autograd's sequence number
+MARK = 0 << TAG  # a marker in the user's code; the value is autograd's sequence number, or IN_BACKWARD
 ISSUE = 1 << TAG  # a call and its index in its channel; the value is its size
 WAIT = 2 << TAG  # the rank begins to wait for an asynchronous ISSUE with the same body; the value is a stream
 ORDER = 3 << TAG  # a loop over a set or dict begins; the value is the key of its Order
 BACKWARD = 4 << TAG  # the key of a Graph; the value is the sequence number that the graph counts from
 STEP = 5 << TAG  # the value is the number of finished optimizer steps
-SAMPLE = 6 << TAG  # the key of a Sample; the value digests its weights
+SAMPLE = 6 << TAG  # the key of a Sample; the value digests its weights, and has its part in the low bits
+
+IN_BACKWARD = -1
 
 INDEX_BITS = 36
 INDEX = (1 << INDEX_BITS) - 1
@@ -33,6 +35,20 @@ UNTAKEN, TAKEN, JOIN = range(3)
 
 def key(*parts: object, bits: int = TAG) -> int:
     return xxh3_64_intdigest(ascii(parts).encode()) >> 64 - bits
+
+
+# Which elements of a cohort a sample covers: all that are ever sampled, all at the end of the job, or certain slices.
+PART_BITS = 16
+EVERYTHING, FINAL = range(2)
+
+
+def sample_key(cohort: int, *identity: int) -> int:
+    """Ranks compare the samples that have the same key."""
+    return cohort >> COHORT_SHIFT << COHORT_SHIFT | hash((cohort, *identity)) >> 8 & (1 << COHORT_SHIFT) - 1
+
+
+def part_of(*identity: int) -> int:
+    return 2 + hash(identity) % ((1 << PART_BITS) - 2)
 
 
 def marker(source: int, site: int, role: int) -> int:
@@ -48,7 +64,8 @@ def call_of(code: int) -> int:
     return (code & BODY) >> INDEX_BITS
 
 
-Act = Literal["weights", "gradients", "hyperparameters"]  # a statement that looks as if it changes these
+# A statement that looks as if it changes these, or draws random numbers.
+Act = Literal["weights", "gradients", "hyperparameters", "draw"]
 SiteKind = Literal["function", "statement", "if", "loop", "try", "except", "match", "case", "operand", "tensor"] | Act
 
 # What the text of a branch's arms suggests, or that a loop is a comprehension.
@@ -126,6 +143,9 @@ def stream_lane(stream: int) -> str:
     return f"stream {stream:x}"
 
 
+DEFAULT_STREAM = stream_lane(0)
+
+
 class Call(Entry):
     """Everything about a collective but its size."""
 
@@ -143,6 +163,7 @@ class Call(Entry):
     stack: tuple[Place, ...]  # the user's frames, innermost first
     signature: int  # with the size in its low bits, this is what members must agree on
     loops: tuple[int, ...]  # the ORDER codes of the loops around it
+    carries_objects: bool = False  # pickled ones, which may say themselves what they are
 
 
 SIZE_BITS = 40
@@ -170,13 +191,14 @@ class Parameter(Struct, array_like=True):
 
 
 class Cohort(Entry):
-    """Parameters of one optimizer that should be equal on the same ranks."""
+    """Parameters of one optimizer, or buffers of one model, that should be equal on the same ranks."""
 
     key: int
     owned: bool  # a wrapper keeps them equal
     beside_wrapper: bool
     parameters: list[Parameter]
     optimizer: Place | None
+    kind: Literal["parameters", "buffers", "scalars"] = "parameters"  # scalars are buffers of integers or of one number
 
 
 class Sample(Struct, array_like=True):
@@ -186,8 +208,11 @@ class Sample(Struct, array_like=True):
     cohort: int
     step: int
     chosen: list[int]
-    complete: bool  # it covers every element of the cohort
+    part: int
     place: Place | None
+    since: list[int]  # the step at which each slice was last sampled, or -1
+    draws: bool = False  # the optimizer's step has drawn from a global generator
+    written: bool = False  # of a final sample: the weights may have been changed since the last step
     sync: Literal["synced", "no_sync", "bypassed"] = "synced"
     sync_place: Place | None = None
     before: list[int] = []
@@ -216,7 +241,10 @@ class Snapshot(Struct):
     stack: tuple[Place, ...] = ()
     module: str = ""
     in_collective: bool = False
-    in_device_sync: bool = False
+    stalled: bool = False  # it has been in one call to native code for some seconds
+    issuing: bool = False  # stalled as it issues a collective, as when NCCL sets up a communicator
+    in_device_sync: bool = False  # stalled in a wait for the default stream
+    unfinished_sends: list[tuple[int, int]] = []  # the channels and indices of those that a stream stands in
     other_threads: bool = False  # user's code is running on them, and might yet issue a collective
     handling: Raised | None = None
     samples: list[Sample] = []

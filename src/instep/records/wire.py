@@ -4,7 +4,7 @@ from msgspec import Struct
 
 from instep.records.trace import Call, Channel, Cohort, Ended, Fate, Graph, Muted, Order, Snapshot, Source, Unchecked
 
-FORMAT = 1
+FORMAT = 2
 HISTORY = 8  # samples in a dossier
 
 
@@ -93,6 +93,7 @@ class Release(Struct, tag=True):
 
     final: bool = False  # the judge has nothing more to say
     gaps: dict[str, str] = {}  # by kind, why the job has not been checked in full
+    examined: dict[str, str] = {}  # by kind, how much was compared
 
 
 Upward = Progress | Dossier

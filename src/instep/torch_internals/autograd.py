@@ -15,6 +15,12 @@ def in_backward() -> bool:
     return backward_id() != -1
 
 
+def is_plain_eager() -> bool:
+    """Whether an operation issued now would simply run: not in backward, a transform or torch.compile's tracing."""
+    traced = torch.compiler.is_compiling() or torch._C._is_tracing() or torch._guards.active_fake_mode() is not None
+    return not (traced or in_backward() or torch._C._are_functorch_transforms_active())
+
+
 def running_node() -> str:
     node = torch._C._current_autograd_node()
     return node.name() if node else ""

@@ -1,5 +1,6 @@
 """Process groups, and the dispatcher's `c10d::` operators through which every collective passes."""
 
+import sys
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from functools import cache
@@ -15,6 +16,12 @@ from instep.torch_internals import dynamo, patch
 GROUP_SEAM = distributed_c10d, "_new_process_group_helper"  # (size, rank, members, backend, store, name, ...)
 DESTROY_SEAMS = (dist, "destroy_process_group"), (distributed_c10d, "destroy_process_group")
 WAIT_SEAM = dist.Work, "wait"
+START_COALESCING_SEAM = dist.ProcessGroup, "_start_coalescing"
+END_COALESCING_SEAM = dist.ProcessGroup, "_end_coalescing"  # returns one Work for all calls since the start
+SYMMETRIC_MEMORY, SYMMETRIC_MEMORY_SEAMS = (
+    "torch.distributed._symmetric_memory",
+    ("rendezvous", "get_symm_mem_workspace"),
+)
 ESTIMATE_SEAM = dist, "_time_estimator"  # a context in which NCCL only estimates what collectives would cost
 SPAWN_SEAM = "torch.multiprocessing.spawn", "_wrap"  # runs the user's function in a child, and exits if it raises
 PYTHON_API = distributed_c10d.__file__
@@ -63,7 +70,8 @@ class Operator:
     asynchronous: int | None
 
 
-Observer = Callable[[Operator, tuple[Any, ...]], Callable[[Any], None] | None]
+# It is given the arguments and the calling frame, of which a thread that C++ started has none.
+Observer = Callable[[Operator, tuple[Any, ...], FrameType | None], Callable[[Any], None] | None]
 
 
 def _operators() -> Iterator[tuple[str, Operator]]:
@@ -93,7 +101,7 @@ def _kernel(overload: Any, operator: Operator, observer: Observer) -> Callable[.
 
     @dynamo.never_compile
     def kernel(keys: Any, *args: Any, **kwargs: Any) -> Any:
-        take_work = None if keys.has(meta) else observer(operator, args)
+        take_work = None if keys.has(meta) else observer(operator, args, sys._getframe().f_back)
         try:
             result = redispatch(keys & below, *args, **kwargs)
         except BaseException as error:
@@ -110,16 +118,29 @@ unbox_group: Callable[[Any], dist.ProcessGroup] = dist.ProcessGroup.unbox
 unbox_work: Callable[[Any], dist.Work | None] = dist.Work.unbox
 
 
-def reduce_op(boxed: Any, caller: FrameType) -> int:
+def reduce_op(boxed: Any, caller: FrameType | None) -> int:
     """Older torch keeps the boxed value shut. There it is read from torch's Python, and C++ alone always sums."""
     if boxed._has_method("op"):
         return boxed.op()
+    if caller is None:
+        return 0
     if caller.f_code.co_filename == PYTHON_API:
         options = (each for name, each in caller.f_locals.items() if name.endswith("opts"))
         return next((each.reduceOp.op.value for each in options if hasattr(each, "reduceOp")), 0)
     words = caller.f_locals.get("args", ()) if caller.f_code.co_filename == torch._ops.__file__ else ()
     names = [each.upper() for each in words if isinstance(each, str)]  # of a functional collective
     return next((value for value, name in REDUCE_OPS.items() if name in names[:1]), 0)
+
+
+def sends_objects(frame: FrameType) -> bool:
+    """Whether this is `all_gather_object` or one of its kin."""
+    return frame.f_code.co_filename == PYTHON_API and frame.f_code.co_name.endswith(("_object", "_object_list"))
+
+
+def splits_for_new_groups() -> bool:
+    """Whether a new NCCL group is split off the default one, which every rank takes part in, member or not."""
+    world = distributed_c10d._get_default_group()
+    return bool(world.bound_device_id and distributed_c10d._get_split_source(world))
 
 
 def members(group: dist.ProcessGroup) -> tuple[int, ...] | None:
@@ -154,7 +175,11 @@ def current_stream(device: torch.device) -> int:
 
 def is_capturing(tensor: torch.Tensor) -> bool:
     """Whether work on this tensor is being put into a CUDA graph rather than run."""
-    return tensor.is_cuda and _has_cuda() and torch.cuda.is_current_stream_capturing()
+    return tensor.is_cuda and _cuda_has_started() and torch.cuda.is_current_stream_capturing()
+
+
+def _cuda_has_started() -> bool:
+    return _has_cuda() and torch.cuda.is_initialized()
 
 
 @cache
@@ -164,4 +189,4 @@ def _has_cuda() -> bool:
 
 def waiting_stream() -> int:
     """The stream that a `wait()` called now would hold up."""
-    return current_stream(torch.device("cuda")) if _has_cuda() and torch.cuda.is_initialized() else 0
+    return current_stream(torch.device("cuda")) if _cuda_has_started() else 0

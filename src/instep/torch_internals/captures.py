@@ -26,9 +26,14 @@ class Captures:
         patch.wrap(torch.cuda.graphs.CUDAGraph, "capture_end", self._end)
         wrapt.register_post_import_hook(self._watch_pool, _POOL_SEAM[0])
 
+    @property
+    def begun_through_torch(self) -> bool:
+        """This makes no CUDA call, so any thread may ask."""
+        return bool(self._open)
+
     def any(self) -> bool:
         """An extension may begin a capture by itself, which shows only on the stream that it captures."""
-        return bool(self._open) or (torch.cuda.is_initialized() and torch.cuda.is_current_stream_capturing())
+        return self.begun_through_torch or (torch.cuda.is_initialized() and torch.cuda.is_current_stream_capturing())
 
     def _begin(self, original: Callable[..., None], graph: object, /, *args: Any, **kwargs: Any) -> None:
         self._open.add(id(graph))

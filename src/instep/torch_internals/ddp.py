@@ -2,6 +2,7 @@
 
 import re
 import sys
+from collections.abc import Iterator
 from typing import Any
 
 import torch
@@ -20,8 +21,27 @@ def managed(wrapper: DistributedDataParallel) -> list[torch.nn.Parameter]:
     return [*wrapper._module_parameters, *wrapper._delay_all_reduce_params]
 
 
-def hook_names(wrapper: DistributedDataParallel) -> list[str]:
-    return [getattr(hook, "__name__", "") for hook, _ in wrapper._comm_hooks]
+def uses_local_sgd(wrapper: DistributedDataParallel) -> bool:
+    return any("localSGD" in getattr(hook, "__name__", "") for hook, _ in wrapper._comm_hooks)
+
+
+def saved_buffers_not_broadcast(wrapper: DistributedDataParallel) -> Iterator[tuple[str, torch.nn.Module, str]]:
+    """Each one's path, module and name. Left out are those that DDP is told to ignore, and running statistics.
+
+    A normalization layer is known by torch's names for these, which others' layers keep for the sake of checkpoints.
+    """
+    for prefix, module in () if wrapper.broadcast_buffers else wrapper.module.named_modules():
+        if not {"running_mean", "running_var"} <= module._buffers.keys():
+            for name, buffer in module._buffers.items():
+                path = f"{prefix}.{name}".lstrip(".")
+                saved = name not in module._non_persistent_buffers_set and local(buffer) is not None
+                if saved and path not in wrapper.parameters_to_ignore:
+                    yield path, module, name
+
+
+def version_of(tensors: list[torch.Tensor]) -> int:
+    """It grows with each write in place, but for one through `.data`."""
+    return sum([tensor._version for tensor in tensors])
 
 
 def is_joining(wrapper: DistributedDataParallel) -> bool:

@@ -7,6 +7,8 @@ from typing import Any, TypeVar
 import torch
 from torch._C._dynamo import eval_frame
 
+from instep.torch_internals.patch import skipped_by_warnings
+
 F = TypeVar("F", bound=Callable[..., Any])
 
 is_tracing = torch.compiler.is_dynamo_compiling
@@ -17,9 +19,7 @@ def never_compile(function: F) -> F:
 
     It still inlines the function where compiled code calls it, so that must begin by asking `is_tracing()`.
     """
-    skip = eval_frame._FrameAction.SKIP
-    eval_frame.set_code_exec_strategy(function.__code__, eval_frame._FrameExecStrategy(skip, skip))
-    return function
+    return _skipped(function, below=eval_frame._FrameAction.SKIP)
 
 
 def runs_while_tracing(function: F) -> F:
@@ -30,8 +30,12 @@ def runs_while_tracing(function: F) -> F:
 
 def pass_through(function: F) -> F:
     """Dynamo leaves this function's frames alone, but still compiles what they call."""
-    action = eval_frame._FrameAction
-    eval_frame.set_code_exec_strategy(function.__code__, eval_frame._FrameExecStrategy(action.SKIP, action.DEFAULT))
+    return _skipped(function, below=eval_frame._FrameAction.DEFAULT)
+
+
+def _skipped(function: F, below: Any) -> F:
+    code = skipped_by_warnings(function).__code__  # first, since that replaces the code
+    eval_frame.set_code_exec_strategy(code, eval_frame._FrameExecStrategy(eval_frame._FrameAction.SKIP, below))
     return function
 
 

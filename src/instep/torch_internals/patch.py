@@ -3,9 +3,12 @@
 import functools
 import inspect
 from collections.abc import Callable
-from typing import Any
+from types import CodeType, FunctionType
+from typing import Any, TypeVar
 
+F = TypeVar("F", bound=Callable[..., Any])
 Undo = Callable[[], None]
+SKIPPED = " (importlib._bootstrap)"
 _ABSENT = object()
 
 
@@ -20,11 +23,13 @@ def replace(owner: Any, name: str, value: Any) -> Undo:
 def wrap(owner: Any, name: str, around: Callable[..., Any]) -> Undo:
     """Route calls of a function or method through `around(original, *args, **kwargs)`.
 
-    The wrapper pickles by name like the original, and cuts its own frames from tracebacks.
+    The wrapper pickles by name like the original, and its frames are in no traceback and count in no `stacklevel`.
     """
     original = getattr(owner, name)
+    skipped_by_warnings(around)
 
     @functools.wraps(original)
+    @skipped_by_warnings
     def wrapper(*args: Any, **kwargs: Any) -> Any:
         try:
             return around(original, *args, **kwargs)
@@ -33,6 +38,19 @@ def wrap(owner: Any, name: str, around: Callable[..., Any]) -> Undo:
             raise
 
     return replace(owner, name, wrapper)
+
+
+def skipped_by_warnings(function: F) -> F:
+    """`warnings` and `logging` pass over frames of the import system, which they know by these words in a file name."""
+    plain = getattr(function, "__func__", function)
+    if isinstance(plain, FunctionType) and not plain.__code__.co_filename.endswith(SKIPPED):
+        plain.__code__ = _renamed(plain.__code__)
+    return function
+
+
+@functools.cache
+def _renamed(code: CodeType) -> CodeType:
+    return code.replace(co_filename=code.co_filename + SKIPPED)
 
 
 def hide_own_frames(error: BaseException) -> None:

@@ -78,6 +78,15 @@ def is_new(alignment: Alignment, split: Split) -> bool:
     return all({*each.arms} != {*split.arms} for each in earlier) or bool(first_hits(alignment, split))
 
 
+def agreed_before(alignment: Alignment, split: Split) -> bool:
+    """Whether the ranks have passed this branch before. One that gives each rank its role splits them at once."""
+    return split.site is not None and any(
+        split.site | role in timeline.codes[: split.start[side]]
+        for side, timeline in enumerate(alignment.timelines)
+        for role in (TAKEN, UNTAKEN)
+    )
+
+
 def first_hits(alignment: Alignment, split: Split) -> list[int]:
     """The arms in a stretch that neither rank had ever taken before."""
     sides = list(enumerate(alignment.timelines))
@@ -148,13 +157,8 @@ def guess(alignment: Alignment, gap: int, hint: str) -> Split | None:
         assert split.site is not None
         fresh = first_hits(alignment, split)
         hinted = any(sites[code].hint == hint for code in (split.site, *fresh))
-        agreed_before = any(
-            split.site | role in timeline.codes[: split.start[side]]
-            for side, timeline in enumerate(alignment.timelines)
-            for role in (TAKEN, UNTAKEN)
-        )
         new = is_new(alignment, split)
-        if new and (hinted or agreed_before or hint == "cuts-graph"):
+        if new and (hinted or agreed_before(alignment, split) or hint == "cuts-graph"):
             scored.append((hinted, split.gap, split))
     return max(scored, key=lambda each: each[:2])[2] if scored else None
 

@@ -6,20 +6,33 @@ taken to be free, and a free rank to issue whatever others need. So a slow rank 
 
 from collections import deque
 from collections.abc import Collection, Mapping, Sequence
+from dataclasses import dataclass
 
 from instep.analysis.guard.ledger import Ledger
-from instep.records.trace import HOST, LATER, THREAD, Channel
+from instep.records.trace import DEFAULT_STREAM, HOST, LATER, THREAD, Channel
 from instep.records.wire import Move, Standing
 
 Waits = dict[int, tuple[Move, Sequence[int]]]  # by rank: the move that it is stuck in, and the ranks that it lacks
 
 
-def needs(channel: Channel, move: Move, rank: int) -> Sequence[int]:
+@dataclass(frozen=True)
+class Observed:
+    """What a look at the ranks adds to their records. None stands for all, to find out whether a look is worth it."""
+
+    synced: Collection[int] | None = ()  # ranks whose host waits for the default stream
+    unfinished_sends: Collection[tuple[int, int]] | None = ()  # by channel and index; so NCCL has not buffered them
+
+
+NOTHING, EVERYTHING = Observed(), Observed(None, None)
+
+
+def needs(channel: Channel, move: Move, rank: int, observed: Observed) -> Sequence[int]:
     """The members without whose call this one cannot finish. NCCL may buffer what is only sent."""
     members = channel.members
+    unbuffered = observed.unfinished_sends is None or (move.channel, move.index) in observed.unfinished_sends
     if channel.pair:
-        return members if channel.blocks_host or rank == members[1] else ()
-    if move.root is None:
+        return members if channel.blocks_host or rank == members[1] or unbuffered else ()
+    if move.root is None or (unbuffered and not channel.blocks_host):
         return members
     receives = (rank == move.root) == (move.op in ("reduce", "gather"))
     if rank != move.root:
@@ -31,13 +44,15 @@ def needs(channel: Channel, move: Move, rank: int) -> Sequence[int]:
 
 
 def unanswered(ledger: Ledger, standings: Mapping[int, Standing]) -> Waits:
-    """Who waits at present for a call that another rank has not issued. This is no proof of anything."""
-    return _Play(ledger, standings, (), (), hopeful=False).run()
+    """Who may wait at present for a call that another rank has not issued. This is no proof of anything."""
+    return _Play(ledger, standings, (), EVERYTHING, hopeful=False).run()
 
 
-def prove(ledger: Ledger, standings: Mapping[int, Standing], left: Collection[int], synced: Collection[int]) -> Waits:
-    """The waits that can never end. `synced` are the ranks whose host waits for their device."""
-    return _Play(ledger, standings, left, synced, hopeful=True).run()
+def prove(
+    ledger: Ledger, standings: Mapping[int, Standing], left: Collection[int], observed: Observed = NOTHING
+) -> Waits:
+    """The waits that can never end."""
+    return _Play(ledger, standings, left, observed, hopeful=True).run()
 
 
 class _Play:
@@ -46,16 +61,11 @@ class _Play:
         ledger: Ledger,
         standings: Mapping[int, Standing],
         left: Collection[int],
-        synced: Collection[int],
+        observed: Observed,
         hopeful: bool,
     ) -> None:
-        self._ledger, self._standings, self._left, self._synced, self._hopeful = (
-            ledger,
-            standings,
-            left,
-            synced,
-            hopeful,
-        )
+        self._ledger, self._standings, self._left = ledger, standings, left
+        self._observed, self._hopeful = observed, hopeful
         self._lanes: dict[int, dict[str, deque[Move]]] = {}
         self._queued: set[tuple[int, int, int]] = set()  # issued by the host, but behind a wait on their stream
         self._lacking: dict[tuple[int, int, Sequence[int]], list[int]] = {}
@@ -84,7 +94,7 @@ class _Play:
 
     def _lacks(self, rank: int, move: Move) -> list[int]:
         # Worked out once a sweep for all who wait in the same call, which keeps a sweep linear in the ranks.
-        key = move.channel, move.index, needs(self._ledger.books[move.channel].channel, move, rank)
+        key = move.channel, move.index, needs(self._ledger.books[move.channel].channel, move, rank, self._observed)
         if key not in self._lacking:
             self._lacking[key] = [member for member in key[2] if not self._may_start(member, move)]
         return self._lacking[key]
@@ -101,7 +111,13 @@ class _Play:
         lanes = self._standings[rank].lanes
         if THREAD in lanes.get(channel, ()):
             return True
-        if HOST in blocked or rank in self._synced:
+        if HOST in blocked or self._host_waits_for_stream(rank, blocked):
             return False
         streams = set(lanes.get(channel) or {lane for each in lanes.values() for lane in each} - {HOST, THREAD})
         return self._ledger.books[channel].channel.blocks_host or not streams <= blocked
+
+    def _host_waits_for_stream(self, rank: int, blocked: set[str]) -> bool:
+        """A wait for NCCL's barrier also holds the host, until the stream has got that far."""
+        if DEFAULT_STREAM in blocked and (self._observed.synced is None or rank in self._observed.synced):
+            return True
+        return any(move.waits and move.op == "barrier" for lane in blocked for move in self._lanes[rank][lane])

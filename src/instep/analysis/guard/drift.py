@@ -1,16 +1,17 @@
 """Says at which stage two replicas parted, and which of the user's lines acted there."""
 
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 
-from instep.analysis.guard import blame, writers
+from instep.analysis.guard import blame, buffers, writers
 from instep.analysis.guard.alignment import align
 from instep.analysis.guard.parties import GUESS, Party, odd_side, split_location
+from instep.analysis.guard.timeline import Timeline
 from instep.findings import Finding, Location, catalogue, phrases
 from instep.records import trace
 from instep.records.places import Place
 from instep.records.trace import Act, Cohort, Parameter, Sample
-from instep.records.wire import HISTORY
+from instep.records.wire import HISTORY, Dossier
 
 _SHARDING_OPS = {"all_gather", "all_to_all", "reduce_scatter", "send", "recv"}
 
@@ -19,6 +20,10 @@ _SHARDING_OPS = {"all_gather", "all_to_all", "reduce_scatter", "send", "recv"}
 class Drift:
     finding: Finding
     doubtful: bool = False  # the script may let them part on purpose, and average them later
+
+
+class Unexplained(Exception):
+    """Ranks differ, and there is no evidence of whether they are meant to."""
 
 
 @dataclass
@@ -30,29 +35,48 @@ class _Cause:
 
 
 def explain(key: int, sides: Sequence[Party]) -> Drift | None:
-    """None if these parameters were never meant to be equal."""
+    """None if these were never meant to be equal. Raises `Unexplained` if that cannot be told."""
     histories = [{sample.key: sample for sample in side.timeline.snapshot.samples} for side in sides[:2]]
     pairs = [(sample, histories[1][each]) for each, sample in histories[0].items() if each in histories[1]]
-    if not pairs or pairs[-1][0].key != key:
-        return _without_samples(key, sides)
-    cohort = next(each for each in sides[0].timeline.dossier.cohorts if each.key == pairs[-1][0].cohort)
+    cohort = cohort_of(key, [side.timeline.dossier for side in sides])
+    if not cohort or not pairs or pairs[-1][0].key != key:
+        return without_samples(key, [side.ranks for side in sides], [side.timeline.dossier for side in sides])
+    for side, sample in zip(sides, pairs[-1], strict=False):
+        _end_at(side.timeline, sample)
+    if cohort.kind != "parameters":
+        finding = buffers.explain(cohort, pairs, sides)
+        return Drift(finding, doubtful=True) if finding else None
     return _Search(cohort, pairs, sides).drift()
 
 
-def _without_samples(key: int, sides: Sequence[Party]) -> Drift | None:
-    timeline = sides[0].timeline
-    cohorts = (each for each in timeline.dossier.cohorts if each.key >> trace.COHORT_SHIFT == key >> trace.COHORT_SHIFT)
-    if not (cohort := next(cohorts, None)) or not cohort.owned:
-        return None
-    step = timeline.step_at(timeline.end)
-    message = f"the weights of {sides[0]} differ from those of {sides[1]} by step {step}"
-    locations = _at(cohort.optimizer, "they are this optimizer's")
-    details = ["the stage at which they parted is not known, as a rank did not hand over its samples"]
-    return Drift(
-        catalogue.finding(
-            "weights-changed", message, ranks=sides[0].ranks, step=step, locations=locations, details=details
-        )
+def cohort_of(key: int, dossiers: Iterable[Dossier]) -> Cohort | None:
+    cohorts = (cohort for dossier in dossiers for cohort in dossier.cohorts)
+    return next((each for each in cohorts if each.key >> trace.COHORT_SHIFT == key >> trace.COHORT_SHIFT), None)
+
+
+def without_samples(key: int, sides: Sequence[Sequence[int]], dossiers: Iterable[Dossier]) -> Drift:
+    """A side's trace came too late, or no longer holds the sample."""
+    cohort = cohort_of(key, dossiers)
+    if not cohort or not cohort.owned or cohort.kind != "parameters" or key == trace.sample_key(cohort.key):
+        raise Unexplained
+    finding = catalogue.finding(
+        "weights-changed",
+        f"the weights of {phrases.ranks(sides[0])} differ from those of {phrases.ranks(sides[1])}",
+        ranks=sorted(sides[0]),
+        locations=_at(cohort.optimizer, "they are this optimizer's"),
+        details=[
+            "the step and the stage at which they diverged are not known, as a rank did not hand over its samples"
+        ],
     )
+    return Drift(finding, doubtful=True)
+
+
+def _end_at(timeline: Timeline, sample: Sample) -> None:
+    """A sample from a device is logged some steps after it was taken."""
+    ends = [at for at in timeline.positions(trace.SAMPLE) if timeline.codes[at] == trace.SAMPLE | sample.key][-1:]
+    if sample.part != trace.FINAL:
+        ends += [at for at in timeline.positions(trace.STEP) if timeline.values[at] > sample.step][:1]
+    timeline.end = min(ends, default=timeline.end - 1) + 1
 
 
 def _at(place: Place | None, note: str) -> list[Location]:
@@ -73,31 +97,25 @@ class _Search:
         self._cohort, self._sides, self._now = cohort, sides, pairs[-1]
         self._before = pairs[-2] if len(pairs) > 1 else None
         self._parted = [cohort.parameters[index] for index in _differing(self._now, "before")]
-        for side, sample in zip(sides, self._now, strict=False):
-            found = [
-                at
-                for at in side.timeline.positions(trace.SAMPLE)
-                if side.timeline.codes[at] == trace.SAMPLE | sample.key
-            ]
-            side.timeline.end = found[-1] + 1 if found else side.timeline.end
         self._alignment = align(sides[0].timeline, sides[1].timeline)
         self._side = 0
+        self._agreed_ago = self._now[0].step - (self._before[0].step if self._before else -1)  # in steps
 
     def drift(self) -> Drift | None:
         unowned = not self._cohort.owned and not self._was_kept_equal()
         cause = self._unowned() if unowned else self._skipped_step() or self._in_the_step() or self._between_steps()
-        if not cause:
+        if not cause or self._changed_after_training(cause):
             return None
         culprit, other = self._sides[self._side], self._sides[1 - self._side]
         in_step = self._before and (cause.slug == "skipped-step" or _differing(self._before, "after"))
         step = (self._before if self._before and in_step else self._now)[self._side].step + (
             cause.slug == "skipped-step"
         )
-        exact = not self._before or in_step or self._before[0].complete
+        exact = not self._before or in_step or self._before[0].part == trace.EVERYTHING
         names = [parameter.name or "a parameter of no module" for parameter in self._parted]
         finding = catalogue.finding(
             cause.slug,
-            f"`{names[0]}` on {culprit} parted from {other} {'at' if exact else 'by'} step {step}",
+            f"`{names[0]}` on {culprit} diverged from {other} {'at' if exact else 'by'} step {step}",
             ranks=culprit.ranks,
             step=step,
             locations=cause.locations or _at(self._now[0].place, "seen before this step"),
@@ -108,7 +126,21 @@ class _Search:
             finding.details.append(
                 "the forward pass exchanges activations, so these may be shards that differ on purpose"
             )
-        return Drift(finding, cause.doubtful)
+        # Replicas that are averaged now and then diverge in every parameter, and not in some.
+        in_part = self._now[0].part != trace.FINAL and _moved(self._now[0]) - {*_differing(self._now, "before")}
+        return Drift(finding, cause.doubtful and not in_part)
+
+    def _changed_after_training(self, cause: _Cause) -> bool:
+        """Rank 0 may well load its best checkpoint, or train on by itself, once the loop has ended."""
+        if self._now[0].part != trace.FINAL:
+            return False
+        if cause.slug == "skipped-step":
+            return self._now[1 - self._side].sync == "bypassed"
+        if self._before and _differing(self._before, "after"):
+            return False
+        writes = [writers.since_last_step(self._alignment.sites, side.timeline) for side in self._sides[:2]]
+        inside, outside = (any(each) for each in zip(*writes, strict=True))
+        return outside or (not inside and any(sample.written for sample in self._now))
 
     def _was_kept_equal(self) -> bool:
         """Whether the script averages these gradients itself: the parameters have been through an update as equals."""
@@ -167,7 +199,7 @@ class _Search:
 
     def _in_the_step(self) -> _Cause | None:
         seen = self._before if self._before and _differing(self._before, "after") else None
-        if not seen and (not self._before or self._before[0].complete):
+        if not seen and (not self._before or self._before[0].part == trace.EVERYTHING):
             return None
         # The slices of the step before may have missed the parameter, but a lasting cause still shows in this one.
         pair = seen or self._now
@@ -185,12 +217,23 @@ class _Search:
             )
         if not seen:
             return None
+        if seen[0].draws:
+            locations = self._in_optimizer("draw") + _at(seen[0].place, "this step drew them")
+            stage = "stage: the optimizer; its inputs were equal, but it drew random numbers from a global generator"
+            return _Cause("random-optimizer-step", stage, locations)
         locations = self._writer("weights", writers.containing("load_state_dict"), ever=True) or _at(
             seen[0].place, "this step gave different results"
         )
-        return _Cause(
-            "optimizer-state-differs", "stage: the optimizer; its inputs were equal, so its state differs", locations
-        )
+        stage = "stage: the optimizer; its inputs were equal, so its state differs, or a generator of its own"
+        return _Cause("optimizer-state-differs", stage, locations + self._in_optimizer("draw"))
+
+    def _in_optimizer(self, kind: Act) -> list[Location]:
+        """A line of that kind that ran between the last backward pass and the end of its step."""
+        spans = []
+        for side in self._sides[:2]:
+            stop = max(side.timeline.positions(trace.STEP), default=0)
+            spans.append(range(max(side.timeline.positions(trace.BACKWARD, stop=stop), default=stop), stop))
+        return writers.find(self._alignment, self._sides, spans, kind, lambda site: 1)[1]
 
     def _gradients(self, pair: tuple[Sample, Sample]) -> _Cause:
         parameter: Parameter = self._parted[0]
@@ -210,7 +253,9 @@ class _Search:
             return _Cause("bypassed-wrapper", stage, _at(place, "this calls the model inside the wrapper"))
         if pair[0].sync == "no_sync":
             stage = "stage: the gradients; the step's last forward pass ran under `no_sync`, so they were not reduced"
-            locations = _at(place, "this ran under `no_sync`") + _at(pair[0].place, "and then this")
+            locations = _at(place, "the last forward pass before the step ran under this") + _at(
+                pair[0].place, "and then this"
+            )
             # Local SGD steps alone on purpose, but averages the weights before it reduces gradients again.
             return _Cause("unsynced-step", stage, locations, doubtful=self._now[0].sync == "no_sync")
         stage = "stage: the gradients; they were not equal when the optimizer used them"
@@ -223,17 +268,15 @@ class _Search:
 
     def _between_steps(self) -> _Cause:
         when = "between two optimizer steps" if self._before else "before the first optimizer step"
+        # The slices that differ were last seen to agree when they were last sampled, which may be many steps ago.
+        rows = zip(self._now[0].since, self._now[0].before, self._now[1].before, strict=True)
+        self._agreed_ago = self._now[0].step - min(since for since, mine, theirs in rows if mine != theirs)
         locations = self._writer("weights", writers.to_weights([each.name for each in self._parted])) or self._guess()
         return _Cause("weights-changed", f"stage: the weights; they were changed {when}", locations)
 
     def _recent(self, side: int) -> range:
-        """From the start of the last step that began with equal weights, or else from the wrap."""
-        timeline = self._sides[side].timeline
-        if self._before:
-            starts = [at for at in timeline.positions(trace.STEP) if timeline.values[at] <= self._before[side].step]
-        else:
-            starts = [issue.at for issue in timeline.issues if issue.call.origin == "wrapper"][:1]
-        return range(max(starts, default=0), timeline.end)
+        """From the start of the last step that began with equal weights."""
+        return writers.since(self._sides[side].timeline, self._now[side].step - self._agreed_ago)
 
     def _writer(self, kind: Act, relevance: writers.Relevance, ever: bool = False) -> list[Location]:
         spans = [range(side.timeline.end) if ever else self._recent(at) for at, side in enumerate(self._sides[:2])]

@@ -25,6 +25,7 @@ class _Cause:
 def explain(sides: Sequence[Party], absent: Sequence[int] = ()) -> Finding:
     """The first two parties are those that disagree. `absent` ranks have not come that far."""
     if mixed := order.unordered_loop(sides):
+        mixed.severity = "error"
         return mixed
     alignment = align(sides[0].timeline, sides[1].timeline)
     cause = _Search(alignment, sides).cause()
@@ -65,8 +66,8 @@ class _Search:
         self._in_backward = any(each and each.call.origin in ("bucket", "backward") for each in self._differing)
 
     def cause(self) -> _Cause:
-        found = self._exception() or self._old_skip() or self._branch() or self._cut() or self._payload()
-        return found or self._unexplained()
+        found = self._exception() or self._old_skip() or self._send_cycle() or self._branch() or self._cut()
+        return found or self._payload() or self._unexplained()
 
     def _locate(self, split: Split, side: int, prefix: str = "") -> Location:
         return split_location(self._alignment, split, self._sides, side, prefix)
@@ -94,6 +95,24 @@ class _Search:
         detail = "that was too long ago to be in the trace; it is known from how often each rank took each branch"
         message = "{ranks} skipped collectives earlier in this loop, which shows {step}"
         return _Cause("split-branch", side, message, [self._alignment.sites.location(marker, note)], [detail])
+
+    def _send_cycle(self) -> _Cause | None:
+        """Stages of a pipeline take different branches on purpose, so there the order of their calls is at fault."""
+        first, second = (side.issue for side in self._sides[:2])
+        if not (first and second and first.call.channel.pair and second.call.channel.pair) or len(self._channels) < 2:
+            return None
+        split = self._split
+        if split and blame.agreed_before(self._alignment, split) and blame.is_new(self._alignment, split):
+            return None
+        both = {"send": "send before they receive", "recv": "receive before they send"}[first.call.op]
+        what = both if first.call.op == second.call.op else "wait for one another"
+        message = f"{phrases.ranks([*self._sides[0].ranks, *self._sides[1].ranks])} {what} {{step}}, so none can go on"
+        callers = [
+            Location.at(place, f"called from here on {side}")
+            for side, issue in zip(self._sides, (first, second), strict=False)
+            for place in issue.call.stack[1:2]
+        ]
+        return _Cause("circular-wait", 0, message, [*_where_they_wait(self._sides[:2]), *callers])
 
     def _branch(self) -> _Cause | None:
         split = self._split

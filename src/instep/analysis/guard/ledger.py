@@ -17,6 +17,7 @@ class Book:
 
     channel: Channel
     base: int = 0
+    compared: int = 0  # calls that two members or more have made
     signatures: array = field(default_factory=lambda: array("q"))
     labels: array = field(default_factory=lambda: array("q"))
     authors: array = field(default_factory=lambda: array("q"))
@@ -51,8 +52,11 @@ class Ledger:
         self.disputed: dict[int, Book] = {}
         self.doubts: list[Doubt] = []
         self.unchecked: dict[int, str] = {}
-        self.compared = False
         self._doubted: set[frozenset[int]] = set()
+
+    @property
+    def compared(self) -> int:
+        return sum(book.compared for book in self.books.values())
 
     def open(self, channel: Channel) -> None:
         if channel.key not in self.books:
@@ -74,7 +78,7 @@ class Ledger:
         skip = max(book.base - run.start, 0)
         at, signatures, labels = run.start + skip - book.base, signatures[skip:], labels[skip:]
         known = min(len(book.signatures) - at, len(signatures))
-        self.compared |= known > 0
+        book.compared = max(book.compared, book.base + at + known if known > 0 else 0)
         if book.signatures[at : at + known] != signatures[:known] and rank not in book.dissent:
             self._find_dissent(book, rank, at, signatures[:known])
         if book.labels[at : at + known] != labels[:known]:

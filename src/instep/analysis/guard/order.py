@@ -11,6 +11,7 @@ from instep.findings import Finding, Location, catalogue
 from instep.records import trace
 
 LONGEST_SWAP = 16
+_KEEP_VALUES_APART = {"all_gather", "gather", "all_to_all"}  # so a script may tell afterwards what each one is
 
 
 def examine(sides: Sequence[Party]) -> Finding | None:
@@ -30,6 +31,8 @@ def unordered_loop(sides: Sequence[Party]) -> Finding | None:
         ]
         if not all(keys) or keys[0] == keys[1] or keys[0] >> 30 != keys[1] >> 30:
             continue
+        if any(each.call.carries_objects and loop in each.call.loops for each in sides[0].timeline.issues):
+            return None  # the names may travel with the values
         details = [
             f"rank {side.timeline.rank} goes through {', '.join(each.items[:6])}{', ...' * (len(each.items) > 6)}"
             for side, key in zip(sides, keys, strict=False)
@@ -74,6 +77,9 @@ def _swapped(sides: Sequence[Party]) -> Finding | None:
     length = next((each for each in lengths if Counter(texts[0][:each]) == Counter(texts[1][:each])), 0)
     if not length or texts[0][0] == texts[1][0]:
         return None
+    # A line that gives each rank another call, such as a broadcast from the rank itself, is meant to meet another line.
+    if Counter(_calls(runs[0][:length])) != Counter(_calls(runs[1][:length])):
+        return None
     for side, run in zip(sides, runs, strict=False):
         side.timeline.end = len(side.timeline.codes) if len(run) <= length else run[length].at
     alignment = align(sides[0].timeline, sides[1].timeline)
@@ -97,6 +103,10 @@ def _from_here(timeline: Timeline, first: Issue) -> list[Issue]:
     ]
 
 
+def _calls(run: list[Issue]) -> list[tuple[tuple[str, ...], tuple[int, int]]]:
+    return [(_text(issue), issue.word) for issue in run]
+
+
 def _text(issue: Issue) -> tuple[str, ...]:
     return tuple(place.running.strip() for place in issue.call.stack)
 
@@ -109,6 +119,10 @@ def _finding(slug: str, text: str, sides: Sequence[Party], locations: list[Locat
     assert sides[0].issue
     step = sides[0].timeline.step_at(sides[0].issue.at)
     ranks = sorted(rank for side in sides[:2] for rank in side.ranks)
-    return catalogue.finding(
+    finding = catalogue.finding(
         slug, f"{text} at step {step}", ranks=ranks, step=step, locations=locations, details=details
     )
+    if sides[0].issue.call.op in _KEEP_VALUES_APART:
+        finding.severity = "warning"
+        finding.details.append("this does no harm if the tensors themselves say what they hold")
+    return finding

@@ -2,7 +2,10 @@
 
 from array import array
 from collections import defaultdict, deque
-from dataclasses import dataclass
+from collections.abc import Collection
+from dataclasses import dataclass, field
+
+from instep.records import trace
 
 _KEPT = 1 << 13  # samples by which one rank may lead another and still be compared with it
 _KEPT_SPANS = 64
@@ -16,7 +19,12 @@ class Parting:
     place: int
     ranks: dict[int, list[int]]  # by digest
     since: int = 0  # samples that have differed after it
-    healed: bool = False  # a later one agreed
+    healed: bool = False  # elements that differed have agreed again
+    parts: set[int] = field(default_factory=set)  # those of the samples that have differed
+
+    @property
+    def is_final(self) -> bool:
+        return _part(next(iter(self.ranks))) == trace.FINAL
 
     def sides(self) -> list[list[int]]:
         return sorted(map(sorted, self.ranks.values()), key=lambda ranks: (len(ranks), -ranks[0]))
@@ -27,9 +35,14 @@ class Replicas:
         self._cohorts: dict[int, _Cohort] = defaultdict(_Cohort)
         self.partings: dict[int, Parting] = {}  # by cohort
 
+    def compared(self, leaving_out: Collection[int] = ()) -> int:
+        """How many samples two ranks or more have taken."""
+        return sum(cohort.compared for key, cohort in self._cohorts.items() if key not in leaving_out)
+
     @property
-    def compared(self) -> bool:
-        return any(cohort.compared for cohort in self._cohorts.values())
+    def ended_equal(self) -> bool:
+        """Whether the last sample, which has all elements, was compared and agreed."""
+        return not self.partings and any(cohort.compared_final for cohort in self._cohorts.values())
 
     def add(self, rank: int, cohort: int, samples: bytes) -> None:
         """`samples` are pairs of 64-bit words, a key and a digest."""
@@ -44,7 +57,8 @@ class _Cohort:
 
     def __init__(self) -> None:
         self.parting: Parting | None = None
-        self.compared = False
+        self.compared, self.compared_final = 0, False
+        self._compared_up_to = 0
         self._base, self._keys, self._digests = 0, array("q"), array("q")
         self._places: dict[int, int] = {}
         self._agreed: dict[int, deque[range]] = defaultdict(lambda: deque(maxlen=_KEPT_SPANS))  # places, by rank
@@ -57,7 +71,6 @@ class _Cohort:
                 self._places[keys[done]] = self._base + len(self._keys)
                 self._keys.append(keys[done])
                 self._digests.append(digests[done])
-            self.compared |= not is_first
             place = self._places[keys[done]]
             at = place - self._base
             count = min(len(keys) - done, len(self._keys) - at)
@@ -69,6 +82,10 @@ class _Cohort:
                 count = count if (self._keys[theirs], self._digests[theirs]) == (keys[mine], digests[mine]) else 1
                 self._agrees(rank, range(place, place + count), is_first)
             done += count
+            if not is_first:
+                self.compared += max(place + count - max(place, self._compared_up_to), 0)
+                self._compared_up_to = max(self._compared_up_to, place + count)
+                self.compared_final |= _part(digests[done - 1]) == trace.FINAL
         if len(self._keys) > 2 * _KEPT:
             self._base += len(self._keys) - _KEPT
             del self._keys[:-_KEPT], self._digests[:-_KEPT]
@@ -78,7 +95,9 @@ class _Cohort:
         if self.parting:
             if self.parting.place in places:
                 self.parting.ranks[self._digests[self.parting.place - self._base]].append(rank)
-            self.parting.healed |= not is_first and places[-1] > self.parting.place
+            later = (place for place in places if place > self.parting.place and not is_first)
+            parts = {_part(self._digests[place - self._base]) for place in later}
+            self.parting.healed |= not parts.isdisjoint({trace.EVERYTHING, trace.FINAL, *self.parting.parts})
         else:
             spans = self._agreed[rank]
             start = spans.pop().start if spans and spans[-1].stop == places.start else places.start
@@ -89,7 +108,13 @@ class _Cohort:
             at = place - self._base
             others = [each for each, spans in self._agreed.items() if any(place in span for span in spans)]
             self.parting = Parting(self._keys[at], place, {self._digests[at]: others}) if others else None
+        if self.parting:
+            self.parting.parts.add(_part(digest))
         if self.parting and place == self.parting.place:
             self.parting.ranks.setdefault(digest, []).append(rank)
         elif self.parting:
             self.parting.since += place > self.parting.place
+
+
+def _part(digest: int) -> int:
+    return digest % (1 << trace.PART_BITS)

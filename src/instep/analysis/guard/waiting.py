@@ -41,6 +41,26 @@ def notice(waits: Waits, dossiers: Mapping[int, Dossier], silent: Mapping[int, s
     return "\n  ".join(lines)
 
 
+def root_of(waits: Waits, rank: int) -> int:
+    """Follows the waits from a rank to one that waits for nobody, or that closes a cycle."""
+    seen = {rank}
+    while rank in waits and (lacked := waits[rank][1][0]) not in seen:
+        seen.add(rank := lacked)
+    return rank
+
+
+def after_timeout(
+    rank: int, awaited: int, waits: Waits, dossiers: Mapping[int, Dossier], silent: str, seconds: float
+) -> str:
+    move = waits[rank][0]
+    issue = Timeline(dossiers[rank]).issue(move.channel, move.index) if rank in dossiers else None
+    return (
+        f"rank {rank} ended after waiting {seconds:.0f} s in {describe(issue) if issue else move.op}. If that was a "
+        f"timeout, as from NCCL's watchdog, the cause is rank {awaited}, which did not get there.\n"
+        f"  rank {awaited} {whereabouts(dossiers[awaited]) if awaited in dossiers else silent}"
+    )
+
+
 def whereabouts(dossier: Dossier) -> str:
     timeline, ended = Timeline(dossier), dossier.ended
     step = f"at step {timeline.step_at(timeline.end)}"

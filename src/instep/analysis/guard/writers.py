@@ -5,6 +5,7 @@ from collections.abc import Callable, Sequence
 
 from instep.analysis.guard.alignment import Alignment
 from instep.analysis.guard.parties import GUESS, Party, split_location
+from instep.analysis.guard.timeline import Sites, Timeline
 from instep.findings import Location
 from instep.records import trace
 from instep.records.trace import Act, Site
@@ -20,12 +21,41 @@ def to_weights(names: Sequence[str]) -> Relevance:
     return lambda site: 2 * bool(words & {*re.findall(r"\w+", site.source)}) or bool(_ABOUT_WEIGHTS.search(site.source))
 
 
+def to_buffers(names: Sequence[str]) -> Relevance:
+    words = {name.rpartition(".")[2] for name in names}
+    return lambda site: 1 if words & {*re.findall(r"\w+", site.source)} else -1
+
+
 def containing(text: str) -> Relevance:
     return lambda site: 1 if text in site.source else -1
 
 
 def lacking(text: str) -> Relevance:
     return lambda site: -1 if text in site.source else 1
+
+
+def since(timeline: Timeline, step: int) -> range:
+    """From the start of a step, or from the wrap if the step is negative."""
+    if step >= 0:
+        starts = [at for at in timeline.positions(trace.STEP) if timeline.values[at] <= step]
+    else:
+        starts = [issue.at for issue in timeline.issues if issue.call.origin == "wrapper"][:1]
+    return range(max(starts, default=0), timeline.end)
+
+
+def since_last_step(sites: Sites, timeline: Timeline) -> tuple[bool, bool]:
+    """Whether a line that seems to write to weights ran in the rest of the training loop, and whether one ran later."""
+    entered, writes, loop_end = set(), [], 0
+    for at in timeline.positions(trace.MARK, max(timeline.positions(trace.STEP), default=0)):
+        code = timeline.codes[at]
+        if sites[code].kind == "weights":
+            writes.append(at)
+        elif sites[code].kind == "loop" and code & 3 == trace.TAKEN:
+            entered.add(code & ~3)
+        elif sites[code].kind == "loop" and not loop_end and code & ~3 not in entered:
+            # A loop that never began its body leaves the same markers, so this one must have been running before.
+            loop_end = at if code & ~3 | trace.TAKEN in timeline.codes[:at] else 0
+    return any(at < loop_end for at in writes), any(at > loop_end for at in writes)
 
 
 def find(
@@ -42,12 +72,16 @@ def find(
         for code, at in hits[side].items():
             lone, score = code not in hits[1 - side], relevance(sites[code])
             if score >= 0 and not (lone and sites.is_muted(code)):
-                scored.append((lone and score > 0, score, lone, at, code, side))
+                # A line that ran while the replicas still agreed is a poorer suspect.
+                timeline = sides[side].timeline
+                new = code not in (timeline.dossier.tallies or ()) and code not in timeline.codes[: spans[side].start]
+                scored.append((lone and score > 0, score, lone, new, at, code, side))
     if not scored:
         return None, []
-    sure, _, lone, at, code, side = max(scored)
+    sure, _, lone, _, at, code, side = max(scored)
     if not lone:
-        return None, [sites.location(code, f"{GUESS}this is the last line that seems to write to the {kind}")]
+        does = "draw random numbers" if kind == "draw" else f"write to the {kind}"
+        return None, [sites.location(code, f"{GUESS}this is the last line that seems to {does}")]
     note = f"{'' if sure else GUESS}this ran on {sides[side]}, and not on {sides[1 - side]}"
     split = alignment.splits.get(alignment.gap_of(side, at))
     branch = [split_location(alignment, split, sides, side)] if split and split.site is not None else []

@@ -1,7 +1,9 @@
 """Records what each backward pass reaches. By the time that ranks are seen to disagree, the graph may be gone."""
 
 import time
+from collections.abc import Callable
 from itertools import pairwise
+from threading import get_ident
 from typing import Any
 
 import msgspec
@@ -30,7 +32,8 @@ class _Recorder:
     def record(self, roots: Any) -> None:
         ring, now = self._journal.ring, autograd.sequence_number()
         events = ring.read(max(self._event, ring.count - _MOST_EVENTS), ring.count)[1]
-        marks = [pair for pair in zip(events[::2], events[1::2], strict=True) if pair[0] <= trace.BODY]
+        pairs = zip(events[::2], events[1::2], strict=True)
+        marks = [pair for pair in pairs if pair[0] <= trace.BODY and pair[1] != trace.IN_BACKWARD]
         steps = pairwise([(0, self._base), *marks, (0, now)])
         key = hash(tuple((code, end - start) for (code, start), (_, end) in steps if end != start)) & trace.BODY
         if key in self._slots:
@@ -50,6 +53,8 @@ class _Recorder:
             self._credit -= time.perf_counter() - start
 
 
+calling_thread = 0  # the one that began the latest backward pass
+on_begin: list[Callable[[], object]] = []
 _recorder: _Recorder | None = None
 
 
@@ -64,8 +69,13 @@ def _on_journal(opened: journal.Journal | None) -> None:
 
 
 def _on_backward(roots: Any, *args: Any, accumulate_grad: bool = True, **kwargs: Any) -> None:
-    if _recorder and accumulate_grad and not autograd.in_backward():
-        _recorder.record(roots)
+    global calling_thread
+    if not autograd.in_backward():
+        calling_thread = get_ident()
+        for listener in on_begin:
+            listener()
+        if _recorder and accumulate_grad:
+            _recorder.record(roots)
 
 
 def _walk(roots: Any, base: int) -> Graph:

@@ -1,5 +1,7 @@
 """What the markers in the user's code call. This loads with the script, so it must not import torch."""
 
+import atexit
+import builtins
 import sys
 import time
 from collections import Counter
@@ -12,6 +14,7 @@ from typing import Any, TypeVar
 import msgspec
 
 from instep.probes.guard import journal, markers
+from instep.probes.original_code import registry as original_code
 from instep.records import trace
 from instep.records.trace import Muted, Order, Site, Source
 
@@ -30,15 +33,13 @@ class _Module:
     regions: tuple[int, ...]
     namespaces: list[dict[str, Any]] = field(default_factory=list)
     muted: set[int] = field(default_factory=set)
-    pinned: set[int] = field(default_factory=set)  # compiled code has read the switch, and a change would recompile
 
     @cached_property
     def sites(self) -> list[Site]:
         return msgspec.msgpack.decode(self.source.sites, type=list[Site])
 
-    def set_switches(self, on: bool) -> None:
-        for namespace in self.namespaces:
-            namespace.update({markers.switch_name(each): on and each not in self.muted for each in self.regions})
+    def switches(self, on: bool) -> dict[str, bool]:
+        return {markers.switch_name(self.source.key, each): on and each not in self.muted for each in self.regions}
 
 
 _modules: dict[int, _Module] = {}
@@ -53,7 +54,18 @@ _append: Callable[[int, int], int]
 _is_tracing: Callable[[], bool] = bool
 _sequence_number: Callable[[], int] = int
 _in_backward: Callable[[], bool] = bool
-on_compile: list[Callable[[], None]] = []
+
+
+def install() -> None:
+    vars(builtins).update({markers.MARK: mark, markers.BACK: back, markers.ORDER: order})
+    atexit.register(_move_switches_to_modules)
+
+
+def _move_switches_to_modules() -> None:
+    """Python resets the built-ins as it ends, and may then still run a `__del__` of the user's."""
+    for module in list(_modules.values()):
+        while module.namespaces:
+            module.namespaces.pop().update(module.switches(False))
 
 
 def connect() -> None:
@@ -61,19 +73,18 @@ def connect() -> None:
 
     global _is_tracing, _sequence_number, _in_backward
     _is_tracing, _sequence_number, _in_backward = dynamo.is_tracing, autograd.sequence_number, autograd.in_backward
-    for function in (mark, back, order):
+    for function in (mark, back, order, original_code.on_audit):
         dynamo.never_compile(function)
-    dynamo.runs_while_tracing(_pin)
+    dynamo.runs_while_tracing(_note_compile)
     journal.on_change.append(_on_journal)
 
 
 def enter(key: int, regions: tuple[int, ...], sites: bytes) -> None:
     """The first statement of a rewritten module."""
     frame = sys._getframe(1)
-    frame.f_globals.update({markers.MARK: mark, markers.BACK: back, markers.ORDER: order})
     module = register(Source(key, frame.f_code.co_filename, sites), regions)
     module.namespaces = [*module.namespaces[-7:], frame.f_globals]
-    module.set_switches(journal.current is not None)
+    vars(builtins).update(module.switches(journal.current is not None))
 
 
 def register(source: Source, regions: tuple[int, ...] = ()) -> _Module:
@@ -85,9 +96,13 @@ def register(source: Source, regions: tuple[int, ...] = ()) -> _Module:
 
 def mark(code: int) -> None:
     if _is_tracing():
-        _pin(code)
-    elif get_ident() == _thread or (_thread and _in_backward()):
-        if not _append(code, _sequence_number()) & 1023:
+        _note_compile()
+        return
+    if original_code.has_swapped:
+        original_code.restore()
+    if get_ident() == _thread or (_thread and _in_backward()):
+        # Each thread numbers its autograd nodes by itself, and on a GPU backward has a thread of its own.
+        if not _append(code, trace.IN_BACKWARD if _in_backward() else _sequence_number()) & 1023:
             _audit()
     elif _thread:
         _stray(code)
@@ -100,14 +115,14 @@ def back(code: int, value: T) -> T:
 
 def order(code: int, items: T) -> T:
     if _is_tracing():
-        _pin(code)
+        _note_compile()
     elif get_ident() == _thread and (isinstance(items, _UNORDERED) or type(items) is list):
         _note_order(code, items)
     return items
 
 
 def has_compiled() -> bool:
-    return not on_compile
+    return not original_code.on_compile
 
 
 def loops_around(file: str, line: int) -> list[int]:
@@ -141,12 +156,8 @@ def _note_order(code: int, items: Any) -> None:
     _append(trace.ORDER | code, key)
 
 
-def _pin(code: int) -> bool:
-    key, site = trace.site_of(code)
-    if module := _modules.get(key):
-        module.pinned.add(module.sites[site].region)
-    while on_compile:
-        on_compile.pop()()
+def _note_compile() -> bool:
+    original_code.note_compile()
     return True
 
 
@@ -181,10 +192,10 @@ def _region_of(code: int) -> tuple[int, int]:
 
 def _mute(key: int, region: int) -> None:
     module = _modules[key]
-    if region not in module.pinned | module.muted:
+    if region in module.regions and region not in module.muted:
         _log(Muted(key, region))
         module.muted.add(region)
-        module.set_switches(True)
+        vars(builtins).update(module.switches(True))
 
 
 @journal.shielded
@@ -197,11 +208,11 @@ def _on_journal(opened: journal.Journal | None) -> None:
     global _thread, _append
     _thread = 0
     if opened:
+        original_code.restore()
         _orders.clear()
         for key, module in list(_modules.items()):
             for entry in (module.source, *(Muted(key, region) for region in module.muted)):
                 opened.log(entry)
         _append, _thread = opened.ring.append, opened.thread
     for module in list(_modules.values()):
-        if opened or not module.pinned:
-            module.set_switches(opened is not None)
+        vars(builtins).update(module.switches(opened is not None))

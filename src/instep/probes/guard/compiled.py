@@ -8,7 +8,7 @@ from types import CodeType, FrameType
 import msgspec
 import torch
 
-from instep.probes import usercode
+from instep.probes import original_code, usercode
 from instep.probes.guard import branches, seams
 from instep.records import trace
 from instep.records.places import Place
@@ -18,7 +18,7 @@ from instep.torch_internals import dynamo
 
 def install() -> None:
     """Jobs that compile nothing are spared the patch."""
-    branches.on_compile.append(lambda: seams.around((torch.Tensor, "__bool__"), _around_truth))
+    original_code.registry.on_compile.append(lambda: seams.around((torch.Tensor, "__bool__"), _around_truth))
 
 
 def _around_truth(original: Callable[[torch.Tensor], bool], tensor: torch.Tensor) -> bool:
@@ -44,5 +44,5 @@ def _marker(place: Place) -> int:
     """The test becomes a source of its own, with one site."""
     key = trace.key(place.function, place.line, place.source, bits=trace.TAG - trace.SOURCE_SHIFT)
     site = Site("tensor", -1, 0, place.line, (place.line, place.line), place.source, None)
-    branches.register(Source(key, place.file, msgspec.msgpack.encode([site]))).pinned.add(0)
+    branches.register(Source(key, place.file, msgspec.msgpack.encode([site])))
     return trace.marker(key, 0, trace.UNTAKEN)

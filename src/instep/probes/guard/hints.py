@@ -7,10 +7,8 @@ from typing import Any
 from instep.records.places import char_columns
 from instep.records.trace import Act, Hint
 
-# These read a function's bytecode: to compile it (numba), to key a cache (datasets), or to ship it (ray, dask).
-_EXPORTS = re.compile(r"n?jit|jitclass|\w*vectorize|cfunc|stencil|overload\w*|register_jitable|remote|delayed|\w*udf")
-_MAPS = {"map", "filter", "from_generator"}
 _WEIGHT_CALLS = {"load_state_dict", "reset_parameters", "vector_to_parameters", "load_state", "apply", "copy_to"}
+_DRAWS = re.compile(r"rand(n|int|perm)?(_like)?|(bernoulli|normal|uniform|random|multinomial|dropout)_?")
 _NOT_WRITES = {"retain_grad_", "detach_", "share_memory_"}
 _CUTS = {"detach", "no_grad", "requires_grad_", "requires_grad", "set_grad_enabled", "zeros", "zeros_like", "tensor"}
 
@@ -38,21 +36,6 @@ def _words(node: ast.AST) -> list[str]:
     return [""]
 
 
-def exports(callee: ast.expr) -> bool:
-    word = _words(callee)[-1]
-    return bool(_EXPORTS.fullmatch(word)) or (word in _MAPS and isinstance(callee, ast.Attribute))
-
-
-def exported_functions(tree: ast.Module) -> set[str]:
-    calls = (node for node in ast.walk(tree) if isinstance(node, ast.Call) and exports(node.func))
-    arguments = (argument for call in calls for argument in (*call.args[:1], *call.keywords))
-    return {node.id for argument in arguments for node in ast.walk(argument) if isinstance(node, ast.Name)}
-
-
-def is_exported(node: ast.FunctionDef | ast.AsyncFunctionDef | ast.ClassDef, names: set[str]) -> bool:
-    return node.name in names or any(exports(decorator) for decorator in node.decorator_list)
-
-
 def of_site(node: ast.AST) -> Hint:
     if hasattr(node, "generators"):
         return "inline"
@@ -71,7 +54,12 @@ def turns_grad_off(*contexts: ast.expr) -> bool:
 
 
 def act_of(node: ast.stmt, no_grad: bool) -> Act | None:
-    """Whether a statement seems to write to weights, gradients or hyperparameters."""
+    """Whether a statement seems to write to weights, gradients or hyperparameters, or to draw random numbers."""
+    calls = (each for each in ast.walk(node) if isinstance(each, ast.Call))
+    return _write_of(node, no_grad) or ("draw" if any(_DRAWS.fullmatch(_words(each)[-1]) for each in calls) else None)
+
+
+def _write_of(node: ast.stmt, no_grad: bool) -> Act | None:
     match node:
         case ast.Assign([target], ast.Constant(None)):
             return None

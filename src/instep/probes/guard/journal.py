@@ -94,5 +94,7 @@ def _is_from_signal_handler(error: Exception) -> bool:
     import traceback
 
     handlers = (signal.getsignal(number) for number in signal.valid_signals())
-    codes = {getattr(getattr(handler, "__func__", handler), "__code__", None) for handler in handlers}
-    return any(frame.f_code in codes for frame, _ in traceback.walk_tb(error.__traceback__))
+    codes = (getattr(getattr(handler, "__func__", handler), "__code__", None) for handler in handlers)
+    places = {(code.co_filename, code.co_firstlineno) for code in codes if code}  # the code that ran has markers
+    raised_in = (frame.f_code for frame, _ in traceback.walk_tb(error.__traceback__))
+    return any((code.co_filename, code.co_firstlineno) in places for code in raised_in)

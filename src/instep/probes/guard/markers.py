@@ -1,8 +1,9 @@
 """Rewrites a module so that it tells which way its branches go.
 
-A marker is `if SWITCH: MARK(code)`, with one global switch for each function and loop. No condition is evaluated
-twice, no local is added and no `try` is introduced, so that torch.compile sees the same program. The input tree is
-never changed, which lets a hot loop fall back on its original nodes.
+A marker is `if SWITCH: MARK(code)`, with one switch for each function and loop. These names are built-ins, so that the
+module's own names stay as they were. No condition is evaluated twice, no local is added and no `try` is introduced, so
+that torch.compile sees the same program. The input tree is never changed, which lets a hot loop fall back on its
+original nodes.
 """
 
 import ast
@@ -14,6 +15,7 @@ from typing import Any, TypeVar
 
 import msgspec
 
+from instep.probes import imports
 from instep.probes.guard import hints
 from instep.records import trace
 from instep.records.trace import JOIN, TAKEN, UNTAKEN, Site, SiteKind
@@ -30,12 +32,12 @@ _NOT_IN_A_LEAF = (ast.ClassDef, ast.Global, ast.Nonlocal, ast.Lambda, *_FUNCTION
 _KEEPS_ORDER = re.compile(r"enumerate|list|tuple|zip|tqdm|reversed")
 
 
-def switch_name(region: int) -> str:
-    return f"__instep_{region}__"
+def switch_name(source: int, region: int) -> str:
+    return f"__instep_{source:x}_{region}__"
 
 
 def rewrite(tree: ast.Module, text: str) -> ast.Module:
-    rewriter = _Rewriter(text, hints.exported_functions(tree))
+    rewriter = _Rewriter(text)
     body = rewriter.block(tree.body, _Scope(rewriter.add("function", tree, None), 0))
     if len(rewriter.sites) == 1:
         return tree
@@ -46,8 +48,7 @@ def rewrite(tree: ast.Module, text: str) -> ast.Module:
     prologue.value.args[2].value = sites
     for node in ast.walk(prologue):
         ast.copy_location(node, tree.body[0])
-    futures = sum(isinstance(each, ast.ImportFrom) and each.module == "__future__" for each in tree.body)
-    start = futures + (ast.get_docstring(tree, clean=False) is not None)
+    start = imports.preamble_length(tree)
     return ast.Module([*body[:start], prologue, *body[start:]], tree.type_ignores)
 
 
@@ -74,11 +75,10 @@ def _name(text: str) -> ast.Name:
 
 
 class _Rewriter:
-    def __init__(self, text: str, exported: set[str]) -> None:
+    def __init__(self, text: str) -> None:
         self.key = trace.key(text, bits=trace.TAG - trace.SOURCE_SHIFT)
         self.sites: list[Site] = []
         self._lines = text.split("\n")
-        self._exported = exported
 
     def add(self, kind: SiteKind, node: ast.AST, scope: _Scope | None, shown: ast.AST | None = None) -> int:
         number = len(self.sites)
@@ -90,7 +90,7 @@ class _Rewriter:
         return number
 
     def _switch(self, site: int) -> ast.Name:
-        return _name(switch_name(self.sites[site].region))
+        return _name(switch_name(self.key, self.sites[site].region))
 
     def _call(self, function: str, site: int, role: int, *args: ast.expr) -> ast.Call:
         return ast.Call(_name(function), [ast.Constant(trace.marker(self.key, site, role)), *args], [])
@@ -150,7 +150,7 @@ class _Rewriter:
                 yield node
 
     def _definition(self, node: ast.stmt) -> ast.stmt:
-        if not isinstance(node, (ast.ClassDef, *_FUNCTIONS)) or hints.is_exported(node, self._exported):
+        if not isinstance(node, (ast.ClassDef, *_FUNCTIONS)):
             return node
         if isinstance(node, ast.ClassDef):
             return _with(node, body=[self._definition(each) for each in node.body])
@@ -217,8 +217,6 @@ class _Rewriter:
                 return _with(node, values=[self._expression(first, scope), *operands])
             case ast.ListComp() | ast.SetComp() | ast.DictComp() | ast.GeneratorExp():
                 return self._comprehension(node, scope)
-            case ast.Call(func=callee) if hints.exports(callee):
-                return node
             case ast.Lambda() | ast.Constant() | ast.Name() | ast.JoinedStr():
                 return node
         return self._children(node, scope) if isinstance(node, ast.AST) else node

@@ -14,7 +14,7 @@ import torch.distributed as dist
 from torch.nn.parallel import DistributedDataParallel
 
 from instep.probes import usercode
-from instep.probes.guard import collectives, journal, owners, seams, snapshot
+from instep.probes.guard import collectives, journal, owners, replicas, seams, snapshot
 from instep.records.trace import Ended, Fate, Joined
 from instep.torch_internals import c10d, ddp
 
@@ -33,30 +33,50 @@ def install() -> None:
 
 
 def _around_new_group(original: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
-    _on_new_group(*args[:6])
+    _on_new_group(kwargs.get("device_id") is not None, *args[:6])
     if kwargs.get("enable_reconfigure") and journal.current:
         journal.fail(NotImplementedError("the members of a group made with `enable_reconfigure` may change"))
     return original(*args, **kwargs)
 
 
 @journal.shielded
-def _on_new_group(size: int, rank: int | None, members: list[int], backend: str, store: dist.Store, name: str) -> None:
+def _on_new_group(
+    is_bound: bool, size: int, rank: int | None, members: list[int], backend: str, store: dist.Store, name: str
+) -> None:
     first = not dist.is_initialized()
     if first and size > 1 and rank is not None and backend not in c10d.PRETEND_BACKENDS:
         _join(rank, size, store)
-    if journal.current and rank is not None and size > 1:
-        blocks = "gloo" in backend and not os.environ.get("TORCH_GLOO_LAZY_INIT")
-        op = "init_process_group" if first else "new_group"
-        collectives.note_setup(op, name, tuple(members or range(size)), blocks)
+    if not (job := collectives.current):
+        return
+    if not first and "nccl" in backend and c10d.splits_for_new_groups():
+        job.note_setup("new_group", job.channels.splits)
+    if rank is not None and size > 1:
+        meeting = job.channels.new_group(name, tuple(members or range(size)))
+        gloo_connects = "gloo" in backend and not os.environ.get("TORCH_GLOO_LAZY_INIT")
+        if gloo_connects or (first and is_bound and "nccl" in backend):
+            job.note_setup("init_process_group" if first else "new_group", meeting)
+
+
+def attempt_number(store: dist.Store, rank: int, world: int, restarts: int) -> int:
+    """The same on all ranks of one attempt at a job, although the store outlives restarts and no rank may wait here.
+
+    A rank that finds its place in the latest attempt taken begins the next. So does one whose launcher has restarted
+    more often than that, since it may have died before it took its place.
+    """
+    key = f"instep/{world}/attempt"
+    latest = int(store.compare_set(key, "", "0"))
+    while latest < restarts or store.add(f"{key}/{latest}/{rank}", 1) > 1:
+        latest = int(store.compare_set(key, str(latest), str(latest + 1)))
+    return latest
 
 
 def _join(rank: int, world: int, store: dist.Store) -> None:
     # The store names the job, so that ranks of two jobs, or of two attempts at one, are never compared.
     name = store.compare_set("instep/job", "", os.urandom(8).hex()).decode()
-    attempt = store.add(f"instep/attempts/{rank}", 1)
+    attempt = attempt_number(store, rank, world, int(os.environ.get("TORCHELASTIC_RESTART_COUNT", 0)))
     local_world = int(os.environ.get("LOCAL_WORLD_SIZE", 0)) if "TORCHELASTIC_RUN_ID" in os.environ else 0
     opened = journal.Journal(
-        Joined(f"{name}.{attempt}", rank, world, os.getpid(), c10d.tcp_address(store), local_world)
+        Joined(f"{name}.{world}.{attempt}", rank, world, os.getpid(), c10d.tcp_address(store), local_world)
     )
     journal.switch(opened)
     snapshot.answer_bell(opened)
@@ -106,6 +126,8 @@ def _end(fate: Fate, error: BaseException | None, frame: FrameType | None) -> No
     if not opened or opened.ended:
         return
     opened.ended = True
+    if fate in ("left", "stopped"):
+        replicas.finish(with_final_weights=fate == "left")
     snapshot.write(opened, stack=False)
     raised = snapshot.describe(error) if error else None
     stack = raised.stack if raised else usercode.user_stack(frame) if frame else ()

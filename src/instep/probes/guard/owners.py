@@ -10,7 +10,7 @@ from torch.nn.modules.module import register_module_forward_pre_hook, register_m
 from torch.nn.parallel import DistributedDataParallel
 from torch.utils.hooks import RemovableHandle
 
-from instep.probes import usercode
+from instep.probes import original_code, usercode
 from instep.probes.guard import branches, journal, seams
 from instep.records.places import Place
 from instep.records.trace import Parameter
@@ -31,6 +31,7 @@ class Wrapper:
     forwards: int = 0
     syncs: bool = True  # whether the last forward pass was outside `no_sync`
     sync_place: Place | None = None  # the last forward pass under `no_sync`, or past DDP
+    no_sync_place: Place | None = None  # the last call of `no_sync`
     joining: bool = False
     _lookout: RemovableHandle | None = None
 
@@ -50,6 +51,7 @@ class Wrapper:
 
 
 wrappers: dict[int, Wrapper] = {}
+on_training_forward: list[Callable[[DistributedDataParallel, Wrapper], object]] = []
 _built: dict[int, tuple["weakref.ref[torch.nn.Module]", Place | None]] = {}
 _optimizers: "weakref.WeakKeyDictionary[torch.optim.Optimizer, tuple[Place | None, bool]]" = weakref.WeakKeyDictionary()
 _training = False
@@ -58,6 +60,7 @@ _training = False
 def install() -> None:
     seams.around(ddp.WRAP_SEAM, _around_wrap)
     seams.before(ddp.FORWARD_SEAM, _on_forward)
+    seams.before((DistributedDataParallel, "no_sync"), _on_no_sync)
     seams.around((torch.optim.Optimizer, "__init__"), _around_optimizer)
     register_module_parameter_registration_hook(_on_parameter)
 
@@ -136,13 +139,22 @@ def _on_wrap(model: DistributedDataParallel) -> None:
 
 def _on_forward(model: DistributedDataParallel, *args: Any, **kwargs: Any) -> None:
     global _training
+    if original_code.registry.has_swapped:  # a framework's loop has no marker that would do this
+        original_code.registry.restore()
     if (wrapper := wrappers.get(id(model))) and torch.is_grad_enabled():
         _training = True
         wrapper.joining = ddp.is_joining(model)
         wrapper.forwards += 1
         wrapper.syncs = model.require_backward_grad_sync
         if not wrapper.syncs:
-            wrapper.sync_place = usercode.user_place()
+            wrapper.sync_place = wrapper.no_sync_place or usercode.user_place()
+        for listener in on_training_forward:
+            listener(model, wrapper)
+
+
+def _on_no_sync(model: DistributedDataParallel) -> None:
+    if wrapper := wrappers.get(id(model)):
+        wrapper.no_sync_place = usercode.user_place()
 
 
 def _around_optimizer(original: Callable[..., None], optimizer: Any, *args: Any, **kwargs: Any) -> None:

@@ -3,7 +3,6 @@
 import _thread
 import inspect
 import os
-import re
 import sys
 import threading
 import traceback
@@ -14,12 +13,11 @@ import msgspec
 import torch
 
 from instep.probes import usercode
-from instep.probes.guard import journal, replicas, seams
+from instep.probes.guard import blocking, collectives, journal, replicas, sampling, seams
 from instep.records.ring import Files
 from instep.records.trace import Raised, Snapshot
-from instep.torch_internals import c10d
+from instep.torch_internals import c10d, patch
 
-_DEVICE_SYNC = re.compile(r"(\.(item|cpu|tolist|synchronize)|_cuda_synchronize)\(\)$")
 _MODULE_CALL = inspect.unwrap(torch.nn.Module.__call__).__code__  # `check` has wrapped it
 _WAITING_FILES = (
     "/torch/distributed/distributed_c10d.py",
@@ -31,7 +29,10 @@ _WAITING_FILES = (
     c10d.__file__,
     journal.__file__,
     seams.__file__,
+    collectives.__file__,
 )
+
+_stalls = blocking.StallDetector()
 
 
 def answer_bell(opened: journal.Journal) -> None:
@@ -49,7 +50,7 @@ def _serve(opened: journal.Journal, bell: int) -> None:
 
 def write(opened: journal.Journal, stack: bool = True) -> None:
     snapshot = _look(opened.thread) if stack else Snapshot()
-    snapshot.samples = replicas.recent_samples()
+    snapshot.samples = list(replicas.current.samples.recent) if replicas.current else []
     Files.replace(opened.files.snapshot, msgspec.msgpack.encode(snapshot))
 
 
@@ -62,14 +63,24 @@ def _look(main: int) -> Snapshot:
     threads = sys._current_frames()
     top = threads.pop(main)
     del threads[threading.get_ident()]
-    place = usercode.place_of(top)
+    file = top.f_code.co_filename.removesuffix(patch.SKIPPED)
+    job = collectives.current
+    stalled = main == threading.main_thread().ident and _stalls.is_stalled()
     handled = sys._current_exceptions().get(main)
     error = handled[1] if isinstance(handled, tuple) else handled  # a tuple before Python 3.12
     return Snapshot(
         stack=usercode.user_stack(top),
         module=_module_name(top),
-        in_collective=top.f_code.co_filename.endswith(_WAITING_FILES),
-        in_device_sync=bool(place.columns and _DEVICE_SYNC.search(place.running)),
+        in_collective=file.endswith(_WAITING_FILES),
+        stalled=stalled,
+        issuing=stalled and file == c10d.__file__,
+        # Which stream the host waits for cannot be seen. It is the default one unless the script switches streams.
+        in_device_sync=stalled
+        and blocking.can_wait_for_device(top)
+        and not (job and job.calls.script_switches_streams),
+        unfinished_sends=job.waits.unfinished_sends()
+        if job and stalled and not sampling.captures.begun_through_torch
+        else [],
         other_threads=any(usercode.user_place(frame) for frame in threads.values()),
         handling=describe(error) if isinstance(error, Exception) else None,
     )

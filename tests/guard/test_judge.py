@@ -1,0 +1,64 @@
+"""The judge and the messages between hosts, on built records."""
+
+import itertools
+from array import array
+
+import msgspec
+import pytest
+from hypothesis import given
+from hypothesis import strategies as st
+from torch.distributed import HashStore
+
+from instep.guard.judge import Judge
+from instep.guard.relay import Hub, Uplink
+from instep.probes.guard.membership import attempt_number
+from instep.records import trace
+from instep.records.trace import Cohort
+from instep.records.wire import Ask, Dossier, Progress, Verdict
+
+COHORT = 5 << trace.COHORT_SHIFT
+
+
+def judge_replicas_that_differ(cohorts):
+    """Rank 1's trace never arrives. Rank 0's does, if there are `cohorts`."""
+    judge, said = Judge(2), []
+    for rank in (0, 1):
+        samples = bytes(array("q", [COHORT | 1, 7 << 16, COHORT | 2, (8 + rank) << 16]))
+        judge.receive(Progress(rank, samples={5: samples}), 0.0)
+    for now in range(1, 40):
+        if now == 30:
+            judge.close()
+        for message in judge.tick(now):
+            said.append(message)
+            if isinstance(message, Ask) and cohorts:
+                judge.receive(Dossier(message.number, 0, cohorts=cohorts), now)
+    return judge, [msgspec.json.decode(each.finding) for each in said if isinstance(each, Verdict)]
+
+
+def test_drift_is_reported_though_a_trace_is_late():
+    _, (finding,) = judge_replicas_that_differ([Cohort(COHORT, True, True, [], None)])
+    assert (finding["kind"], finding["severity"]) == ("drift", "error")
+
+
+@pytest.mark.parametrize("cohorts", [[], [Cohort(COHORT, False, False, [], None)]], ids=["no trace", "no wrapper"])
+def test_a_difference_that_cannot_be_judged_is_not_a_pass(cohorts):
+    judge, findings = judge_replicas_that_differ(cohorts)
+    assert not findings and "were seen to differ" in judge.gaps()["drift"]
+
+
+def test_a_trace_that_is_too_large_for_the_store_arrives_whole():
+    store, dossier = HashStore(), Dossier(1, 3, events=bytes(range(256)) * 40_000)
+    Uplink(store, "job", "host").send([3], [dossier])
+    keys = store.num_keys()
+    assert [parcel.messages for parcel in Hub(store, "job").receive()] == [[dossier]]
+    assert store.num_keys() == keys - 3
+
+
+@given(st.randoms(), st.lists(st.tuples(st.integers(2, 4), st.booleans()), min_size=1, max_size=6))
+def test_the_ranks_of_an_attempt_agree_on_its_number(dice, attempts):
+    """In each attempt a rank may die before it joins, and the number of ranks may have changed."""
+    store, names = HashStore(), []
+    for restarts, (world, one_dies) in enumerate(attempts):
+        ranks = dice.sample(range(world), world - one_dies)
+        names.append({(world, attempt_number(store, rank, world, restarts)) for rank in ranks})
+    assert all(len(each) == 1 for each in names) and len({*itertools.chain(*names)}) == len(attempts)
