@@ -17,15 +17,17 @@ from instep.launch import processes
 RUN = [*INSTEP, "run"]
 ROUNDS = int(os.environ.get("ROUNDS", 3))
 BURSTS = 16
+EARLY_STEPS = 64  # in which the guard samples more of the weights than in the rest of a job
 FAULTS = "mismatch", "cycle", "drift"
 # Steps in a burst, and the target.
 WORKLOADS = {
-    "mlp": (100, 1.10),
-    "transformer": (10, 1.015),
-    "hot-loops": (60, 1.10),
+    "mlp": (100, 1.05),
+    "transformer": (10, 1.01),
+    "hot-loops": (60, 1.05),
     "many-collectives": (5, None),
     "many-tensors": (2, None),
 }
+ON_GPU = {"gpu": (20, 1.01)}
 
 
 @contextmanager
@@ -60,14 +62,14 @@ def burst(launchers, steps):
 
 
 def step_time(workload, hosts=1):
-    steps, target = WORKLOADS[workload]
+    steps, target = (WORKLOADS | ON_GPU)[workload]
     rounds = []
     for _ in range(ROUNDS):
         with ExitStack() as stack:
             jobs = []
             for launcher in TORCHRUN, RUN:
                 jobs.append(stack.enter_context(job(launcher, hosts, SCRIPTS / "steps.py", workload)))
-                burst(jobs[-1], 2 * steps)
+                burst(jobs[-1], max(2 * steps, EARLY_STEPS if target else 0))
             rounds.append([[burst(each, steps) for each in jobs] for _ in range(BURSTS)])
 
     def both(combine, key, among=rounds):

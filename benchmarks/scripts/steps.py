@@ -1,6 +1,7 @@
 """Trains one of several workloads under DDP in bursts. It reads each one's length, and prints its timings."""
 
 import json
+import os
 import resource
 import sys
 import time
@@ -60,6 +61,10 @@ WORKLOADS = {
     "transformer": (lambda: nn.Sequential(*(Block(128) for _ in range(4))), lambda: torch.randn(6, 64, 128)),
     "hot-loops": (mlp, tokenized),
     "many-collectives": (mlp, metrics),
+    "gpu": (
+        lambda: nn.Sequential(*(Block(256) for _ in range(2))).cuda(),
+        lambda: torch.randn(64, 512, 256, device="cuda"),
+    ),
     "many-tensors": (lambda: nn.Sequential(*(nn.LayerNorm(16) for _ in range(1500))), lambda: torch.randn(4, 16)),
 }
 
@@ -74,8 +79,17 @@ def bursts():
         yield int(length)
 
 
+def join_on_gpus():
+    """NCCL lets two ranks share one GPU if it takes them to be on different hosts."""
+    rank = int(os.environ["RANK"])
+    if torch.cuda.device_count() == 1:
+        os.environ.update(NCCL_HOSTID=f"rank{rank}", NCCL_SOCKET_IFNAME="lo", NCCL_IB_DISABLE="1", NCCL_NET="Socket")
+    torch.cuda.set_device(rank % torch.cuda.device_count())
+    dist.init_process_group("cpu:gloo,cuda:nccl")
+
+
 def main(workload):
-    dist.init_process_group("gloo")
+    join_on_gpus() if workload == "gpu" else dist.init_process_group("gloo")
     build, batch = WORKLOADS[workload]
     model = nn.parallel.DistributedDataParallel(build())
     optimizer = torch.optim.AdamW(model.parameters(), lr=1e-4)
@@ -87,6 +101,10 @@ def main(workload):
             model(batch()).square().mean().backward()
             optimizer.step()
             times.append(time.perf_counter() - start)
+        if workload == "gpu":  # the host runs ahead within a burst, as in a real job
+            start = time.perf_counter()
+            torch.cuda.synchronize()
+            times[-1] += time.perf_counter() - start
         if dist.get_rank() == 0:
             memory = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss / 1024
             print(json.dumps({"total": sum(times), "worst": max(times), "memory": memory}), flush=True)
