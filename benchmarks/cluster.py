@@ -19,14 +19,14 @@ from harness import SCRIPTS, TORCHRUN, figure
 from msgspec.structs import replace
 from torch.distributed import TCPStore
 
-from instep.findings import Finding
-from instep.guard import Watcher
-from instep.guard.job import Job
-from instep.guard.judge import Judge
-from instep.guard.relay import Relay, Uplink, connect, interval
-from instep.launch.environment import injecting
-from instep.records.trace import Joined
-from instep.records.wire import Ask, Dossier, Verdict
+from instep.guard.events import Joined
+from instep.guard.launcher import Watcher
+from instep.guard.launcher.job import Job
+from instep.guard.launcher.judge import Judge
+from instep.guard.launcher.relay import Relay, Uplink, connect, interval
+from instep.guard.messages import Ask, Dossier, Verdict
+from instep.instrument.environment import injecting
+from instep.report import Finding
 
 RANKS_A_HOST = 8
 
@@ -40,8 +40,11 @@ def overhear(fault):
         receive(judge, message, now)
 
     with tempfile.TemporaryDirectory() as folder, mock.patch.object(Judge, "receive", note):
-        with mock.patch("instep.guard.job.interval", lambda _: interval(4096)), Watcher(stop_on_drift=True) as watcher:
-            variables = watcher.environment | injecting("instep.agent.guard")
+        with (
+            mock.patch("instep.guard.launcher.job.interval", lambda _: interval(4096)),
+            Watcher(stop_on_drift=True) as watcher,
+        ):
+            variables = watcher.environment | injecting("instep.guard.in_rank.attach")
             with job(TORCHRUN, 1, SCRIPTS / "split.py", fault, cwd=folder, env=variables):
                 assert watcher.halted.wait(120)
         split = float(Path(folder, "split").read_text())

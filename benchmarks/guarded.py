@@ -12,7 +12,7 @@ from pathlib import Path
 import psutil
 from harness import INSTEP, LOCAL, SCRIPTS, TORCHRUN, figure
 
-from instep.launch import processes
+from instep.guard.launcher import processes
 
 RUN = [*INSTEP, "run"]
 ROUNDS = int(os.environ.get("ROUNDS", 3))

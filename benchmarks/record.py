@@ -22,8 +22,8 @@ import msgspec
 import numpy as np
 from harness import INSTEP, LOCAL, SCRIPTS, TORCHRUN, figure
 
-from instep.records import fingerprints as fp
-from instep.records import log
+from instep.instrument import log
+from instep.record import events as fp
 
 SCRIPT = SCRIPTS / "recorded_transformer.py"
 TARGETS = {"step": 1.02, "module": 1.10, "op": 1.5}

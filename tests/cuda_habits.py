@@ -313,9 +313,9 @@ _NEED_A_GPU_EACH = [collectives_that_only_nccl_takes, fsdp1, fsdp2, tensor_paral
 if __name__ == "__main__":
     sharing = torch.cuda.device_count() == 1 and sys.argv[1] == "cuda"
     if sys.argv[1] != "real":
-        from instep import rehearsal
+        from instep.check import fake_cuda
 
-        rehearsal.install(rehearsal.Stage(2, sys.argv[1]))
+        fake_cuda.install(fake_cuda.Stage(2, sys.argv[1]))
     join()
     for habit in ALONE + TOGETHER:
         if not (sharing and habit in _NEED_A_GPU_EACH):

@@ -13,7 +13,7 @@ import torch.distributed as dist
 import torch.nn.functional as F
 
 import instep
-from instep.training.exact import pool
+from instep.exact import pool
 
 
 def on_gpu(build):

@@ -13,10 +13,9 @@ import gpu_like
 import psutil
 from torch.distributed import TCPStore
 
-from instep.findings import Report
-from instep.guard import Listener, Watcher
-from instep.launch import processes
-from instep.launch.environment import injecting
+from instep.guard.launcher import Listener, Watcher, processes
+from instep.instrument.environment import injecting
+from instep.report import Report
 
 TESTS = Path(__file__).parent
 PRELUDE = """\
@@ -61,7 +60,9 @@ class Outcome(Listener):
 class Jobs:
     def __init__(self, like_gpu=False):
         with mock.patch.dict(os.environ, gpu_like.environment() if like_gpu else {}):
-            environment = os.environ | injecting("instep.agent.guard") | {"INSTEP_GUARD": "", "OMP_NUM_THREADS": "1"}
+            environment = (
+                os.environ | injecting("instep.guard.in_rank.attach") | {"INSTEP_GUARD": "", "OMP_NUM_THREADS": "1"}
+            )
         command = [sys.executable, "-c", (TESTS / "zygote.py").read_text()]  # as a file it would count as user code
         self.zygote = psutil.Popen(command, env=environment, stdin=-1, stdout=-1, text=True)
 

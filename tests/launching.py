@@ -11,7 +11,7 @@ from contextlib import suppress
 import gpu_like
 import psutil
 
-from instep.launch import processes
+from instep.guard.launcher import processes
 
 INSTEP = [sys.executable, "-m", "instep"]
 TORCHRUN = [sys.executable, "-m", "torch.distributed.run"]

@@ -12,9 +12,8 @@ import msgspec
 import torch.distributed as dist
 from forked_ranks import on_ranks
 
-from instep.analysis import diff
-from instep.records import fingerprints as fp
-from instep.records import recording
+from instep.record import diff, reader
+from instep.record import events as fp
 
 SCRIPTS = Path(__file__).parent / "record" / "scripts"
 
@@ -28,14 +27,14 @@ def record(folder, script, *arguments, depth="op", ranks=1, steps=(0, None), lik
 
 
 def _rank(folder, plan, path, arguments, like_gpu):
-    from instep.agent import record
+    from instep.record.in_rank import attach
 
     atexit._clear()
     if like_gpu:
         _behave_as_a_gpu()
     if plan:
         os.environ[fp.PLAN_VARIABLE] = msgspec.json.encode((str(folder), plan)).decode()
-        record.attach()
+        attach.attach()
     sys.argv = [path, *arguments]
     try:
         names = runpy.run_path(path, run_name="__main__")  # they live until exit, as a script's globals do
@@ -49,7 +48,7 @@ def _rank(folder, plan, path, arguments, like_gpu):
 def _behave_as_a_gpu():
     from gpu_like import nccl, streams
 
-    from instep.probes.record import operations, reading
+    from instep.record.in_rank import operations, reading
 
     gpu_like.install()
     if dist.is_initialized():
@@ -73,7 +72,7 @@ def _behave_as_a_gpu():
 
 
 def compare(a, b):
-    return diff.compare(recording.open_folder(a), recording.open_folder(b))
+    return diff.compare(reader.open_folder(a), reader.open_folder(b))
 
 
 def line_of(script, mark):

@@ -2,8 +2,8 @@
 
 import random
 
-from instep.findings import Finding, LayerError, Location, Mark, NotChecked, Report, Track
-from instep.records.seen import Lane
+from instep.report import Finding, LayerError, Location, Mark, NotChecked, Report, Track
+from instep.report.sample_map import Lane
 
 MARKUP = "<script>document.title='run'</script><img src=x onerror=alert(1)>\"'&amp; [bold red] {{ 7*7 }} \x1b[2J\u202e"
 

@@ -14,7 +14,7 @@ from pathlib import Path
 import pytest
 
 import instep
-from instep.sandbox import Sandbox, enter, linux, overlay
+from instep.check.sandbox import Sandbox, enter, linux, overlay
 
 USER = 12345  # not 65534, which is how a user namespace shows every user that it has no name for
 _SET_DUMPABLE = 4

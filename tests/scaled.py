@@ -6,16 +6,16 @@ from pathlib import Path
 from unittest import mock
 
 import instep
-from instep import sandbox
-from instep.checker import parents, session
-from instep.checker.scaling.launches import PLUGIN
+from instep.check import sandbox
+from instep.check.launch import fork_servers, session
+from instep.check.scaling.launches import PLUGIN
 
 
 class Asker:
     def __init__(self, *imports):
         self._scratch = tempfile.TemporaryDirectory()
         statements = [f"import {PLUGIN}", *imports]
-        self._parents = parents.Parents(Path(self._scratch.name), statements, sandbox.library_environment(False))
+        self._parents = fork_servers.Parents(Path(self._scratch.name), statements, sandbox.library_environment(False))
 
     def close(self):
         self._parents.close()

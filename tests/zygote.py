@@ -13,8 +13,8 @@ import torch._dynamo
 import torch.distributed as dist
 import torch.distributed.fsdp
 
-from instep.agent import script
-from instep.torch_internals import patch
+from instep.instrument import main_script
+from instep.torch_compat import patch
 
 
 def keep_the_group(destroy, *args):
@@ -32,7 +32,7 @@ def rank(request, environment):
     torch.seed()
     status = 0
     try:
-        script.run(request["script"], request["arguments"])
+        main_script.run(request["script"], request["arguments"])
     except SystemExit as error:
         status = error.code or 0
     except BaseException:

@@ -3,38 +3,43 @@
 from importlib import import_module
 from typing import TYPE_CHECKING
 
-from instep.training import early_settings as _early_settings
+from instep.library import early_settings as _early_settings
 
 if TYPE_CHECKING:
-    from instep.checker.api import check as check
-    from instep.checker.compare import compare as compare
-    from instep.training.branches import agree as agree
-    from instep.training.branches import keep as keep
-    from instep.training.distribute import distribute as distribute
-    from instep.training.exact import Exact as Exact
-    from instep.training.exact import ExactError as ExactError
-    from instep.training.fingerprint import fingerprint as fingerprint
-    from instep.training.rng_state import RngState as RngState
-    from instep.training.sampler import Sampler as Sampler
-    from instep.training.seeds import seed as seed
+    from instep.check.api import check as check
+    from instep.compare.verdicts import compare as compare
+    from instep.exact import Exact as Exact
+    from instep.exact import ExactError as ExactError
+    from instep.library.branches import agree as agree
+    from instep.library.branches import keep as keep
+    from instep.library.distribute import distribute as distribute
+    from instep.library.fingerprint import fingerprint as fingerprint
+    from instep.library.rng_state import RngState as RngState
+    from instep.library.sampler import Sampler as Sampler
+    from instep.library.seeds import seed as seed
 
 _HOMES = {
-    "Exact": "instep.training.exact",
-    "ExactError": "instep.training.exact",
-    "RngState": "instep.training.rng_state",
-    "Sampler": "instep.training.sampler",
-    "agree": "instep.training.branches",
-    "check": "instep.checker.api",
-    "compare": "instep.checker.compare",
-    "distribute": "instep.training.distribute",
-    "fingerprint": "instep.training.fingerprint",
-    "keep": "instep.training.branches",
-    "seed": "instep.training.seeds",
+    "Exact": "instep.exact",
+    "ExactError": "instep.exact",
+    "RngState": "instep.library.rng_state",
+    "Sampler": "instep.library.sampler",
+    "agree": "instep.library.branches",
+    "check": "instep.check.api",
+    "compare": "instep.compare.verdicts",
+    "distribute": "instep.library.distribute",
+    "fingerprint": "instep.library.fingerprint",
+    "keep": "instep.library.branches",
+    "seed": "instep.library.seeds",
 }
 
 __all__ = list(_HOMES)
 
 _early_settings.at_import()
+
+# Python binds a subpackage here when it is first imported, which would hide the function of the same name.
+for _name in "check", "compare":
+    import_module(f"{__name__}.{_name}")
+    del globals()[_name]
 
 
 def __getattr__(name: str) -> object:

@@ -9,7 +9,7 @@ from typing import TYPE_CHECKING, Any
 import pytest
 
 if TYPE_CHECKING:
-    from instep.findings import Report
+    from instep.report import Report
 
 
 @pytest.fixture
@@ -20,9 +20,9 @@ def instep_check(request: pytest.FixtureRequest) -> Callable[..., "Report"]:
 
 def _check(test: pytest.Item, script: str | os.PathLike[str], *args: object, **options: Any) -> "Report":
     __tracebackhide__ = True
-    from instep.checker.api import check
-    from instep.render import terminal
-    from instep.render.text import plain
+    from instep.check.api import check
+    from instep.report import terminal
+    from instep.report.text import plain
 
     report = check(os.fspath(script), *map(str, args), **options)
     text = f"instep check {plain(os.fspath(script))}\n\n{terminal.report_text(report).plain}"

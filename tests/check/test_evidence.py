@@ -7,9 +7,9 @@ import pytest
 from audited_scripts import PRELUDE
 
 import instep
-from instep.analysis.answer import Answer, evidence
-from instep.checker import driver
-from instep.findings import Finding, Report
+from instep.check import driver
+from instep.check.answer import Answer, evidence
+from instep.report import Finding, Report
 
 # It gives every probe something to observe.
 BUSY = """
@@ -38,16 +38,16 @@ operator.attrgetter({name!r})(importlib.import_module({module!r})).__wrapped__._
 def probes():
     """Each function that observes the script and whose failure the script does not see."""
     root = Path(instep.__file__).parents[1]
-    for path in sorted(root.glob("instep/probes/**/*.py")):
+    for path in sorted(root.glob("instep/check/**/*.py")):
         text, module = path.read_text(), ".".join(path.relative_to(root).with_suffix("").parts)
-        for found in re.finditer(r"^( *)@(journal|notes)\.guarded\n *def (\w+)", text, re.MULTILINE):
+        for found in re.finditer(r"^( *)@(journal)\.guarded\n *def (\w+)", text, re.MULTILINE):
             owner = re.findall(r"^class (\w+)", text[: found.start()], re.MULTILINE)[-1:] if found[1] else []
-            name, marks = ".".join([*owner, found[3]]), [pytest.mark.slow] * (found[2] == "notes")
-            yield pytest.param(module, name, id=f"{module.removeprefix('instep.probes.')}.{name}", marks=marks)
+            name, marks = ".".join([*owner, found[3]]), [pytest.mark.slow] * (".scaling." in module)
+            yield pytest.param(module, name, id=f"{module.removeprefix('instep.check.')}.{name}", marks=marks)
 
 
 def test_the_probes_are_found():
-    assert {each.values[0].split(".")[2] for each in probes()} >= {"audit", "scaling"}
+    assert {each.values[0].split(".")[2] for each in probes()} >= {"probes", "shorten", "data", "rng", "scaling"}
 
 
 @pytest.mark.parametrize(("module", "name"), list(probes()))

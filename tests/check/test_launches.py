@@ -8,12 +8,12 @@ from unittest import mock
 import pytest
 from scaled import Asker
 
-from instep.checker import environments
-from instep.checker import launch as launches
-from instep.checker.scratch import Scratch
-from instep.records import check
-from instep.records.log import Writer
-from instep.records.plan import Variation
+from instep.check import events
+from instep.check.launch import environments
+from instep.check.launch import supervisor as launches
+from instep.check.launch.plan import Variation
+from instep.check.launch.scratch import Scratch
+from instep.instrument.log import Writer
 
 FIXED = (Path(__file__).parents[1] / "cases" / "missing-set-epoch" / "fixed.py").read_text()
 
@@ -54,8 +54,8 @@ def test_a_builds_lock_is_removed_only_when_no_launch_could_hold_it():
 
 @pytest.mark.parametrize(("is_stopped", "ending"), [(True, "stopped"), (False, None)])
 def test_a_rank_that_spins_after_another_was_stopped(tmp_path, monkeypatch, is_stopped, ending):
-    record = Writer(tmp_path / f"{os.getpid()}-1{check.SUFFIX}")
-    record.write(check.Stopped("time") if is_stopped else check.Joined(0, 2))
+    record = Writer(tmp_path / f"{os.getpid()}-1{events.SUFFIX}")
+    record.write(events.Stopped("time") if is_stopped else events.Joined(0, 2))
     clock = mock.Mock(monotonic=mock.Mock(return_value=0.0))
     monkeypatch.setattr(launches, "time", clock)
     monkeypatch.setattr(launches.Supervisor, "_is_idle", lambda self: False)

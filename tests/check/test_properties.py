@@ -8,13 +8,12 @@ from hypothesis import given
 from hypothesis import strategies as st
 from torch.utils.data import BatchSampler, DistributedSampler
 
-from instep.analysis.audit import holdings
-from instep.analysis.audit.data import Audit
-from instep.checker import limits
-from instep.probes.audit import epochs, hooks, loops, rewriting
-from instep.records import check
-from instep.records.places import Place
-from instep.records.run import Run
+from instep.check import events as check_events
+from instep.check.data.analysis import sample_identity
+from instep.check.data.analysis.rules import Audit
+from instep.check.launch_events import Run
+from instep.check.shorten import epochs, hooks, limits, loops, rewriting
+from instep.report.places import Place
 
 WORLDS, BATCHES = st.integers(2, 5), st.integers(1, 9)
 
@@ -22,7 +21,7 @@ WORLDS, BATCHES = st.integers(2, 5), st.integers(1, 9)
 def record(size, orders, batch, drop_last=False):
     """`orders[rank][epoch]` are indices."""
     made = Place("train.py", 1)
-    loader = check.Loader(
+    loader = check_events.Loader(
         number=0, stack=(made,), maker="", sampler_place=made, split_place=None, stream_place=None, iterable=False,
         drops_last=drop_last, shuffles=True, replacement=False, partitions=True,
         members=0, size=size, source=0, stores_rows=True, exact=False,
@@ -30,24 +29,24 @@ def record(size, orders, batch, drop_last=False):
     files = []
     for rank, own in enumerate(orders):
         events = [
-            check.Born(str(rank), rank),
-            check.Joined(rank, len(orders)),
-            check.Wrapper((*range(len(orders)),)),
+            check_events.Born(str(rank), rank),
+            check_events.Joined(rank, len(orders)),
+            check_events.Wrapper((*range(len(orders)),)),
             loader,
         ]
-        events.append(check.Survey(0, size, [*range(size)], [*range(1000, 1000 + size)]))
+        events.append(check_events.Survey(0, size, [*range(size)], [*range(1000, 1000 + size)]))
         for epoch, order in enumerate(own):
-            events.append(check.PassBegan(0, epoch, made))
+            events.append(check_events.PassBegan(0, epoch, made))
             for number, indices in enumerate(BatchSampler(order, batch, drop_last)):
                 digest = hash(tuple(indices))
                 events += [
-                    check.Indices(0, epoch, np.array(indices, np.int64).tobytes(), 1, len(indices), False),
-                    check.Delivered(check.BatchKey(0, epoch, number), digest),
-                    check.Forward(made, False, [len(indices)], indices, digest),
-                    check.Backward(made, digest),
-                    check.Step(made, 0, 0, 0),
+                    check_events.Indices(0, epoch, np.array(indices, np.int64).tobytes(), 1, len(indices), False),
+                    check_events.Delivered(check_events.BatchKey(0, epoch, number), digest),
+                    check_events.Forward(made, False, [len(indices)], indices, digest),
+                    check_events.Backward(made, digest),
+                    check_events.Step(made, 0, 0, 0),
                 ]
-            events += [check.Indices(0, epoch, b"", 0, 0, True), check.PassEnded(0, epoch, False)]
+            events += [check_events.Indices(0, epoch, b"", 0, 0, True), check_events.PassEnded(0, epoch, False)]
         files.append(events)
     return Run.sort(files)
 
@@ -79,12 +78,12 @@ def test_each_misuse_of_it_is(size, world, batch, drop_last):
 @given(st.integers(0, 2**32), st.integers(2, 5000), st.integers(8, 400), st.integers(8, 400))
 def test_samples_that_are_equal_by_chance_are_not_shared(seed, kinds, one, other):
     generator = np.random.default_rng(seed)
-    assert not holdings.shared(*(generator.integers(kinds, size=size).tolist() for size in (one, other)))
+    assert not sample_identity.shared(*(generator.integers(kinds, size=size).tolist() for size in (one, other)))
 
 
 @given(st.lists(st.integers(-(2**62), 2**62) | st.integers(0, 40)))
 def test_distinct(samples):
-    assert holdings.distinct(np.array(samples, np.int64)).tolist() == sorted(set(samples))
+    assert sample_identity.distinct(np.array(samples, np.int64)).tolist() == sorted(set(samples))
 
 
 @given(st.integers(0, 60), BATCHES, st.booleans(), st.integers(0, 4))

@@ -13,7 +13,7 @@ from launching import INSTEP, Launch, until
 from sandboxed import driving
 
 import instep
-from instep.sandbox import box, plan, space
+from instep.check.sandbox import box, plan, space
 
 FIXED = (Path(__file__).parents[1] / "cases" / "missing-set-epoch" / "fixed.py").read_text()
 PREFIXES = {"an overlay": [], "Landlock": IN_A_CONTAINER}

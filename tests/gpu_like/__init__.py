@@ -37,15 +37,15 @@ def sharing_one_gpu(rank):
 
 
 def install(devices=8):
-    from instep.probes import usercode
+    from instep.instrument import user_code
 
     # These files stand for C++, so no line of theirs may count as the user's.
-    usercode._OWN = usercode._OWN, str(FOLDER) + os.sep
-    usercode.is_user_file.cache_clear()
+    user_code._OWN = user_code._OWN, str(FOLDER) + os.sep
+    user_code.is_user_file.cache_clear()
     from gpu_like import engine, nccl, streams, tensors
-    from instep import rehearsal
+    from instep.check import fake_cuda
 
     tensors.before_simulated_device()
-    rehearsal.install(rehearsal.Stage(devices, "cpu", autocast=True))
+    fake_cuda.install(fake_cuda.Stage(devices, "cpu", autocast=True))
     for part in streams, tensors, nccl, engine:
         part.install()

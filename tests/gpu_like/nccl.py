@@ -14,8 +14,8 @@ from torch.distributed import distributed_c10d
 from torch.utils._pytree import tree_leaves
 
 from gpu_like import streams
-from instep.rehearsal import groups
-from instep.torch_internals import patch
+from instep.check.fake_cuda import groups
+from instep.torch_compat import patch
 
 _POINT_TO_POINT = {"send", "recv_"}
 _RAGGED = {"alltoall_", "alltoall_base_", "gather_", "scatter_", "barrier"}

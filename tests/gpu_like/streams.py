@@ -10,11 +10,11 @@ import time
 
 import torch
 
-from instep.probes.guard import blocking
-from instep.torch_internals import c10d
+from instep.guard.in_rank import blocking
+from instep.torch_compat import c10d
 
 EVENT_DELAY = 0.01  # a device is always somewhat behind its host
-_PLUMBING = ("/gpu_like/", "/instep/rehearsal/", "/patch.py", "/threading.py", "/torch/_ops.py", "/torch/_compile.py")
+_PLUMBING = ("/gpu_like/", "/fake_cuda/", "/patch.py", "/threading.py", "/torch/_ops.py", "/torch/_compile.py")
 _PLUMBING += ("/torch/_dynamo/eval_frame.py", "/torch/overrides.py")
 
 

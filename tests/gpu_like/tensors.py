@@ -7,8 +7,8 @@ from torch._subclasses import FakeTensor
 from torch.utils._python_dispatch import TorchDispatchMode
 
 from gpu_like import streams
-from instep.rehearsal import audience, placement
-from instep.torch_internals import observing, patch, pretend
+from instep.check.fake_cuda import callers, placement
+from instep.torch_compat import fake_device, observing, patch
 
 _HOST = "_on_host"
 _READS = {"tolist", "numpy", "__array__"}
@@ -18,30 +18,30 @@ _TAKE_BOTH = set(
     _has_compatible_shallow_copy_type _pack_padded_sequence ctc_loss is_same_size _foreach_copy_ new_tensor
     """.split()  # noqa: SIM905
 )
-_PROBES = "instep.probes.", "instep.torch_internals.c10d"
+_PROBES = "instep.guard.", "instep.record.", "instep.instrument.", "instep.torch_compat.c10d"
 
 
 def is_on_host(tensor):
     """In a script that never asks for CUDA, only copies to the host are there."""
-    return _was_made_on_host(tensor) if pretend.in_use else _is_copy(tensor)
+    return _was_made_on_host(tensor) if fake_device.in_use else _is_copy(tensor)
 
 
 def _is_copy(tensor):
-    return getattr(pretend.storage_of(tensor), "is_copy", False)
+    return getattr(fake_device.storage_of(tensor), "is_copy", False)
 
 
 def _was_made_on_host(tensor):
-    return getattr(pretend.storage_of(tensor), _HOST, False) and pretend.index_of(tensor) is None
+    return getattr(fake_device.storage_of(tensor), _HOST, False) and fake_device.index_of(tensor) is None
 
 
 def _call(call, function, name, args, kwargs):
-    inputs = pretend.tensors_in(args, kwargs)
+    inputs = fake_device.tensors_in(args, kwargs)
     to_host = name == "cpu" or (name == "to" and any(type(each) is str and each == "cpu" for each in args))
     if (to_host or name in _READS) and not is_on_host(args[0]) and not kwargs.get("non_blocking"):
         streams.wait_for(args[0])
         streams.current_stream().synchronize()
     hosts = [each for each in inputs if _was_made_on_host(each)]
-    if hosts and name not in _TAKE_BOTH and any(pretend.index_of(each) is not None for each in inputs):  # noqa: SIM102
+    if hosts and name not in _TAKE_BOTH and any(fake_device.index_of(each) is not None for each in inputs):  # noqa: SIM102
         # What the formulas of backward make is on no simulated device.
         if any(each.dim() for each in hosts) and not name.endswith(".default"):
             raise RuntimeError(f"Expected all tensors to be on the same device, but `{name}` found cuda and cpu")
@@ -49,8 +49,8 @@ def _call(call, function, name, args, kwargs):
     if to_host and result is args[0] and not is_on_host(result):
         result = result.clone()
     if type(result) is torch.Tensor and (to_host or len(hosts) == len(inputs)):
-        storage = pretend.storage_of(result)
-        if storage is not None and (to_host or pretend.index_of(result) is None):
+        storage = fake_device.storage_of(result)
+        if storage is not None and (to_host or fake_device.index_of(result) is None):
             vars(storage).clear()
             setattr(storage, _HOST, True)
             storage.is_copy = to_host or any(map(_is_copy, inputs))
@@ -59,7 +59,7 @@ def _call(call, function, name, args, kwargs):
 
 class _Ordering(TorchDispatchMode):
     def __torch_dispatch__(self, *arguments, **named):
-        with pretend.without_overrides():
+        with fake_device.without_overrides():
             return self._in_order(*arguments, **named)
 
     def _in_order(self, function, types, args=(), kwargs=None):
@@ -67,7 +67,7 @@ class _Ordering(TorchDispatchMode):
             return NotImplemented
         if any(each not in (torch.Tensor, torch.nn.Parameter) for each in types):  # fake or lazy, so without values
             return function(*args, **kwargs or {})
-        inputs = pretend.tensors_in(args, kwargs or {})
+        inputs = fake_device.tensors_in(args, kwargs or {})
         if not function.is_view and function.__name__ != "wait_tensor.default":
             streams.wait_for(*inputs)
         if _needs_values(function, args) and not all(map(is_on_host, inputs)):
@@ -92,7 +92,7 @@ def _tell_probes(name, on_host):
         frame = sys._getframe(1)
         if frame.f_globals.get("__name__", "").startswith(_PROBES) and not tensor.is_meta:
             return is_on_host(tensor) == on_host
-        return others(tensor) if pretend.index_of(tensor) is None else audience.is_told(frame) != on_host
+        return others(tensor) if fake_device.index_of(tensor) is None else callers.is_told(frame) != on_host
 
     setattr(torch.Tensor, name, property(read))
 

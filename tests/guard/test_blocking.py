@@ -6,7 +6,7 @@ import time
 
 import pytest
 
-from instep.probes.guard import blocking
+from instep.guard.in_rank import blocking
 
 WAITS = [
     "x.item()",

@@ -7,7 +7,7 @@ import sys
 import gpu_like
 import pytest
 
-from instep.guard import Watcher
+from instep.guard.launcher import Watcher
 
 LOOP = """
 model = DDP(nn.Linear(4, 1))
@@ -120,8 +120,8 @@ for epoch in range(2):
     dist.barrier()
 """),
     "too long ago for the ring": ("split-branch", "if index == 3", """
-from instep.records.ring import Ring
-from instep.probes.guard import journal
+from instep.guard.ring import Ring
+from instep.guard.in_rank import journal
 for index in range(40):
     if index == 3 and rank == 1:
         continue
@@ -193,13 +193,15 @@ def test_calls_that_cannot_be_counted_are_not_passed(guarded):
 
 
 def test_a_probe_that_fails_turns_the_guard_off_once(guarded):
-    outcome = guarded(f"{LOOP}sys.modules['instep.probes.guard.collectives']._flat = None\nstep()\nstep()")
+    outcome = guarded(f"{LOOP}sys.modules['instep.guard.in_rank.collectives']._flat = None\nstep()\nstep()")
     assert outcome.statuses == [0, 0] and not outcome.report.passed
     assert len(outcome.notices) == 1 and "the guard is off" in outcome.notices[0]
 
 
 def test_a_torch_that_lacks_a_seam_is_not_checked(tmp_path):
-    source = "import instep.agent.guard as guard, instep.torch_internals.c10d as c10d\nc10d.WAIT_SEAM = c10d, 'gone'"
+    source = (
+        "import instep.guard.in_rank.attach as guard, instep.torch_compat.c10d as c10d\nc10d.WAIT_SEAM = c10d, 'gone'"
+    )
     with Watcher() as watcher:
         command = [sys.executable, "-c", f"{source}\nguard.attach()"]
         done = subprocess.run(command, env=os.environ | watcher.environment, capture_output=True, timeout=120)

@@ -9,14 +9,14 @@ from hypothesis import given
 from hypothesis import strategies as st
 from torch.distributed import HashStore
 
-from instep.guard.judge import Judge
-from instep.guard.relay import Hub, Uplink
-from instep.probes.guard.membership import attempt_number
-from instep.records import trace
-from instep.records.trace import Cohort
-from instep.records.wire import Ask, Dossier, Progress, Verdict
+from instep.guard import events
+from instep.guard.events import Cohort
+from instep.guard.in_rank.membership import attempt_number
+from instep.guard.launcher.judge import Judge
+from instep.guard.launcher.relay import Hub, Uplink
+from instep.guard.messages import Ask, Dossier, Progress, Verdict
 
-COHORT = 5 << trace.COHORT_SHIFT
+COHORT = 5 << events.COHORT_SHIFT
 
 
 def judge_replicas_that_differ(cohorts):

@@ -9,7 +9,7 @@ import traceback
 
 import pytest
 
-from instep.probes.guard import branches, markers
+from instep.guard.in_rank import branches, markers
 
 
 class Writer:

@@ -5,12 +5,12 @@ from array import array
 from hypothesis import given
 from hypothesis import strategies as st
 
-from instep.analysis.guard import deadlock
-from instep.analysis.guard.ledger import Ledger
-from instep.analysis.guard.replicas import Replicas
-from instep.records.ring import Ring
-from instep.records.trace import HOST, Channel
-from instep.records.wire import Move, Run, Standing
+from instep.guard.analysis import deadlock
+from instep.guard.analysis.ledger import Ledger
+from instep.guard.analysis.replicas import Replicas
+from instep.guard.events import HOST, Channel
+from instep.guard.messages import Move, Run, Standing
+from instep.guard.ring import Ring
 
 WORLD = 4
 GROUPS = [(0, 1, 2, 3), (0, 1), (2, 3), (1, 2), (0, 2, 3)]

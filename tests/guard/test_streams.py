@@ -83,7 +83,7 @@ for step in range(60):
     checkpoint(block, second(x), use_reentrant=False).sum().backward()
     dist.all_reduce(second.weight.grad[0, :2])
     if step == 45:
-        assert len(sys.modules["instep.probes.guard.backward"]._recorder._slots) <= 2
+        assert len(sys.modules["instep.guard.in_rank.backward"]._recorder._slots) <= 2
 stream.synchronize()
 """
     outcome = streamed(SYNCED + source)
@@ -165,10 +165,10 @@ def test_the_first_call_on_each_of_two_groups_in_either_order(streamed):
 def test_a_group_that_is_split_off_needs_the_ranks_that_are_not_in_it(streamed):
     outcome = streamed(
         """
-    sys.modules["instep.torch_internals.c10d"].splits_for_new_groups = lambda: True
+    sys.modules["instep.torch_compat.c10d"].splits_for_new_groups = lambda: True
     if rank < 2:
         dist.new_group([0, 1])
-        sys.modules["instep.probes.guard.journal"].current.linger(30)  # as NCCL's split does
+        sys.modules["instep.guard.in_rank.journal"].current.linger(30)  # as NCCL's split does
     dist.barrier()
     torch.ones(1).item()
     """,

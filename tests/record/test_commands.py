@@ -14,9 +14,9 @@ from recorded import SCRIPTS, line_of
 
 from instep.cli import main, record
 from instep.cli.usage import Parser
-from instep.findings.settings import Settings
-from instep.records import command
-from instep.records import fingerprints as fp
+from instep.config import Settings
+from instep.record import command_line
+from instep.record import events as fp
 
 PAGE = Path(__file__).parents[2] / "docs" / "record.md"
 
@@ -133,7 +133,7 @@ def test_the_plan_has_the_range_and_no_secrets(monkeypatch):
 )
 def test_a_record_holds_no_text_of_an_argument(line, stored):
     expected = (stored or line.replace("s3", "?")).replace("?", "HIDDEN").split()
-    assert list(command.without_text(shlex.split(line))) == list(command.without_text(expected)) == expected
+    assert list(command_line.without_text(shlex.split(line))) == list(command_line.without_text(expected)) == expected
 
 
 @pytest.mark.parametrize(

@@ -9,10 +9,10 @@ import pytest
 import torch
 from recorded import SCRIPTS, compare, line_of, record
 
-from instep.probes.record import journal, reading
-from instep.records import fingerprints as fp
-from instep.records import log
-from instep.torch_internals.captures import Captures
+from instep.instrument import log
+from instep.record import events as fp
+from instep.record.in_rank import journal, reading
+from instep.torch_compat.captures import Captures
 
 pytestmark = pytest.mark.filterwarnings("ignore")
 

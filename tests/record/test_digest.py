@@ -8,11 +8,11 @@ import torch
 from hypothesis import given
 from hypothesis import strategies as st
 
-from instep.probes import digest
-from instep.probes.record import journal, reading
-from instep.probes.record.reading import Reading
-from instep.records import fingerprints as fp
-from instep.records.recording import Stream
+from instep.instrument import digest
+from instep.record import events as fp
+from instep.record.in_rank import journal, reading
+from instep.record.in_rank.reading import Reading
+from instep.record.reader import Stream
 
 DTYPES = [torch.float16, torch.bfloat16, torch.float32, torch.float64, torch.complex128, torch.int8, torch.int64]
 WAYS = [digest.digest, lambda tensor: int(digest.digest_in_place(tensor))]

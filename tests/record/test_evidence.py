@@ -7,7 +7,7 @@ from pathlib import Path
 import pytest
 from recorded import SCRIPTS, compare, line_of, record
 
-from instep.render import terminal
+from instep.report import terminal
 
 pytestmark = pytest.mark.filterwarnings("ignore")
 

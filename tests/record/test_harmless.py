@@ -5,7 +5,7 @@ import torch.distributed.fsdp
 import torch.distributed.tensor.parallel  # noqa: F401  (imported once, and not in every rank)
 from recorded import compare, record
 
-from instep.records import fingerprints as fp
+from instep.record import events as fp
 
 pytestmark = pytest.mark.filterwarnings("ignore")
 

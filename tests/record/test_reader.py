@@ -14,11 +14,11 @@ from hypothesis import strategies as st
 from recorded import compare
 
 from instep.cli import main
-from instep.records import fingerprints as fp
-from instep.records import log
-from instep.records.log import RecordError
-from instep.records.places import Place
-from instep.render import github, html, terminal
+from instep.instrument import log
+from instep.instrument.log import RecordError
+from instep.record import events as fp
+from instep.report import github, html, terminal
+from instep.report.places import Place
 
 KINDS = ["batch", "op", "op", "output", "op", "gradient", "setting", "weights"]
 SITES = [fp.Site(kind, f"n{i}", "forward", place=Place("t.py", i + 1, "f", f"line{i}")) for i, kind in enumerate(KINDS)]

@@ -6,15 +6,15 @@ import pytest
 import torch
 from forked_ranks import on_ranks
 
-from instep import rehearsal
+from instep.check import fake_cuda
 
-rehearsal.preload()
+fake_cuda.preload()
 
 
 @pytest.mark.parametrize("habit", cuda_habits.ALONE + cuda_habits.TOGETHER, ids=lambda habit: habit.__name__)
 def test_a_habit_holds_on_the_pretend_device(habit, tmp_path):
     def play():
-        rehearsal.install(rehearsal.Stage(2, "cpu"))
+        fake_cuda.install(fake_cuda.Stage(2, "cpu"))
         if together:
             cuda_habits.join(f"file://{tmp_path}/store")
         habit()

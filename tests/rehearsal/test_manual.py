@@ -4,7 +4,7 @@ import subprocess
 import sys
 from pathlib import Path
 
-from instep.rehearsal import substitutions
+from instep.check.fake_cuda import substitutions
 
 PAGE = (Path(__file__).parents[2] / "docs" / "rehearsal.md").read_text()
 

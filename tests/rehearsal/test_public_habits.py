@@ -108,10 +108,10 @@ def test_the_users_modules_are_rewritten_once_for_all_launches(check, tmp_path):
     (tmp_path / "helper.py").write_text("WIDTH = 8\n")
     script = f"""
 import sys
-from instep.probes import imports
+from instep.instrument import source_rewriting
 sys.path.append({str(tmp_path)!r})
 if not os.environ["INSTEP_CHECK"].endswith("-0"):
-    imports.rewritten = None
+    source_rewriting._compile = None
 import helper
 train(0)
 """

@@ -10,11 +10,11 @@ from hypothesis import given
 from hypothesis import strategies as st
 from torch import nn
 
-from instep import rehearsal
-from instep.rehearsal import shared_gpus
-from instep.torch_internals import pretend
+from instep.check import fake_cuda
+from instep.check.fake_cuda import shared_gpus
+from instep.torch_compat import fake_device
 
-rehearsal.preload()
+fake_cuda.preload()
 
 
 def played(work, devices=2, **settings):
@@ -22,7 +22,7 @@ def played(work, devices=2, **settings):
 
     def play():
         told = []
-        rehearsal.install(rehearsal.Stage(devices, "cpu", **settings), lambda key, text: told.append(key))
+        fake_cuda.install(fake_cuda.Stage(devices, "cpu", **settings), lambda key, text: told.append(key))
         return work(), told
 
     return on_ranks(1, play, join=False)[0]
@@ -80,7 +80,7 @@ def test_probes_can_tell_the_streams_apart():
         there, own = torch.ones(1).cuda(), torch.Generator()
         calls = [((there,), {}), ((there.cpu(),), {}), ((), {"device": "cuda"}), ((there,), {"generator": own})]
         calls.append(((), {"generator": torch.default_generator}))
-        return [pretend.stream_of(*call)[0] for call in calls]
+        return [fake_device.stream_of(*call)[0] for call in calls]
 
     assert played(work)[0] == ["cuda", "cpu", "cuda", "own", "cpu"]
 
@@ -118,7 +118,7 @@ def test_flex_attention_has_gradients():
 @pytest.mark.skipif(torch.cuda.device_count() > 0, reason="needs a machine with no GPU")
 def test_asking_for_real_gpus_where_there_are_none():
     with pytest.raises(AssertionError, match="--device cpu plays CUDA"):
-        on_ranks(1, lambda: rehearsal.install(rehearsal.Stage(2, "cuda")), join=False)
+        on_ranks(1, lambda: fake_cuda.install(fake_cuda.Stage(2, "cuda")), join=False)
 
 
 @pytest.mark.parametrize(
@@ -127,8 +127,8 @@ def test_asking_for_real_gpus_where_there_are_none():
 def test_auto_takes_gpus_only_with_one_for_each_rank(monkeypatch, gpus, devices, is_pretended):
     def play():
         told = []
-        rehearsal.install(rehearsal.Stage(devices, "auto", gpus_needed=2), lambda key, text: told.append(key))
-        return pretend.installed, "too-few-gpus" in told
+        fake_cuda.install(fake_cuda.Stage(devices, "auto", gpus_needed=2), lambda key, text: told.append(key))
+        return fake_device.installed, "too-few-gpus" in told
 
     monkeypatch.setattr(torch.cuda, "device_count", lambda: gpus)
     assert on_ranks(1, play, join=False)[0] == (is_pretended, is_pretended)

@@ -10,9 +10,10 @@ from pathlib import Path
 
 import pytest
 
+from instep import config
 from instep.cli import main
-from instep.findings import Finding, Location, Report, settings, store
-from instep.findings.ignores import Ignores
+from instep.report import Finding, Location, Report, store
+from instep.report.ignores import Ignores
 
 ROOT = Path(__file__).parents[2]
 
@@ -35,10 +36,10 @@ def found(slug="inputs-differ", file="train.py", line=1):
 @pytest.mark.parametrize(("encoding", "newline"), [("utf-8", "\n"), ("utf-8-sig", "\r\n")])
 def test_the_documented_settings_apply_from_a_subfolder(encoding, newline):
     Path("pyproject.toml").write_text(block("toml"), encoding, newline=newline)
-    assert set(tomllib.loads(block("toml"))["tool"]["instep"]) == set(settings.Settings.__struct_encode_fields__)
+    assert set(tomllib.loads(block("toml"))["tool"]["instep"]) == set(config.Settings.__struct_encode_fields__)
     Path("experiments").mkdir()
     os.chdir("experiments")
-    given = settings.load()
+    given = config.load()
     assert (given.nproc_per_node, given.skip, given.depth) == (4, ("scaling",), "module")
     accepts = Ignores().accept
     assert accepts(found("operation-differs", "../train.py")) and accepts(found(file="old/train.py"))

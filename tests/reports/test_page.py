@@ -5,8 +5,7 @@ import shutil
 import pytest
 from sample_reports import MARKUP, everything, saying
 
-from instep.findings import Location, Report
-from instep.render import excerpts, html
+from instep.report import Location, Report, excerpts, html
 
 CHROMIUM = shutil.which("chromium") or shutil.which("chromium-browser") or shutil.which("google-chrome")
 

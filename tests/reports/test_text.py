@@ -12,8 +12,7 @@ from hypothesis import strategies as st
 from sample_reports import MARKUP, everything, saying
 
 from instep.cli import main
-from instep.findings import Finding, Location, NotChecked, Report, catalogue, phrases, store
-from instep.render import github, html, terminal
+from instep.report import Finding, Location, NotChecked, Report, catalogue, github, html, phrases, store, terminal
 
 DOCS = Path(__file__).parents[2] / "docs"
 

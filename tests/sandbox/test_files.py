@@ -21,9 +21,9 @@ import xxhash
 from container import refuse_namespaces
 from sandboxed import driving, inside, launch, state_of
 
-from instep.launch.environment import injecting
-from instep.sandbox import Sandbox, Unavailable, plan
-from instep.sandbox.layer import Layer
+from instep.check.sandbox import Sandbox, Unavailable, plan
+from instep.check.sandbox.layer import Layer
+from instep.instrument.environment import injecting
 
 METHODS = ["overlay", "overlay-in-memory", "landlock"]
 OLD, NEW = b"old!", b"new!"
@@ -162,7 +162,9 @@ def from_a_thread(file):
 @way
 def from_another_python(file):
     code = "import sys; open(sys.argv[1], 'wb').write(b'new!')"
-    subprocess.run([sys.executable, "-c", code, file], env=os.environ | injecting("instep.sandbox.inside"), check=True)
+    subprocess.run(
+        [sys.executable, "-c", code, file], env=os.environ | injecting("instep.check.sandbox.inside"), check=True
+    )
     assert file.read_bytes() == NEW
 
 

@@ -10,8 +10,8 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 from sandboxed import forked, state_of
 
-from instep.sandbox import Sandbox, confinement, redirect
-from instep.sandbox.plan import VARIABLE, Plan, decode
+from instep.check.sandbox import Sandbox, confinement, redirect
+from instep.check.sandbox.plan import VARIABLE, Plan, decode
 
 PATHS = st.sampled_from(["a", "d", "d/b", "d/e", "d/e/c", "new", "d/new", "link/b", "d/../a"])
 ACTIONS = {

@@ -17,8 +17,8 @@ import torch.distributed as dist
 import wrapt
 from sandboxed import driving, inside, launch
 
-from instep import sandbox
-from instep.sandbox import Sandbox, linux
+from instep.check import sandbox
+from instep.check.sandbox import Sandbox, linux
 
 each_method = pytest.mark.parametrize("method", ["overlay", "landlock", "overlay-with-gate"])
 

@@ -13,7 +13,7 @@ import torch
 from container import refuse_namespaces
 from sandboxed import driving, inside, launch, state_of
 
-from instep.sandbox import Sandbox
+from instep.check.sandbox import Sandbox
 
 SHM = Path("/dev/shm")
 LIBC = ctypes.CDLL(None)

@@ -14,7 +14,7 @@ from hypothesis import strategies as st
 from torch import nn
 
 import instep
-from instep.checker.compare import CannotCompare
+from instep.compare.verdicts import CannotCompare
 
 
 @pytest.fixture(autouse=True)

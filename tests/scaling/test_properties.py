@@ -8,9 +8,9 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from instep.analysis.scaling import precision
-from instep.probes.scaling import constants, joining, sketches
-from instep.records.scaling import Sizes
+from instep.check.scaling.analysis import precision
+from instep.check.scaling.events import Sizes
+from instep.check.scaling.probes import constants, joining, sketches
 
 LENGTHS, SEEDS = st.integers(1, 100_000), st.integers(0, 1000)
 

@@ -14,7 +14,7 @@ from torch import nn
 from torch.utils.data import default_collate
 
 import instep
-from instep.training.exact import exchange, pool, shared
+from instep.exact import exchange, pool, shared
 
 TRANSPORTS = {"memory": {}, "gloo": {"shared_memory": False}, "overlap": {"overlap": True}}
 

@@ -9,7 +9,7 @@ import pytest
 import torch
 from forked_ranks import agreed
 
-from instep import rehearsal
+from instep.check import fake_cuda
 
 
 def on_pretend_devices(ranks, install, function, folder):
@@ -20,7 +20,7 @@ def on_pretend_devices(ranks, install, function, folder):
         torch.distributed.init_process_group("nccl", f"file://{folder}/{ranks}", rank=rank, world_size=ranks)
         return function() or True
 
-    rehearsal.preload()
+    fake_cuda.preload()
     return agreed(ranks, work, join=False)
 
 
@@ -30,7 +30,7 @@ def test_the_cuda_path_keeps_the_promise_on_pretend_devices(tmp_path):
 
 
 def test_the_helpers_work_on_pretend_devices(tmp_path):
-    assert on_pretend_devices(3, lambda: rehearsal.install(rehearsal.Stage(3, "cpu")), exact_on_gpus.helpers, tmp_path)
+    assert on_pretend_devices(3, lambda: fake_cuda.install(fake_cuda.Stage(3, "cpu")), exact_on_gpus.helpers, tmp_path)
 
 
 def launch(ranks):

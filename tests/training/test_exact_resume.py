@@ -20,7 +20,7 @@ from torch.utils.data import (
 )
 
 import instep
-from instep.training.exact import order
+from instep.exact import order
 
 
 class Buckets:

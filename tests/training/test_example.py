@@ -14,7 +14,7 @@ import pytest
 from forked_ranks import on_ranks
 
 import instep
-from instep.launch import processes
+from instep.guard.launcher import processes
 
 EXAMPLE = Path(__file__).parents[2] / "examples" / "language_model.py"
 SHORT = ("--steps", "12", "--every", "2", "--device", "cpu")

@@ -12,8 +12,8 @@ from forked_ranks import agreed, on_ranks
 from torch import nn
 
 import instep
-from instep.torch_internals import training as internals
-from instep.training import generators, seeds
+from instep.library import generators, seeds
+from instep.torch_compat import training as internals
 
 
 def draws():

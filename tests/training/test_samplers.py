@@ -17,7 +17,7 @@ from hypothesis import strategies as st
 from torch.utils.data import BatchSampler, DataLoader, DistributedSampler, RandomSampler
 
 import instep
-from instep.training.permutation import Permutation
+from instep.library.permutation import Permutation
 
 
 def team(length, ranks, **options):
@@ -266,7 +266,7 @@ def test_distribute_deals_one_draw(options, lengths, monkeypatch):
         sampler = instep.distribute(Wild(22), **options)
         return len(sampler), list(sampler)
 
-    monkeypatch.setattr(import_module("instep.training.distribute"), "_SAMPLES_A_MESSAGE", 2)
+    monkeypatch.setattr(import_module("instep.library.distribute"), "_SAMPLES_A_MESSAGE", 2)
     claimed, shares = zip(*on_ranks(3, work), strict=True)
     assert list(claimed) == list(map(len, shares)) == lengths
     assert len(set(dealt(shares))) == min(sum(lengths), 22)

@@ -4,7 +4,6 @@
 """
 
 import json
-import pickle
 import warnings
 from pathlib import Path
 
@@ -77,9 +76,9 @@ def test_a_distributed_checkpoint_of_it_loads(tmp_path):
     assert agreed(1, work) == shards[2:]
 
 
-def test_a_samplers_state_and_a_pickled_sampler_go_on():
+def test_a_samplers_state_goes_on():
     whole, resumed = instep.Sampler(range(12)), instep.Sampler(range(12))
     epochs = [list(whole), list(whole)]
     resumed.load_state_dict({"format": 1, "seed": 0, "length": 12, "epoch": 0, "position": 5})
     assert list(resumed) == epochs[0][5:]
-    assert list(pickle.loads((FOLDER / "sampler.pickle").read_bytes())) == epochs[1]
+    assert list(resumed) == epochs[1]

@@ -1,8 +1,8 @@
 from hypothesis import given
 from hypothesis import strategies as st
 
-from instep.training.exact import tree
-from instep.training.exact.loader import shard_count
+from instep.exact import tree
+from instep.exact.loader import shard_count
 
 
 class Term:

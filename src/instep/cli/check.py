@@ -4,8 +4,8 @@ import argparse
 import signal
 import sys
 
-from instep.checker import api
-from instep.checker.job import TIMEOUT_SECONDS, CannotCheck
+from instep.check import api
+from instep.check.job import TIMEOUT_SECONDS, CannotCheck
 from instep.cli import outputs
 from instep.cli.progress import Progress
 from instep.cli.usage import Parser, UsageError

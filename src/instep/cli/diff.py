@@ -2,11 +2,10 @@
 
 from pathlib import Path
 
-from instep.analysis import diff
 from instep.cli import outputs
 from instep.cli.usage import Parser, UsageError
-from instep.records import recording
-from instep.records.log import RecordError
+from instep.instrument.log import RecordError
+from instep.record import diff, reader
 
 
 def main(argv: list[str]) -> int:
@@ -17,7 +16,7 @@ def main(argv: list[str]) -> int:
     outputs.add_flags(parser)
     options = parser.parse_args(argv)
     try:
-        report = diff.compare(recording.open_folder(options.a), recording.open_folder(options.b))
+        report = diff.compare(reader.open_folder(options.a), reader.open_folder(options.b))
     except RecordError as error:
         raise UsageError(str(error)) from None
     except OSError as error:

@@ -2,9 +2,9 @@
 
 import sys
 
+from instep import config
 from instep.cli.usage import Parser, UsageError
-from instep.findings import KINDS, catalogue, settings
-from instep.render import manual, text
+from instep.report import KINDS, catalogue, manual, text
 
 
 def main(argv: list[str]) -> int:
@@ -19,8 +19,8 @@ def main(argv: list[str]) -> int:
         page = manual.index(entry for entry in entries.values() if options.slug in (None, entry.kind))
     else:
         try:
-            page = manual.explanation(entries[settings.slug(options.slug)])
-        except settings.SettingsError as error:
+            page = manual.explanation(entries[config.slug(options.slug)])
+        except config.SettingsError as error:
             raise UsageError(str(error)) from None
     text.write(page, sys.stdout)
     return 0

@@ -7,17 +7,17 @@ from collections.abc import Callable
 from contextlib import nullcontext
 from pathlib import Path
 
+from instep import config
 from instep.cli.usage import UsageError, output_file
-from instep.findings import Report, settings, sources, store
-from instep.findings.ignores import Ignores
-from instep.render import github
+from instep.report import Report, github, sources, store
+from instep.report.ignores import Ignores
 
 
 def add_flags(parser: argparse.ArgumentParser) -> None:
     """This also loads `[tool.instep]`, as `options.settings`."""
     try:
-        project = settings.load()
-    except settings.SettingsError as error:
+        project = config.load()
+    except config.SettingsError as error:
         raise UsageError(str(error)) from None
     parser.set_defaults(settings=project)
     parser.add_argument("--json", type=output_file, metavar="FILE", help="write the report here, also when it is empty")
@@ -58,7 +58,7 @@ def deliver(report: Report, options: argparse.Namespace) -> int:
 
 def deliver_as_saved(report: Report, options: argparse.Namespace) -> int:
     """For a report from elsewhere, whose paths must not pull this machine's files into it."""
-    from instep.render import terminal
+    from instep.report import terminal
 
     with github.as_text(sys.stdout) if options.format == "github" else nullcontext():
         terminal.show(_judged(report, options), sys.stdout)
@@ -89,7 +89,7 @@ def _export(report: Report, options: argparse.Namespace) -> bool:
 
 
 def _write_html(report: Report, path: Path) -> None:
-    from instep.render import html
+    from instep.report import html
 
     html.write(report, path)
 
@@ -106,6 +106,6 @@ def _write(write: Callable[[Report, Path], None], report: Report, path: Path | N
 
 def _slugs(text: str) -> list[str]:
     try:
-        return [settings.slug(each) for each in text.split(",")]
-    except settings.SettingsError as error:
+        return [config.slug(each) for each in text.split(",")]
+    except config.SettingsError as error:
         raise argparse.ArgumentTypeError(str(error)) from None

@@ -11,9 +11,9 @@ from pathlib import Path
 import msgspec
 
 from instep.cli.usage import UsageError
-from instep.findings import Report, store
-from instep.records import command
-from instep.records import fingerprints as fp
+from instep.record import command_line
+from instep.record import events as fp
+from instep.report import Report, store
 
 
 def add_flags(parser: argparse.ArgumentParser) -> None:
@@ -77,4 +77,4 @@ def _command(options: argparse.Namespace) -> tuple[str, ...]:
         found = [index for index, word in enumerate(words) if word.partition("=")[0] == flag]
         if found and getattr(options, flag[2:].replace("-", "_")):
             del words[found[0] : found[0] + (2 if words[found[0]] == flag else 1)]
-    return command.without_text(words)
+    return command_line.without_text(words)

@@ -4,7 +4,7 @@ from pathlib import Path
 
 from instep.cli import outputs
 from instep.cli.usage import Parser, UsageError
-from instep.findings import store
+from instep.report import store
 
 
 def main(argv: list[str]) -> int:

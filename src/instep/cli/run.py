@@ -10,13 +10,12 @@ from contextlib import ExitStack, suppress
 import psutil
 
 from instep.cli import outputs, record, run_options
-from instep.findings import Finding, NotChecked, Report, store
-from instep.guard import KINDS, Listener, Watcher
-from instep.launch.environment import injecting
-from instep.launch.jobs import Launcher
-from instep.probes.usercode import PACKAGES_VARIABLE
-from instep.render import terminal
-from instep.render.text import plain
+from instep.guard.launcher import KINDS, Listener, Watcher
+from instep.guard.launcher.commands import Launcher
+from instep.instrument.environment import injecting
+from instep.instrument.user_code import PACKAGES_VARIABLE
+from instep.report import Finding, NotChecked, Report, store, terminal
+from instep.report.text import plain
 
 
 def main(argv: list[str]) -> int:
@@ -24,12 +23,12 @@ def main(argv: list[str]) -> int:
     recording = record.prepare(options)
     console = _Console(options)
     watcher = Watcher(console, options.stop_on == "drift", options.explain_after)
-    agents = ["instep.agent.record"] if recording else []
+    agents = ["instep.record.in_rank.attach"] if recording else []
     with ExitStack() as stack:
         stack.callback(_deliver, watcher, options)
         try:
             os.environ.update(stack.enter_context(watcher).environment)
-            agents.append("instep.agent.guard")
+            agents.append("instep.guard.in_rank.attach")
         except OSError as error:
             console.noticed(f"the guard is off and the job goes on: {error}")
             watcher.report.not_checked += [NotChecked(kind, f"the guard could not start: {error}") for kind in KINDS]

@@ -44,7 +44,7 @@ def _parser(*parents: argparse.ArgumentParser, add_help: bool) -> Parser:
 
 
 def _as_torchrun(argv: list[str]) -> argparse.Namespace:
-    from instep.torch_internals import elastic
+    from instep.torch_compat import elastic
 
     parser = _parser(elastic.parser(), add_help=False)
     # The parser never sees the script's arguments, as it would reject those that look like short forms of its own.

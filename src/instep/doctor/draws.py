@@ -12,9 +12,9 @@ from torch import Tensor, nn
 from torch.nn.attention import SDPBackend, sdpa_kernel
 from torch.utils.data import RandomSampler
 
-from instep.training.fingerprint import fingerprint
-from instep.training.rng_state import RngState
-from instep.training.seeds import seed
+from instep.library.fingerprint import fingerprint
+from instep.library.rng_state import RngState
+from instep.library.seeds import seed
 
 Draw = Callable[[Tensor], Any]  # gets a fresh 64 x 64 tensor of halves on the device
 

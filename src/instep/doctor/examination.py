@@ -8,9 +8,9 @@ import numpy as np
 import torch
 
 from instep.doctor import draws, kernels
-from instep.findings import Finding, NotChecked, Report, phrases
-from instep.findings.catalogue import finding
-from instep.training.rng_state import RngState, accelerators
+from instep.library.rng_state import RngState, accelerators
+from instep.report import Finding, NotChecked, Report, phrases
+from instep.report.catalogue import finding
 
 Operation = TypeVar("Operation")
 Verdict = TypeVar("Verdict")

@@ -8,7 +8,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from instep.training.fingerprint import fingerprint
+from instep.library.fingerprint import fingerprint
 
 _BATCH = 32
 _SMALLER_BATCHES = (1, 2, 5, 16)

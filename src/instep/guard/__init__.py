@@ -1,6 +1,1 @@
-"""Watches a running job."""
-
-from instep.guard.job import KINDS
-from instep.guard.watcher import Listener, Watcher
-
-__all__ = ["KINDS", "Listener", "Watcher"]
+"""`instep run`: watches a running job for hangs and drift."""

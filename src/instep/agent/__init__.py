@@ -1,1 +1,0 @@
-"""The entry points inside each of the user's processes."""

@@ -1,1 +1,0 @@
-"""Judges the records of `check`: repeatability, data and randomness."""

@@ -1,0 +1,1 @@
+"""What several questions read from a launch's events."""

@@ -1,0 +1,55 @@
+"""The lines that the findings of an audit point at."""
+
+from collections.abc import Iterable
+
+from instep.check import events
+from instep.check.analysis.rank_trace import PERMUTATIONS, Pass, Story
+from instep.report import Location
+from instep.report.places import Place
+
+SPLIT_FIX = "split alike on every rank: call instep.seed(0) first, or pass generator=torch.Generator().manual_seed(0)"
+
+
+def locations(*noted: tuple[Place | None, str]) -> list[Location]:
+    """Those that are known, each line once."""
+    lines: dict[tuple[str, int], Location] = {}
+    for at, note in noted:
+        if at:
+            lines.setdefault((at.file, at.line), Location.at(at, note))
+    return list(lines.values())
+
+
+def line(at: Place) -> str:
+    location = Location.at(at)
+    return f"{location.file}:{location.line}"
+
+
+def place(made: events.Draw | Pass | None) -> Place | None:
+    return made.place if made else None
+
+
+def seeding(draw: events.Draw | None) -> Place | None:
+    return next(iter(draw.origin.stack), None) if draw else None
+
+
+def own_shuffle(each: Pass) -> events.Draw | None:
+    """The draw with which the user's own sampler or stream orders its samples."""
+    loop = each.began.place
+    own = [draw for draw in each.shuffles if draw.place and not (loop and draw.place.function == loop.function)]
+    return next((draw for draw in own if draw.name in PERMUTATIONS), next(iter(own), None))
+
+
+def unshared(draws: Iterable[events.Draw], others: Iterable[events.Draw]) -> list[events.Draw]:
+    states = {draw.state for draw in others}
+    return [draw for draw in draws if draw.state not in states]
+
+
+def private_permutation(story: Story, other: Story, least: int) -> events.Draw | None:
+    """A shuffle of at least so many things, made before training, that is not the other rank's."""
+    private = unshared(story.setup_draws, other.setup_draws)
+    return next((each for each in private if each.name in PERMUTATIONS and each.shape[:1] >= (least,)), None)
+
+
+def share(part: int, whole: int) -> str:
+    percent = 100 * part / max(whole, 1)
+    return f"{percent:.0f}%" if percent >= 1 else f"{percent:.1g}%"

@@ -1,0 +1,77 @@
+"""`instep.check`: the command, from Python."""
+
+import os
+from collections.abc import Iterable
+from typing import Any, Literal
+
+from instep import config
+from instep.check import driver
+from instep.check import sandbox as sandboxes
+from instep.check.job import TIMEOUT_SECONDS, CannotCheck, Job
+from instep.check.launch.session import Progress
+from instep.report import Report
+from instep.report.ignores import Ignores
+
+MOST_RANKS = 64
+
+
+def check(
+    script: str | os.PathLike[str],
+    *arguments: object,
+    nproc: int | None = None,
+    module: bool = False,
+    skip: Iterable[str] = (),
+    ignore: Iterable[str] = (),
+    strict: bool | None = None,
+    device: Literal["auto", "cpu", "cuda"] = "auto",
+    allow_network: bool = False,
+    sandbox: bool = True,
+    timeout: float = TIMEOUT_SECONDS,
+    progress: Progress = lambda text: None,
+) -> Report:
+    """Rehearse a training script on `nproc` ranks, and report what is wrong with it. See `Report.ok` and `.findings`.
+
+    The keywords are the flags of `instep check`, and `[tool.instep]` applies as it does there. With `module`,
+    `script` is a module's name. It raises ValueError if the check cannot start; a script that crashes is reported.
+    """
+    configured = config.load()
+    ignores = Ignores(_several(ignore))
+    job = Job(
+        program=os.fspath(script),
+        arguments=tuple(map(str, arguments)),
+        module=module,
+        nproc=configured.nproc_per_node if nproc is None else nproc,
+        skip=frozenset([*configured.skip, *_several(skip)]),
+        device=device,
+        allow_network=allow_network,
+        sandbox=sandbox,
+        timeout=timeout,
+        packages=tuple(configured.packages),
+    )
+    _validate(job)
+    try:
+        report = driver.run(job, ignores, progress)
+    except sandboxes.Unavailable as error:
+        raise CannotCheck(str(error)) from None
+    report.strict = configured.strict if strict is None else strict
+    return ignores.apply(report)
+
+
+def _several(words: Iterable[str]) -> list[Any]:
+    return [words] if isinstance(words, str) else list(words)
+
+
+def _validate(job: Job) -> None:
+    questions = [*driver.GUARDED, *driver.QUESTIONS]
+    if not job.module and not os.path.isfile(job.program):
+        raise CannotCheck(f"there is no script {job.program!r}")
+    if not 1 <= job.nproc <= MOST_RANKS:
+        raise CannotCheck(f"the number of ranks must be from 1 to {MOST_RANKS}, not {job.nproc}; 2 shows most faults")
+    if unknown := sorted(job.skip - {*questions}):
+        raise CannotCheck(f"cannot skip {unknown[0]!r}: the questions are {', '.join(questions)}")
+    if job.skip == {*questions}:
+        raise CannotCheck("every question is skipped, so there is nothing to check")
+    if job.device not in ("auto", "cpu", "cuda"):
+        raise CannotCheck(f"the device must be auto, cpu or cuda, not {job.device!r}")
+    if not job.timeout > 0:
+        raise CannotCheck("the time limit must be above zero")

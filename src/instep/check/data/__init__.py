@@ -1,0 +1,1 @@
+"""Is each sample seen once an epoch, in a fresh order, and is evaluation kept apart?"""

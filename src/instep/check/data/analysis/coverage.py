@@ -1,0 +1,39 @@
+"""Does a sampler of the user's own give every sample of its dataset a turn in an epoch?"""
+
+import numpy as np
+
+from instep.check.analysis import blame
+from instep.check.analysis.rank_trace import Pass, Story
+from instep.check.data.analysis import sharding
+from instep.check.data.analysis.sample_identity import Holdings, distinct
+from instep.report import Finding
+from instep.report.catalogue import finding
+
+
+def left_out(passes: list[Pass], group: list[Story], holdings: Holdings) -> Finding | None:
+    """`passes` are one training epoch on each rank of the group. It may be meant, so this is a warning."""
+    first, size = passes[0], passes[0].loader.size or 0
+    if first.loader.partitions or not all(each.complete and holdings.is_indexed(each) for each in passes):
+        return None
+    if not all(holdings.same(first, each) and each.loader.members == first.loader.members for each in passes):
+        return None
+    seen = _indices(passes)
+    if size - len(seen) < sharding.most_dropped_last(passes) or sharding.draws_freely(passes):
+        return None
+    others = [each for story in group for each in story.passes if holdings.same(first, each) and len(each.indices)]
+    if not np.isin(_indices([each for each in others if each.role != "train"]), seen).all():
+        return None  # samplers split the dataset, and the rest is held out
+    if first.loader.lists_indices and len(_indices(others)) > len(seen):
+        return None  # the script chooses the samples of each epoch
+    return finding(
+        "samples-dropped",
+        f"the sampler gives only {len(seen):,} of the {size:,} samples in an epoch",
+        severity="warning",
+        ranks=[each.rank for each in passes],
+        locations=blame.locations((first.place, "its sampler leaves samples out")),
+        fix="have the sampler give every index once; if it is meant to select, wrap the dataset in a Subset",
+    )
+
+
+def _indices(passes: list[Pass]) -> np.ndarray:
+    return distinct(np.concatenate([np.empty(0, np.int64), *(each.indices for each in passes)]))

@@ -1,0 +1,84 @@
+"""Does a loader that shuffles give each epoch a new order?"""
+
+import re
+from collections import defaultdict
+from itertools import pairwise
+
+from instep.check.analysis import blame
+from instep.check.analysis.rank_trace import Pass, Story
+from instep.check.data.analysis.sample_identity import Holdings, alike
+from instep.report import Finding
+from instep.report.catalogue import finding
+
+_CYCLE = re.compile(r"\bcycle\(")
+_FEWEST_SAMPLES = 6  # fewer come in the same order by chance
+
+
+def epochs(story: Story) -> list[list[Pass]]:
+    """The training passes of each loader, also of one that is made anew for each epoch."""
+    groups: defaultdict[object, list[Pass]] = defaultdict(list)
+    for each in story.of("train"):
+        groups[each.loader.stack, each.loader.size, each.trial].append(each)
+    return list(groups.values())
+
+
+def same_order(passes: list[Pass], holdings: Holdings, world: list[int]) -> Finding | None:
+    first = passes[0]
+    if len(passes) < (2 if first.ended else 3) or len(first.samples) < _FEWEST_SAMPLES:
+        return None
+    if not (first.loader.iterable or holdings.is_indexed(first)) or not (first.shuffles or first.loader.shuffles):
+        return None
+    # A stream that is reseeded at the end of each epoch leaves only the first epoch with an order of its own.
+    stuck = passes[1:] if len(passes) > 2 and not _repeats(first, passes[1], holdings) and passes[1].ended else passes
+    if not all(_repeats(one, other, holdings) for one, other in pairwise(stuck)):
+        return None
+    loader, draw = first.loader, blame.own_shuffle(first)
+    noted, fix = [(loader.sampler_place, "shuffles by its epoch, which never changes")], {}
+    if draw or not loader.sampler_place:
+        seeded = blame.seeding(draw or next(iter(stuck[-1].shuffles), None))
+        noted = [(seeded, "the same seed in every epoch"), (blame.place(draw), "draws the order")]
+        fix = {"fix": "make the shuffle's seed depend on the epoch, and set that before each pass over the loader"}
+        if loader.iterable and any(each.worker is not None for each in first.arrived):
+            fix["fix"] += "; a counter that `__iter__` advances is lost with the worker's copy of the dataset"
+    return finding(
+        "same-order",
+        "every epoch has the same batches in the same order" + (", from the second on" if stuck is not passes else ""),
+        ranks=world,
+        step=stuck[1].step,
+        locations=blame.locations(
+            *noted, (stuck[1].began.place, "each epoch begins here"), (first.place, "the loader")
+        ),
+        details=["the data is shuffled once only, so each sample always meets the same others in its batch"],
+        **fix,
+    )
+
+
+def cached(passes: list[Pass], world: list[int]) -> Finding | None:
+    """`itertools.cycle` keeps the first epoch's batches, and never asks the loader again."""
+    first, place = passes[0], passes[0].began.place
+    if len(passes) > 1 or not place or first.began.cycled or not _CYCLE.search(place.source):
+        return None
+    turns = len({turn.step for turn in first.turns}) + sum(turn.skipped for turn in first.turns)
+    if not (first.shuffles and first.batches and first.batches > 1 and turns >= 2 * first.batches):
+        return None
+    return finding(
+        "same-order",
+        "every epoch has the same batches in the same order",
+        ranks=world,
+        locations=blame.locations((place, "replays the first epoch from memory"), (first.place, "the loader")),
+        details=["the data is shuffled and augmented once only, and all of it stays in memory"],
+        fix="restart the loader in a generator: for epoch in count(): sampler.set_epoch(epoch); yield from loader",
+    )
+
+
+def _repeats(one: Pass, other: Pass, holdings: Holdings) -> bool:
+    if other.step == one.step or not alike(one.samples, other.samples):
+        return False
+    if [draw.state for draw in one.shuffles[:1]] != [draw.state for draw in other.shuffles[:1]]:
+        return False
+    if one.loader.iterable:
+        return True
+    # The dataset may change what an index means from one epoch to the next.
+    augments = any(draw.during != "sampler" for draw in one.draws)
+    unchanged = any(a.digest == b.digest for a, b in zip(one.delivered, other.delivered, strict=False))
+    return holdings.same(one, other) and (augments or unchanged)

@@ -1,0 +1,187 @@
+"""The `data` question: is each sample seen once an epoch, in a fresh order, and is evaluation kept apart?"""
+
+from collections import Counter
+from collections.abc import Iterator
+
+from instep.check import events
+from instep.check.analysis import blame
+from instep.check.analysis.rank_trace import Pass, side_by_side, stories
+from instep.check.analysis.replicas import Replicas
+from instep.check.answer import Answer, evidence
+from instep.check.data.analysis import coverage, evaluation, leaks, order, rows, sharding
+from instep.check.data.analysis.sample_identity import Holdings
+from instep.check.launch.plan import Variation
+from instep.check.launch_events import Run
+from instep.report import SEVERITIES, Finding, phrases
+
+_EPOCHS_JUDGED = 4  # of the loaders that one line makes
+_NOTHING_FOLLOWED = "no DataLoader fed the training, and no module was called with a batch of tensors"
+
+
+class Audit:
+    def __init__(self, run: Run) -> None:
+        self.told = stories(run)
+        self._holdings, self._replicas = Holdings(self.told), Replicas.of(self.told)
+        self._group, self._is_divided = self._replicas.group, len(self._replicas.group) > 1
+        self._by_rank = {story.number: story for story in self.told}
+        self._world = [*self._by_rank]
+
+    def answer(self) -> Answer:
+        findings = _one_for_each_cause(filter(None, self._findings()))
+        if self._replicas.strangers:  # they may train on what the group leaves out
+            findings = [each for each in findings if each.slug != "samples-dropped"]
+        examined = self._examined()
+        gaps = [*self._gaps()] + [_NOTHING_FOLLOWED] * (not examined)
+        return Answer(findings=findings, examined=examined, gaps=gaps, remarks=list(self._limits()))
+
+    def _examined(self) -> str:
+        ranks = len(self.told)
+        followed = [[each for each in story.of("train") if self._is_followed(each)] for story in self._group]
+        if not any(followed):
+            return evidence(rank=ranks, row=sum(len(turn.rows) for story in self._group for turn in story.turns))
+        samples = sum(max((len(each.samples) for each in passes), default=0) for passes in followed)
+        return evidence(rank=ranks, epoch=max(map(len, followed)), sample=samples)
+
+    def _gaps(self) -> Iterator[str]:
+        if self._replicas.strangers:
+            yield self._replicas.gap
+        for story in self.told:
+            failures = {each.source: each.reason for each in story.rank.everywhere(events.SurveyFailed)}
+            for each in (*story.of("train"), *story.of("eval")):
+                if (reason := failures.get(each.loader.source)) and not self._holdings.of(each):
+                    where = f" at {blame.line(each.place)}" if each.place else ""
+                    yield (
+                        f"loading samples of the loader{where} in a forked process {reason}; "
+                        "make its dataset work as it would in a DataLoader's worker, or try --device cpu"
+                    )
+
+    def paddings(self) -> list[evaluation.Padding]:
+        """One for each evaluation loader that is padded."""
+        found: dict[object, evaluation.Padding] = {}
+        for passes in filter(self._is_everywhere, side_by_side(self._group, "eval")):
+            if passes[0].loader.maker == "transformers":  # its Trainer pads, and removes the repeats itself
+                continue
+            same = all(self._holdings.is_indexed(each) and self._holdings.same(passes[0], each) for each in passes)
+            if same and all(each.is_over for each in passes) and (extra := sharding.padding(passes)):
+                found.setdefault((passes[0].loader.stack, passes[0].loader.size), evaluation.Padding(passes, extra))
+        return list(found.values())
+
+    def closer_look(self) -> Variation | None:
+        """A launch that shows more of the iterable datasets: their rest, and their samples without augmentation."""
+        passes = [each for story in self.told for each in story.passes if each.loader.iterable]
+        trained = [each for each in passes if each.role == "train"]
+        ranks, made = {each.rank for each in trained}, {each.loader.stack for each in trained}
+        unread = {(each.rank, each.loader.number) for each in passes if each.loader.stack in made}
+        variation = Variation(
+            skims=any(each.role != "unused" and each.ended and each.ended.altered for each in passes),
+            unread=frozenset(each for each in unread if self._is_divided and each[0] not in ranks),
+            still_draws=frozenset(site for each in trained for site in _augmenting(each)),
+        )
+        return None if variation == Variation() else variation
+
+    def without_augmentation(self) -> list[Finding]:
+        """What the streams show in a launch that held their draws still."""
+        found = [*self._never_read()]
+        for passes in side_by_side(self._group, "train")[:2]:
+            # Samples that are made of their draws alone have all come out the same.
+            if passes[0].loader.iterable and all(map(_is_varied, passes)):
+                found.append(sharding.across_workers(passes[0]))
+                if self._is_everywhere(passes):
+                    found.append(sharding.across_ranks(passes, self._by_rank, self._holdings))
+        for each in filter(None, found):
+            each.details.append("the samples were compared with the draws that are made for each one held still")
+        return _one_for_each_cause(filter(None, found))
+
+    def _never_read(self) -> Iterator[Finding | None]:
+        for passes in side_by_side(self._group, "train", "unused")[:2]:
+            if len(passes) > 1 and passes[0].loader.iterable:
+                yield sharding.never_read(passes, self._by_rank)
+
+    def _is_followed(self, each: Pass) -> bool:
+        return bool(len(each.samples)) if each.loader.iterable else self._holdings.is_indexed(each)
+
+    def _is_everywhere(self, passes: list[Pass]) -> bool:
+        return self._is_divided and len(passes) == len(self._group) and all(map(self._is_followed, passes))
+
+    def _findings(self) -> Iterator[Finding | None]:
+        told, group, holdings = self.told, self._group, self._holdings
+        trainings, evaluations = side_by_side(told, "train"), side_by_side(told, "eval")
+        # What holds for the first epochs of a loader holds for the rest, and each costs a pass over its indices.
+        epochs = [
+            *_first_of_each_loader(side_by_side(group, "train")),
+            *_first_of_each_loader(side_by_side(group, "eval")),
+        ]
+        divided = [passes for passes in epochs if self._is_everywhere(passes)]
+        misdivided = [sharding.across_ranks(passes, self._by_rank, holdings) for passes in divided]
+        yield from misdivided
+        if self._is_divided and not any(passes[0].role == "train" for passes in divided):
+            yield rows.same_batches(group) or rows.lagging_batches(group) or rows.overlap(group) or rows.trailing(group)
+        for passes in trainings:
+            yield sharding.across_workers(passes[0])
+        for passes in () if any(misdivided) else epochs:  # shares that overlap leave samples out too
+            if passes[0].role == "train" and len(passes) == len(group):
+                yield coverage.left_out(passes, group, holdings)
+        yield from self._never_read()
+        yield from leaks.by_loaders(told, holdings)
+        if not trainings or not evaluations:
+            yield leaks.by_rows(told)
+        for passes in order.epochs(told[0]):
+            yield order.same_order(passes, holdings, self._world) or order.cached(passes, self._world)
+        if not trainings:
+            yield rows.same_order(told[0], self._world)
+        for passes in _first_of_each_loader(evaluations):
+            if len(passes) == len(told) or not passes[0].loader.partitions:
+                yield evaluation.left_out(passes, told, holdings)
+
+    def _limits(self) -> Iterator[str]:
+        """What a pass does not cover."""
+        first = self.told[0]
+        if len(self._group) < len(self.told):
+            group = phrases.ranks(story.number for story in self._group)
+            yield f"not all ranks are replicas of one model, so only the division of the data on {group} was judged"
+        passes = [each for story in self.told for each in story.passes if each.role != "unused"]
+        if any(each.loader.iterable and not each.complete and not each.began.epoch for each in passes):
+            yield "data: an iterable dataset was not read to its end, so its rest and its length are unknown"
+        if not first.of("train"):
+            yield "data: no DataLoader fed the training, so it was judged by the rows that reached the model"
+        elif all(len(passes) < 2 for passes in order.epochs(first)):
+            yield "data: there was no second epoch whose order could be compared with the first"
+        if not any(each.evaluating for story in self.told for each in story.rank.of(events.Forward)):
+            yield "data: no evaluation ran"
+        elif not any(self._is_followed(each) for story in self.told for each in story.of("eval")):
+            yield "data: no DataLoader that could be followed fed the evaluation, so a leak into it may be missed"
+
+
+def _first_of_each_loader(epochs: list[list[Pass]]) -> Iterator[list[Pass]]:
+    seen: Counter[object] = Counter()
+    for passes in epochs:
+        seen[passes[0].loader.stack] += 1
+        if seen[passes[0].loader.stack] <= _EPOCHS_JUDGED:
+            yield passes
+
+
+def _augmenting(each: Pass) -> set[str]:
+    """The lines that draw for most samples of a stream that has epochs, and data to read."""
+    if not (each.ended and each.loader.stores_rows):
+        return set()
+    counts = Counter(draw.place.site for draw in each.draws if draw.place and draw.during == "sample")
+    return {site for site, count in counts.items() if 2 * count >= max(len(each.samples), 8)}
+
+
+def _is_varied(each: Pass) -> bool:
+    rows = [row for turn in each.turns for forward in turn.forwards[:1] for row in forward.rows]
+    workers = len({batch.worker for batch in each.arrived})  # which may all yield the same
+    return len({*rows}) >= max(0.9 * len(rows) / max(workers, 1), 16)
+
+
+def _one_for_each_cause(findings: Iterator[Finding]) -> list[Finding]:
+    """Findings that blame one line are merged, and the most severe wins."""
+    by_line: dict[object, Finding] = {}
+    for each in sorted(findings, key=lambda each: SEVERITIES.index(each.severity)):
+        line = next(((location.file, location.line) for location in each.locations), None)
+        known = by_line.setdefault(line if each.slug != "same-order" else (line, each.slug), each)
+        if known.slug != each.slug and each.severity == "error":
+            known.details += [detail for detail in each.details if detail not in known.details]
+            if each.slug == "eval-leak" and each.message not in known.message:
+                known.message += f", and {each.message}"
+    return list(by_line.values())

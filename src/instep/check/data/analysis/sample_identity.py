@@ -1,0 +1,101 @@
+"""What lies behind each rank's indices, and whether two collections of samples share more than chance would."""
+
+from collections import Counter
+from collections.abc import Sequence
+from dataclasses import dataclass, field
+
+import numpy as np
+
+from instep.check import events
+from instep.check.analysis.rank_trace import Pass, Story
+
+_FEWEST_LANDMARKS = 4
+SMALLEST_SHARE = 0.02  # real corpora hold a few copies
+
+
+@dataclass
+class Holding:
+    """The surveyed samples of one underlying dataset on one rank."""
+
+    survey: events.Survey
+    contents: dict[int, int] = field(default_factory=dict)
+
+    @property
+    def ignores_index(self) -> bool:
+        """With its draws held still it gives the same few samples, so it picks them at random."""
+        distinct = len({*self.contents.values()})
+        return len(self.contents) > 1 and (distinct == 1 or (self.survey.drew and 2 * distinct < len(self.contents)))
+
+    def equals(self, other: "Holding") -> bool:
+        common = self.contents.keys() & other.contents.keys()
+        enough = len(common) >= min(_FEWEST_LANDMARKS, self.survey.size)
+        alike = all(self.contents[index] == other.contents[index] for index in common)
+        return self.survey.size == other.survey.size and enough and alike
+
+    def behind(self, indices: np.ndarray) -> list[int]:
+        known = np.fromiter(self.contents, np.int64, len(self.contents))
+        return [self.contents[index] for index in known[np.isin(known, indices)].tolist()]
+
+
+class Holdings:
+    def __init__(self, told: list[Story]) -> None:
+        self._by_source: dict[tuple[int, int], Holding] = {}
+        for story in told:
+            for survey in story.rank.everywhere(events.Survey):
+                holding = self._by_source.setdefault((story.number, survey.source), Holding(survey))
+                holding.contents.update(zip(survey.indices, survey.contents, strict=True))
+
+    def of(self, each: Pass) -> Holding | None:
+        return self._by_source.get((each.rank, each.loader.source))
+
+    def is_indexed(self, each: Pass) -> bool:
+        """Whether its indices are known, and say which sample is meant."""
+        holding = self.of(each)
+        return bool(holding and not holding.ignores_index and len(each.indices)) and not each.loader.exact
+
+    def same(self, one: Pass, other: Pass) -> bool:
+        """Whether an index means the same sample in both."""
+        if (one.rank, one.loader.source) == (other.rank, other.loader.source):
+            return True
+        mine, theirs = self.of(one), self.of(other)
+        if not mine or not theirs:
+            return False
+        # Scripts open one dataset twice, to give its training and validation subsets different transforms.
+        reopened = one.loader.members and other.loader.members and mine.survey.size == theirs.survey.size
+        return mine.equals(theirs) or bool(reopened and mine.survey.stored == theirs.survey.stored != 0)
+
+    def contents(self, each: Pass) -> list[int]:
+        """The contents of those of its samples that are known."""
+        if each.loader.iterable:
+            return each.samples.tolist()
+        holding = self.of(each)
+        return holding.behind(each.indices) if holding and not holding.ignores_index else []
+
+    def are_rich(self, *passes: Pass) -> bool:
+        return all((holding := self.of(each)) and holding.survey.rich for each in passes)
+
+
+def shared(one: Sequence[int], other: Sequence[int], rich: bool = False) -> int:
+    """How many samples both have, or 0 if the copies within each explain that."""
+    counts = Counter(one), Counter(other)
+    common = sum(counts[1][content] == 1 for content, count in counts[0].items() if count == 1)
+    copies = sum(count * (count - 1) // 2 for each in counts for count in each.values() if count < 4)
+    pairs = sum(len(each) * (len(each) - 1) // 2 for each in counts)
+    chance = (copies + 1) / max(pairs, 1) * len(counts[0]) * len(counts[1])
+    least = 1 if rich and not copies else 3 * chance + 3
+    return common if common >= max(least, SMALLEST_SHARE * min(len(one), len(other))) else 0
+
+
+def alike(one: np.ndarray, other: np.ndarray) -> bool:
+    """Whether two sequences begin with the same samples in the same order, and have enough variety to tell."""
+    length = min(len(one), len(other))
+    return np.array_equal(one[:length], other[:length]) and len({*one[: min(length, 256)].tolist()}) >= 4
+
+
+def distinct(samples: np.ndarray) -> np.ndarray:
+    """Sorted. Indices are dense, and marking them is many times faster than sorting them."""
+    if len(samples) and samples.min() >= 0 and samples.max() < 64 * len(samples):
+        marks = np.zeros(samples.max() + 1, bool)
+        marks[samples] = True
+        return np.flatnonzero(marks)
+    return np.unique(samples)

@@ -1,0 +1,300 @@
+"""Do the ranks and their workers divide an epoch among themselves?"""
+
+from collections import defaultdict
+from itertools import combinations
+
+import numpy as np
+
+from instep.check.analysis import blame
+from instep.check.analysis.rank_trace import PERMUTATIONS, Pass, Story
+from instep.check.data.analysis.sample_identity import Holdings, alike, distinct, shared
+from instep.report import Finding, phrases
+from instep.report.catalogue import finding
+
+_PICKS = frozenset({"choice", "choices", "sample", "integers", "randint", "multinomial", "random_"})
+_STREAM_FIX = (
+    "have `__iter__` keep only its own share: islice(samples, rank, None, world_size), or a share of the files"
+)
+
+
+def across_workers(each: Pass) -> Finding | None:
+    by_worker: defaultdict[int | None, list[int]] = defaultdict(list)
+    for batch in each.arrived:
+        by_worker[batch.worker] += batch.contents
+    for one, other in combinations(by_worker.values(), 2):
+        if alike(np.array(one), np.array(other)) or (each.complete and 2 * shared(one, other) > len(one)):
+            return finding(
+                "workers-overlap",
+                "the workers of one loader yield the same samples",
+                ranks=[each.rank],
+                locations=blame.locations(
+                    (each.loader.stream_place, "each worker runs this on its own copy of the dataset"),
+                    (each.place, "this loader has several workers"),
+                ),
+                details=["every sample is trained on once for each worker, in neighbouring batches"],
+            )
+    return None
+
+
+def across_ranks(passes: list[Pass], told: dict[int, Story], holdings: Holdings) -> Finding | None:
+    """`passes` are one epoch of one loader, on each rank."""
+    first = passes[0]
+    if first.loader.iterable:
+        return _streams(passes)
+    if not all(holdings.same(first, other) for other in passes[1:]):
+        return _other_datasets(passes, told, holdings)
+    if not first.loader.partitions and _repeats_in_a_row(passes):
+        return None
+    if twins := _twins(passes):
+        return _same_batches(passes, twins)
+    if draws_freely(passes):
+        return _first_laps(passes, told)
+    sets = [distinct(each.indices) for each in passes]
+    total, union = sum(map(len, sets)), len(distinct(np.concatenate(sets)))
+    if total == union or padding(passes) or union < len(passes):
+        return _dropped(passes, union) if first.role == "train" else None
+    if all(each.complete for each in passes) and all(len(each) >= 0.9 * union for each in sets):
+        return _each_reads_all(passes, union)
+    takes_most = all(each.complete for each in passes) and 2 * total >= (first.loader.size or 0)
+    if first.loader.partitions or takes_most:
+        return _overlap(passes, told, f"{total - union:,} of the {total:,} samples of an epoch", total - union, total)
+    return None
+
+
+def _repeats_in_a_row(passes: list[Pass]) -> bool:
+    """Repeated augmentation deals out each index several times in a row, so that its copies reach different ranks.
+
+    With one copy for each rank it is the same as no division at all, and is reported as that.
+    """
+    length = min(len(each.indices) for each in passes)
+    dealt = np.stack([each.indices[:length] for each in passes], 1).ravel()
+    runs = np.diff(np.flatnonzero(np.diff(dealt)))
+    return len(runs) > 1 and bool((runs == runs[0]).all()) and runs[0] not in (1, len(passes))
+
+
+def _first_laps(passes: list[Pass], told: dict[int, Story]) -> Finding | None:
+    """An endless sampler that shuffles anew after 1/N of the dataset means that to be this rank's share."""
+    size = passes[0].loader.size or 0
+    laps = [each.indices[: size // len(passes)] for each in passes]
+    for each, lap in zip(passes, laps, strict=True):
+        shuffles = [draw for draw in each.shuffles if draw.name in PERMUTATIONS and draw.shape[:1] == (size,)]
+        if each.loader.replacement or len(shuffles) < 2 or len(each.indices) < size or len(distinct(lap)) < len(lap):
+            return None
+        if len(distinct(each.indices[:size])) == size:
+            return None
+    total = sum(map(len, laps))
+    twice = total - len(distinct(np.concatenate(laps)))
+    which = f"{twice:,} of the first {total:,} samples"
+    return _overlap(passes, told, which, twice, total) if twice > max(total // 20, len(passes)) else None
+
+
+def never_read(passes: list[Pass], told: dict[int, Story]) -> Finding | None:
+    """Accelerate and the Trainer deal out rank 0's stream, so whatever only the other ranks' streams hold is lost."""
+    dealt, unread = passes[:2]
+    if dealt.role != "train" or unread.delivered or len({*unread.samples.tolist()}) < 4:
+        return None
+    own = (*told[unread.rank].setup_draws, *unread.draws[:1])
+    if blame.unshared(own, (*told[dealt.rank].setup_draws, *dealt.draws)):  # it may be the same data, or invented
+        return None
+    if np.isin(unread.samples[: len(dealt.samples)], dealt.samples).mean() > 0.1:
+        return None
+    return finding(
+        "samples-dropped",
+        f"only rank {dealt.rank}'s share of the stream is trained on",
+        ranks=[each.rank for each in passes],
+        locations=blame.locations(
+            (dealt.loader.stream_place, "yields other samples on each rank"),
+            (dealt.began.place, f"reads rank {dealt.rank}'s stream alone, and deals it out"),
+        ),
+        fix="have `__iter__` yield every sample on every rank, since the framework divides them",
+    )
+
+
+def padding(passes: list[Pass]) -> int:
+    """How many samples were repeated at the end of the epoch to give the ranks equal shares."""
+    if not all(each.complete for each in passes):
+        return 0
+    every, batch = np.concatenate([each.indices for each in passes]), max(each.batch_size for each in passes)
+    union = len(distinct(every))
+    extra = len(every) - union
+    if not 0 < extra < min(len(passes) * batch, union):
+        return 0
+    heads = np.concatenate([each.indices[: -(1 if extra < len(passes) else batch)] for each in passes])
+    covers = extra < len(passes) or union == passes[0].loader.size
+    return extra if covers and len(distinct(heads)) == len(heads) else 0
+
+
+def draws_freely(passes: list[Pass]) -> bool:
+    """Whether the sampler draws with replacement, so that an epoch promises no sample its turn."""
+    for each in passes:
+        picks = [draw for draw in each.shuffles if draw.name in _PICKS and (draw.shape or draw.name != "random_")]
+        body = each.indices[: -each.batch_size]
+        if each.loader.replacement or len(distinct(body)) < len(body):
+            return True
+        if picks and not any(draw.name in PERMUTATIONS for draw in each.shuffles):
+            return True
+    return False
+
+
+def _twins(passes: list[Pass]) -> tuple[Pass, Pass] | None:
+    return next((pair for pair in combinations(passes, 2) if alike(pair[0].samples, pair[1].samples)), None)
+
+
+def _is_divided_later(one: Pass, other: Pass) -> bool:
+    """Scripts may load the global batch on every rank and then keep a slice of it, or every n-th batch."""
+    pairs = [(a, b) for a, b in zip(one.turns, other.turns, strict=False) if a.rows and b.rows]
+    if not pairs or any(a.backward.loss == b.backward.loss for a, b in pairs[:1]):
+        return False
+    if all(2 * len({*a.rows} & {*b.rows}) > len({*a.rows}) for a, b in pairs):
+        return False
+    inputs = [
+        [*each.draws, *(d for t in each.turns for d in t.draws if d.during != "forward")] for each in (one, other)
+    ]
+    whole = one.arrived and any(size % one.arrived[0].size == 0 for size in pairs[0][0].sizes)
+    every = 3 * len(one.turns) > 2 * len(one.delivered)
+    return not (blame.unshared(*inputs) and whole and every)  # else augmentation is all that sets them apart
+
+
+def _same_batches(passes: list[Pass], twins: tuple[Pass, Pass]) -> Finding | None:
+    first = twins[0]
+    if first.role != "train" or _is_divided_later(*twins):
+        return None
+    ranks = [each.rank for each in passes if alike(first.samples, each.samples)]
+    loader, fix = first.loader, {}
+    if loader.iterable:
+        noted, fix = [(loader.stream_place, "yields the same samples on every rank")], {"fix": _STREAM_FIX}
+    elif loader.sampler_place:
+        noted = [(loader.sampler_place, "gives each of these ranks the same share")]
+        fix = {"fix": "give the sampler this process's global rank and the world size, or leave both out"}
+    else:
+        draw = blame.own_shuffle(first)
+        noted = [(blame.place(draw), "draws the same on every rank")]
+        if draws_freely(passes):
+            fix = {"fix": "give the sampler a generator that is seeded by the rank, or wrap it in instep.distribute()"}
+    return finding(
+        "same-batches",
+        f"{phrases.ranks(ranks)} train on the same batches",
+        ranks=ranks,
+        step=first.step,
+        locations=blame.locations(*noted, (first.place, "nothing divides this loader's samples among the ranks")),
+        details=[f"{len(ranks)} ranks do the work of one: the batch is no larger, and an epoch no shorter"],
+        **fix,
+    )
+
+
+def _each_reads_all(passes: list[Pass], size: int) -> Finding | None:
+    first = passes[0]
+    if first.role != "train":
+        return None
+    endless = first.began.cycled or any(each.began.cycled for each in passes)
+    return finding(
+        "same-batches",
+        f"every rank reads all {size:,} samples in each epoch, in an order of its own",
+        severity="note" if endless else "error",
+        ranks=[each.rank for each in passes],
+        locations=blame.locations(
+            (first.loader.stream_place, "yields every sample on every rank"),
+            (first.place, "nothing divides this loader's samples among the ranks"),
+        ),
+        details=[f"an epoch trains on each sample {len(passes)} times, and adding ranks does not shorten it"],
+        **({"fix": _STREAM_FIX} if first.loader.iterable else {}),
+    )
+
+
+def _streams(passes: list[Pass]) -> Finding | None:
+    if twins := _twins(passes):
+        return _same_batches(passes, twins)
+    one, other = (each.samples.tolist() for each in passes[:2])
+    common = shared(one, other)
+    picks = any(draw.name in _PICKS for draw in passes[0].draws) and not passes[0].shuffles
+    if (
+        common < max(len(one) // 10, 2 * passes[0].batch_size // len(passes), 1)
+        or picks
+        or len({*one}) < 0.98 * len(one)
+    ):
+        return None
+    if passes[0].complete and common >= 0.9 * len(one):
+        return _each_reads_all(passes, len(one))
+    if not passes[0].ended or (
+        passes[0].complete and not shared(one[: -passes[0].batch_size], other[: -passes[0].batch_size])
+    ):
+        return None  # an endless stream has no epochs, and a padded one repeats only its last batch
+    return _overlap(
+        passes, {}, f"{common:,} of the {len(one):,} samples read on rank {passes[0].rank}", common, len(one)
+    )
+
+
+def _overlap(passes: list[Pass], told: dict[int, Story], which: str, part: int, whole: int) -> Finding:
+    first, second = passes[:2]
+    loader, draw = first.loader, blame.own_shuffle(first)
+    note, fix = "cuts each rank's share", {}
+    place = blame.place(draw) or loader.sampler_place or loader.stream_place
+    if blame.unshared(first.shuffles, second.shuffles):
+        note = "each rank shuffles in its own way, and then takes its share"
+    elif told and (draw := blame.private_permutation(told[first.rank], told[second.rank], loader.size or 2)):
+        place, note = draw.place, "each rank draws another order here"
+        fix = {"fix": "draw it from a generator with the same seed on every rank: torch.Generator().manual_seed(0)"}
+    elif loader.members != second.loader.members:
+        place, note, fix = loader.split_place, "this subset is another on each rank", {"fix": blame.SPLIT_FIX}
+    seeded = "seeded here" if draw and draw.origin.seeded else ""
+    return finding(
+        "ranks-overlap",
+        f"the ranks' shares of the {'training' if first.role == 'train' else 'evaluation'} data overlap",
+        ranks=[each.rank for each in passes],
+        locations=blame.locations((place, note), (blame.seeding(draw), seeded), (first.place, "the loader")),
+        details=[f"{which} ({blame.share(part, whole)}) are another rank's too, and others are left out"],
+        **fix,
+    )
+
+
+def _dropped(passes: list[Pass], union: int) -> Finding | None:
+    loader, size = passes[0].loader, passes[0].loader.size or 0
+    if not loader.partitions or not all(each.complete for each in passes):
+        return None
+    if len({each.loader.members for each in passes}) > 1:
+        size = sum(each.loader.size or 0 for each in passes)
+    if size - union < most_dropped_last(passes):
+        return None
+    return _samples_dropped(passes, f"only {union:,} of {size:,} samples are trained on in an epoch")
+
+
+def most_dropped_last(passes: list[Pass]) -> int:
+    """`drop_last`, in the sampler and in the loader, leaves out fewer samples than this."""
+    return len(passes) * (max(each.batch_size for each in passes) + 1)
+
+
+def _samples_dropped(passes: list[Pass], message: str, **fields: object) -> Finding:
+    first = passes[0]
+    return finding(
+        "samples-dropped",
+        message,
+        ranks=[each.rank for each in passes],
+        locations=blame.locations(
+            (first.loader.sampler_place, "divides samples that are divided elsewhere too, or among too many ranks"),
+            (first.place, "the loader"),
+        ),
+        **fields,
+    )
+
+
+def _other_datasets(passes: list[Pass], told: dict[int, Story], holdings: Holdings) -> Finding | None:
+    """The ranks' datasets differ: each has its own shard, or its own order of the same samples."""
+    first, second = passes[0], next(each for each in passes[1:] if not holdings.same(passes[0], each))
+    if draws_freely(passes):
+        return None
+    one, other = holdings.contents(first), holdings.contents(second)
+    if (common := shared(one, other, holdings.are_rich(first, second))) > max(len(one) // 20, len(passes)):
+        which = f"by content, {common:,} of the {len(one):,} samples compared on rank {first.rank}"
+        return _overlap([first, second], told, which, common, len(one))
+    if not first.loader.partitions or first.role != "train" or np.isin(first.indices, second.indices).mean() > 0.5:
+        return None
+    stories = told[first.rank], told[second.rank]
+    private = blame.unshared(stories[0].setup_draws, stories[1].setup_draws)
+    invented = not first.loader.stores_rows or any(draw.name not in PERMUTATIONS for draw in private)
+    if invented:  # each rank makes up data of its own, of which nothing is lost
+        return None
+    if blame.private_permutation(*stories, first.loader.size or 2):
+        return _overlap([first, second], told, "by estimate, some samples of each rank", len(passes) - 1, len(passes))
+    held = [holding.contents.values() for each in (first, second) if (holding := holdings.of(each))]
+    message = f"each rank has a dataset of its own, and reads only 1/{len(passes)} of it in an epoch"
+    return None if {*held[0]} & {*held[1]} else _samples_dropped(passes, message)

@@ -1,0 +1,1 @@
+"""What the `data` question does inside the ranks."""

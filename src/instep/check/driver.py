@@ -1,0 +1,147 @@
+"""A whole check: run A under the guard, and then each question in turn."""
+
+import importlib
+import threading
+import traceback
+from collections.abc import Callable
+from concurrent.futures import ThreadPoolExecutor
+from typing import Any
+
+from instep.check import events
+from instep.check.answer import ONE_PROCESS, Answer, evidence
+from instep.check.hang import question as hang
+from instep.check.job import Job
+from instep.check.launch import baseline, crashes
+from instep.check.launch.session import Progress, Session
+from instep.check.launch.supervisor import Launch
+from instep.check.shorten import limits
+from instep.report import SEVERITIES, Finding, Kind, NotChecked, Report
+from instep.report.ignores import Ignores
+
+GUARDED: tuple[Kind, ...] = ("hang", "drift")
+# Causes come before their effects. Each module has `answer(session)`, and may have `plugins(session)`.
+QUESTIONS: dict[Kind, str] = {
+    "unrepeatable": "instep.check.unrepeatable.question",
+    "data": "instep.check.data.question",
+    "rng": "instep.check.rng.question",
+    "scaling": "instep.check.scaling.question",
+}
+_INDEPENDENT = {"scaling"}  # these read no other question's findings
+_QUICK_SECONDS = 3.0
+
+
+def run(job: Job, ignores: Ignores, progress: Progress = lambda text: None) -> Report:
+    with Session(job, progress) as session:
+        asked = {kind: importlib.import_module(name) for kind, name in QUESTIONS.items() if kind not in job.skip}
+
+        def plugins() -> dict[str, dict[str, Any]]:
+            wanted = [question.plugins(session) for question in asked.values() if hasattr(question, "plugins")]
+            return {name: settings for each in wanted for name, settings in each.items()}
+
+        session.warm_up(plugins())
+        session.first, failure = baseline.run(session, plugins)
+        answers = {kind: _guards_answer(kind, session.first) for kind in GUARDED}
+        is_in_step = "hang" in session.first.guard.passed
+        _note(session, session.first.guard.findings, ignores)
+        if is_in_step and "hang" not in job.skip:
+            lengths = _answer(hang.answer, session)
+            answers["hang"].gaps += lengths.gaps
+            _note(session, lengths.findings, ignores)
+        answers |= _ask(asked, session, ignores)
+        report = session.report
+        report.remarks = _remarks(session)
+        if (last := failure.launch if failure else session.first).ending == "crashed":
+            report.traceback = crashes.traceback_in(last.output(last.failed))
+        if failure:
+            for answer in answers.values():
+                answer.gaps.insert(0, failure.reason)
+    return conclude(report, answers, job.skip)
+
+
+def conclude(report: Report, answers: dict[Kind, Answer], skipped: frozenset[Kind]) -> Report:
+    """Each question ends in one way, except that a warning does not hide a gap. Only this writes `passed`."""
+    report.findings = [finding for finding in report.findings if finding.kind not in skipped]
+    report.findings.sort(key=lambda finding: SEVERITIES.index(finding.severity))
+    for kind, answer in answers.items():
+        report.remarks += answer.remarks
+        report.seen += answer.seen
+        severities = {finding.severity for finding in report.findings if finding.kind == kind}
+        if kind in skipped or "error" in severities:
+            continue
+        if answer.not_applicable and not answer.gaps:
+            report.not_applicable[kind] = answer.not_applicable
+        elif answer.gaps or not answer.examined:
+            report.not_checked.append(NotChecked(kind, next(iter(answer.gaps), "nothing was there to examine")))
+        elif "warning" not in severities:
+            report.passed.append(kind)
+            report.examined[kind] = answer.examined
+    report.not_checked += [NotChecked(kind, "as asked", True) for kind in (*GUARDED, *QUESTIONS) if kind in skipped]
+    return report
+
+
+def _ask(asked: dict[Kind, Any], session: Session, ignores: Ignores) -> dict[Kind, Answer]:
+    """A quick launch spends half its time waiting, so two of them go side by side."""
+    has_room = (
+        session.job.sandbox and session.first.seconds < _QUICK_SECONDS and session.limits.head >= limits.LIGHT.head
+    )
+    answers = {}
+    with ThreadPoolExecutor(1) as pool:
+        try:
+            apart = [kind for kind in asked if has_room and kind in _INDEPENDENT]
+            begun = {kind: pool.submit(_answer, asked[kind].answer, session) for kind in apart}
+            for kind, question in asked.items():
+                session.speaker = None if kind in begun else threading.current_thread()
+                answers[kind] = begun[kind].result() if kind in begun else _answer(question.answer, session)
+                _note(session, answers[kind].findings, ignores)
+        finally:
+            session.abandoned.set()
+    return answers
+
+
+def _answer(question: Callable[[Session], Answer], session: Session) -> Answer:
+    launch = session.first
+    if launch.problem:
+        return Answer(gaps=[launch.problem])
+    if not launch.run.everywhere(events.Backward) and not launch.steps:
+        return Answer(gaps=["the script ended without training"])
+    try:
+        return question(session)
+    except Exception as error:
+        frame = traceback.extract_tb(error.__traceback__)[-1]
+        return Answer(gaps=[f"instep failed in {frame.name}, line {frame.lineno}: {error!r}"])
+
+
+def _guards_answer(kind: Kind, launch: Launch) -> Answer:
+    if launch.problem:
+        return Answer(gaps=[launch.problem])
+    guard = launch.guard
+    remarks = guard.remarks if kind == GUARDED[0] else []
+    if launch.world == 1 or not launch.run.everywhere(events.Joined):
+        return Answer(not_applicable=ONE_PROCESS)
+    is_sharded = {each.sharded for each in launch.run.everywhere(events.Wrapper)} == {True}
+    if is_sharded and launch.steps and [each.kind for each in guard.not_checked] == ["drift"] == [kind]:
+        return Answer(not_applicable="each rank holds its own shard of the weights, so there are no replicas")
+    gaps = [each.reason for each in guard.not_checked if each.kind == kind]
+    watched = evidence(rank=launch.world, step=launch.steps) or evidence(rank=launch.world)
+    # The guard does not list a kind as passed where it found an error, which the user may then accept.
+    was_watched = kind in guard.passed or any(each.kind == kind for each in guard.findings)
+    examined = guard.examined.get(kind) or watched if was_watched else ""
+    return Answer(examined=examined, gaps=gaps, not_applicable=guard.not_applicable.get(kind, ""), remarks=remarks)
+
+
+def _note(session: Session, findings: list[Finding], ignores: Ignores) -> None:
+    """Later questions read the findings so far."""
+    for finding in findings:
+        ignores.accept(finding)
+    session.report.findings += findings
+
+
+def _remarks(session: Session) -> list[str]:
+    launch = session.first
+    if launch.ending == "crashed":
+        return launch.remarks
+    said = launch.run.everywhere(events.Remark)
+    substituted = dict.fromkeys(each.text for each in said if each.topic == "substituted")
+    shortened = dict.fromkeys(each.text for each in said if each.topic != "substituted")
+    groups = {"substituted": substituted, "to save time": shortened}
+    return [*(f"{title}: {'; '.join(texts)}" for title, texts in groups.items() if texts), *launch.remarks]

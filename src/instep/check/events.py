@@ -1,0 +1,317 @@
+"""The events that the processes of a `check` launch write, each process to a file of its own."""
+
+from typing import Literal
+
+from msgspec import Struct
+
+from instep.report.places import Place
+
+SUFFIX = ".check"
+MOST_DRAWS = 32  # from one line of code, between two marks of progress
+GLOBAL_STREAMS = {
+    "torch": "torch's global generator",
+    "cuda": "torch's CUDA generator",
+    "numpy": "numpy's global generator",
+    "random": "Python's `random`",
+}
+
+
+class BatchKey(Struct, frozen=True, array_like=True):
+    loader: int  # in the order of their first len() or iter()
+    epoch: int  # the loader's n-th iter()
+    batch: int
+
+
+class _Event(Struct, tag=True, array_like=True, frozen=True):
+    pass
+
+
+# The process
+
+
+class Born(_Event, frozen=True):
+    lineage: str  # the same in every launch: "1/0" is the first process that "1" started
+    rank: int | None  # as the launcher set it
+
+
+class Joined(_Event, frozen=True):
+    rank: int
+    world: int
+
+
+class Remark(_Event, frozen=True):
+    topic: Literal["substituted", "shortened", "cut"]
+    text: str
+
+
+class Retry(_Event, frozen=True):
+    """The launch is of no use as it was set up."""
+
+    reason: Literal["own-ranks", "one-process", "heavy"]
+    parameters: int = 0
+
+
+class Skipped(_Event, frozen=True):
+    """A loop jumped to its last turn."""
+
+    backwards: int  # about how many backward passes that left out
+    place: Place | None = None
+    turns: int = 0  # that the whole loop has
+
+
+class Stopped(_Event, frozen=True):
+    reason: Literal["steps", "epochs", "time"]
+
+
+class ProbeFailed(_Event, frozen=True):
+    text: str
+
+
+# Loading
+
+
+class Loader(_Event, frozen=True):
+    number: int
+    stack: tuple[Place, ...]  # where it was made
+    maker: str  # the package whose code made it, or "" for the user's own
+    sampler_place: Place | None  # where its DistributedSampler was made
+    split_place: Place | None  # where its Subset was made
+    stream_place: Place | None  # an iterable dataset's `__iter__`
+    iterable: bool
+    drops_last: bool
+    shuffles: bool  # a sampler says that it does
+    replacement: bool  # it is meant to repeat samples, or to draw only some
+    partitions: bool  # its sampler promises that the ranks together see the whole dataset
+    members: int  # a digest of its subset's indices, or 0
+    size: int | None
+    source: int  # which of this process's underlying datasets it reads
+    stores_rows: bool  # the dataset holds its samples, and does not just compute them from the index
+    exact: bool  # it belongs to `instep.Exact`
+    stores_arrays: bool = False  # what it holds are the samples' numbers, and not names or seeds for them
+    lists_indices: bool = False  # the script gave it the indices themselves, and no sampler that computes them
+
+
+class Length(_Event, frozen=True):
+    loader: int
+    length: int
+
+
+class PassBegan(_Event, frozen=True):
+    loader: int
+    epoch: int
+    place: Place | None
+    cycled: bool = False  # it is read as part of an endless stream
+    batches: int | None = None  # that the whole epoch has, by its `len()`
+    stale: str = ""  # an attribute of the dataset that was changed after its persistent workers took their copies
+
+
+class Indices(_Event, frozen=True):
+    """More of what the sampler gave, whether or not it was loaded."""
+
+    loader: int
+    epoch: int
+    indices: bytes  # int64, into the underlying dataset
+    batches: int
+    last_size: int
+    complete: bool  # the sampler has ended
+
+
+class Loaded(_Event, frozen=True):
+    key: BatchKey
+    worker: int | None
+    size: int
+    contents: list[int]  # a digest of each sample, for iterable datasets
+
+
+class Delivered(_Event, frozen=True):
+    key: BatchKey
+    digest: int
+
+
+class Skimmed(_Event, frozen=True):
+    """Batches of a stream that were loaded only to learn what they hold."""
+
+    loader: int
+    epoch: int
+    batches: list[int]
+    complete: bool  # the stream has ended
+
+
+class PassEnded(_Event, frozen=True):
+    loader: int
+    epoch: int
+    altered: bool  # the script got less of it than the loader holds
+
+
+class Survey(_Event, frozen=True):
+    """Samples of an underlying dataset, loaded with their augmentation held still."""
+
+    source: int
+    size: int
+    indices: list[int]
+    contents: list[int]
+    drew: bool = False  # loading a sample made a draw
+    rich: bool = False  # the samples hold measurements, so two are not equal by chance
+    stored: int = 0  # a digest of some rows as the dataset stores them, before any transform
+
+
+class SurveyFailed(_Event, frozen=True):
+    source: int
+    reason: str
+
+
+# Training
+
+
+class Forward(_Event, frozen=True):
+    """The outermost call of a module that has parameters."""
+
+    place: Place | None
+    evaluating: bool  # without gradients, or in eval mode
+    sizes: list[int]  # the leading dimension of each input
+    rows: list[int]  # a digest of each row of the inputs
+    inputs: int
+    positions: int = 0  # the first input's two leading dimensions together, such as a batch's tokens
+    caller: Place | None = None  # of the function that `place` lies in, when evaluating
+    rich: bool = False  # it is evaluating rows that hold measurements
+
+
+class Output(_Event, frozen=True):
+    """What the last forward pass gave, if it was evaluating."""
+
+    rows: list[int]
+
+
+class Backward(_Event, frozen=True):
+    place: Place | None
+    loss: int
+    is_nan: bool = False
+    value: float = 0.0  # the sum of the loss's elements
+
+
+class Step(_Event, frozen=True):
+    place: Place | None
+    optimizer: int  # in the order of their first steps
+    gradients: int
+    weights: int
+    each_gradient: list[int] = []  # in an optimizer's first step, a digest of each weight matrix's, unless zero
+
+
+class Wrapper(_Event, frozen=True):
+    """DDP or FSDP reduces a model's gradients over these ranks."""
+
+    ranks: tuple[int, ...]
+    sharded: bool = False  # it is FSDP
+
+
+class Parts(_Event, frozen=True):
+    """Of each model, when it first ran. A draw may have these sizes for the model's sake, and not the batch's."""
+
+    shapes: list[tuple[int, ...]]  # of its parameters
+    depths: list[int]  # the lengths of its lists of layers
+    weights: int  # a digest
+
+
+class Summed(_Event, frozen=True):
+    """A small tensor that was summed over the ranks during or after an evaluation."""
+
+    place: Place | None
+    numbers: list[float]
+
+
+class Gathered(_Event, frozen=True):
+    """Something was gathered from the ranks during or after an evaluation."""
+
+    place: Place | None
+
+
+class Kernel(_Event, frozen=True):
+    """An operation that CUDA does not compute in a fixed order."""
+
+    name: str
+    place: Place | None
+
+
+# Chance
+
+
+class Origin(Struct, frozen=True, array_like=True):
+    """How a stream came by its state."""
+
+    stack: tuple[Place, ...]  # of the call that seeded or made it; empty if a library did, or nobody
+    seeded: bool
+    restored: Place | None = None  # a line that has since set its state again and again, or to another process's
+
+
+class Draw(_Event, frozen=True):
+    stream: str  # "torch", "cuda", "numpy", "random", or one of those and " generator"
+    name: str
+    place: Place | None
+    state: int  # a digest of the stream's state before the draw
+    shape: tuple[int, ...]
+    origin: Origin
+    during: Literal["sampler", "sample", "collate", "forward", "no_grad", "weights", "other"]
+    key: BatchKey | None  # of the batch being loaded, or of the first of the pass being sampled
+    fresh: bool  # the stream was seeded while this very batch was loaded
+    content: int = 0  # the digest of the sample that it went into, for iterable datasets
+
+
+class Tally(_Event, frozen=True):
+    """How often a line drew for one backward pass, where that is more often than was recorded."""
+
+    place: Place | None
+    name: str
+    count: int
+
+
+class Seeding(_Event, frozen=True):
+    site: str
+    stream: str
+    stack: tuple[Place, ...]
+    seed: int  # a digest
+
+
+SuspectKind = Literal["stream", "entropy", "clock", "set", "hash", "empty", "completion", "thread", "listing"]
+
+
+class Suspect(_Event, frozen=True):
+    """Something that may differ from run to run. A launch can vary it by its key."""
+
+    key: str
+    kind: SuspectKind
+    what: str
+    stack: tuple[Place, ...]
+
+
+Event = (
+    Born
+    | Joined
+    | Remark
+    | Retry
+    | Skipped
+    | Stopped
+    | ProbeFailed
+    | Loader
+    | Length
+    | PassBegan
+    | Indices
+    | Loaded
+    | Delivered
+    | Skimmed
+    | PassEnded
+    | Survey
+    | SurveyFailed
+    | Forward
+    | Output
+    | Backward
+    | Step
+    | Wrapper
+    | Parts
+    | Summed
+    | Gathered
+    | Kernel
+    | Draw
+    | Tally
+    | Seeding
+    | Suspect
+)

@@ -1,0 +1,22 @@
+"""Plays CUDA on a CPU, or several GPUs on fewer. It alters the job, so `instep run` never loads it."""
+
+import importlib
+
+from instep.check.fake_cuda.settings import NoGpu, Notify, Stage
+
+__all__ = ["NoGpu", "Stage", "install", "preload"]
+
+
+def preload() -> None:
+    """Import what `install` needs, and change nothing. This is for a parent that forks ranks."""
+    importlib.import_module("instep.check.fake_cuda.installation")
+
+
+def install(stage: Stage, notify: Notify = lambda key, text: None) -> None:
+    """Set the stage in this process, for good. `notify` hears of each substitution when it is first used.
+
+    A forked child may call it again, to change all but `stage.device` and to draw fresh seeds for the devices.
+    """
+    from instep.check.fake_cuda import installation
+
+    installation.install(stage, notify)

@@ -1,0 +1,38 @@
+"""The list of what a rehearsal can substitute, and the telling of what it did."""
+
+from instep.check.fake_cuda.settings import Notify
+
+TEXTS = {
+    "cuda": "CUDA devices were played by the CPU, each with a generator of its own",
+    "shared-gpus": "ranks shared GPUs, since there are fewer GPUs than ranks",
+    "too-few-gpus": "the GPUs were not used, since there are fewer than ranks; --device cuda shares them",
+    "nccl": "NCCL was played by gloo",
+    "autocast-off": "autocast was off, so its regions ran in full precision",
+    "autocast-cpu": "CUDA autocast was played by CPU autocast",
+    "grad-scaler-off": "GradScaler was off",
+    "sync-batch-norm": "SyncBatchNorm ran its own collectives around CPU stand-ins for its kernels",
+    "data-parallel": "DataParallel scattered, replicated and gathered, and ran its replicas in turn",
+    "mesh": "a CUDA device mesh was played by a CPU mesh",
+    "streams": "CUDA streams and events did nothing, so races between streams cannot show",
+    "attention": "attention could use the plain kernel, which the script had turned off",
+    "hub-kernels": "Transformers kept its own layers in place of kernels from the Hub",
+    "graphs": "make_graphed_callables left its callables as they were",
+    "compile": "torch.compile ran its functions uncompiled",
+    "spawn": "the script started its own ranks",
+    "lightning": "Lightning's `devices` and `num_nodes` were set to the ranks of this check",
+}
+
+_notify: list[Notify] = []
+_told: set[str] = set()
+
+
+def report_to(notify: Notify) -> None:
+    _notify[:] = [notify]
+    _told.clear()
+
+
+def used(key: str) -> None:
+    if key not in _told:
+        _told.add(key)
+        for notify in _notify:
+            notify(key, TEXTS[key])

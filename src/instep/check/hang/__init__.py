@@ -1,0 +1,1 @@
+"""Would the job hang in the iterations that a shortened run leaves out?"""

@@ -1,0 +1,1 @@
+"""Judges the events of the `hang` question."""

@@ -1,0 +1,63 @@
+"""The part of the `hang` question that shortening hides: a loop that has more turns on one rank than on another."""
+
+import ast
+from pathlib import Path
+
+from instep.check.answer import Answer
+from instep.check.hang.analysis.lengths import Uneven, uneven
+from instep.check.launch.plan import Variation
+from instep.check.launch.session import Session
+from instep.check.launch.supervisor import Launch
+from instep.check.shorten import limits
+from instep.report import Finding
+from instep.report.places import Place
+
+_MOST_LOOPS = 3
+_MOST_SECONDS = 120  # that the epochs in full may be guessed to take
+_ENDS_EARLY = (ast.Break, ast.Return, ast.Yield, ast.YieldFrom, ast.Raise)
+_WHOLE = {"enumerate", "tqdm", "track", "range", "len", "iter", "split", "chunk"}
+_LABEL = "trying uneven epochs"
+
+
+def answer(session: Session) -> Answer:
+    """It adds to the guard's answer, and has no evidence of its own."""
+    failure = session.closer and session.closer.problem
+    result = Answer(gaps=[f"when its iterable datasets were read further, {failure}"] if failure else [])
+    loops = uneven((session.first if failure else session.closer or session.first).run)
+    result.gaps += [f"a loop has {each}, and was not tried" for each in loops[_MOST_LOOPS:]]
+    for each in loops[:_MOST_LOOPS]:
+        launch = session.launch(_LABEL, variation=Variation(longer=each.longer))
+        if _hangs(launch) and not _runs_to_its_end(each.place):  # the real job may leave it before any rank runs out
+            if not (whole := _in_full(session, each)):
+                return Answer(gaps=[f"a loop has {each}, and the ranks hang unless the script leaves it before then"])
+            launch = session.launch(_LABEL, variation=whole, steps=limits.LIGHT.epochs * 2 * max(each.lengths.values()))
+        if hangs := _hangs(launch):
+            return Answer(findings=[each.explain(hangs[0])])
+        if launch.problem or "hang" not in launch.guard.passed:
+            problem = launch.problem or "the guard gave no verdict"
+            result.gaps.append(f"a loop has {each}, and in a run with unequal lengths, {problem}")
+    return result
+
+
+def _hangs(launch: Launch) -> list[Finding]:
+    return [each for each in launch.guard.errors if each.kind == "hang"]
+
+
+def _in_full(session: Session, each: Uneven) -> Variation | None:
+    loaders = frozenset(name for name in each.names.values() if isinstance(name, int))
+    seconds = session.first.seconds_for(max(each.lengths.values()))
+    is_light = session.limits.head >= limits.LIGHT.head
+    return Variation(whole_loaders=loaders) if loaders and is_light and seconds < _MOST_SECONDS else None
+
+
+def _runs_to_its_end(place: Place | None) -> bool:
+    """Whether this is a `for` statement that only its iterable can end."""
+    try:
+        nodes = ast.walk(ast.parse(Path(place.file).read_bytes())) if place else ()
+    except (OSError, SyntaxError):
+        return False
+    loop = next((node for node in nodes if isinstance(node, ast.For) and place and node.lineno == place.line), None)
+    if loop is None or any(isinstance(node, _ENDS_EARLY) for node in ast.walk(loop)):
+        return False
+    calls = [ast.unparse(node.func).rpartition(".")[2] for node in ast.walk(loop.iter) if isinstance(node, ast.Call)]
+    return _WHOLE.issuperset(calls)

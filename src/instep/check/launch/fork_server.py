@@ -1,0 +1,133 @@
+"""The warm parent: imports torch and the script's heavy libraries once, and then forks a process for each request.
+
+Its arguments are the control socket's descriptor, a scratch folder, and import statements. It ends, and ends all
+its descendants, when its standard input closes.
+"""
+
+import ctypes
+import gc
+import os
+import select
+import signal
+import socket
+import sys
+import traceback
+import warnings
+from contextlib import suppress
+from multiprocessing.connection import Connection
+from typing import Any
+
+import psutil
+
+from instep.check.launch import fork_requests
+from instep.check.sandbox import linux
+from instep.guard.launcher import processes
+
+_WRITING = os.O_WRONLY | os.O_RDWR | os.O_CREAT
+_CHANGES = {"os.mkdir", "os.remove", "os.rename", "os.rmdir", "os.symlink", "os.link", "os.truncate"}
+
+_scratch: str | None = None
+
+
+def main(control: str, scratch: str, *statements: str) -> None:
+    global _scratch
+    linux.adopt_orphans()
+    linux.signal_at_parents_death(signal.SIGKILL)  # until it listens to its input
+    gc.disable()
+    _scratch = scratch
+    sys.addaudithook(_forbid_writing)
+    from instep.check.launch import rank
+
+    rank.preload()
+    for done, statement in enumerate(statements):
+        with suppress(Exception):  # the script will meet the same error, and show it
+            exec(statement, {})
+        if _has_started_cuda():  # no fork could use it now, so the ranks must make this import and the rest themselves
+            os.execv(sys.executable, sys.orig_argv[: done - len(statements)])
+    _scratch = None
+    gc.freeze()
+    gc.enable()
+    linux.signal_at_parents_death(0)
+    try:
+        _serve(socket.socket(fileno=int(control)), rank.main)
+    except Exception:
+        traceback.print_exc()
+    finally:
+        processes.kill(psutil.Process().children(recursive=True))
+        os._exit(0)
+
+
+def _has_started_cuda() -> bool:
+    """Through torch, or by any library through the driver, which counts devices only once it is initialized."""
+    with suppress(OSError):
+        if ctypes.CDLL("libcuda.so.1", os.RTLD_NOLOAD).cuDeviceGetCount(ctypes.byref(ctypes.c_int())) == 0:
+            return True
+    return sys.modules["torch"].cuda.is_initialized()
+
+
+def _forbid_writing(event: str, args: tuple[Any, ...]) -> None:
+    """These imports run outside any sandbox, so to them the disk is read-only."""
+    if _scratch and (event in _CHANGES or (event == "open" and args[2] & _WRITING and not isinstance(args[0], int))):
+        path = os.path.abspath(os.fsdecode(args[0]))
+        if not path.startswith(_scratch) and path != os.devnull:
+            raise PermissionError(13, "instep check writes no real file", path)
+
+
+def _serve(control: socket.socket, become: Any) -> None:
+    lines: dict[int, Connection] = {}  # by pid
+    forsaken: set[int] = set()
+    woken, waker = os.pipe()
+    os.set_blocking(waker, False)
+    signal.set_wakeup_fd(waker)
+    signal.signal(signal.SIGCHLD, lambda *_: None)
+    while True:
+        watched: list[Any] = [0, control, woken, *(lines[pid] for pid in lines.keys() - forsaken)]
+        ready = select.select(watched, [], [])[0]
+        for pid in [pid for pid, line in lines.items() if line in ready]:
+            forsaken.add(pid)
+            with suppress(OSError):
+                os.killpg(pid, signal.SIGKILL)
+        if 0 in ready:
+            return
+        if woken in ready:
+            os.read(woken, 4096)
+            _reap(lines, forsaken)
+        if control in ready:
+            _fork(control, lines, become, (woken, waker))
+
+
+def _fork(control: socket.socket, lines: dict[int, Connection], become: Any, own: tuple[int, ...]) -> None:
+    first, *descriptors = socket.recv_fds(control, 1, fork_requests.MOST_DESCRIPTORS)[1]
+    line = Connection(first)
+    with suppress(EOFError, OSError), warnings.catch_warnings(action="ignore"):
+        wanted = line.recv_bytes()
+        lines[pid := os.fork()] = line
+        if pid:
+            line.send_bytes(str(pid).encode())
+    if 0 in lines:
+        signal.set_wakeup_fd(-1)
+        signal.signal(signal.SIGCHLD, signal.SIG_DFL)
+        control.close()
+        for each in lines.values():
+            each.close()
+        for descriptor in own:
+            os.close(descriptor)
+        become(wanted, descriptors)
+    for descriptor in descriptors:
+        os.close(descriptor)
+
+
+def _reap(lines: dict[int, Connection], forsaken: set[int]) -> None:
+    with suppress(ChildProcessError):
+        while (ended := os.waitpid(-1, os.WNOHANG))[0]:
+            pid, status = ended
+            if pid in lines:  # and not an orphan
+                forsaken.discard(pid)
+                with suppress(OSError), lines.pop(pid) as line:
+                    line.send_bytes(str(os.waitstatus_to_exitcode(status)).encode())
+                with suppress(OSError):  # its workers
+                    os.killpg(pid, signal.SIGKILL)
+
+
+if __name__ == "__main__":
+    main(*sys.argv[1:])

@@ -1,0 +1,34 @@
+"""What the driver tells every process of a launch."""
+
+import os
+from pathlib import Path
+from typing import Any
+
+import msgspec
+
+from instep.check.fake_cuda import Stage
+from instep.check.launch.plan import Limits, Variation
+
+VARIABLE = "INSTEP_CHECK"  # the launch's directory
+LINEAGE = "INSTEP_LINEAGE"
+REFUSED = 97  # the exit status of a rank that could not be set up
+_FILE_NAME = "orders.json"
+
+
+class Orders(msgspec.Struct, frozen=True, kw_only=True):
+    directory: str
+    stage: Stage
+    limits: Limits
+    variation: Variation
+    audited: bool  # record whole epochs, survey datasets and list operations
+    solo: bool  # the script is started once, and not once for each rank
+    plugins: dict[str, dict[str, Any]]
+    variables: dict[str, str]  # those that every process of the launch must have
+
+
+def write(orders: Orders) -> None:
+    Path(orders.directory, _FILE_NAME).write_bytes(msgspec.json.encode(orders))
+
+
+def read() -> Orders:
+    return msgspec.json.decode(Path(os.environ[VARIABLE], _FILE_NAME).read_bytes(), type=Orders)

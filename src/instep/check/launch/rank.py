@@ -1,0 +1,138 @@
+"""Turns a fork of the warm parent into a process of the job."""
+
+import atexit
+import fcntl
+import importlib
+import os
+import sys
+import threading
+import time
+import traceback
+from contextlib import suppress
+from pathlib import Path
+from typing import NoReturn
+
+import msgspec
+
+from instep.check import events, fake_cuda, sandbox
+from instep.check.data.probes import freeze_augmentation, results, sample_digests
+from instep.check.launch import fork_requests, groups, launch_config, spawning
+from instep.check.probes import draws, journal, position, timeline
+from instep.check.rng.probes import randomness, seeding
+from instep.check.shorten import hooks, loaders
+from instep.check.shorten.budget import Budget
+from instep.check.unrepeatable.probes import nondeterminism, nondeterministic_ops
+from instep.guard.in_rank import attach
+from instep.instrument import main_script, source_rewriting
+from instep.torch_compat import warming
+
+
+def preload() -> None:
+    warming.import_what_training_needs()
+    fake_cuda.preload()
+    for name in ("backward", "collectives", "compiled", "membership", "wrappers", "replicas"):
+        importlib.import_module(f"instep.guard.in_rank.{name}")
+
+
+def main(request: bytes, descriptors: list[int]) -> NoReturn:
+    status = launch_config.REFUSED
+    try:
+        wanted = msgspec.msgpack.decode(request, type=fork_requests.Request)
+        _take_place(wanted, descriptors)
+        prepare(launch_config.read(), wanted.lineage, launched=wanted.form != "command")
+        spawning.install(wanted.parents)
+        attach.attach()
+        status = _run(wanted.form, [os.fsdecode(word) for word in wanted.argv])
+    except (fake_cuda.NoGpu, sandbox.Unavailable) as error:
+        print(error, file=sys.stderr)
+    except BaseException:
+        traceback.print_exc()
+    finally:
+        _flush()
+        os._exit(status)
+
+
+def prepare(given: launch_config.Orders, lineage: str, launched: bool) -> None:
+    """`launched` is for a process that the driver started, and not the script."""
+    directory = Path(given.directory)
+    os.environ[launch_config.LINEAGE] = lineage
+    source_rewriting.cache_folder = directory.parent / "code"
+    journal.begin(directory, lineage, int(os.environ.get("RANK", 0)) if launched else None)
+    layout = groups.Layout(given.solo or not given.audited, launched, end)
+    fake_cuda.install(given.stage, layout.substituted)
+    nondeterminism.variation = given.variation
+    for probe in (position, draws, seeding, randomness, timeline, results, layout):
+        probe.install()
+    loaders.install(given.limits, given.variation, given.audited)
+    freeze_augmentation.install(given.variation.still_draws)
+    hooks.install(given.limits, fixed_hashes=os.environ.get("PYTHONHASHSEED", "random").isdigit())
+    if given.audited:
+        sample_digests.install()
+        nondeterministic_ops.install()
+    for name, settings in given.plugins.items():
+        importlib.import_module(name).install(settings, directory)
+    Budget(given.limits, end).install()
+
+
+def end(reason: events.Event) -> NoReturn:
+    """Stay, with the connections open, until the driver ends all ranks together."""
+    attach.stopping()
+    _flush()
+    journal.write(reason)
+    while True:
+        time.sleep(60)
+
+
+def _take_place(wanted: fork_requests.Request, descriptors: list[int]) -> None:
+    os.setsid()
+    highest = max(wanted.descriptors + descriptors)
+    parked = [fcntl.fcntl(descriptor, fcntl.F_DUPFD, highest + 1) for descriptor in descriptors]
+    for descriptor in descriptors:
+        os.close(descriptor)
+    for descriptor, number in zip(parked, wanted.descriptors, strict=True):
+        os.dup2(descriptor, number)
+        os.close(descriptor)
+    os.environb.clear()
+    os.environb.update(wanted.environment)
+    os.environ.update(launch_config.read().variables)
+    with suppress(OSError):  # the folder may exist only inside the sandbox
+        os.chdir(wanted.folder)
+    sandbox.enter()
+    os.chdir(wanted.folder)
+    _forget_what_imports_saw()
+
+
+def _forget_what_imports_saw() -> None:
+    sys.path.insert(0, "")
+    sys.path_importer_cache.clear()
+    if tempfile := sys.modules.get("tempfile"):
+        tempfile.tempdir = None  # type: ignore[attr-defined]
+    if lightning := sys.modules.get("lightning_utilities.core.rank_zero"):
+        lightning.rank_zero_only.rank = int(os.environ.get("RANK", 0))
+
+
+def _run(form: str, argv: list[str]) -> int:
+    """Run the program and Python's exit hooks. The interpreter's own teardown is slow, and gloo can freeze in it."""
+    status: object = 0
+    try:
+        if form == "command":
+            sys.argv = ["-c", *argv[1:]]
+            exec(argv[0], {})
+        else:
+            (main_script.run if form == "script" else main_script.run_module)(argv[0], argv[1:])
+    except SystemExit as leaving:
+        status = leaving.code or 0
+        if not isinstance(status, int):
+            print(status, file=sys.stderr)
+    except BaseException:
+        traceback.print_exc()
+        return 1
+    threading._shutdown()  # type: ignore[attr-defined]
+    atexit._run_exitfuncs()
+    return status if isinstance(status, int) else 1
+
+
+def _flush() -> None:
+    for stream in (sys.stdout, sys.stderr):
+        with suppress(Exception):
+            stream.flush()

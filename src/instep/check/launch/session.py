@@ -1,0 +1,203 @@
+"""The launches of one check. A question asks the session for the runs that it needs."""
+
+import os
+import threading
+from collections.abc import Callable, Iterable, Iterator, Mapping
+from contextlib import ExitStack, contextmanager
+from functools import cached_property, partial
+from itertools import count
+from pathlib import Path
+from typing import Any
+
+from msgspec.structs import replace
+
+from instep.check import sandbox
+from instep.check.data.analysis.rules import Audit
+from instep.check.fake_cuda import Stage
+from instep.check.job import CannotCheck, Job
+from instep.check.launch import crashes, environments, fork_requests, launch_config, preloading
+from instep.check.launch.fork_servers import Parents
+from instep.check.launch.plan import Variation
+from instep.check.launch.scratch import Scratch
+from instep.check.launch.supervisor import Launch, Supervisor, output_path
+from instep.check.sandbox import space
+from instep.check.shorten import limits
+from instep.guard.launcher import Watcher
+from instep.guard.launcher.processes import kill_tree
+from instep.report import Report, phrases
+
+Progress = Callable[[str], None]
+HASH_SEED = "hash seed"  # the key that varies it
+
+_PARENT_DESCRIPTORS = (100, 101)
+
+
+class Session:
+    first: Launch  # run A
+
+    def __init__(self, job: Job, progress: Progress = lambda text: None) -> None:
+        self.job, self.nproc, self.progress = job, job.nproc, progress
+        self.limits = limits.LIGHT
+        self.solo = False
+        self.report = Report(command="check")
+        self.speaker: threading.Thread | None = threading.current_thread()  # whose progress is shown; None is any
+        self.abandoned = threading.Event()  # ends the launches of other threads
+        self.methods: list[Any] = []  # of the sandbox, where its own choice has failed the script
+        self._copies_mapped_files = False
+        self._cleanup = ExitStack()
+        self._numbers = count()
+
+    def __enter__(self) -> "Session":
+        with _naming_a_full_disk():
+            self._scratch = Scratch()
+        self._cleanup.callback(self._scratch.close)
+        self.directory = self._scratch.directory
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self._cleanup.close()
+
+    @cached_property
+    def closer(self) -> Launch | None:
+        """A launch that shows more of the iterable datasets than run A, if there is more to see."""
+        variation = Audit(self.first.run).closer_look()
+        return self.launch("reading the streams", variation=variation, audited=True) if variation else None
+
+    def warm_up(self, modules: Iterable[str] = ()) -> None:
+        """Start the warm parents, which import these modules too. The first launch waits for them."""
+        statements = [*preloading.statements(self.job), *(f"import {name}" for name in modules)]
+        variables = sandbox.library_environment(self.job.allow_network)
+        with _naming_a_full_disk():
+            self._parents = Parents(self.directory, statements, variables, [self._scratch.hold])
+        self._cleanup.callback(self._parents.close)
+        self.progress("loading torch")
+
+    def launch(
+        self,
+        label: str,
+        *,
+        world: int | None = None,
+        devices: int | None = None,  # how many the script is told of, if not one for each rank
+        plugins: Mapping[str, dict[str, Any]] = {},
+        steps: int | None = None,
+        autocast: bool = False,
+        grad_scaler: bool = True,
+        environment: Mapping[str, str] = {},
+        variation: Variation = Variation(),  # noqa: B008
+        audited: bool = False,
+    ) -> Launch:
+        """Run the script in a fresh sandbox, under the guard. Only an audited launch may ask for other limits."""
+        bounds = self.limits if audited else replace(self.limits, parameters=None, elements=None, seconds=None)
+        given = launch_config.Orders(
+            directory="",
+            stage=Stage(devices or world or self.nproc, self.job.device, autocast, grad_scaler, gpus_needed=self.nproc),
+            limits=bounds if steps is None else replace(bounds, steps=steps, finishes=False),
+            variation=variation,
+            audited=audited,
+            solo=self.solo,
+            plugins=dict(plugins),
+            variables={},
+        )
+        with _naming_a_full_disk():
+            while not (launch := self._attempt(label, given, environment, world or self.nproc)):
+                self._copies_mapped_files = True
+        if launch.ending == "crashed" and any(finding.kind == "hang" for finding in launch.guard.errors):
+            launch.ending = "hung"
+        if launch.ending == "crashed" and launch.statuses[launch.failed] == launch_config.REFUSED:
+            raise CannotCheck(launch.output(launch.failed).strip())
+        return launch
+
+    def _attempt(
+        self, label: str, given: launch_config.Orders, environment: Mapping[str, str], world: int
+    ) -> Launch | None:
+        """None if the script wrote to a file that the sandbox had hoped not to copy."""
+        launch = Launch(self.directory / f"launch-{next(self._numbers)}", given.variation)
+        launch.directory.mkdir()
+        with Watcher() as watcher, self._sandbox(watcher.directory) as box, self._scratch.compiled_caches() as caches:
+            shared = {**watcher.environment, **box.environment, launch_config.VARIABLE: str(launch.directory)}
+            launch_config.write(replace(given, directory=str(launch.directory), variables=shared))
+            self._supervise(launch, label, {**caches, **shared, **environment}, world, watcher, box)
+            outputs = [launch.output(process) for process in range(len(launch.statuses))]
+            if box.must_copy_mapped_files("\n".join([launch.problem or "", *outputs])):
+                return None
+            last_words = crashes.traceback_in(outputs[launch.failed]) if launch.ending == "crashed" else ""
+            if shortage := box.shortage(last_words):
+                launch.ending, launch.shortage = "no space", shortage
+                return launch
+            launch.remarks = _sandbox_remarks(launch, box, last_words)
+            launch.better_methods = box.better_methods(last_words)
+        launch.guard = watcher.report
+        return launch
+
+    def _sandbox(self, guards: Path) -> sandbox.Sandbox:
+        job = self.job
+        return sandbox.Sandbox(
+            shared=[guards, self.directory],
+            network=job.allow_network,
+            unprotected=not job.sandbox,
+            arguments=job.arguments,
+            methods=self.methods,
+            copies_mapped_files=self._copies_mapped_files,
+        )
+
+    def _supervise(
+        self, launch: Launch, label: str, variables: dict[str, str], world: int, watcher: Watcher, box: sandbox.Sandbox
+    ) -> None:
+        packages = self.job.packages
+        processes = [environments.for_one_process(packages)] if self.solo else environments.for_ranks(world, packages)
+        started: list[fork_requests.Fork] = []
+        try:
+            for process, own in enumerate(processes):
+                started.append(self._fork(launch, process, own | variables, launch.variation))
+            supervisor = Supervisor(launch, started, watcher.halted, box.is_void)
+            supervisor.follow(self.job.timeout, partial(self._tick, label))
+        except (EOFError, ConnectionError):
+            raise self._parents.failure() from None
+        finally:
+            for fork in started:
+                if fork.status is None:
+                    kill_tree(fork.pid)
+                fork.line.close()
+        supervisor.collect()
+
+    def _tick(self, label: str, steps: int) -> None:
+        if self.abandoned.is_set():
+            raise CannotCheck("the check was interrupted")
+        if self.speaker in (None, threading.current_thread()):
+            self.progress(f"{label}: {phrases.count(steps, 'step')}" if steps else label)
+
+    def _fork(
+        self, launch: Launch, process: int, variables: dict[str, str], variation: Variation
+    ) -> fork_requests.Fork:
+        controls = [control.fileno() for control in self._parents.controls][:: -1 if variation.varies(HASH_SEED) else 1]
+        form: Any = "module" if self.job.module else "script"
+        wanted = fork_requests.request(form, [self.job.program, *self.job.arguments], variables, str(process))
+        parents = dict(zip(_PARENT_DESCRIPTORS, controls, strict=False))
+        wanted.parents = list(parents)
+        with open(os.devnull, "rb") as nothing, open(output_path(launch.directory, process), "ab") as output:
+            descriptors = {0: nothing.fileno(), 1: output.fileno(), 2: output.fileno(), **parents}
+            return fork_requests.Fork(controls[process % len(controls)], wanted, descriptors)
+
+
+@contextmanager
+def _naming_a_full_disk() -> Iterator[None]:
+    try:
+        yield
+    except OSError as error:
+        if error.errno not in space.NO_SPACE:
+            raise
+        raise CannotCheck(space.disk_is_full()) from None
+
+
+def _sandbox_remarks(launch: Launch, box: sandbox.Sandbox, last_words: str) -> list[str]:
+    remarks = []
+    if refused := box.refused():
+        remarks.append(f"under {box.method}, the script could not {', nor '.join(refused[:3])}, which it had made")
+    if launch.ending == "crashed":
+        return [*remarks, *filter(None, [box.advice(last_words)])]
+    box.keep_downloads()
+    remarks.append(f"the script's writes went to scratch space ({box.method})")
+    for resumed in box.resumed():
+        where = f" at {os.path.relpath(resumed.place.file)}:{resumed.place.line}" if resumed.place else ""
+        remarks.append(f"the script read the existing checkpoint {resumed.path}{where}, so the check began from it")
+    return remarks

@@ -1,0 +1,161 @@
+"""One launch of the script: its processes, their records as they are written, and how it ended."""
+
+import re
+import time
+from collections.abc import Callable
+from contextlib import suppress
+from dataclasses import dataclass, field
+from multiprocessing.connection import wait
+from pathlib import Path
+from threading import Event
+from typing import Any, Literal
+
+import psutil
+
+from instep.check import events as check_events
+from instep.check.launch import crashes
+from instep.check.launch.fork_requests import Fork
+from instep.check.launch.plan import Variation
+from instep.check.launch_events import Rank, Run
+from instep.instrument.log import Reader
+from instep.report import Report
+
+Ending = Literal["finished", "stopped", "retry", "hung", "crashed", "timed out", "no space"]
+
+_POLL_SECONDS = 0.02
+_IDLE_SECONDS = 2.0  # how long the others may do nothing, once a rank has been stopped
+# A rank that waits for a GPU spins. It is taken to wait once nothing has been recorded for this long,
+_SILENT_SECONDS = 15.0
+_SILENT_TIMES_LONGEST = 2  # and for this many times the longest silence since the first step
+_GRACE_SECONDS = 0.5  # for the guard to explain a rank's death
+
+
+@dataclass
+class Launch:
+    directory: Path
+    variation: Variation
+    ending: Ending = "finished"
+    run: Run = field(default_factory=lambda: Run([], []))
+    guard: Report = field(default_factory=Report)
+    statuses: list[int | None] = field(default_factory=list)
+    failed: int = 0  # the process that crashed first
+    seconds: float = 0.0
+    better_methods: list[Any] = field(default_factory=list)  # of the sandbox, if it may have caused a crash
+    shortage: str | None = None  # what had no space left
+    remarks: list[str] = field(default_factory=list)
+
+    @property
+    def ranks(self) -> list[Rank]:
+        return self.run.ranks
+
+    @property
+    def world(self) -> int:
+        return len(self.ranks)
+
+    @property
+    def steps(self) -> int:
+        """The optimizer steps that every rank finished."""
+        return min((len(rank.of(check_events.Step)) for rank in self.ranks), default=0)
+
+    def seconds_for(self, batches: int) -> float:
+        """A generous guess at how long so many more batches would take."""
+        return batches * self.seconds / max(len(self.ranks[-1].of(check_events.Forward)), 1)
+
+    @property
+    def problem(self) -> str | None:
+        if self.ending == "crashed":
+            return f"the script {crashes.summary(self.output(self.failed), self.statuses[self.failed] or 0)}"
+        return self.shortage or _PROBLEMS.get(self.ending) or self.run.damage
+
+    def output(self, rank: int) -> str:
+        """What a rank printed. Ranks that the script started itself share one output."""
+        with open(output_path(self.directory, min(rank, len(self.statuses) - 1)), "rb") as file:
+            file.seek(max(file.seek(0, 2) - (1 << 20), 0))
+            return file.read().decode(errors="replace")
+
+
+_PROBLEMS = {
+    "hung": "the ranks hung",
+    "timed out": "the script ran past the time limit; give it a smaller model or fewer steps, or raise --timeout",
+    "retry": "the script did not start its ranks as it had before",
+}
+_EFFECT = re.compile(r"Connection (closed|reset) by peer|Broken pipe|Failed to recv")
+
+
+def output_path(directory: Path, process: int) -> Path:
+    return directory / f"output-{process}.log"
+
+
+class Supervisor:
+    """Follows a launch until it has ended, or has nothing more to give."""
+
+    def __init__(self, launch: Launch, forks: list[Fork], halted: Event, is_void: Callable[[], bool]) -> None:
+        self._launch, self._forks, self._halted, self._is_void = launch, forks, halted, is_void
+        self._files: dict[Path, tuple[Reader, list[check_events.Event]]] = {}
+        self._stopped = self._steps = 0
+        self._world = len(forks)
+        self._retry = False
+        self._busy = (0.0, 0.0)  # CPU seconds, and when they last grew
+        self._heard, self._longest_silence = time.monotonic(), 0.0
+
+    def follow(self, timeout: float, progress: Callable[[int], None]) -> None:
+        began = time.monotonic()
+        while (ending := self._ending()) is None and time.monotonic() < began + timeout:
+            progress(self._steps // self._world)
+            wait([fork.line for fork in self._forks if fork.status is None], _POLL_SECONDS)
+        self._launch.ending, self._launch.seconds = ending or "timed out", time.monotonic() - began
+        self._launch.statuses = [fork.status for fork in self._forks]
+
+    def collect(self) -> None:
+        """Call this once the processes are gone."""
+        self._read()
+        self._launch.run = Run.sort(events for _, events in self._files.values())
+
+    def _ending(self) -> Ending | None:
+        statuses = [fork.poll() for fork in self._forks]
+        self._read()
+        if self._halted.is_set():
+            return "hung"
+        if self._retry or self._is_void():
+            return "retry"
+        if failed := [index for index, status in enumerate(statuses) if status]:
+            self._launch.statuses = statuses
+            self._launch.failed = min(failed, key=lambda index: bool(_EFFECT.search(self._launch.output(index))))
+            return "hung" if self._halted.wait(_GRACE_SECONDS) else "crashed"
+        if None not in statuses:
+            return "finished"
+        if self._stopped and (self._stopped + statuses.count(0) >= self._world or self._is_idle() or self._is_silent()):
+            return "stopped"
+        return None
+
+    def _read(self) -> None:
+        for path in self._launch.directory.glob(f"*{check_events.SUFFIX}"):
+            if path not in self._files:
+                self._files[path] = Reader(path, check_events.Event), []
+            reader, events = self._files[path]
+            for event in reader:
+                events.append(event)
+                self._hear()
+                self._steps += isinstance(event, check_events.Step)
+                self._stopped += isinstance(event, check_events.Stopped)
+                self._retry |= isinstance(event, check_events.Retry)
+                if isinstance(event, check_events.Joined):
+                    self._world = max(self._world, event.world)
+
+    def _hear(self) -> None:
+        before, self._heard = self._heard, time.monotonic()
+        if self._steps:
+            self._longest_silence = max(self._longest_silence, self._heard - before)
+
+    def _is_silent(self) -> bool:
+        return time.monotonic() - self._heard > max(_SILENT_SECONDS, _SILENT_TIMES_LONGEST * self._longest_silence)
+
+    def _is_idle(self) -> bool:
+        """Ranks that step at different rates stop apart, and the later one then waits for ever."""
+        seconds = 0.0
+        for path in self._files:
+            with suppress(psutil.Error):
+                seconds += sum(psutil.Process(int(path.name.partition("-")[0])).cpu_times()[:2])
+        if abs(seconds - self._busy[0]) > 0.1:
+            self._busy = seconds, time.monotonic()
+        return time.monotonic() - self._busy[1] > _IDLE_SECONDS

@@ -1,0 +1,226 @@
+"""What a loader reads: its samplers, and the dataset that lies under any subsets."""
+
+import inspect
+import os
+import re
+import weakref
+from array import array
+from collections.abc import Callable, Iterator, Sized
+from contextlib import suppress
+from dataclasses import dataclass
+from itertools import chain
+from numbers import Number
+from typing import Any
+
+import numpy as np
+import torch
+from torch.utils.data import DataLoader, Dataset, DistributedSampler, IterableDataset, RandomSampler, Subset
+
+from instep.check import events
+from instep.check.probes import contents, journal, position
+from instep.instrument import user_code
+from instep.report.places import Place
+from instep.torch_compat import loading, patch
+
+_ENDLESS = re.compile(r"while (True|1)\b|\b(cycle|count|repeat)\(")
+_SEEDS = re.compile("epoch|seed", re.I)
+_INDEX_LISTS = (list, tuple, range, np.ndarray, torch.Tensor, torch.utils.data.SubsetRandomSampler)
+_FEWEST_ROWS = 16
+_made: dict[int, tuple[Place, ...]] = {}  # by id, since a dataset may be unhashable
+_makers: dict[int, str] = {}
+_first_loaders: dict[int, tuple[tuple[Place, ...], str]] = {}  # where and by whom, by the id of their dataset
+_sources: dict[int, int] = {}
+_source_numbers = iter(range(1 << 62))
+
+
+def install() -> None:
+    for kind in (DataLoader, DistributedSampler, Subset):
+        patch.wrap(kind, "__init__", _remember)
+
+
+def made_at(made: object) -> tuple[Place, ...]:
+    return _made.get(id(made), ())
+
+
+def _remember(original: Callable[..., None], made: Any, /, *args: Any, **kwargs: Any) -> None:
+    original(made, *args, **kwargs)
+    # A subclass's constructor is not where the object was made.
+    stack = tuple(place for place in position.stack(6) if not _constructs(place, made))[:4]
+    if isinstance(made, DataLoader):
+        caller = next(each for each in user_code.frames() if not user_code.is_own_file(each.f_code.co_filename))
+        maker = ""
+        if not user_code.is_user_file(caller.f_code.co_filename):  # a framework rebuilds the script's loader
+            package = caller.f_globals.get("__name__", "").partition(".")[0]
+            stack, maker = _first_loaders.get(id(made.dataset), (stack, package))
+        _keep(_first_loaders, made.dataset, (stack, maker))
+        _keep(_makers, made, maker)
+    _keep(_made, made, stack)
+
+
+def _constructs(place: Place, made: object) -> bool:
+    return any(place.function == f"{kind.__qualname__}.__init__" for kind in type(made).__mro__)
+
+
+def _keep(table: dict[int, Any], owner: object, value: Any) -> None:
+    table[id(owner)] = value
+    with suppress(TypeError):  # a plain list
+        weakref.finalize(owner, table.pop, id(owner), None).atexit = False
+
+
+@dataclass
+class Source:
+    """The dataset under a loader's subsets."""
+
+    number: int
+    dataset: Any
+    members: np.ndarray | None  # the underlying index of each of the loader's, where they differ
+    sign: object  # changes when a subset is given other indices
+
+    @classmethod
+    def of(cls, dataset: Any, through_subsets: bool) -> "Source":
+        members, sign = None, _sign(dataset)
+        while through_subsets and isinstance(dataset, Subset) and (outer := _integers(dataset.indices)) is not None:
+            members, dataset = outer if members is None else outer[members], dataset.dataset
+        if id(dataset) not in _sources:
+            _keep(_sources, dataset, next(_source_numbers))
+        return cls(_sources[id(dataset)], dataset, members, sign)
+
+    def is_current(self, dataset: Any) -> bool:
+        return self.sign == _sign(dataset)
+
+    def underlying(self, batches: list[Any]) -> tuple[np.ndarray, int]:
+        """The indices of these batches, and how many the last has. Keys that are no numbers become negative ones."""
+        nested = bool(batches) and (isinstance(batches[0], list | range) or getattr(batches[0], "ndim", 0) > 0)
+        keys = list(chain.from_iterable(batches)) if nested else batches
+        indices = _integers(keys)
+        if indices is None:
+            indices = np.array([-1 - contents.digest_of(key) for key in keys], dtype=np.int64)
+        elif self.members is not None:
+            indices = self.members[indices]
+        return indices, len(batches[-1]) if nested else min(len(batches), 1)
+
+
+def _sign(dataset: Any) -> object:
+    if not isinstance(dataset, Subset):
+        return id(dataset)
+    return _sign(dataset.dataset), len(dataset), contents.digest_of(dataset.indices[:64])
+
+
+def _integers(keys: Any) -> np.ndarray | None:
+    if type(keys) is list:
+        with suppress(TypeError, OverflowError):  # several times faster than numpy's own reading of a list
+            return np.frombuffer(array("q", keys), np.int64)
+    with suppress(TypeError, ValueError, OverflowError):
+        found = np.asarray(keys)
+        if found.ndim == 1 and (found.dtype.kind in "iu" or not len(found)):
+            return found.astype(np.int64)
+    return None
+
+
+@journal.guarded
+def describe(number: int, loader: DataLoader, source: Source) -> None:
+    samplers = list(_chain(loading.index_sampler(loader), ("batch_sampler", "sampler", "_sampler")))
+    dealer = next((each for each in samplers if isinstance(each, DistributedSampler)), None)
+    iterable = isinstance(loader.dataset, IterableDataset)
+    stored = [] if iterable else stored_rows(source.dataset)
+    journal.write(
+        events.Loader(
+            number=number,
+            stack=made_at(loader),
+            maker=_makers.get(id(loader), ""),
+            sampler_place=next(iter(made_at(dealer)), None),
+            split_place=next(iter(made_at(loader.dataset)), None),
+            stream_place=_stream_place(loader.dataset) if iterable else None,
+            iterable=iterable,
+            drops_last=any(getattr(each, "drop_last", False) is True for each in samplers),
+            shuffles=any(getattr(each, "shuffle", False) is True for each in samplers),
+            replacement=any(map(_draws_freely, samplers)) or bool(_has_repeats(source.members)),
+            partitions=dealer is not None and type(dealer).__iter__ is DistributedSampler.__iter__,
+            members=0 if source.members is None else contents.digest_of(source.members),
+            size=len(loader.dataset) if not iterable and isinstance(loader.dataset, Sized) else None,
+            source=source.number,
+            stores_rows=_has_data(loader.dataset) if iterable else bool(stored),
+            stores_arrays=any(getattr(rows[0], "ndim", 0) for rows in stored if len(rows)),
+            lists_indices=isinstance(samplers[-1], _INDEX_LISTS),
+            exact=type(loader.dataset).__module__.startswith(("instep.library.", "instep.exact.")),
+        )
+    )
+
+
+def looks_endless(dataset: Any) -> bool:
+    """Whether a stream's code loops for ever. Ending it would make epochs that the real job does not have."""
+    for each in _chain(dataset, ("dataset",)):
+        with suppress(OSError, TypeError, AttributeError):
+            if _ENDLESS.search(inspect.getsource(type(each).__iter__)):
+                return True
+    return False
+
+
+def counters(dataset: Any) -> dict[str, int]:
+    """The numbers by which a dataset may seed its samples."""
+    fields = (getattr(each, "__dict__", {}) for each in _chain(dataset, ("dataset",)))
+    return {
+        name: value for each in fields for name, value in each.items() if type(value) is int and _SEEDS.search(name)
+    }
+
+
+def _chain(outer: Any, names: tuple[str, ...]) -> Iterator[Any]:
+    for _ in range(8):
+        yield outer
+        fields = getattr(outer, "__dict__", {})
+        if (outer := next((fields[name] for name in names if fields.get(name) is not None), None)) is None:
+            return
+
+
+def _draws_freely(sampler: Any) -> bool:
+    if isinstance(sampler, RandomSampler) and sampler.num_samples != len(sampler.data_source):
+        return True
+    return getattr(sampler, "replacement", False) is True
+
+
+def _has_repeats(members: np.ndarray | None) -> bool:
+    return members is not None and len(members) > 1 and np.bincount(members - members.min()).max() > 1
+
+
+def _stream_place(dataset: Any) -> Place | None:
+    for each in _chain(dataset, ("dataset",)):
+        code = getattr(getattr(type(each), "__iter__", None), "__code__", None)
+        if code and user_code.is_user_file(code.co_filename):
+            source = inspect.getsourcelines(code)[0][0].rstrip()
+            return Place(code.co_filename, code.co_firstlineno, code.co_qualname, source)
+    return None
+
+
+def stored_rows(dataset: Any) -> list[Any]:
+    """The arrays and lists in which a dataset keeps a row for each sample."""
+    if not isinstance(dataset, Sized):
+        return []
+    fields = [getattr(each, "__dict__", {}) for each in _chain(dataset, ("dataset", "base"))]
+    values = [dataset, *(value for each in fields for value in each.values())]
+    values += [part for value in values if type(value) is tuple and len(value) < 8 for part in value]
+    return [value for value in values if _holds_rows(value) and len(value) == len(dataset)]
+
+
+def _has_data(stream: Any) -> bool:
+    """Whether a stream has something to read its samples from, and does not just make them up."""
+    values = []
+    for each in _chain(stream, ("dataset",)):
+        method = getattr(type(each), "__iter__", None)
+        if inspect.isfunction(method) and user_code.is_user_file(method.__code__.co_filename):
+            values += [method.__globals__.get(name) for name in method.__code__.co_names]
+        values += getattr(each, "__dict__", {}).values()
+    return any(map(_is_data, values))
+
+
+def _is_data(value: Any) -> bool:
+    if isinstance(value, str | os.PathLike):
+        return os.path.exists(value)
+    if isinstance(value, np.ndarray | torch.Tensor):
+        return value.ndim > 2 or (value.ndim > 0 and len(value) >= _FEWEST_ROWS)
+    return _holds_rows(value) or (isinstance(value, Dataset) and not isinstance(value, IterableDataset))
+
+
+def _holds_rows(value: Any) -> bool:
+    if isinstance(value, list):
+        return bool(value) and not isinstance(value[0], Number)
+    return isinstance(value, np.ndarray | torch.Tensor) and value.ndim > 1

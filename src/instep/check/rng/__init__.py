@@ -1,0 +1,1 @@
+"""Is a random stream repeated across ranks, workers, steps or epochs?"""

@@ -1,0 +1,162 @@
+"""The `rng` question: is a stream repeated across ranks, workers, steps or epochs?"""
+
+from instep.check import events
+from instep.check.analysis import blame
+from instep.check.analysis.rank_trace import Story, stories
+from instep.check.analysis.replicas import Replicas
+from instep.check.answer import Answer, evidence
+from instep.check.launch_events import Run
+from instep.check.rng.analysis import shapes, streams
+from instep.check.rng.analysis.streams import Repeat
+from instep.report import Finding, phrases
+from instep.report.catalogue import finding
+from instep.report.places import Place
+
+_SLUGS = {
+    "steps": "repeated-each-step",
+    "workers": "shared-by-workers",
+    "epochs": "repeated-each-epoch",
+    "ranks": "shared-by-ranks",
+}
+_WHERE = {"steps": "in every step", "workers": "in every worker", "epochs": "in every epoch", "ranks": "on every rank"}
+_SEEDED = {
+    "steps": "puts the stream back in the same state before each step",
+    "workers": "every worker starts from this state",
+    "epochs": "every epoch starts from this state",
+    "ranks": "the same seed on every rank",
+}
+_USES = ("noise", "augmentation", "dropout masks")  # the gravest first
+_WEIGHT = {
+    "noise": "serious where the noise is what the model learns from, as in diffusion: the batch has fewer distinct "
+    "draws than samples, and more ranks or steps add none",
+    "augmentation": "moderate: the samples differ, but they get fewer distinct augmentations than they should",
+    "dropout masks": "mild: the samples differ, so only the regularisation is a little weaker",
+}
+_FROZEN = "serious: the model sees one fixed draw, and can learn it by heart"
+_MOST_LINES = 3
+
+
+def answer(run: Run) -> Answer:
+    told = stories(run)
+    replicas = Replicas.of(told)
+    repeats = streams.repeats(replicas.group)
+    repeats += [each for story in told if story not in replicas.group for each in streams.repeats([story])]
+    by_cause: dict[object, list[Repeat]] = {}
+    for repeat in repeats:
+        cause = _seeding(repeat)
+        by_cause.setdefault((cause.file, cause.line) if cause else repeat.across[0], []).append(repeat)
+    stale = _stale(told)
+    found = [_word(each) for each in by_cause.values() if not (stale and each[0].uses[0].is_own)]
+    with_strangers = streams.repeats([*replicas.group, *replicas.strangers]) if replicas.strangers else []
+    gaps = [replicas.gap] if any("ranks" in each.across for each in with_strangers) else []
+    return Answer(findings=stale + found, examined=_examined(run, told), gaps=gaps)
+
+
+def _examined(run: Run, told: list[Story]) -> str:
+    """A script that draws nothing passes, once it has been watched while it trained."""
+    watched = evidence(rank=len(told), iteration=max(len(story.turns) for story in told))
+    return watched and f"{watched}, {phrases.count(len(run.everywhere(events.Draw)), 'draw')}"
+
+
+def _stale(told: list[Story]) -> list[Finding]:
+    """Samples that are seeded by an epoch of which the workers never hear. Long epochs would not show the repeats."""
+    for each in (each for each in told[0].of("train") if each.began.stale and not each.loader.iterable):
+        if draw := next((draw for draw in each.draws if draw.fresh), None):
+            name = each.began.stale
+            found = finding(
+                "repeated-each-epoch",
+                "each sample's augmentation is the same in every epoch",
+                ranks=[story.number for story in told],
+                step=each.step,
+                locations=blame.locations(
+                    (blame.seeding(draw), f"in the workers, the dataset's `{name}` keeps its first value"),
+                    (each.place, "its workers are persistent, and keep their copies of the dataset"),
+                ),
+                details=[_WEIGHT["augmentation"]],
+                fix=f"keep `{name}` in shared memory, as in a multiprocessing.Value, or leave out persistent_workers",
+            )
+            return [found]
+    return []
+
+
+def _use(draw: events.Draw) -> str:
+    if draw.during in ("sample", "collate"):
+        return "augmentation"
+    is_mask = draw.name in shapes.MASKS or "attention" in draw.name
+    return "dropout masks" if is_mask and draw.during == "forward" else "noise"
+
+
+def _seeding(repeat: Repeat) -> Place | None:
+    use = repeat.uses[0]
+    if (origin := use.draw.origin).restored and (repeat.across[0] != "ranks" or not origin.stack):
+        return origin.restored
+    return next(iter(_seeding_stack(repeat)), None)
+
+
+def _seeding_stack(repeat: Repeat) -> tuple[Place, ...]:
+    """The loader seeds its workers by a draw from a stream of the rank's, so that stream's seed is theirs."""
+    use = repeat.uses[0]
+    inherited = use.source.seed_draw if use.source and use.worker is not None else None
+    return use.draw.origin.stack or (inherited.origin.stack if inherited else ())
+
+
+def _helpers_call(repeat: Repeat) -> Place | None:
+    """A function that is there to seed only passes on what it was given."""
+    stack = _seeding_stack(repeat)
+    return stack[1] if len(stack) > 1 and "seed" in stack[0].function.lower() else None
+
+
+def _word(repeats: list[Repeat]) -> Finding:
+    repeats.sort(key=lambda each: (streams.ORDER.index(each.across[0]), _USES.index(_use(each.draw))))
+    worst = repeats[0]
+    across, uses = worst.across[0], list(dict.fromkeys(_use(each.draw) for each in repeats))
+    where, seeded = " and ".join(_WHERE[each] for each in worst.across), _SEEDED[across]
+    if across == "ranks" and worst.uses[0].step != worst.uses[1].step and worst.uses[0].worker is None:
+        where, seeded = "on one rank as on another at a different step", "different ranks and steps get the same seed"
+    drawn = [(each.draw.place, f"draws the {_use(each.draw)}") for each in repeats[:_MOST_LINES]]
+    source = worst.uses[0].source if worst.uses[0].worker is not None else None
+    return finding(
+        _SLUGS[across],
+        f"the {' and '.join(uses)} {'is' if uses in (['noise'], ['augmentation']) else 'are'} the same {where}",
+        severity="warning" if across == "ranks" and uses == ["dropout masks"] else "error",
+        ranks=sorted({use.rank for use in worst.uses}),
+        step=worst.uses[0].step,
+        locations=blame.locations(
+            (_seeding(worst), seeded),
+            (_helpers_call(worst), "called from here"),
+            *drawn,
+            (blame.place(source), "starts the workers"),
+        ),
+        details=[
+            f"the draws come from {_stream(worst.draw)}, and begin from the same state",
+            _FROZEN if across == "steps" else _WEIGHT[uses[0]],
+        ],
+        **_fix(worst),
+    )
+
+
+def _stream(draw: events.Draw) -> str:
+    library, _, own = draw.stream.partition(" ")
+    if own:
+        return f"a generator of {'`random`' if library == 'random' else library} that the script made"
+    return events.GLOBAL_STREAMS[library]
+
+
+def _fix(repeat: Repeat) -> dict[str, str]:
+    seeding, use = _seeding(repeat), repeat.uses[0]
+    source = seeding.source if seeding else ""
+    if use.is_own:
+        return {"fix": "put the epoch into each sample's seed too, as in default_rng([seed, epoch, index])"}
+    if repeat.across[0] != "ranks":
+        return {}
+    if " " in use.draw.stream:
+        return {"fix": "put the rank into this generator's seed, as in default_rng([seed, rank])"}
+    if use.worker is not None and use.draw.origin.stack:
+        return {"fix": "seed workers from torch.initial_seed(), and seed torch by the rank before the loader starts"}
+    if "Trainer" in source or ".train(" in source:
+        return {"fix": "call instep.seed(args.seed, per_rank=True) in a callback's on_train_begin"}
+    if "seed_everything" in source:
+        return {"fix": "once the model is built, call instep.seed(seed, per_rank=True); in Lightning, in on_fit_start"}
+    if "set_seed" in source:
+        return {"fix": "once the model is built, call set_seed(seed, device_specific=True)"}
+    return {}

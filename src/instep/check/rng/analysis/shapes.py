@@ -1,0 +1,87 @@
+"""Tells by its shape whether a draw has a value for each sample. Any other draw may be shared on purpose."""
+
+import re
+from collections import Counter, defaultdict
+from collections.abc import Iterator
+from math import prod
+
+from instep.check import events
+from instep.check.analysis.rank_trace import PERMUTATIONS, Story, Turn
+
+MASKS = frozenset({"bernoulli_", "native_dropout"})
+
+_FEWEST_IN_A_LOOP = 4
+_OF_WEIGHTS = re.compile(r"weight|param|grad|bias|\b[pw]\b", re.I)
+
+_Drawn = list[tuple[Turn, events.Draw, bool]]
+
+
+def per_sample(story: Story, told: list[Story]) -> Iterator[tuple[Turn, events.Draw]]:
+    """Of the draws that led to its backward passes."""
+    elsewhere = {each.inputs for other in told if other is not story for turn in other.turns for each in turn.forwards}
+    by_line: defaultdict[object, _Drawn] = defaultdict(list)
+    for turn in story.turns:
+        counts = {**Counter((draw.place, draw.name) for draw in turn.draws), **turn.tallies}
+        is_twin = any(each.inputs in elsewhere for each in turn.forwards)
+        sizes, positions = _batch_sizes(turn), {each.positions for each in turn.forwards}
+        for draw in (draw for draw in turn.draws if draw.during != "weights"):
+            count = counts[draw.place, draw.name]
+            if draw.name in PERMUTATIONS:
+                fitting = draw.during != "forward" and count >= _FEWEST_IN_A_LOOP and count in sizes
+            elif draw.during == "forward":
+                fitting = fits(draw, sizes, count) or (len(draw.shape) > 1 and draw.shape[0] in positions)
+            else:
+                fitting = fits(draw, sizes, count) or _has_several_each(draw, sizes, count, len(told), is_twin)
+            by_line[draw.place, draw.name, len(draw.shape)].append((turn, draw, fitting))
+    parts = story.rank.of(events.Parts)
+    for drawn in by_line.values():
+        if _follows_the_batch(drawn, story) and not _follows_the_model(drawn, parts):
+            yield from ((turn, draw) for turn, draw, fitting in drawn if fitting)
+
+
+def fits(draw: events.Draw, sizes: set[int], count: int) -> bool:
+    """`count` is how often its line drew for this batch."""
+    elements = prod(draw.shape)
+    if draw.during != "forward" and count >= _FEWEST_IN_A_LOOP and count in sizes:
+        return True
+    if elements <= 1:
+        return False
+    if draw.name in MASKS and draw.during == "forward" and len(draw.shape) > 1:
+        return not sizes or any(size and elements % size == 0 for size in sizes)
+    return draw.shape[0] in sizes
+
+
+def _has_several_each(draw: events.Draw, sizes: set[int], count: int, world: int, is_twin: bool) -> bool:
+    """It may be a global batch's draw, which the ranks slice, unless they cannot or their models get the same input."""
+    length = draw.shape[0] if prod(draw.shape) > 1 else count
+    is_product = bool(draw.place and "*" in draw.place.running)  # and not a constant that the batch size divides
+    multiples = [length // size for size in sizes if size > 1 and length % size == 0]
+    return any(is_twin or (is_product and each % world != 0) for each in multiples)
+
+
+def _batch_sizes(turn: Turn) -> set[int]:
+    """A loaded batch that is larger than what the model gets is the global one, whose draws the ranks share."""
+    loaded = turn.source.loaded_sizes if turn.source else ()
+    return turn.sizes | {size for size in loaded if size <= max(turn.sizes, default=size)}
+
+
+def _follows_the_batch(drawn: _Drawn, story: Story) -> bool:
+    """Whether a line's draws have a value for each sample, and do not just happen to be of that size."""
+    first, turns = drawn[0][1], len({turn for turn, _, _ in drawn})
+    if turns < 2:  # it makes the data or the weights
+        return False
+    if (first.name in PERMUTATIONS or prod(first.shape) <= 1) and 4 * turns < len(story.turns):  # an epoch's order
+        return False
+    varies = len({draw.shape for _, draw, _ in drawn}) > 1
+    fitting = sum(fitting for _, _, fitting in drawn)
+    return first.name in MASKS or fitting == len(drawn) or (varies and 2 * fitting > len(drawn))
+
+
+def _follows_the_model(drawn: _Drawn, parts: list[events.Parts]) -> bool:
+    """Whether they have a value for each layer, or for each weight."""
+    first, shapes = drawn[0][1], {draw.shape for _, draw, _ in drawn}
+    if first.during == "forward" and len(first.shape) == 1 and len(shapes) == 1:
+        return first.stream not in ("torch", "cuda") or any(first.shape[0] in each.depths for each in parts)
+    if not shapes <= {shape for each in parts for shape in each.shapes} or first.name in MASKS:
+        return False
+    return len({shape[1:] for shape in shapes}) > 1 or bool(first.place and _OF_WEIGHTS.search(first.place.source))

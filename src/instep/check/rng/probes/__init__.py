@@ -1,0 +1,1 @@
+"""What the `rng` question does inside the ranks."""

@@ -1,0 +1,1 @@
+"""Do N ranks compute what one process would on the same samples?"""

@@ -1,0 +1,336 @@
+"""Causes in the forward pass, where the ranks' losses do not average to the reference's."""
+
+import math
+import re
+
+import numpy as np
+
+from instep.check.scaling import events
+from instep.check.scaling.analysis import NoVerdict
+from instep.check.scaling.analysis.evidence import Cause, Evidence, line, place_of
+from instep.check.scaling.analysis.graphs import Graph, Node
+
+_MEAN = re.compile(r"(nan)?mean|.*_loss|.*cross_entropy.*|kl_div")
+_STATISTIC = re.compile(
+    r"(std|var)(_mean)?|a?m(ax|in)|(nan)?(median|quantile|mean)|.*norm|logsumexp|cov|corrcoef|(log_)?softmax"
+)
+_COUNTING = re.compile(
+    r"sum|count_nonzero|clamp.*|clip|max(imum)?|_*r?(add|mul|(true)?div)_*|reciprocal|float|double|to|type.*"
+)
+_MIXING = {"flip", "roll", "flipud"}
+_BATCH_SIZE = re.compile(r"batch|bsz|\bbs\b|\bB\b", re.IGNORECASE)
+
+
+def misfit(graph: Graph, loss: Node, evidence: Evidence) -> Cause:
+    """The loss is no multiple of the reference's: find the operation whose inputs fit and whose result does not."""
+    node = _first_misfit(graph, loss)
+    known = (_batch_norm, _unshifted_labels, _negatives, _unfair, _own_count, _summed_term, _statistic, _from_python)
+    for recognise in known:
+        if cause := recognise(graph, node, evidence):
+            cause.op = cause.op or node.op
+            return cause
+    return _unknown(graph, node, evidence)
+
+
+def multiple(graph: Graph, loss: Node, evidence: Evidence) -> Cause:
+    """The loss is off by a factor: find the operation that brought it in."""
+    chain = [loss]
+    while same := [each for each in graph.inputs(chain[-1]) if each.op.grad and each.fit.factor == loss.fit.factor]:
+        chain.append(same[0])
+    origin, party, devices = chain[-1], evidence.party, evidence.devices
+    factor = (loss.fit.factor or 1) / evidence.turns
+    if loss.fit.factor == 1:
+        message = "the loss is not divided by the number of accumulated batches, which depends on the world size"
+        scalings = [each for each in chain if _scales(each) and each.op.numbers]
+        places = [(place_of(each.op), "the same on any number of ranks") for each in scalings[:1]]
+        fix = "divide the loss by the number of batches that this rank accumulates"
+        return Cause("gradient-scale", message, [*places, (place_of(loss.op), "accumulated")], fix=fix)
+    if factor > 1:
+        message = f"the loss is multiplied by {factor:g} on {devices} {party}s, and their average keeps that factor"
+        return Cause("gradient-scale", message, [(place_of(origin.op), "")], op=origin.op)
+    size = sum(sum(step.sizes[:1]) for step in evidence.ours)
+    global_ones = [each for each in chain if _divides_by_all(graph, each, size)]
+    if divided := next(iter([origin] if _scales(origin) or origin is loss else global_ones), None):
+        message = f"the loss is divided for all {party}s here, and their gradients are then averaged as well"
+        return Cause("loss-divided-twice", message, [(place_of(divided.op), "")], op=divided.op)
+    for each in chain if evidence.stretch else ():
+        if _scales(each) and each.op.numbers and each.op.stack and _BATCH_SIZE.search(each.op.stack[0].source):
+            raise _constant_batch(each.op)
+    return _summed(origin, evidence)
+
+
+def constant_divisors(evidence: Evidence) -> dict[str, float]:
+    """Where a sum over a fixed batch is divided by its size: one process with a larger batch would be told so."""
+    if not (sizes := evidence.stretch) or not sizes.rank or not sizes.own:
+        return {}
+    found = {}
+    for graph in evidence.graphs:
+        for node in graph.ancestors(graph.loss) if graph.loss else ():
+            if not (_scales(node) and node.op.grad and node.reference and node.op.stack):
+                continue
+            ours, theirs = _divisor(node.op), _divisor(node.reference)
+            if not (_is_multiple(ours, sizes.rank) and _is_multiple(theirs, sizes.own)):
+                continue
+            source = node.op.stack[0].source
+            is_sum = any(each.fit.joined or (each.fit.factor or 1) < 1 for each in graph.inputs(node))
+            is_scalar = not node.op.shape
+            if is_sum and (_BATCH_SIZE.search(source) or (is_scalar and "accum" not in source.lower())):
+                found[node.op.site] = sizes.own / sizes.joined
+    return found
+
+
+def differing_weights(evidence: Evidence) -> dict[str, float]:
+    """By site, a fraction that all ranks multiply or divide by, where the reference has another."""
+    found = {}
+    for graph in evidence.graphs if evidence.stretch else ():
+        for node in graph.ancestors(graph.loss) if graph.loss else ():
+            if not (_scales(node) and node.reference and len(node.op.numbers) == 1):
+                continue
+            if _follows_all_reduce(graph, node):
+                break
+            numbers = {*node.op.numbers, *node.reference.numbers}
+            is_shared = all(peer.numbers == node.op.numbers for peer in node.peers)
+            if is_shared and len(numbers) > 1 and not all(each.is_integer() for each in numbers):
+                found[node.op.site] = node.op.numbers[0]
+    return found
+
+
+def has_unshifted_labels(evidence: Evidence) -> bool:
+    wrong = ((graph, graph.loss) for graph in evidence.graphs if graph.loss and not graph.loss.fit.holds)
+    return any(_unshifted_labels(graph, _first_misfit(graph, loss), evidence) for graph, loss in wrong)
+
+
+def _first_misfit(graph: Graph, node: Node) -> Node:
+    while wrong := [each for each in graph.inputs(node) if not each.fit.holds]:
+        if _scales(node) and all(_is_count(graph, each) for each in wrong):
+            break
+        node = min(wrong, key=lambda each: each.number)
+    return node
+
+
+def _unshifted_labels(graph: Graph, node: Node, evidence: Evidence) -> Cause | None:
+    if node.op.name not in ("cross_entropy", "nll_loss"):
+        return None
+    gathers = any(each.op.name.startswith("dist.all_gather") for each in graph.ancestors(node))
+    for labels in graph.inputs(node) if gathers else ():
+        counts = [each for each in (*graph.ancestors(labels), labels) if each.op.name == "arange"]
+        is_local = labels.reference and labels.op.shape != labels.reference.shape and not labels.op.sample
+        if counts and is_local and len(labels.peers) > 1 and len({peer.sketch for peer in labels.peers}) == 1:
+            message = "every rank's labels count from zero, though its scores are against the samples of all ranks"
+            return Cause(
+                "unshifted-labels",
+                message,
+                [(place_of(counts[0].op), "the same on all ranks"), (place_of(node.op), "")],
+            )
+    return None
+
+
+def _batch_norm(graph: Graph, node: Node, evidence: Evidence) -> Cause | None:
+    if "batch_norm" not in node.op.name:
+        return None
+    name = (node.reference or node.op).module or "BatchNorm"
+    message = f"`{name}` normalises with the statistics of each {evidence.party}'s own part of the batch"
+    made_at = (node.reference or node.op).made_at
+    is_own_line = made_at and "Norm" in made_at.source
+    places = [(made_at if is_own_line else None, "made here"), (place_of(node.op), "run here")]
+    fix = "pass sync_batchnorm=True to the Trainer" if "lightning" in node.op.facts else ""
+    if evidence.party == "replica":
+        fix = "DataParallel cannot share statistics: use GroupNorm, or DistributedDataParallel with SyncBatchNorm"
+    return Cause("per-rank-batchnorm", message, places, fix=fix)
+
+
+def _negatives(graph: Graph, node: Node, evidence: Evidence) -> Cause | None:
+    for each in (*graph.ancestors(node), node):
+        if each.reference and each.op.grad and len(each.peers) > 1 and _growing_axes(each) >= 2:
+            message = f"each sample is compared only with those on its own {evidence.party}"
+            note = f"{_shape(each.op)} on a {evidence.party}, {_shape(each.reference)} on one process"
+            return Cause("local-negatives", message, [(place_of(each.op), note), (place_of(node.op), "")], op=each.op)
+    return None
+
+
+def _unfair(graph: Graph, node: Node, evidence: Evidence) -> None:
+    for each in graph.ancestors(node):
+        along_batch = 0 in each.op.numbers or each.op.name == "flipud"
+        if each.op.name in _MIXING and along_batch and not each.op.grad:
+            raise NoVerdict(
+                f"{line(place_of(each.op))} pairs each sample with another of its rank's batch, as mixup does"
+            )
+    sizes, theirs = evidence.stretch, node.reference.numbers if node.reference else []
+    if sizes and sizes.rank > 2 and sizes.rank in node.op.numbers and sizes.own in theirs:
+        raise _constant_batch(node.op)
+    if sizes and _is_cut_to_a_ranks_batch(graph, node, sizes):
+        raise _constant_batch(node.op)
+
+
+def _is_cut_to_a_ranks_batch(graph: Graph, node: Node, sizes: events.Sizes) -> bool:
+    """As by `out[:32]`, which gives a rank all its samples, and the reference only those of the first rank."""
+    whole = (each.reference.shape[:1] for each in graph.inputs(node) if each.reference and each.fit.joined)
+    theirs = node.reference.lengths if node.reference else ()
+    is_cut = sizes.rank in node.op.lengths and sizes.own in theirs and sizes.joined not in theirs
+    return is_cut and (sizes.joined,) in whole
+
+
+def _own_count(graph: Graph, node: Node, evidence: Evidence) -> Cause | None:
+    op, party, inputs = node.op, evidence.party, graph.inputs(node)
+    if _scales(node):
+        counts = [each for each in inputs if _is_count(graph, each) and not each.fit.equal]
+        numbers = [_value(peer) for peer in counts[-1].peers] if counts else [_divisor(peer) for peer in node.peers]
+        if len(set(numbers)) < 2 or not any(each.op.grad or each.fit.joined for each in inputs):
+            return None
+        note = "divided by " + ", ".join(f"{number:.4g} on {party} {index}" for index, number in enumerate(numbers[:4]))
+    elif _MEAN.fullmatch(op.name) and not op.shape and op.grad:
+        counts_itself = op.name in ("cross_entropy", "nll_loss")
+        if not counts_itself and all(_is_evenly_split(each) for each in inputs):
+            return None
+        note = f"divided by the sum of this {party}'s class weights" if "weighted" in op.facts else "a mean"
+    else:
+        return None
+    what = "class weights" if "weighted" in op.facts else "count of tokens or samples"
+    message = f"each {party} takes the mean over its own {what}, and the {party}s then count equally"
+    fix = ""
+    if "trainer-local-tokens" in op.facts:
+        fix = "set average_tokens_across_devices=True in TrainingArguments"
+    elif "trainer" in op.facts:
+        fix = "divide the summed loss by `num_items_in_batch`, which the Trainer gives to a forward that takes **kwargs"
+    elif party == "replica":
+        fix = "return the summed loss and the count from each replica, and divide after the gather"
+    return Cause("local-mean", message, [(place_of(op), note)], fix=fix)
+
+
+def _summed_term(graph: Graph, node: Node, evidence: Evidence) -> Cause | None:
+    terms = [each for each in graph.inputs(node) if each.op.grad]
+    if not re.fullmatch(r"_*[ri]?(add|sub)_*|sum|stack", node.op.name) or any(each.fit.joined for each in terms):
+        return None
+    if len({each.fit.factor for each in terms}) < 2:
+        return None
+    return multiple(graph, next(each for each in terms if each.fit.factor != 1), evidence)
+
+
+def _statistic(graph: Graph, node: Node, evidence: Evidence) -> Cause | None:
+    inputs = graph.inputs(node)
+    pooled = [each for each in inputs if each.fit.is_pooled]
+    reduces = (node.reference and node.op.shape == node.reference.shape) or "softmax" in node.op.name
+    if _STATISTIC.fullmatch(node.op.name) and reduces and any(each.fit.joined for each in inputs):
+        pooled = [node]
+    if not pooled or (_scales(node) and len(inputs) == 1):
+        return None
+    source = pooled[0]
+    while earlier := [each for each in graph.inputs(source) if each.fit.is_pooled]:
+        source = earlier[0]
+    message = f"the loss depends on a statistic (`{source.op.name}`) of each {evidence.party}'s own part of the batch"
+    places = [(place_of(source.op), f"over one {evidence.party}'s samples"), (place_of(node.op), "used here")]
+    return Cause("local-statistic", message, places, op=source.op)
+
+
+def _from_python(graph: Graph, node: Node, evidence: Evidence) -> Cause | None:
+    """Such as class weights from counts. A loader's samples were replayed, so the number can only come from those."""
+    if not evidence.ours[0].batches or evidence.reference.of(events.Assumed):
+        return None
+    for each in (*graph.ancestors(node), node):
+        op, party = each.op, evidence.party
+        is_pooled = each.reference and op.shape == each.reference.shape and not each.fit.equal
+        if op.name in ("tensor", "as_tensor", "new_tensor") and not op.inputs and is_pooled and each.fit.factor is None:
+            message = f"the loss depends on a number that each {party} computes from its own part of the batch"
+            return Cause("local-statistic", message, [(place_of(op), f"differs between the {party}s")], op=op)
+    return None
+
+
+def _unknown(graph: Graph, node: Node, evidence: Evidence) -> Cause:
+    op, party = node.op, evidence.party
+    if assumed := evidence.reference.of(events.Assumed):
+        raise NoVerdict(
+            f"the results part at {line(place_of(op))}, perhaps because at {line(assumed[0].place)} {assumed[0].what}"
+        )
+    if not op.grad:
+        raise NoVerdict(
+            f"{line(place_of(op))} gives one process other data than the {party}s had, and cannot be replayed"
+        )
+    message = f"`{op.name}` gives other results on {evidence.devices} {party}s than on one process"
+    cause = Cause("gradient-differs", message, [(place_of(op), "its inputs are still the same")], op=op)
+    if any(each.reference and _is_padded(each) for each in (node, *graph.inputs(node))):
+        cause.details.append(
+            f"the {party}s pad their batches to different lengths, and this result depends on the padding"
+        )
+        cause.fix = "mask or pack the padding, so that a sample's result does not depend on the others in its batch"
+    return cause
+
+
+def _summed(node: Node, evidence: Evidence) -> Cause:
+    message = f"the loss is summed over each {evidence.party}'s samples, and their gradients are then averaged"
+    return Cause("summed-loss", message, [(place_of(node.op), "a sum")], op=node.op)
+
+
+def _constant_batch(op: events.Op) -> NoVerdict:
+    return NoVerdict(
+        f"{line(place_of(op))} uses a rank's batch size as a constant, so one process cannot take all samples"
+    )
+
+
+def _scales(node: Node) -> bool:
+    return bool(re.fullmatch(r"_*[ri]?(mul|multiply|(true_?)?div(ide)?)_*", node.op.name))
+
+
+def _divisor(op: events.Op) -> float:
+    number = op.numbers[0] if op.numbers else 0.0
+    return 1 / number if number and "mul" in op.name else number
+
+
+def _is_multiple(number: float, size: int) -> bool:
+    return size <= number < math.inf and abs(number / size - round(number / size)) < 1e-9
+
+
+def _divides_by_all(graph: Graph, node: Node, size: int) -> bool:
+    if not _scales(node):
+        return False
+    shared = any(not each.op.grad and each.fit.equal for each in graph.inputs(node))
+    reduced = any(each.op.name == "dist.all_reduce" for each in graph.ancestors(node))
+    same = node.reference is not None and node.reference.numbers == node.op.numbers
+    is_number_of_all = _follows_all_reduce(graph, node) or (size > 0 and _is_multiple(_divisor(node.op), size))
+    return (shared and reduced) or (same and bool(node.op.numbers) and is_number_of_all)
+
+
+def _follows_all_reduce(graph: Graph, node: Node) -> bool:
+    """A Python number among its arguments may then be a count over all ranks."""
+    return any(op.name == "dist.all_reduce" for op in graph.ops[: node.number])
+
+
+def _is_count(graph: Graph, node: Node) -> bool:
+    """A number without a gradient that comes from a sum, perhaps with a floor or an epsilon."""
+    if node.op.grad or math.prod(node.op.shape) != 1 or not _COUNTING.fullmatch(node.op.name):
+        return False
+    if node.op.name in ("sum", "count_nonzero"):
+        return all(each.fit.holds for each in graph.inputs(node))
+    return any(_is_count(graph, each) for each in graph.inputs(node))
+
+
+def _value(op: events.Op) -> float:
+    return float(np.frombuffer(op.sketch)[0])
+
+
+def _is_evenly_split(node: Node) -> bool:
+    sizes = [math.prod(peer.shape) for peer in node.peers]
+    return (
+        node.reference is not None
+        and len(set(sizes)) == 1
+        and math.prod(node.reference.shape) in (sum(sizes), sizes[0])
+    )
+
+
+def _extents(node: Node) -> list[tuple[int, list[int]]]:
+    """For each axis, its size in the reference and on each rank."""
+    whole = node.reference.shape if node.reference else ()
+    if any(len(peer.shape) != len(whole) for peer in node.peers):
+        return []
+    return [(size, [peer.shape[axis] for peer in node.peers]) for axis, size in enumerate(whole)]
+
+
+def _growing_axes(node: Node) -> int:
+    return sum(sum(parts) == size > max(parts) for size, parts in _extents(node))
+
+
+def _is_padded(node: Node) -> bool:
+    return any(max(parts) == size > min(parts) > 0 for size, parts in _extents(node))
+
+
+def _shape(op: events.Op) -> str:
+    return "x".join(map(str, op.shape))

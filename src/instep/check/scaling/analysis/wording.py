@@ -1,0 +1,97 @@
+"""Turns causes and measurements into findings."""
+
+import math
+import os
+
+from instep.check.scaling import events
+from instep.check.scaling.analysis import precision
+from instep.check.scaling.analysis.differences import Difference
+from instep.check.scaling.analysis.evidence import Cause
+from instep.report import Finding, LayerError, Location, sources
+from instep.report.catalogue import finding
+
+_SWITCH = "average_tokens_across_devices"
+
+
+def fault(cause: Cause, step: int, world: int, sizes: tuple[Difference, Difference] | None) -> Finding:
+    places = {(place.file, place.line): (place, note) for place, note in cause.places[::-1] if place}
+    order = dict.fromkeys((place.file, place.line) for place, _ in cause.places if place)
+    locations = [Location.at(*places[key]) for key in order]
+    details = [*cause.details, *_origin(cause.op)]
+    if _SWITCH in cause.fix:
+        locations = [*_setting_of(_SWITCH, cause), *locations]
+    if sizes:
+        details.insert(0, _measured(*sizes))
+    else:
+        details.append("the limit was not reached in the steps that were run; once it is, the updates will differ")
+    fix = {"fix": cause.fix} if cause.fix else {}
+    layers = _layers(*sizes) if sizes else []
+    fields = {"step": step, "ranks": list(range(world)), "locations": locations, "details": details, "layers": layers}
+    severity = "warning" if cause.slug == "per-rank-batchnorm" else "error"
+    return finding(cause.slug, cause.message, severity=severity, **fields, **fix)
+
+
+def rounding(step: int, record: events.Step, devices: int, party: str, narrow: Difference, wide: Difference) -> Finding:
+    message = f"{devices} {party}s and one process differ only by rounding"
+    sizes = (
+        f"their gradients are up to {narrow.size:.1e} apart as the script runs, and {wide.size:.1e} apart in float64"
+    )
+    slug = "float-rounding"
+    if precision.nature(narrow.size, wide.size) == "negligible":
+        slug, message = (
+            "below-resolution",
+            f"{devices} {party}s and one process differ by less than float32 can resolve",
+        )
+    locations = [
+        Location.at(place) for place in [record.backward_at or record.place] if place and slug != "float-rounding"
+    ]
+    return finding(
+        slug, message, severity="note", step=step, details=[sizes], locations=locations, layers=_layers(narrow, wide)
+    )
+
+
+def compensated(record: events.Step, devices: int) -> Finding:
+    message = f"the gradient changes with {devices} ranks, and the learning rate makes up for it"
+    details = ["that gives the same update with plain SGD, and would not with Adam or with clipping"]
+    locations = [Location.at(record.made_at)] if record.made_at else []
+    return finding("scaled-learning-rate", message, severity="note", locations=locations, details=details)
+
+
+def scaled_clip(feature: events.Feature) -> Finding:
+    message = f"gradients are clipped while GradScaler still has them multiplied by {feature.detail}"
+    locations = [Location.at(feature.place)] if feature.place else []
+    return finding("scaled-clip", message, severity="note", locations=locations)
+
+
+def _measured(narrow: Difference, wide: Difference) -> str:
+    if not math.isfinite(wide.size):
+        return "the ranks' gradient is not finite, and one process's on the same samples is"
+    start = f"is {wide.factor:.4g} times" if wide.factor else f"is {precision.size(wide.size)} away from"
+    both = f"{narrow.size:.1e} apart as the script runs, {wide.size:.1e} in float64"
+    return f"the gradient {start} one process's on the same samples, and it is not rounding: {both}"
+
+
+def _origin(op: events.Op | None) -> list[str]:
+    if op is None:
+        return []
+    module = f" in `{op.module}`" if op.module else ""
+    library = (
+        f", called at {op.library.file.rpartition('-packages' + os.sep)[2]}:{op.library.line}" if op.library else ""
+    )
+    return [f"they first part at `{op.name}`{module}{library}"]
+
+
+def _setting_of(switch: str, cause: Cause) -> list[Location]:
+    for place in cause.op.stack[::-1] if cause.op else ():
+        here = Location.at(place)
+        for number, text in enumerate(sources.lines_of(here), 1):
+            if (start := text.partition("#")[0].find(switch)) >= 0:
+                return [Location(here.file, number, "this is off", text, (start, start + len(switch)))]
+    return []
+
+
+def _layers(narrow: Difference, wide: Difference) -> list[LayerError]:
+    def finite(value: float | None) -> float | None:
+        return value if value is not None and math.isfinite(value) else None
+
+    return [LayerError(name, finite(narrow.layers.get(name)), finite(size)) for name, size in wide.layers.items()]

@@ -1,0 +1,1 @@
+"""What the `scaling` question does inside the ranks."""

@@ -1,0 +1,46 @@
+"""Names for calls that are the same in every launch, on any number of ranks."""
+
+import sys
+from types import CodeType, FrameType
+
+from xxhash import xxh3_64_hexdigest
+
+from instep.instrument import user_code
+
+_settled: set[tuple[int, CodeType]] = set()
+
+
+def settle() -> None:
+    """Call this where the script sets up. What called that may be `mp.spawn` for N ranks and `main()` for one."""
+    if not _settled:
+        _settled.update((id(frame), frame.f_code) for frame in user_code.frames())
+
+
+def user_frames() -> list[FrameType]:
+    """Innermost first, as far as the frame that set up the training, or the loader that is collating."""
+    found = []
+    for frame in user_code.frames(sys._getframe(1)):
+        code = frame.f_code
+        if user_code.is_user_file(code.co_filename):
+            found.append(frame)
+            if not _settled or (id(frame), code) in _settled:
+                break
+        elif code.co_name == "_collate" and user_code.is_own_file(code.co_filename):
+            break
+    return found
+
+
+def caller() -> FrameType:
+    """The frame that called torch: the user's or a library's, and not one that only passes the call on to a mode."""
+    frame = sys._getframe(1)
+    while frame.f_back and (
+        user_code.is_own_file(frame.f_code.co_filename) or "torch_function" in frame.f_code.co_name
+    ):
+        frame = frame.f_back
+    return frame
+
+
+def name(what: str, frames: list[FrameType]) -> str:
+    """By the text's position: the guard compiles some lines twice, and runs either copy."""
+    calls = [(place.function, place.line, place.columns) for place in map(user_code.place_of, frames)]
+    return f"{what}:{xxh3_64_hexdigest(repr(calls).encode())}"

@@ -1,0 +1,198 @@
+"""What the rewritten code calls. Each method hands back its argument, unless that is a source of chance."""
+
+import builtins
+import datetime
+import sys
+import threading
+import time
+from collections.abc import Callable, Iterator
+from concurrent import futures
+from enum import Enum
+from itertools import count
+from multiprocessing import pool
+from pathlib import PurePath
+from typing import Any
+
+import numpy as np
+import torch
+
+from instep.check.launch.plan import Limits
+from instep.check.probes import journal, position
+from instep.check.shorten import rewriting
+from instep.check.shorten.loops import Loops
+from instep.check.unrepeatable.probes import listings, nondeterminism
+from instep.instrument import source_rewriting, user_code
+from instep.torch_compat import fake_device, patch
+
+_MOST_ELEMENTS = 1_000_000  # of a set that is put in order
+_MOST_POPPED = 1000  # each pop sorts the set
+_THREAD_DELAY = 0.03
+_thread_numbers = count()
+
+waives_dtypes = False  # the launch runs in another precision than the script insists on
+
+
+def install(limits: Limits, fixed_hashes: bool) -> None:
+    setattr(builtins, rewriting.HOOK, _Hooks(Loops(limits), fixed_hashes))
+    source_rewriting.add_pass("check", rewriting.rewrite)
+    patch.wrap(threading.Thread, "start", _start_thread)
+
+
+class _InOrder(set):
+    """A set that is iterated in a given order."""
+
+    def __init__(self, elements: list[Any]) -> None:
+        super().__init__(elements)
+        self._elements = elements
+
+    def __iter__(self) -> Iterator[Any]:
+        return iter(self._elements)
+
+
+class _Hooks:
+    def __init__(self, loops: Loops, fixed_hashes: bool) -> None:
+        self._loops, self._fixed_hashes = loops, fixed_hashes
+
+    def loop(self, values: Any) -> Any:
+        return self._loops.shortened(self.order(values))
+
+    def goes_on(self, condition: Any) -> Any:
+        return self._loops.goes_on(sys._getframe(1), condition)
+
+    def remainder(self, count: Any, interval: Any) -> Any:
+        return self._loops.remainder(count, interval)
+
+    def dtype_holds(self, condition: Any) -> Any:
+        return waives_dtypes or condition
+
+    def dtype_fails(self, condition: Any) -> Any:
+        return not waives_dtypes and condition
+
+    def order(self, values: Any) -> Any:
+        if type(values) not in (set, frozenset) or not 1 < len(values) <= _MOST_ELEMENTS:
+            return values
+        if not self._fixed_hashes and all(map(_has_salted_hash, values)):
+            what, name = "strings", repr
+        elif all(type(each).__hash__ is object.__hash__ for each in values):
+            what, name = "objects", _description
+        else:
+            return values
+        key = nondeterminism.suspect("set", what, position.stack())
+        return _InOrder(sorted(values, key=name, reverse=nondeterminism.is_flipped(key)))
+
+    def popped(self, function: Any) -> Any:
+        owner = getattr(function, "__self__", None)
+        if type(owner) is not set or len(owner) > _MOST_POPPED or (ordered := self.order(owner)) is owner:
+            return function
+
+        def pop() -> Any:
+            owner.remove(first := next(iter(ordered)))
+            return first
+
+        return pop
+
+    def hashed(self, function: Any) -> Any:
+        if function is not hash or self._fixed_hashes:
+            return function
+
+        def salted(value: Any) -> int:
+            if not _has_salted_hash(value):
+                return hash(value)
+            key = nondeterminism.suspect("hash", "the hash of a string", position.stack())
+            return nondeterminism.hashed(key, repr(value))
+
+        return salted
+
+    def empty(self, function: Any) -> Any:
+        home = getattr(function, "__module__", None) or type(getattr(function, "__self__", None)).__module__
+        is_torchs = isinstance(getattr(function, "__self__", None), torch.Tensor | torch.nn.Module)
+        if not is_torchs and home.partition(".")[0] not in ("torch", "numpy"):
+            return function
+        return lambda *args, **kwargs: _filled(function(*args, **kwargs))
+
+    def legacy(self, function: Any) -> Any:
+        """`torch.Tensor(3, 4)` is uninitialised, and `torch.Tensor([3, 4])` is not."""
+        if not isinstance(function, type) or function.__module__.partition(".")[0] not in ("torch", "numpy"):
+            return function
+
+        def construct(*args: Any, **kwargs: Any) -> Any:
+            made = function(*args, **kwargs)
+            sized = function is np.ndarray or all(isinstance(each, int | torch.Size) for each in args)
+            return _filled(made) if sized and len(args) + len(kwargs) and "buffer" not in kwargs else made
+
+        return construct
+
+    def clock(self, function: Any) -> Any:
+        if function not in (time.time, time.time_ns) and getattr(function, "__self__", None) is not datetime.datetime:
+            return function
+        nondeterminism.suspect("clock", "the clock", position.stack())
+        seconds = nondeterminism.variation.clock
+        shifts = {time.time: seconds, time.time_ns: int(seconds * 1e9)}
+        shift = shifts.get(function, datetime.timedelta(seconds=seconds))
+        return lambda *args, **kwargs: function(*args, **kwargs) + shift
+
+    def listed(self, function: Any) -> Any:
+        return listings.in_fixed_order(function)
+
+    def completed(self, function: Any) -> Any:
+        owner = getattr(function, "__self__", None)
+        if function is not futures.as_completed and not isinstance(owner, pool.Pool):
+            return function
+        key = nondeterminism.suspect("completion", f"`{function.__name__}`", position.stack())
+        if owner is not None:
+            return lambda *args, **kwargs: nondeterminism.in_some_order(key, owner.imap(*args, **kwargs))
+        return lambda fs, timeout=None: _when_done(nondeterminism.in_some_order(key, list(fs)))
+
+
+def _when_done(pending: Iterator[futures.Future]) -> Iterator[futures.Future]:
+    for future in pending:
+        futures.wait([future])
+        yield future
+
+
+def _has_salted_hash(value: Any) -> bool:
+    if isinstance(value, Enum) and isinstance(value, int):
+        return False
+    if type(value) is tuple:
+        plain = all(isinstance(each, int | float) or _has_salted_hash(each) for each in value)
+        return plain and any(map(_has_salted_hash, value))
+    return isinstance(value, str | bytes | PurePath | Enum)
+
+
+def _description(value: object, /) -> str:
+    """What tells an object from others in every process alike, as its address does not."""
+    fields = getattr(value, "__dict__", {}).items()
+    plain = {name: each for name, each in fields if isinstance(each, str | int | float)}
+    return f"{getattr(value, '__qualname__', type(value).__qualname__)} {plain}"
+
+
+def _filled(made: Any) -> Any:
+    _fill(made)
+    return made
+
+
+@journal.guarded
+def _fill(made: Any) -> None:
+    key = nondeterminism.suspect("empty", "uninitialised memory", position.stack())
+    varied = nondeterminism.variation.varies(key)
+    if isinstance(made, np.ndarray) and made.dtype.kind in "biuf" and made.flags.owndata:
+        made.fill((0.25 if made.dtype.kind == "f" else 1) if varied else 0)
+    tensors = [*made.parameters(), *made.buffers()] if isinstance(made, torch.nn.Module) else [made]
+    with torch.no_grad(), fake_device.without_overrides():
+        for tensor in (each.to_local() if hasattr(each, "to_local") else each for each in tensors):
+            if type(tensor) in (torch.Tensor, torch.nn.Parameter) and tensor.layout == torch.strided:
+                tensor.data.fill_((0.25 if tensor.is_floating_point() else 1) if varied else 0)
+
+
+def _start_thread(original: Callable[..., None], thread: threading.Thread) -> None:
+    """Threads cannot be held still, but holding up every other one brings a race to light."""
+    outside = (
+        each for each in user_code.frames(sys._getframe(1)) if not user_code.is_own_file(each.f_code.co_filename)
+    )
+    caller = next(outside).f_code.co_filename
+    if user_code.is_user_file(caller) or (caller.endswith("futures/thread.py") and position.place()):
+        key = nondeterminism.suspect("thread", "a thread", position.stack())
+        if nondeterminism.variation.varies(key) and next(_thread_numbers) % 2 == 0:
+            run = thread.run
+            thread.run = lambda: (time.sleep(_THREAD_DELAY), run())  # type: ignore[method-assign,assignment,func-returns-value]
+    original(thread)

@@ -1,0 +1,116 @@
+"""Ends the user's long loops early and brings rare events forward, so that the script reaches its evaluation.
+
+Each choice rests on numbers of turns, and not on how much they did, which may differ between ranks.
+"""
+
+from collections.abc import Iterator, Sequence
+from types import FrameType
+from typing import Any, NamedTuple
+
+import numpy as np
+import torch
+
+from instep.check import events
+from instep.check.launch.plan import Limits
+from instep.check.probes import journal, position, timeline
+from instep.check.shorten import loaders
+from instep.check.unrepeatable.probes import nondeterminism
+from instep.instrument import steps
+
+_SEQUENCES = (range, list, tuple, np.ndarray, torch.Tensor)
+_STEPS_OF_AN_EPOCH = 6  # a turn with more is an epoch; fewer may be one batch's, with several optimizers
+
+
+class _Work(NamedTuple):
+    steps: int
+    passes: int
+    batches: int
+    backwards: int
+    evaluations: int
+
+
+class Loops:
+    def __init__(self, limits: Limits) -> None:
+        self._limits = limits
+        self._passes = self._batches = 0
+        self._whiles: dict[tuple[int, int], tuple[_Work, int]] = {}
+        loaders.listen(began=self._pass, delivered=self._batch)
+
+    def shortened(self, values: Any) -> Any:
+        """What a `for` statement runs over: its first turns, and then its last."""
+        turns: Any = getattr(values, "iterable", None) if type(values).__module__.startswith("tqdm") else values
+        if type(turns) not in _SEQUENCES or getattr(turns, "ndim", 1) == 0 or not self._may_shorten():
+            return values
+        return values if len(turns) <= self._limits.epochs else self._turns(iter(values), turns)
+
+    def goes_on(self, frame: FrameType, condition: Any) -> Any:
+        """The condition of a `while` statement that counts up to a limit."""
+        if not steps.finished or not self._may_shorten():
+            return condition
+        start, done = self._whiles.pop(key := (id(frame), frame.f_lineno), (self._work(), 0))
+        if condition is True and done and (work := self._since(start)).steps and self._is_enough(work, done):
+            _remark("long loops were shortened to their first turns and their last")
+            return False
+        if condition is True:
+            self._whiles[key] = start, done + 1
+        return condition
+
+    def remainder(self, count: Any, interval: Any) -> Any:
+        """`step % interval`, where the script compares that with zero."""
+        limits = self._limits
+        is_due = type(count) is int and type(interval) is int and count == limits.head - 1 and steps.finished
+        if is_due and self._may_shorten() and interval > (limits.whole or 0):
+            _remark(f"what the script does every so many steps was also done at step {count}")
+            return 0
+        return count % interval
+
+    def _may_shorten(self) -> bool:
+        return self._limits.whole is not None and not position.thread.depth and not position.is_loading()
+
+    def _pass(self, *_: Any) -> None:
+        self._passes += 1
+
+    def _batch(self, *_: Any) -> None:
+        self._batches += 1
+
+    def _work(self) -> _Work:
+        return _Work(steps.finished, self._passes, self._batches, position.backwards, timeline.evaluations)
+
+    def _since(self, start: _Work) -> _Work:
+        return _Work(*(now - then for now, then in zip(self._work(), start, strict=True)))
+
+    def _turns(self, turns: Iterator[Any], values: Sequence[Any]) -> Iterator[Any]:
+        start = self._work()
+        for done, value in enumerate(turns, 1):
+            yield value
+            work = self._since(start)
+            if not (work.steps or work.backwards or work.evaluations) and done >= 2:
+                yield from turns
+                return
+            if done < len(values) - 1 and self._is_enough(work, done, len(values)):
+                _remark("long loops were shortened to their first turns and their last")
+                place = position.place()
+                journal.write(events.Skipped((len(values) - done - 1) * work.backwards // done, place, len(values)))
+                if place and (position.rank(), place.site) in nondeterminism.variation.longer:
+                    yield values[-2]
+                yield values[-1]
+                return
+
+    def _is_enough(self, work: _Work, done: int, length: int | None = None) -> bool:
+        """Whether one more turn will do."""
+        limits, whole = self._limits, self._limits.whole or 0
+        if work.steps and (work.passes >= max(done, 2 if work.batches <= done else 1) or _has_many_steps(work, done)):
+            return done >= limits.epochs - 1
+        # A loop of backward passes with no step accumulates one gradient, and is left whole.
+        if (length is not None and length <= whole) or (work.backwards and not work.steps):
+            return False
+        # Steps that take their batches from a loader go on until it has begun again.
+        return done >= (whole + 1 if work.steps and work.batches >= done else limits.head)
+
+
+def _has_many_steps(work: _Work, done: int) -> bool:
+    return work.steps > max(done, 1) * _STEPS_OF_AN_EPOCH
+
+
+def _remark(text: str) -> None:
+    journal.once(events.Remark("shortened", text))

@@ -1,0 +1,1 @@
+"""Do two runs of the script give the same bits?"""

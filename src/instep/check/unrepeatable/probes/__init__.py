@@ -1,0 +1,1 @@
+"""What the `unrepeatable` question does inside the ranks."""

@@ -1,0 +1,57 @@
+"""Sources of chance, held still: each gives the same values in every launch unless that launch varies it.
+
+Ranks still differ from one another as they would in the real job.
+"""
+
+from collections import Counter
+from collections.abc import Iterable, Iterator
+from itertools import islice
+from typing import Any
+
+from xxhash import xxh3_64_intdigest
+
+from instep.check import events
+from instep.check.launch.plan import Variation
+from instep.check.probes import journal, position
+from instep.report.places import Place
+
+variation = Variation()
+
+_noted: set[str] = set()
+_uses: Counter[str] = Counter()
+
+
+def site(stack: tuple[Place, ...]) -> str:
+    return stack[0].site if stack else ""
+
+
+def suspect(kind: events.SuspectKind, what: str, stack: tuple[Place, ...], key: str | None = None) -> str:
+    """Record a source when it is first used, and return the key by which a launch varies it."""
+    key = key or f"{kind}@{site(stack)}"
+    if key not in _noted:
+        _noted.add(key)
+        journal.write(events.Suspect(key, kind, what, stack))
+    return key
+
+
+def entropy(key: str) -> int:
+    """64 bits that stand for the operating system's."""
+    _uses[key] += 1
+    return xxh3_64_intdigest(f"{key} {variation.varies(key)} {journal.lineage} {_uses[key]}".encode(errors="replace"))
+
+
+def is_flipped(key: str) -> bool:
+    """Which of two orders to take. Neighbouring ranks take different ones."""
+    return variation.varies(key) != (position.rank() % 2 == 1)
+
+
+def in_some_order(key: str, results: Iterable[Any]) -> Iterator[Any]:
+    """Results that would come as they finish: in the order of their start, or with neighbours exchanged."""
+    results = iter(results)
+    while pair := list(islice(results, 2)):
+        yield from reversed(pair) if is_flipped(key) else pair
+
+
+def hashed(key: str, text: str) -> int:
+    """Stands for the hash of a string, which Python salts anew in each process."""
+    return xxh3_64_intdigest(f"{variation.varies(key)} {position.rank()} {text}".encode(errors="replace")) - (1 << 63)

@@ -1,0 +1,116 @@
+"""The `unrepeatable` question. Run A holds every source of chance still, and a second run varies them all.
+
+Where the two differ, sources are let go in halves until each one that matters stands alone.
+"""
+
+from collections.abc import Iterator
+
+from msgspec.structs import replace
+
+from instep.check import events
+from instep.check.answer import Answer, evidence
+from instep.check.launch.plan import EVERYTHING, Variation
+from instep.check.launch.session import HASH_SEED, Session
+from instep.check.launch.supervisor import Launch
+from instep.check.unrepeatable.analysis import repeatability as judge
+from instep.check.unrepeatable.analysis.repeatability import Parting
+from instep.report import Finding
+
+_LATER = 3 * 86_400 + 3_723.456  # seconds: another day, hour, minute and second
+_MOST_LAUNCHES = 14
+_MOST_SOURCES = 3
+_EXTRA_STEPS = 3  # past the first difference, for sources that act a little later
+
+
+def answer(session: Session) -> Answer:
+    first = session.first
+    second = session.launch("second run", variation=Variation(varied=frozenset({EVERYTHING}), clock=_LATER))
+    result = Answer(findings=judge.cuda_kernels(first.run))
+    result.examined = evidence(run=2, rank=second.world, iteration=judge.compared(first.run, second.run))
+    if not second.run.damage and (at := judge.parting(first.run, second.run)):
+        search = _Search(session, second, at)
+        result.findings[:0] = search.findings()
+        result.gaps += search.gaps
+    if second.problem or not second.run.everywhere(events.Backward):
+        result.gaps.append(f"in a second run, {second.problem or 'the script did not train'}")
+        result.findings += [each for each in second.guard.errors if each.kind == "hang"]
+    elif "finished" in (first.ending, second.ending) and first.steps != second.steps and not _was_timed(first):
+        result.gaps.append(f"one run took {first.steps} steps and another {second.steps}, for no cause that was found")
+    if all(each.is_nan for each in first.run.everywhere(events.Backward) or [events.Backward(None, 0)]):
+        result.gaps.append("every loss was NaN, which hides any difference")
+    return result
+
+
+def _was_timed(launch: Launch) -> bool:
+    return any(stop.reason == "time" for stop in launch.run.everywhere(events.Stopped))
+
+
+class _Search:
+    def __init__(self, session: Session, second: Launch, at: Parting) -> None:
+        self._session, self._second, self._at = session, second, at
+        self._suspects = judge.suspects(session.first.run, second.run)
+        self._still = Variation()
+        self._launches = 0
+        self.gaps: list[str] = []
+
+    def findings(self) -> list[Finding]:
+        """Sources that cannot be held still come first, since nothing else can be tested while they act."""
+        first = self._session.first
+        self._base = self._launch(clock=_LATER / 2)
+        if not (at := self._parting(first)):
+            return self._sources() or [judge.of_unknown(self._at, first.run)]
+        clocks = [each for each in self._suspects.values() if each.kind == "clock"]
+        if seeds := judge.changed_seeds(first.run, self._base.run):
+            self._still = Variation(fixed_seeds=frozenset(each.site for each in seeds))
+            self._base = self._launch()
+            if not self._parting(self._launch(clock=_LATER)):
+                return [judge.of_seeds(seeds, at, clocks), *self._sources()]
+        elif not self._parting(self._second) and self._is_the_audits_doing():
+            return []
+        elif clocks and not judge.parting(first.run, self._launch().run):
+            return [judge.of_suspect(clocks[0], at, first.run)]
+        return [judge.of_unknown(at, first.run)]
+
+    def _is_the_audits_doing(self) -> bool:
+        """Only run A differs. It alone loads samples for the audit, which may leave something behind, as a cache."""
+        if self._parting(self._launch()):
+            return False
+        again = self._session.launch("finding the source", audited=True)
+        return not (again.problem or self.gaps or judge.parting(self._session.first.run, again.run))
+
+    def _sources(self) -> list[Finding]:
+        keys = [key for key, each in self._suspects.items() if each.kind != "clock"]
+        found: list[Finding] = []
+        for key, at in self._culprits([*keys, HASH_SEED]):
+            run = self._session.first.run
+            each = judge.of_hash_seed(at) if key == HASH_SEED else judge.of_suspect(self._suspects[key], at, run)
+            if twin := next((other for other in found if _is_one_cause(other, each)), None):
+                twin.details += [f"also, {each.message}"] if key != HASH_SEED else []
+            else:
+                found.append(each)
+            if len(found) == _MOST_SOURCES:
+                break
+        return found
+
+    def _culprits(self, keys: list[str]) -> Iterator[tuple[str, Parting]]:
+        size = 1 if len(keys) <= 4 else -(-len(keys) // 3)
+        for group in (keys[start : start + size] for start in range(0, len(keys), size)):
+            if self._launches < _MOST_LAUNCHES and (at := self._parting(self._launch(varied=frozenset(group)))):
+                yield from self._culprits(group) if len(group) > 1 else [(group[0], at)]
+
+    def _launch(self, **changes: object) -> Launch:
+        self._launches += 1
+        steps = min(self._at.step + _EXTRA_STEPS, self._session.limits.steps) if self._at.trains else None
+        launch = self._session.launch("finding the source", variation=replace(self._still, **changes), steps=steps)
+        self.gaps += [f"two runs differ, and in a run to find the source, {launch.problem}"] if launch.problem else []
+        return launch
+
+    def _parting(self, launch: Launch) -> Parting | None:
+        at = judge.parting(self._base.run, launch.run)
+        return at if at and (at.trains or not self._at.trains) else None
+
+
+def _is_one_cause(one: Finding, other: Finding) -> bool:
+    """One seeding call cures several streams, and a set's order comes from the hash seed."""
+    same_line = [each.line for each in one.locations[:1]] == [each.line for each in other.locations[:1]]
+    return one.slug == other.slug and (same_line or one.slug in ("unseeded-stream", "seeded-too-late", "set-order"))

@@ -1,0 +1,1 @@
+"""`instep.compare`: are two modules or callables identical, apart by rounding only, or different?"""

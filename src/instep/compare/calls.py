@@ -1,0 +1,205 @@
+"""Calls one side of a comparison, as it is or under observation, and leaves no trace of the call."""
+
+import sys
+from collections.abc import Callable, Iterator
+from contextlib import ExitStack, contextmanager
+from dataclasses import dataclass, field
+from typing import Any, NamedTuple
+
+import numpy as np
+import torch
+from torch import nn
+from torch.nn.modules.module import register_module_forward_hook, register_module_forward_pre_hook
+
+from instep.check.scaling.probes import models, operations, sketches, tape
+from instep.compare import nested
+from instep.compare.float64_copies import Twins
+from instep.compare.state_snapshot import Keeper
+from instep.instrument import user_code
+from instep.library.rng_state import RngState
+from instep.report.places import Place
+from instep.torch_compat import patch, promotion, sharding
+
+_SAMPLES = 512
+
+
+class Computed(NamedTuple):
+    name: str
+    module: str
+    place: Place | None
+    inputs: list[int]
+    sample: np.ndarray
+
+
+@dataclass
+class Outcome:
+    outputs: dict[str, Any] = field(default_factory=dict)  # by path, with tensors as arrays
+    dtypes: list[torch.dtype] = field(default_factory=list)
+    input_gradients: dict[str, np.ndarray] = field(default_factory=dict)
+    gradients: dict[int, np.ndarray] = field(default_factory=dict)  # by the id of the parameter
+    computed: list[Computed] = field(default_factory=list)
+    makers: dict[str, int | None] = field(default_factory=dict)  # of each output
+    narrow: bool = False  # something in a float64 call was rounded to fewer bits
+
+
+class Side:
+    def __init__(self, function: Callable[..., Any], args: Any, kwargs: Any, gradients: bool) -> None:
+        self._function, self._inputs, self._gradients = function, (args, kwargs), gradients
+        self.keeper = Keeper()
+        self._twins = Twins([])
+        self._running: list[nn.Module] = []
+        self._names: dict[int, str] = {}  # of modules and parameters, by id
+
+    @property
+    def parameters(self) -> dict[int, torch.Tensor]:
+        return {key: each for key, each in self.keeper.read.items() if each.requires_grad and each.is_leaf}
+
+    def name_of(self, held: object) -> str | None:
+        return self._names.get(id(held))
+
+    def call(self, observed: bool = True, float64: bool = False, still: bool = False) -> Outcome:
+        """An observed call must come first: it learns what there is to put back. Modes may change a call's bits."""
+        outcome = Outcome()
+        with ExitStack() as stack:
+            stack.callback(self.keeper.restore)
+            stack.callback(RngState.capture().restore)
+            leaves: dict[str, torch.Tensor] = {}
+            args, kwargs = nested.copied(self._inputs, lambda path, leaf: self._copy(path, leaf, float64, leaves))
+            for owner in (self._function, getattr(self._function, "__self__", None)):
+                self._hold(owner)
+            with ExitStack() as modes:
+                if self._gradients:
+                    modes.enter_context(torch.enable_grad())
+                follower = self._observe(modes, outcome, float64, still) if observed else None
+                results = dict(nested.leaves(self._function(*args, **kwargs)))
+                tensors = {path: each for path, each in results.items() if isinstance(each, torch.Tensor)}
+                if self._gradients:
+                    self._differentiate(tensors, leaves, outcome)
+            outcome.outputs = {path: _value(each) for path, each in results.items()}
+            outcome.dtypes = [each.dtype for each in tensors.values()]
+            outcome.makers = {path: follower.maker_of(each) for path, each in tensors.items()} if follower else {}
+        return outcome
+
+    def _copy(self, path: str, leaf: Any, float64: bool, leaves: dict[str, torch.Tensor]) -> Any:
+        if isinstance(leaf, np.ndarray):
+            return leaf.astype(np.float64) if float64 and leaf.dtype.kind == "f" else leaf.copy()
+        if not isinstance(leaf, torch.Tensor):
+            return leaf
+        own = leaf.detach().to(promotion.WIDER.get(leaf.dtype, leaf.dtype) if float64 else leaf.dtype, copy=True)
+        self.keeper.disown([own])
+        if not leaf.requires_grad and not (self._gradients and leaf.is_floating_point()):
+            return own
+        leaves["input" + path[3:]] = own.requires_grad_()
+        with torch.enable_grad():
+            self.keeper.disown([own := own.clone()])  # which the call may then change in place
+        return own
+
+    def _hold(self, owner: Any) -> None:
+        if isinstance(owner, nn.Module) and id(owner) not in self.keeper.modules:
+            if any(map(nn.parameter.is_lazy, owner.parameters())):
+                raise ValueError("a lazy module would be changed by its first call: call it once before comparing")
+            self._names |= {id(each): path.removesuffix(".") for path, each in models.modules_of(owner)}
+            self._names |= {id(each): name for name, each, _ in models.tensors_of(owner)}
+        self.keeper.hold(owner)
+
+    def _observe(self, modes: ExitStack, outcome: Outcome, float64: bool, still: bool) -> operations.Follower:
+        def enter(module: nn.Module, args: Any) -> None:
+            if id(module) not in self.keeper.modules and not getattr(module, "_is_replica", False):
+                self._hold(module)
+            self._running.append(module)
+
+        def leave(module: nn.Module, args: Any, output: Any) -> None:
+            self._running.pop()
+
+        def see(result: operations.Result) -> None:
+            module = (self.name_of(self._running[-1]) or type(self._running[-1]).__name__) if self._running else ""
+            array = np.zeros(0) if result.tensor is None else tape.array_of(result.tensor)
+            sample = sketches.sample(array, _SAMPLES)
+            outcome.computed.append(Computed(result.name, module, _place(), result.inputs, sample))
+
+        self._running.clear()
+        modes.enter_context(register_module_forward_pre_hook(enter))
+        modes.enter_context(register_module_forward_hook(leave))
+        modes.callback(patch.wrap(nn.DataParallel, "parallel_apply", _in_turn))
+        if "torch._dynamo" in sys.modules:
+            modes.enter_context(torch.compiler.set_stance("force_eager"))
+        if float64:
+            self._twins = Twins(self.keeper.read.values())
+            self.keeper.disown(self._twins.all)
+            modes.callback(setattr, self, "_twins", Twins([]))
+            modes.enter_context(self._twins.in_place())
+            modes.enter_context(_default_dtype(torch.float64))
+            modes.enter_context(promotion.Float64(lambda: setattr(outcome, "narrow", True)))
+        modes.enter_context(self.keeper)
+        if still:
+            modes.enter_context(_NoDropout())
+        return modes.enter_context(operations.Follower(see))
+
+    def _differentiate(
+        self, results: dict[str, torch.Tensor], leaves: dict[str, torch.Tensor], outcome: Outcome
+    ) -> None:
+        """Of a random mix of the outputs: their plain sum has no gradient after a softmax or a normalisation."""
+        outputs = [results[path] for path in sorted(results) if results[path].requires_grad]
+        mixes = [
+            _mix(each, sorted(results).index(path)) for path in sorted(results) if (each := results[path]).requires_grad
+        ]
+        parameters = self.parameters
+        wanted = [*leaves.values(), *map(self._twins.of, parameters.values())]
+        if outputs and wanted:
+            found = torch.autograd.grad(outputs, wanted, mixes, retain_graph=True, allow_unused=True)
+            for key, gradient in zip([*leaves, *parameters], found, strict=True):
+                if gradient is not None:
+                    (outcome.input_gradients if key in leaves else outcome.gradients)[key] = _value(gradient)  # type: ignore[index]
+
+
+class _NoDropout(promotion.DispatchMode):
+    """Keeps everything, and keeps the scale, so that two rates of dropout still differ."""
+
+    def __torch_dispatch__(self, op: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        if op is torch.ops.aten.bernoulli_.float:
+            return args[0].fill_(1)
+        if op is torch.ops.aten.native_dropout.default and args[2] is not False and args[1] < 1:
+            return args[0] / (1 - args[1]), torch.ones_like(args[0], dtype=torch.bool)
+        return op(*args, **(kwargs or {}))
+
+
+def _in_turn(
+    original: Callable[..., list[Any]], wrapper: nn.DataParallel, replicas: Any, inputs: Any, kwargs: Any
+) -> Any:
+    """Modes belong to a thread, and a single replica runs in its caller's."""
+    calls = zip(replicas, inputs, kwargs, wrapper.device_ids, strict=False)
+    return [nn.parallel.parallel_apply([one], [args], [options], [device])[0] for one, args, options, device in calls]
+
+
+@contextmanager
+def _default_dtype(dtype: torch.dtype) -> Iterator[None]:
+    before = torch.get_default_dtype()
+    torch.set_default_dtype(dtype)
+    try:
+        yield
+    finally:
+        torch.set_default_dtype(before)
+
+
+def _mix(output: torch.Tensor, seed: int) -> torch.Tensor:
+    """Exact in every precision."""
+    weights = np.random.Generator(np.random.PCG64(seed)).integers(-64, 65, tuple(output.shape)) / 32
+    with promotion.unseen():
+        return torch.as_tensor(weights).to(output.device, output.dtype)
+
+
+def _place() -> Place | None:
+    """The user's innermost line, unless that is the call of `compare` itself."""
+    for frame in user_code.frames():
+        if frame.f_code is Side.call.__code__:
+            return None
+        if user_code.is_user_file(frame.f_code.co_filename) or frame.f_code.co_filename.startswith("<"):
+            return user_code.place_of(frame)
+    return None
+
+
+def _value(leaf: Any) -> Any:
+    if isinstance(leaf, torch.Tensor):
+        whole = leaf.full_tensor() if sharding.shard_of(leaf).local is not leaf else leaf  # type: ignore[attr-defined]
+        return np.array(tape.array_of(whole))
+    return np.array(leaf) if isinstance(leaf, np.ndarray | np.number | float | complex) else leaf

@@ -1,0 +1,235 @@
+"""Each loader's position, the loops that are open on them, and what a state says of both."""
+
+import warnings
+from collections.abc import Callable
+from dataclasses import dataclass, replace
+from itertools import combinations
+from typing import Any, Literal
+
+from instep.exact.errors import ExactError
+from instep.exact.names import Claim, Names
+from instep.exact.order import Cursor
+from instep.exact.streams import Top
+from instep.library.control_flow import Loop, Stack
+
+_FROM_AN_EPOCHS_END = "Keep the dataset and the global batch size, or change them from a state saved between epochs"
+_NAME_IT = "If the script builds a new dataset for each epoch, give its loader a fixed name="
+_COUNTED_STEPS = (
+    "the script counts the steps of [{}] and leaves the loop at the last one, but the resumed loop had fewer and ran "
+    "out, so the draws after it are not those of a run that never stopped. Let the loop end by itself"
+)
+_BROKE_AT_LAST = (
+    "the state was saved after a `break` at the last step of [{}], so it is unclear whether the code for the end of "
+    "that epoch had run, and an epoch may be lost or ended twice. Let the loop end by itself, or save before the "
+    "`break`"
+)
+_UNRESUMABLE = {
+    "ahead": "the state was saved while steps had been read ahead of the one that trained, and they count as done. "
+    "Take steps from the loader one at a time; it prefetches by itself with num_workers",
+    "uneven": "the state was saved after the step of one zipped loader and before that of another, so they would go on "
+    "out of line. Save when the steps of all of them are done",
+}
+
+
+@dataclass(eq=False)
+class Iteration:
+    """A loop over a loader."""
+
+    cursor: Cursor
+    steps: int | None  # of a whole epoch
+    began: int  # the run's step then; zipped loaders have the same
+    counted: int  # the cursor's count then
+    top: Top | None = None
+    given: int = 0  # steps
+    epochs: Loop | None = None  # the script's loop around it
+    body: Loop | None = None  # the script's loop that takes them
+    by_for: bool = False  # whether it is a `for` statement over them, or else calls `next()`
+    per_epoch: bool = False  # whether the iterator was made in a loop around that one
+    # It is "cut" if `zip` or `islice` ended the script's loop, and "left" after a `break` or an exception.
+    status: Literal["open", "left", "cut"] = "open"
+    is_alone: bool = True  # no loader that is zipped with it has ended it
+    digest_now: Callable[[], str] | None = None  # of the data, if this loop began with a digest
+
+    def is_inside(self, stack: Stack) -> bool:
+        """Whether the script stands in the loop. A variable may keep an iterator open after that."""
+        return self.status == "open" and self.body is not None and self.body.holds(stack)
+
+    def is_over(self, stack: Stack) -> bool:
+        """Whether the script has gone on past the loop. A `break` may also be followed by a last save."""
+        if self.status == "open" and not self.by_for:
+            return self.per_epoch and not self.is_inside(stack)
+        return self.status == "cut" or (self.cursor.continued and not self.is_inside(stack))
+
+    @property
+    def pending(self) -> int:
+        return self.given - (self.cursor.counted - self.counted)
+
+
+class Cursors(dict[str, Cursor]):
+    def __init__(self) -> None:
+        super().__init__()
+        self.names = Names()
+        self.strict = True
+        self.ahead = False  # whether steps count as done that come after the one that trained last
+        self.active: Iteration | None = None  # gave the latest step, and no loop has run to its end since
+        self.loaded: dict[str, Any] | None = None  # the state, until the run moves on from it
+        self._iterations: dict[str, Iteration] = {}  # each loader's latest, unless it ran to its end
+        self._interrupted = ""  # the loader that was in use when the loaded state was saved
+        self._latest = ""
+        self._open: set[str] = set()  # when the loaded state was saved, and not iterated since
+        self._overtaken = ""  # another loader, that has finished an epoch in the meantime
+        self._ran_out: set[str] = set()  # whose latest loop was a resumed one, and ran to the epoch's end
+        self._broke = ""  # the loader whose loop was left at its last step before the loaded state was saved
+        self._legacy = False
+
+    def __missing__(self, name: str) -> Cursor:
+        return self.setdefault(name, Cursor())
+
+    def refuse(self, problem: str) -> None:
+        """A resume would not give the bits of a run that never stopped."""
+        if self.strict:
+            raise ExactError(f"{problem}. To go on with other bits, load the state with strict=False")
+        warnings.warn(problem, stacklevel=1)
+
+    def begin(
+        self, claim: Claim, dataset: object, loops: list[Loop], sizes: str, steps: int | None, step: int
+    ) -> Iteration:
+        """A loader with that many steps an epoch starts an iteration, at that step of the run."""
+        if not self.names.use(claim, dataset, loops):
+            self.refuse(
+                f"loaders of [{claim.kind}] are built in the loop, and the resume mistook which of them share a "
+                f"dataset, so their order differs from that of a run that never stopped. {_NAME_IT}"
+            )
+        name = claim.name
+        if self._interrupted and self._interrupted not in self.names.claimed and not self[name].position:
+            self._object(claim)
+        cursor, self._interrupted, self._latest = self[name], "", name
+        if cursor.position and cursor.restored and cursor.sizes != sizes:
+            raise ExactError(
+                f"the state was saved in the middle of an epoch of {cursor.sizes}, and this loader has {sizes}. "
+                f"{_FROM_AN_EPOCHS_END}"
+            )
+        if name in self._open and self._overtaken and not cursor.continued:
+            self.refuse(
+                f"the state was saved in a loop over [{name}], and before going on there the script took an epoch of "
+                f"[{self._overtaken}], which a run that never stopped did not. Skip a loop that had ended, as with "
+                "`if first.epoch == epoch:`, or save at the end of an epoch"
+            )
+        if (earlier := self._iterations.pop(name, None)) and cursor.counted > earlier.counted:
+            stops = cursor.position == steps and earlier.is_alone
+            if stops and not cursor.stops_at_last and name == self._broke and name in self._ran_out:
+                self.refuse(_BROKE_AT_LAST.format(name))
+            elif stops and not cursor.stops_at_last and name in self._ran_out and earlier.top:
+                self.refuse(_COUNTED_STEPS.format(name))
+            cursor.continued, cursor.restored, cursor.stops_at_last = True, False, stops
+            self._ran_out.discard(name)
+        # `loader.epoch` names the epoch that was left. A counter of the script's own may name that or the next.
+        if name == self._broke and cursor.restored and not cursor.epoch_was_read and loops and loops[0].is_for():
+            self._broke = ""
+            self.refuse(_BROKE_AT_LAST.format(name))
+        # Left at its last step, an epoch is over. A restored one still gets its empty turn, so that the script's
+        # code for the end of that epoch runs.
+        if cursor.position and not cursor.restored and (cursor.position == steps or cursor.sizes != sizes):
+            cursor.next_epoch()
+        cursor.sizes = sizes
+        iteration = self._iterations[name] = Iteration(
+            cursor, steps, step, cursor.counted, epochs=next(iter(loops), None)
+        )
+        return iteration
+
+    def start(self, name: str, iteration: Iteration) -> None:
+        """Its first step is asked for."""
+        cursor = iteration.cursor
+        # Format 1 does not say whether `zip` had ended the loop. It had if a zipped loader is in a new epoch.
+        zipped = any(each.given and not each.cursor.position for each in self._zipped(iteration))
+        if self._legacy and zipped and cursor.restored and cursor.position == iteration.steps:
+            cursor.next_epoch()
+        self._open.discard(name)
+
+    def end(self, name: str, iteration: Iteration) -> None:
+        """It has run to the end of its epoch."""
+        for each in self._zipped(iteration):
+            each.status, each.cursor.restored, each.is_alone = "cut", False, False
+            self._open -= {other for other in self._open if self[other] is each.cursor}
+        if self._iterations.get(name) is iteration:
+            del self._iterations[name]
+        self._ran_out = self._ran_out | {name} if iteration.cursor.resumed else self._ran_out - {name}
+        if self._open and iteration.given and not iteration.cursor.resumed:
+            self._overtaken = name
+        iteration.cursor.restored, self.active = False, None
+
+    def interrupted(self, stack: Stack) -> tuple[Iteration | None, bool]:
+        """The outermost loop that a resumed script would start again, and whether the script still stands in it."""
+        if inside := [each for each in self._iterations.values() if each.is_inside(stack)]:
+            return max(inside, key=lambda each: (each.by_for, *_extent(each.body), each.began)), True
+        return (self.active if self.active and not self.active.is_over(stack) else None), False
+
+    def state(self, stack: Stack) -> dict[str, Any]:
+        saved = {name: self._saved(name, cursor, stack) for name, cursor in self.items()}
+        places = {name: cursor.state() for name, cursor in saved.items() if cursor.epoch or cursor.position}
+        opened = {name: each for name, each in self._iterations.items() if each.by_for and each.is_inside(stack)}
+        uneven = any(a.body == b.body and a.pending != b.pending for a, b in combinations(opened.values(), 2))
+        extras = {
+            "open": [index for index, name in enumerate(sorted(places)) if name in opened],
+            "single_use": [index for index, name in enumerate(sorted(places)) if name in self.names.single_use],
+            "broke": self._broke_at_last(stack),
+            "unresumable": "ahead" if self.ahead else "uneven" if uneven else "",
+        }
+        latest = self._latest if self._latest in places else ""
+        return {"latest": latest, "places": places} | {name: value for name, value in extras.items() if value}
+
+    def load(self, state: dict[str, Any], legacy: bool, same_environment: bool, strict: bool) -> None:
+        self.strict = strict
+        if reason := state.get("unresumable"):
+            self.refuse(_UNRESUMABLE[reason])
+        places = {name: Cursor.from_state(place, same_environment) for name, place in state["places"].items()}
+        self.clear()
+        self.update(places)
+        self._iterations.clear()
+        self.active, self._ran_out = None, set()
+        self._interrupted = self._latest = state["latest"]
+        self.loaded, self._legacy, self._overtaken, self.ahead = None if legacy else state, legacy, "", False
+        names, self._broke = sorted(places), state["latest"] if state.get("broke") else ""
+        self._open, single_use = ({names[index] for index in state.get(key, ())} for key in ("open", "single_use"))
+        self.names.load(set(names), single_use, {name for name in names if places[name].position})
+
+    def _saved(self, name: str, cursor: Cursor, stack: Stack) -> Cursor:
+        """As a resumed script is to find it."""
+        saved = replace(cursor, data="")
+        if not (iteration := self._iterations.get(name)):
+            return saved
+        if iteration.is_over(stack):
+            at_last = cursor.position == iteration.steps
+            saved.continued, saved.stops_at_last = True, at_last and iteration.is_alone
+            if at_last or name in self.names.single_use:
+                saved.next_epoch()
+        elif iteration.digest_now and (iteration.is_inside(stack) or iteration is self.active):
+            # Data that the script changes within an epoch is not compared on resuming.
+            saved.data = cursor.data if iteration.digest_now() == cursor.data else ""
+        return saved
+
+    def _broke_at_last(self, stack: Stack) -> bool:
+        """Whether the script has left a loop for the first time, at the last step, and is still in that epoch."""
+        last = self._iterations.get(self._latest)
+        if not last or not last.by_for or last.is_inside(stack) or last.is_over(stack):
+            return False
+        return last.cursor.position == last.steps and last.epochs is not None and last.epochs.holds(stack)
+
+    def _zipped(self, iteration: Iteration) -> list[Iteration]:
+        others = [each for each in self._iterations.values() if each is not iteration]
+        return [each for each in others if each.began == iteration.began and each.status == "open"]
+
+    def _object(self, claim: Claim) -> None:
+        problem = f"the state was saved with a loader of [{self._interrupted}], and this one is of [{claim.name}]"
+        if self[self._interrupted].position:
+            raise ExactError(f"{problem}, so it cannot go on mid-epoch. {_FROM_AN_EPOCHS_END}. {_NAME_IT}")
+        problem = f"{problem}, which starts at epoch {self[claim.name].epoch}"
+        if (claim.in_outer_loop or self._legacy) and self._interrupted.startswith(f"{claim.kind} #"):
+            self.refuse(f"{problem}. Give each of these loaders a name= of its own")
+        elif not self[claim.name].epoch and self._interrupted not in self.names.single_use:
+            warnings.warn(f"{problem}. {_NAME_IT}", stacklevel=4)
+
+
+def _extent(loop: Loop | None) -> tuple[int, int]:
+    """Greater for a loop than for one inside it."""
+    return (-len(loop.callers), len(loop.offsets)) if loop else (0, 0)

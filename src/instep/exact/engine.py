@@ -1,0 +1,91 @@
+"""The rule that one loop over shards is open at a time."""
+
+import sys
+import threading
+import warnings
+from collections.abc import Iterator
+from contextlib import contextmanager
+from types import FrameType
+from typing import Any
+
+import torch
+
+from instep.exact.errors import ExactError, SharedError, describe, some
+from instep.exact.replica import STAY, Replica
+from instep.exact.shard_loop import Sweep
+from instep.exact.step import Step
+from instep.library import generators
+from instep.torch_compat import training as internals
+
+_STARTED_OVER = (
+    "the script draws from its own generator {} between steps, and after the resume that has started over, so it "
+    "repeats its first values. Save and load its state too, make it anew from the epoch or the step, or draw from "
+    "torch's, numpy's or Python's global generator"
+)
+_TIMED_KERNELS = (
+    "this version of torch.compile chooses GPU kernels by timing them in each process, so the bits may differ by rank "
+    "and by run: use a torch whose Inductor has a deterministic mode, or leave out torch.compile"
+)
+
+
+class Engine(Replica):
+    latest: Step | None = None
+    current: Sweep | None = None
+
+    @contextmanager
+    def running(self, scripts: generators.Named) -> Iterator[None]:
+        """Around a rank's own work on shards, which may draw from these generators of the script's."""
+        self._lent = {**self._models, **scripts}
+        self.statistics.begin(self.device)
+        self.thread = threading.get_ident()
+        if self.device.type == "cuda":
+            torch.backends.cudnn.benchmark = False  # again, since scripts turn it on after building their model
+            if self.watch.auditing and internals.inductor_times_kernels():
+                warnings.warn(_TIMED_KERNELS, stacklevel=1)
+        try:
+            if torch.get_num_threads() != self.threads:
+                raise ExactError(
+                    f"torch now uses {torch.get_num_threads()} threads and the run began with {self.threads}, which "
+                    "changes how sums round: pass the number as Exact(threads=...) instead"
+                )
+            with generators.borrowed(self._lent):
+                yield
+        finally:
+            self.thread, self._lent = None, {}
+
+    def sweep(self, step: Step) -> Iterator[Any]:
+        self.require_idle("a loop over a step's shards was started")
+        step._totals = step._failure = None
+        sweep = self.current = Sweep(self, step)
+        try:
+            scripts = self.callers.used_at(sys._getframe())
+            with self.running(scripts):
+                if again := self.own_generators.at_step(scripts):
+                    self.cursors.refuse(_STARTED_OVER.format(some([path.lstrip(".") for path in again])))
+                yield from sweep.shards()
+        except BaseException as error:
+            if isinstance(error, GeneratorExit):
+                # The loop's body raised or broke out. A generator is told neither which, nor what was raised.
+                left = f"left step {self.step} early{_at(sys._getframe().f_back)}"
+                failure = (
+                    f"{left}: {sweep.error}" if sweep.error else f"{left}, by an exception (see its output) or a break"
+                )
+                step._failure = f"this rank {left}. {STAY}"
+            else:
+                failure, step._failure = f"raised {describe(error)}", str(error)
+            if not self.closed:
+                sweep.undo()
+                if not isinstance(error, SharedError):
+                    self.link.abandon(failure)
+            raise
+        finally:
+            self.current = None
+        try:
+            sweep.finish()
+        except ExactError as error:
+            step._failure = str(error)
+            raise
+
+
+def _at(frame: FrameType | None) -> str:
+    return f" at {frame.f_code.co_filename}:{frame.f_lineno}" if frame else ""

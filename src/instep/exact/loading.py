@@ -1,0 +1,98 @@
+"""Loading and collating shards, in a worker or in the rank itself, with the same result."""
+
+from collections.abc import Callable
+from typing import Any, NamedTuple
+
+import torch
+from torch.utils.data import DataLoader, Dataset, IterableDataset, default_collate, get_worker_info
+
+from instep.exact import data_check
+from instep.library import generators, seeds
+
+Piece = tuple[seeds.Key, list[Any]]  # a shard: the key of its random streams, and its indices
+UNREPEATABLE = "varies"  # in place of a digest
+
+
+class Probe(NamedTuple):
+    """Shards that every rank loads, only to compare them."""
+
+    pieces: list[Piece]
+    whole: bool  # whether every sample of the data set is in use
+    twice: bool = False
+
+
+class Job(NamedTuple):
+    label: Any  # comes back with the batches
+    pieces: list[Piece]
+    probe: Probe | None = None
+
+
+class Shards(Dataset[Any]):
+    """Indexed by jobs. Each shard is collated by itself, so its padding and alignment depend on no other."""
+
+    def __init__(
+        self,
+        dataset: Any,
+        collate: Callable[[Any], Any],
+        start_worker: Callable[[int], None] | None,
+        device: torch.device,
+    ) -> None:
+        self.dataset, self.collate, self._start_worker, self._device = dataset, collate, start_worker, device
+        self._owned = generators.used_by(dataset, collate)
+
+    def __getitem__(self, job: Job) -> tuple[Any, list[Any], str]:
+        digest = self.digest(job.probe) if job.probe else ""
+        return job.label, [self.load(piece) for piece in job.pieces], digest
+
+    def digest(self, probe: Probe) -> str:
+        first, *again = (
+            data_check.digest(self.dataset, [self.load(piece) for piece in probe.pieces], probe.whole)
+            for _ in range(1 + probe.twice)
+        )
+        return UNREPEATABLE if again and again != [first] else first
+
+    def load(self, piece: Piece) -> Any:
+        key, indices = piece
+        threads = torch.get_num_threads()
+        if threads > 1:
+            torch.set_num_threads(1)  # as in a worker
+        try:
+            with generators.borrowed(self._owned):
+                seeds.reseed(key, self._owned, self._device)
+                return self.collate(self._samples(indices))
+        finally:
+            if threads > 1:
+                torch.set_num_threads(threads)
+
+    def _samples(self, indices: list[Any]) -> Any:
+        if isinstance(self.dataset, IterableDataset):
+            return indices
+        if fetch_many := getattr(self.dataset, "__getitems__", None):
+            return fetch_many(indices)
+        return [self.dataset[index] for index in indices]
+
+    def start_worker(self, worker: int) -> None:
+        object.__setattr__(get_worker_info(), "dataset", self.dataset)  # the script expects its own there
+        if self._start_worker:
+            self._start_worker(worker)
+        # A spawned worker has globals of its own, and a start function may have replaced generators.
+        self._owned = generators.used_by(self.dataset, self.collate)
+
+
+def data_loader(dataset: Any, jobs: Any, device: torch.device, options: dict[str, Any]) -> DataLoader[Any]:
+    """`options` are DataLoader's, less those that choose the batches."""
+    if not options.get("in_order", True):
+        raise ValueError("in_order=False makes the order of steps depend on the workers' speed: leave it out")
+    if options.get("generator") is not None:
+        raise ValueError("the run's seed decides the order and the workers' streams: leave out generator=")
+    shards = Shards(dataset, options.get("collate_fn") or default_collate, options.get("worker_init_fn"), device)
+    own: dict[str, Any] = {
+        "collate_fn": _unchanged,
+        "worker_init_fn": shards.start_worker,
+        "generator": torch.Generator(),
+    }
+    return DataLoader(shards, batch_size=None, sampler=jobs, **options | own)
+
+
+def _unchanged(item: Any) -> Any:
+    return item

@@ -1,0 +1,107 @@
+"""Which name a loader goes by. It keys the loader's order, its random streams and its position in a state."""
+
+import itertools
+import weakref
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Any
+
+from instep.library.control_flow import Loop, Stack
+
+
+@dataclass(eq=False)
+class Claim:
+    name: str
+    number: int  # in the order of creation
+    kind: str | None  # its sizes and how it samples, unless the script named it
+    made_at: Stack
+    in_outer_loop: bool = False  # it was made in a loop, but not in the one that iterates it
+
+
+class Names:
+    """A loader without a name is known by its kind and its dataset, and datasets of one kind by their order.
+
+    So a loader that is rebuilt on one dataset goes on counting. A resumed script does not build the datasets of earlier
+    epochs again, and their numbers are passed over.
+    """
+
+    def __init__(self) -> None:
+        self.claimed: set[str] = set()
+        self.single_use: set[str] = set()  # whose dataset is built in the loop over epochs
+        self._datasets: dict[str, list[Callable[[], Any]]] = {}
+        self._numbers = itertools.count()
+        self._unused: list[Claim] = []
+        self._used: set[str] = set()
+        self._rebuilt: dict[tuple[str, Stack], str] = {}  # the latest name of a kind that was made at a place
+        self._restored: set[str] = set()
+        self._finished: set[str] = set()
+        self._passed_over: set[str] = set()  # kinds
+
+    def claim(self, dataset: object, kind: str, name: str | None, made_at: Stack) -> Claim:
+        claim = Claim(name or "", next(self._numbers), kind if name is None else None, made_at)
+        if name is None:
+            known = self._datasets.setdefault(kind, [])
+            number = next((number for number, held in enumerate(known) if held() is dataset), None)
+            if number is None:
+                while _name(kind, len(known)) in self._finished:
+                    known.append(lambda: None)
+                    self._passed_over.add(kind)
+                number = len(known)
+                known.append(_reference(dataset))
+            claim.name = _name(kind, number)
+        self.claimed.add(claim.name)
+        self._unused.append(claim)
+        return claim
+
+    def use(self, claim: Claim, dataset: object, loops: list[Loop]) -> bool:
+        """A loop over the loader starts in these loops. False if it shows that a resume gave it a wrong name."""
+        first = claim in self._unused
+        self._separate(claim)
+        if not first or claim.kind is None or not any(loop.holds(claim.made_at) for loop in loops):
+            return True
+        if not loops[0].holds(claim.made_at):
+            claim.in_outer_loop = True
+            return True
+        name, again, nested = claim.name, claim.name in self._used, len(loops) > 1
+        previous = self._rebuilt.get((claim.kind, claim.made_at), name)
+        self._rebuilt[claim.kind, claim.made_at] = name
+        self._used.add(name)
+        if again:
+            self.single_use.discard(name)
+            return claim.kind not in self._passed_over
+        # One of a list of datasets is that turn's own, unless an outer loop goes through the list again.
+        if name not in self._restored and id(dataset) not in loops[0].unchanged(in_lists=nested):
+            self.single_use.add(name)
+        if previous == name or nested or previous in self.single_use:
+            return True
+        self.single_use |= {previous, name}
+        return previous not in self._restored
+
+    def load(self, names: set[str], single_use: set[str], unfinished: set[str]) -> None:
+        # A run that goes back to a state builds those datasets again that were in use then, or came later.
+        rebuilt = self.single_use - (single_use - unfinished)
+        for kind, known in self._datasets.items():
+            while known and _name(kind, len(known) - 1) in rebuilt:
+                known.pop()
+        self.single_use, self._finished, self._restored = single_use, single_use - unfinished, names
+        self._used.clear()
+        self._rebuilt.clear()
+
+    def _separate(self, claim: Claim) -> None:
+        """A loader that is still in use was not replaced by later ones like it, so those get places of their own."""
+        self._unused = [each for each in self._unused if each is not claim]
+        later = [each for each in self._unused if each.name == claim.name and each.number > claim.number]
+        for number, each in enumerate(later, 2):
+            each.name = f"{claim.name}, loader {number}"
+            self.claimed.add(each.name)
+
+
+def _name(kind: str, number: int) -> str:
+    return f"{kind} #{number + 1}" if number else kind
+
+
+def _reference(dataset: object) -> Callable[[], Any]:
+    try:
+        return weakref.ref(dataset)
+    except TypeError:  # a list, for one
+        return lambda: dataset

@@ -1,0 +1,82 @@
+"""One rank's part of the tree, summed gradient by gradient as backward produces them."""
+
+from collections.abc import Iterable
+
+from torch import Tensor
+
+from instep.exact.pool import Pool
+from instep.exact.tree import Move, Plan
+from instep.torch_compat import training as internals
+
+
+class Partials:
+    """A stack of partial sums for each key. A shard that gives a key nothing is left out, which equals adding -0.0.
+
+    Upper levels keep the tensors that autograd made. So four shards cost one copy and two gradients' worth of memory.
+    """
+
+    def __init__(self, plan: Plan, rank: int, pools: Iterable[Pool]) -> None:
+        self._bottoms: list[dict[int, Tensor]] = [{} for _ in range(plan.slots[rank])]
+        self._homes: list[dict[int, Tensor]] = [{} for _ in self._bottoms]
+        for pool in pools:
+            for home, views in zip(self._homes, pool.views, strict=False):
+                home.update(views)
+        self._levels: list[dict[int, Tensor]] = [{}]
+        self._kept: list[int] = []  # keys whose sum is a tensor from the backward pass under way
+
+    def begin(self, move: Move) -> None:
+        self._levels[0], self._home = self._bottoms[move.slot], self._homes[move.slot]
+        self._levels += [{} for _ in range(move.depth + 1 - len(self._levels))]
+        self._move = move
+        self._rest = self._levels[move.floor]
+        self._passed = self._levels[move.floor + 1 : move.depth][::-1]
+        self._storages: set[int] = set()
+
+    def add(self, key: int, gradient: Tensor) -> None:
+        """At most once for a key in a shard. The tensor is this object's from now on."""
+        for level in self._passed:
+            if key in level:
+                gradient = level.pop(key).add_(gradient)
+        if key in self._rest:
+            self._rest[key].add_(gradient)
+        elif self._move.floor == 0 and key in self._home:
+            self._rest[key] = self._home[key].copy_(gradient)
+        else:
+            # Autograd may give two parameters views of one tensor, and a kept gradient is added to in place.
+            storage = gradient.untyped_storage().data_ptr()
+            self._rest[key] = gradient.clone() if storage in self._storages else gradient
+            self._storages.add(storage)
+            self._kept.append(key)
+
+    def own(self) -> None:
+        """After a backward pass, when autograd has let go of what it made."""
+        if self._kept:
+            copy_shared(self._rest, self._kept)
+            self._kept.clear()
+
+    def end(self) -> None:
+        """Do the shard's additions for the keys that it gave nothing."""
+        for level in self._passed:
+            while level:
+                self.add(*level.popitem())
+        self._kept.clear()
+
+    def used(self) -> set[int]:
+        return set().union(*self._bottoms)
+
+    def settle(self, pool: Pool, slots: slice = slice(None)) -> None:
+        """Bring finished slots into the pool's buffers."""
+        for bottom, views in list(zip(self._bottoms, pool.views, strict=False))[slots]:
+            for key, view in views.items():
+                held = bottom.get(key)
+                if held is None:
+                    view.fill_(-0.0)
+                elif held is not view:
+                    bottom[key] = view.copy_(held)
+
+
+def copy_shared(gradients: dict[int, Tensor], keys: Iterable[int]) -> None:
+    """Copy those whose memory has another owner: a CUDA graph returns every backward's gradients in one buffer."""
+    for key in keys:
+        if internals.shares_storage(gradients[key]):
+            gradients[key] = gradients[key].clone()

@@ -1,0 +1,219 @@
+"""One loop over a step's shards, from the first reseeding to the global gradient."""
+
+import math
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from functools import reduce
+from operator import or_
+from typing import Any
+
+import numpy as np
+import torch
+import torch.distributed as dist
+from torch import Tensor
+
+from instep.exact import data_check, tree
+from instep.exact.errors import ExactError, describe
+from instep.exact.gradients import Sum
+from instep.exact.replica import DATA_BYTES, LOSS_COLUMNS, WRITES_BYTES, Replica
+from instep.exact.step import Step
+from instep.exact.verify import Witness
+from instep.torch_compat import training as internals
+
+
+class Sweep:
+    def __init__(self, engine: Replica, step: Step) -> None:
+        self._engine, self._step, self._link = engine, step, engine.link
+        self._number = engine.step if step._number is None else step._number
+        self._plan = tree.plan(len(step._label.sizes), self._link.size)
+        self._moves = self._plan.moves[self._link.rank]
+        self._sum = Sum(engine.gradients, self._plan)
+        self._rows = torch.zeros(engine.table_shape, dtype=torch.float64, device=engine.device)
+        self._witness = Witness(engine.gradients.names) if engine.verify_next else None
+        self._receive: Callable[[int, Tensor], None] = self._sum.receive
+        self._backwards = 0
+        self.in_backward = False
+        self.turn = object()  # another for each shard
+        self.error: str | None = None  # of a `backward`, which the script's loop body raised and not this
+
+    def shards(self) -> Iterator[Any]:
+        """This rank's work. It ends with `finish`, or with `undo` if it or another rank's has failed."""
+        engine = self._engine
+        engine.watch.begin(audit=engine.watch.is_due() or self._witness is not None)
+        engine.outside.begin(engine.callers.modules, engine.watch.auditing)
+        engine.drove = True
+        if not self._moves:
+            self._overlap()
+        for row, (move, batch) in enumerate(zip(self._moves, self._step._batches, strict=True)):
+            self._sum.begin(move)
+            if move is self._moves[-1]:
+                self._overlap()
+            self._row, self._receive = self._rows[row], self._sum.receive
+            if self._witness and row == 0:
+                self._receive = self._witness.observe(move.shard, batch, self._row, self._sum.receive)
+            yield from self._shard(move.shard, batch)
+            self._sum.end()
+        self._used = self._sum.seal()
+        if self._witness:
+            yield from self._recompute(self._witness)
+        engine.watch.end()
+        engine.outside.end()
+
+    def _shard(self, shard: int, batch: Any) -> Iterator[Any]:
+        engine, step = self._engine, self._step
+        engine.reseed("shard", self._number, step._sweeps, shard)
+        step.shard, engine.gradients.receiver, self.turn = shard, _refuse_plain_backward, object()
+        yield batch
+        step.shard, engine.gradients.receiver = None, None
+        if self.error:
+            raise ExactError(f"a shard went on after its backward pass had failed with {self.error}")
+        if engine.statistics.width:
+            engine.statistics.read(self._row[LOSS_COLUMNS:])
+            engine.statistics.rewind()
+
+    def _overlap(self) -> None:
+        if self._engine.overlap and self._link.size > 1:
+            # A bucket that one rank never starts would hang the others' GPUs. Past this meeting all ranks start all.
+            self._link.meet(f"the last shard of {self._place()}")
+            self._sum.overlap()
+
+    def _recompute(self, witness: Witness) -> Iterator[Any]:
+        label = self._step._label
+        batch = self._step._loader.shards.load(label.spare)
+        self._row = torch.zeros_like(self._rows[0])
+        self._receive = witness.observe(label.spare_shard, batch, self._row, None)
+        self._step.verifying = True
+        yield from self._shard(label.spare_shard, batch)
+        self._step.verifying = False
+
+    def backward(self, loss: Tensor, weight: float | Tensor | None, scaler: torch.amp.GradScaler | None) -> None:
+        assert self._step.shard is not None
+        if not isinstance(loss, Tensor) or loss.numel() != 1:
+            found = f"shape {tuple(loss.shape)}" if isinstance(loss, Tensor) else type(loss).__name__
+            raise ValueError(f"run.backward takes the shard's mean loss as a tensor of one element, not {found}")
+        weight = _weight(self._step._label.sizes[self._step.shard] if weight is None else weight)
+        receive = self._receive
+        if isinstance(weight, Tensor):
+            # Reading it would make the host wait. The mean of nothing is NaN, so such a shard is masked out instead.
+            receive = _masking(receive, weight == 0)
+        elif not weight:
+            return
+        self._note(loss, weight)
+        if torch.is_grad_enabled():
+            scaled = loss if scaler is None else scaler.scale(loss)
+            # Over the global batch's length, which is known already, gradients keep the size that half precision needs.
+            share = torch.empty_like(scaled).fill_(weight / self._step.samples)
+            with self._receiving(receive):
+                scaled.backward(share)
+            self._sum.own()
+            self._backwards += 1
+
+    def _note(self, loss: Tensor, weight: float | Tensor) -> None:
+        if self._row.is_cpu:
+            row = self._row.numpy()
+            row[0] += loss.item() * weight if weight else 0
+            row[1] += float(weight)
+            return
+        total = loss.detach().reshape(()).double() * weight
+        self._row[0].add_(total.masked_fill(weight == 0, 0) if isinstance(weight, Tensor) else total)
+        self._row[1].add_(weight)
+
+    @contextmanager
+    def _receiving(self, receive: Callable[[int, Tensor], None]) -> Iterator[None]:
+        gradients, carried = self._engine.gradients, self._sum.carried
+        if any(parameter.grad is not gradient for parameter, gradient in carried.items()):
+            raise ExactError("zero_grad() was called inside the loop over a step's shards: call it before or after")
+        for parameter in carried:
+            parameter.grad = None
+        gradients.receiver, self.in_backward = receive, True
+        try:
+            yield
+        except Exception as error:
+            self.error = describe(error)
+            raise
+        finally:
+            gradients.receiver, self.in_backward = _refuse_plain_backward, False
+            for parameter, gradient in carried.items():
+                parameter.grad = gradient
+
+    def finish(self) -> None:
+        engine, step = self._engine, self._step
+        rows = self._rows.numpy().tobytes() if engine.device.type == "cpu" else b""
+        writes = (engine.watch.writes + engine.statistics.writes).to_bytes(WRITES_BYTES, signed=True)
+        engine.watch.writes = engine.statistics.writes = 0
+        data = step._loader.cursor.data.encode().ljust(DATA_BYTES)
+        payloads = self._link.meet(self._place(), writes + data + self._used + rows)
+        flags, start = WRITES_BYTES + DATA_BYTES, WRITES_BYTES + DATA_BYTES + len(self._used)
+        data_check.require_equal([each[WRITES_BYTES:flags].strip() for each in payloads], f"[{step._loader.name}]")
+        used = reduce(or_, (int.from_bytes(each[flags:start]) for each in payloads)).to_bytes(len(self._used))
+        table = self._table([each[start:] for each in payloads] if rows else None)
+        uneven = not all(each.startswith(writes) for each in payloads)
+        if self._link.size > 1 and (engine.watch.auditing or uneven):
+            engine.watch.compare_replicas(self._link, engine.statistics.starts())
+        if self._witness:
+            engine.verify_next = False
+            self._witness.judge(self._link, self._number)
+        loss, weight = table[:, :LOSS_COLUMNS].sum(0)
+        step._totals = loss, weight
+        self._sum.finish(used, self._scale(weight))
+        if engine.statistics.width:
+            engine.statistics.fold(torch.as_tensor(table[:, LOSS_COLUMNS:], device=engine.device))
+        if not self._backwards:
+            internals.let_scalers_start_late()
+        engine.streams.reseed("after", self._number, step._sweeps)
+        engine.cursors.ahead = not step._sweeps and engine.step > self._number + 1
+        step._sweeps += 1
+        step._count()
+
+    def undo(self) -> None:
+        """Leave the model as the sweep found it, and no other rank waiting for a bucket."""
+        self._step.shard, self._step.verifying, self._engine.gradients.receiver = None, False, None
+        self._engine.statistics.rewind()
+        self._engine.outside.release()
+        self._sum.flush()
+
+    def _place(self) -> str:
+        step = self._step
+        data = f"{step.samples} samples {step._label.digest}".rstrip()
+        notes = ", verifying" * bool(self._witness) + ", comparing weights" * self._engine.watch.auditing
+        where = f"sweep {step._sweeps}, batch {step.position} of epoch {step.epoch}"
+        return f"step {self._number} ({where}, {data}{notes}) of [{step._loader.name}]"
+
+    def _table(self, payloads: list[bytes] | None) -> Any:
+        """Every shard's row, in shard order: an array from the meeting's payloads, or else a tensor on the device."""
+        counts = list(enumerate(map(len, self._plan.moves)))
+        if payloads is not None:
+            columns = self._engine.table_shape[1]
+            rows = bytearray().join(payloads[rank][: 8 * columns * count] for rank, count in counts)
+            return np.frombuffer(rows).reshape(-1, columns)
+        everyone = self._rows[None]
+        if self._link.size > 1:
+            everyone = self._rows.new_empty(self._link.size, *self._rows.shape)
+            dist.all_gather(list(everyone), self._rows, group=self._link.wire)
+        return torch.cat([everyone[rank, :count] for rank, count in counts if count])
+
+    def _scale(self, weight: float | Tensor) -> float | Tensor:
+        if not isinstance(weight, Tensor):
+            return self._step.samples / (float(weight) or math.inf)
+        # With a dimension, so that half-precision gradients are multiplied by it unrounded.
+        return torch.where(weight > 0, self._step.samples / weight, 0).to(self._engine.loss_dtype).view(1)
+
+
+def _weight(weight: Any) -> float | Tensor:
+    if isinstance(weight, Tensor) and weight.device.type != "cpu":
+        return weight.detach().reshape(()).double()
+    number = float(weight)
+    if not 0 <= number < math.inf:
+        raise ValueError(f"weight is how many things the loss is the mean of, so it cannot be {number}")
+    return number
+
+
+def _masking(receive: Callable[[int, Tensor], None], empty: Tensor) -> Callable[[int, Tensor], None]:
+    return lambda index, gradient: receive(index, gradient.masked_fill_(empty, -0.0))
+
+
+def _refuse_plain_backward(index: int, gradient: Tensor) -> None:
+    raise ExactError(
+        "loss.backward() inside a shard would leave out the shard's weight: call run.backward(loss, weight=...). For "
+        "gradients of inputs, use torch.autograd.grad"
+    )

@@ -1,0 +1,77 @@
+"""`run.verify`: one shard computed twice, by different ranks and after different shards, must give the same bits."""
+
+from collections.abc import Callable
+from contextlib import suppress
+from typing import Any, NamedTuple
+
+from torch import Tensor
+
+from instep.exact.control_channel import Link
+from instep.exact.errors import SharedError, some
+from instep.library.fingerprint import fingerprint
+
+
+class Account(NamedTuple):
+    shard: int
+    repeated: bool
+    data: str
+    row: Any  # the loss and statistics: a tensor while the shard runs, then its fingerprint
+    gradients: dict[str, str]
+
+
+class Witness:
+    def __init__(self, names: list[str]) -> None:
+        self._names = names
+        self._accounts: list[Account] = []
+
+    def observe(
+        self, shard: int, batch: Any, row: Tensor, receive: Callable[[int, Tensor], None] | None
+    ) -> Callable[[int, Tensor], None]:
+        """A receiver that notes each gradient and hands it on. A repeated shard has nobody to hand it to."""
+        data = ""
+        with suppress(TypeError):  # a batch of an unknown type is still compared by what it leads to
+            data = fingerprint(batch)
+        account = Account(shard, receive is None, data, row, {})
+        self._accounts.append(account)
+
+        def note(index: int, gradient: Tensor) -> None:
+            name = self._names[index]
+            account.gradients[name] = fingerprint(account.gradients.get(name), gradient)
+            if receive:
+                receive(index, gradient)
+
+        return note
+
+    def judge(self, link: Link, step: int) -> None:
+        """After a meeting."""
+        everyone = link.collect([account._replace(row=fingerprint(account.row)) for account in self._accounts])
+        accounts = [(rank, account) for rank, own in enumerate(everyone) for account in own]
+        originals = {account.shard: (rank, account) for rank, account in accounts if not account.repeated}
+        for rank, again in accounts:
+            owner, first = originals[again.shard]
+            if difference := _difference(first, again):
+                raise SharedError(
+                    f"shard {again.shard} of step {step} gave other bits when rank {rank} repeated it after rank "
+                    f"{owner}: {difference}"
+                )
+
+
+def _difference(first: Account, again: Account) -> str | None:
+    if first.data != again.data:
+        return (
+            "its data differs. The dataset or collate_fn keeps state, differs by rank, or draws from a generator that "
+            "it creates unseeded: use torch's, numpy's or Python's global generator there"
+        )
+    if first.row != again.row:
+        return (
+            "the data is equal and the loss is not. The model or the loop keeps state from shard to shard (a counter, "
+            "a cache, a generator of its own), reads the rank, or has a kernel that varies (see `instep doctor`)"
+        )
+    if names := [
+        name for name in first.gradients | again.gradients if first.gradients.get(name) != again.gradients.get(name)
+    ]:
+        return (
+            f"the loss is equal, and the gradients of {some(names)} are not. Look in the backward pass just before the "
+            "first of them for hidden state or a kernel that does not repeat (see `instep doctor`)"
+        )
+    return None

@@ -1,0 +1,301 @@
+"""Says at which stage two replicas parted, and which of the user's lines acted there."""
+
+from collections.abc import Iterable, Sequence
+from dataclasses import dataclass
+
+from instep.guard import events
+from instep.guard.analysis import blame, buffers, writers
+from instep.guard.analysis.alignment import align
+from instep.guard.analysis.parties import GUESS, Party, odd_side, split_location
+from instep.guard.analysis.timeline import Timeline
+from instep.guard.events import Act, Cohort, Parameter, Sample
+from instep.guard.messages import HISTORY, Dossier
+from instep.report import Finding, Location, catalogue, phrases
+from instep.report.places import Place
+
+_SHARDING_OPS = {"all_gather", "all_to_all", "reduce_scatter", "send", "recv"}
+
+
+@dataclass
+class Drift:
+    finding: Finding
+    doubtful: bool = False  # the script may let them part on purpose, and average them later
+
+
+class Unexplained(Exception):
+    """Ranks differ, and there is no evidence of whether they are meant to."""
+
+
+@dataclass
+class _Cause:
+    slug: str
+    stage: str
+    locations: list[Location]
+    doubtful: bool = False
+
+
+def explain(key: int, sides: Sequence[Party]) -> Drift | None:
+    """None if these were never meant to be equal. Raises `Unexplained` if that cannot be told."""
+    histories = [{sample.key: sample for sample in side.timeline.snapshot.samples} for side in sides[:2]]
+    pairs = [(sample, histories[1][each]) for each, sample in histories[0].items() if each in histories[1]]
+    cohort = cohort_of(key, [side.timeline.dossier for side in sides])
+    if not cohort or not pairs or pairs[-1][0].key != key:
+        return without_samples(key, [side.ranks for side in sides], [side.timeline.dossier for side in sides])
+    for side, sample in zip(sides, pairs[-1], strict=False):
+        _end_at(side.timeline, sample)
+    if cohort.kind != "parameters":
+        finding = buffers.explain(cohort, pairs, sides)
+        return Drift(finding, doubtful=True) if finding else None
+    return _Search(cohort, pairs, sides).drift()
+
+
+def cohort_of(key: int, dossiers: Iterable[Dossier]) -> Cohort | None:
+    cohorts = (cohort for dossier in dossiers for cohort in dossier.cohorts)
+    return next((each for each in cohorts if each.key >> events.COHORT_SHIFT == key >> events.COHORT_SHIFT), None)
+
+
+def without_samples(key: int, sides: Sequence[Sequence[int]], dossiers: Iterable[Dossier]) -> Drift:
+    """A side's trace came too late, or no longer holds the sample."""
+    cohort = cohort_of(key, dossiers)
+    if not cohort or not cohort.owned or cohort.kind != "parameters" or key == events.sample_key(cohort.key):
+        raise Unexplained
+    finding = catalogue.finding(
+        "weights-changed",
+        f"the weights of {phrases.ranks(sides[0])} differ from those of {phrases.ranks(sides[1])}",
+        ranks=sorted(sides[0]),
+        locations=_at(cohort.optimizer, "they are this optimizer's"),
+        details=[
+            "the step and the stage at which they diverged are not known, as a rank did not hand over its samples"
+        ],
+    )
+    return Drift(finding, doubtful=True)
+
+
+def _end_at(timeline: Timeline, sample: Sample) -> None:
+    """A sample from a device is logged some steps after it was taken."""
+    ends = [at for at in timeline.positions(events.SAMPLE) if timeline.codes[at] == events.SAMPLE | sample.key][-1:]
+    if sample.part != events.FINAL:
+        ends += [at for at in timeline.positions(events.STEP) if timeline.values[at] > sample.step][:1]
+    timeline.end = min(ends, default=timeline.end - 1) + 1
+
+
+def _at(place: Place | None, note: str) -> list[Location]:
+    return [Location.at(place, note)] if place else []
+
+
+def _differing(pair: tuple[Sample, Sample], stage: str) -> list[int]:
+    rows = zip(pair[0].chosen, getattr(pair[0], stage), getattr(pair[1], stage), strict=True)
+    return [index for index, mine, theirs in rows if mine != theirs]
+
+
+def _moved(sample: Sample) -> set[int]:
+    return {index for index, old, new in zip(sample.chosen, sample.before, sample.after, strict=True) if old != new}
+
+
+class _Search:
+    def __init__(self, cohort: Cohort, pairs: list[tuple[Sample, Sample]], sides: Sequence[Party]) -> None:
+        self._cohort, self._sides, self._now = cohort, sides, pairs[-1]
+        self._before = pairs[-2] if len(pairs) > 1 else None
+        self._parted = [cohort.parameters[index] for index in _differing(self._now, "before")]
+        self._alignment = align(sides[0].timeline, sides[1].timeline)
+        self._side = 0
+        self._agreed_ago = self._now[0].step - (self._before[0].step if self._before else -1)  # in steps
+
+    def drift(self) -> Drift | None:
+        unowned = not self._cohort.owned and not self._was_kept_equal()
+        cause = self._unowned() if unowned else self._skipped_step() or self._in_the_step() or self._between_steps()
+        if not cause or self._changed_after_training(cause):
+            return None
+        culprit, other = self._sides[self._side], self._sides[1 - self._side]
+        in_step = self._before and (cause.slug == "skipped-step" or _differing(self._before, "after"))
+        step = (self._before if self._before and in_step else self._now)[self._side].step + (
+            cause.slug == "skipped-step"
+        )
+        exact = not self._before or in_step or self._before[0].part == events.EVERYTHING
+        names = [parameter.name or "a parameter of no module" for parameter in self._parted]
+        finding = catalogue.finding(
+            cause.slug,
+            f"`{names[0]}` on {culprit} diverged from {other} {'at' if exact else 'by'} step {step}",
+            ranks=culprit.ranks,
+            step=step,
+            locations=cause.locations or _at(self._now[0].place, "seen before this step"),
+            details=[cause.stage, *([f"so did {phrases.names(names[1:])}"] if names[1:] else [])],
+        )
+        if unowned and self._may_be_shards():
+            finding.severity = "note"
+            finding.details.append(
+                "the forward pass exchanges activations, so these may be shards that differ on purpose"
+            )
+        # Replicas that are averaged now and then diverge in every parameter, and not in some.
+        in_part = self._now[0].part != events.FINAL and _moved(self._now[0]) - {*_differing(self._now, "before")}
+        return Drift(finding, cause.doubtful and not in_part)
+
+    def _changed_after_training(self, cause: _Cause) -> bool:
+        """Rank 0 may well load its best checkpoint, or train on by itself, once the loop has ended."""
+        if self._now[0].part != events.FINAL:
+            return False
+        if cause.slug == "skipped-step":
+            return self._now[1 - self._side].sync == "bypassed"
+        if self._before and _differing(self._before, "after"):
+            return False
+        writes = [writers.since_last_step(self._alignment.sites, side.timeline) for side in self._sides[:2]]
+        inside, outside = (any(each) for each in zip(*writes, strict=True))
+        return outside or (not inside and any(sample.written for sample in self._now))
+
+    def _was_kept_equal(self) -> bool:
+        """Whether the script averages these gradients itself: the parameters have been through an update as equals."""
+        samples = self._sides[0].timeline.snapshot.samples
+        updated = {index for sample in samples[:-2] for index in _moved(sample)}
+        return len(samples) >= HISTORY or not updated.isdisjoint(_differing(self._now, "before"))
+
+    def _unowned(self) -> _Cause | None:
+        parameter = self._parted[0]
+        if parameter.wrapped:
+            locations = _at(parameter.made, "made here, after the wrap") + _at(parameter.wrapped, "DDP took stock here")
+            return _Cause(
+                "unowned-parameter",
+                "it was added to the model after DDP wrapped it, so DDP does not reduce its gradient",
+                locations,
+            )
+        if not self._before:
+            return None
+        mine, theirs = self._before
+        if mine.hyperparameters != theirs.hyperparameters and not self._cohort.beside_wrapper:
+            return None  # each rank trains a model of its own
+        locations = _at(parameter.made, "made here") + _at(self._cohort.optimizer, "and trained by this optimizer")
+        others_kept_equal = bool(_moved(mine) - {*_differing(self._before, "after")})
+        stage = "it began equal on all ranks, but is in no DDP wrapper and its gradients differ"
+        return _Cause("unowned-parameter", stage, locations, not (self._cohort.beside_wrapper or others_kept_equal))
+
+    def _may_be_shards(self) -> bool:
+        timeline = self._sides[0].timeline
+        if self._parted[0].wrapped or all(parameter.size == 1 for parameter in self._parted):
+            return False
+        passes = timeline.positions(events.BACKWARD)
+        start = max(timeline.positions(events.STEP, stop=passes[-1]), default=0) if passes else timeline.end
+        return any(
+            start < issue.at < timeline.end and issue.call.op in _SHARDING_OPS and issue.call.origin != "wrapper"
+            for issue in timeline.issues
+        )
+
+    def _skipped_step(self) -> _Cause | None:
+        lead = (
+            self._now[0].step - self._now[1].step - (self._before[0].step - self._before[1].step if self._before else 0)
+        )
+        if not lead:
+            return None
+        self._side = int(lead > 0)
+        tokens = [[(at, 0, 0) for at in side.timeline.positions(events.STEP)] for side in self._sides[:2]]
+        gap = blame.first_skew(self._alignment, tokens)
+        split = self._alignment.splits.get(-1 if gap is None else gap)
+        locations = (
+            [split_location(self._alignment, split, self._sides, self._side)]
+            if split and split.site is not None
+            else self._guess()
+        )
+        return _Cause(
+            "skipped-step", f"stage: the step count; {self._sides[self._side]} left out an optimizer step", locations
+        )
+
+    def _in_the_step(self) -> _Cause | None:
+        seen = self._before if self._before and _differing(self._before, "after") else None
+        if not seen and (not self._before or self._before[0].part == events.EVERYTHING):
+            return None
+        # The slices of the step before may have missed the parameter, but a lasting cause still shows in this one.
+        pair = seen or self._now
+        if _differing(pair, "gradients"):
+            return self._gradients(pair)
+        if changed := _changed_setting(self._before or pair):
+            stepping = pair[0].place.source if pair[0].place else "\n"
+            locations = (
+                self._writer("hyperparameters", writers.lacking(stepping))
+                or self._guess()
+                or _at(self._cohort.optimizer, "the optimizer was made here")
+            )
+            return _Cause(
+                "hyperparameters-differ", f"stage: the hyperparameters; {changed.format(*self._sides)}", locations
+            )
+        if not seen:
+            return None
+        if seen[0].draws:
+            locations = self._in_optimizer("draw") + _at(seen[0].place, "this step drew them")
+            stage = "stage: the optimizer; its inputs were equal, but it drew random numbers from a global generator"
+            return _Cause("random-optimizer-step", stage, locations)
+        locations = self._writer("weights", writers.containing("load_state_dict"), ever=True) or _at(
+            seen[0].place, "this step gave different results"
+        )
+        stage = "stage: the optimizer; its inputs were equal, so its state differs, or a generator of its own"
+        return _Cause("optimizer-state-differs", stage, locations + self._in_optimizer("draw"))
+
+    def _in_optimizer(self, kind: Act) -> list[Location]:
+        """A line of that kind that ran between the last backward pass and the end of its step."""
+        spans = []
+        for side in self._sides[:2]:
+            stop = max(side.timeline.positions(events.STEP), default=0)
+            spans.append(range(max(side.timeline.positions(events.BACKWARD, stop=stop), default=stop), stop))
+        return writers.find(self._alignment, self._sides, spans, kind, lambda site: 1)[1]
+
+    def _gradients(self, pair: tuple[Sample, Sample]) -> _Cause:
+        parameter: Parameter = self._parted[0]
+        place = pair[0].sync_place or self._now[0].sync_place
+        if parameter.frozen_at_wrap:
+            stage = (
+                "stage: the gradients; it was frozen when DDP wrapped the model, so DDP does not reduce its gradient"
+            )
+            return _Cause(
+                "unowned-parameter",
+                stage,
+                self._writer("gradients", writers.containing("requires_grad"))
+                + _at(parameter.wrapped, "DDP took stock here"),
+            )
+        if pair[0].sync == "bypassed":
+            stage = "stage: the gradients; DDP's forward did not run in this step, so they were not reduced"
+            return _Cause("bypassed-wrapper", stage, _at(place, "this calls the model inside the wrapper"))
+        if pair[0].sync == "no_sync":
+            stage = "stage: the gradients; the step's last forward pass ran under `no_sync`, so they were not reduced"
+            locations = _at(place, "the last forward pass before the step ran under this") + _at(
+                pair[0].place, "and then this"
+            )
+            # Local SGD steps alone on purpose, but averages the weights before it reduces gradients again.
+            return _Cause("unsynced-step", stage, locations, doubtful=self._now[0].sync == "no_sync")
+        stage = "stage: the gradients; they were not equal when the optimizer used them"
+        return _Cause(
+            "gradients-differ",
+            stage,
+            self._writer("gradients", writers.lacking("requires_grad")) or self._guess(),
+            not self._cohort.owned,
+        )
+
+    def _between_steps(self) -> _Cause:
+        when = "between two optimizer steps" if self._before else "before the first optimizer step"
+        # The slices that differ were last seen to agree when they were last sampled, which may be many steps ago.
+        rows = zip(self._now[0].since, self._now[0].before, self._now[1].before, strict=True)
+        self._agreed_ago = self._now[0].step - min(since for since, mine, theirs in rows if mine != theirs)
+        locations = self._writer("weights", writers.to_weights([each.name for each in self._parted])) or self._guess()
+        return _Cause("weights-changed", f"stage: the weights; they were changed {when}", locations)
+
+    def _recent(self, side: int) -> range:
+        """From the start of the last step that began with equal weights."""
+        return writers.since(self._sides[side].timeline, self._now[side].step - self._agreed_ago)
+
+    def _writer(self, kind: Act, relevance: writers.Relevance, ever: bool = False) -> list[Location]:
+        spans = [range(side.timeline.end) if ever else self._recent(at) for at, side in enumerate(self._sides[:2])]
+        side, locations = writers.find(self._alignment, self._sides, spans, kind, relevance)
+        self._side = self._side if side is None else side
+        return locations
+
+    def _guess(self) -> list[Location]:
+        split = blame.guess(self._alignment, len(self._sides[0].timeline.codes), "sets-flag")
+        if not split or split.start[0] not in self._recent(0):
+            return []
+        return [
+            split_location(self._alignment, split, self._sides, odd_side(self._alignment, split, self._sides), GUESS)
+        ]
+
+
+def _changed_setting(pair: tuple[Sample, Sample]) -> str:
+    for mine, theirs in zip(pair[0].hyperparameters, pair[1].hyperparameters, strict=False):
+        for name in mine.keys() & theirs.keys():
+            if mine[name] != theirs[name]:
+                return f"{name} is {mine[name]!r} on {{0}} and {theirs[name]!r} on {{1}}"
+    return ""

@@ -1,0 +1,98 @@
+"""Records what each backward pass reaches. By the time that ranks are seen to disagree, the graph may be gone."""
+
+import time
+from collections.abc import Callable
+from itertools import pairwise
+from threading import get_ident
+from typing import Any
+
+import msgspec
+
+from instep.guard import events
+from instep.guard.events import Graph
+from instep.guard.in_rank import hooks, journal, wrappers
+from instep.guard.ring import Files
+from instep.torch_compat import autograd
+
+_KEPT = 32
+_MOST_EVENTS = 4096
+_SHARE = 0.003  # of the job's time that walking graphs may take, after an allowance to begin with
+_ALLOWANCE = 0.25
+
+
+class _Recorder:
+    """A graph is walked only when the markers and node counts since the last pass have not been seen before."""
+
+    def __init__(self, opened: journal.Journal) -> None:
+        self._journal = opened
+        self._slots: dict[int, int] = {}  # by key, least recently used first
+        self._event = self._base = 0
+        self._credit, self._credited = _ALLOWANCE, time.perf_counter()
+
+    def record(self, roots: Any) -> None:
+        ring, now = self._journal.ring, autograd.sequence_number()
+        logged = ring.read(max(self._event, ring.count - _MOST_EVENTS), ring.count)[1]
+        pairs = zip(logged[::2], logged[1::2], strict=True)
+        marks = [pair for pair in pairs if pair[0] <= events.BODY and pair[1] != events.IN_BACKWARD]
+        steps = pairwise([(0, self._base), *marks, (0, now)])
+        key = hash(tuple((code, end - start) for (code, start), (_, end) in steps if end != start)) & events.BODY
+        if key in self._slots:
+            self._slots[key] = self._slots.pop(key)
+        else:
+            self._store(key, roots)
+        self._event = ring.append(events.BACKWARD | key, self._base)
+        self._base = now
+
+    def _store(self, key: int, roots: Any) -> None:
+        start = time.perf_counter()
+        self._credit, self._credited = min(self._credit + _SHARE * (start - self._credited), _ALLOWANCE), start
+        if self._credit > 0:
+            slot = len(self._slots) if len(self._slots) < _KEPT else self._slots.pop(next(iter(self._slots)))
+            self._slots[key] = slot
+            Files.replace(self._journal.files.graph(slot), msgspec.msgpack.encode((key, _walk(roots, self._base))))
+            self._credit -= time.perf_counter() - start
+
+
+calling_thread = 0  # the one that began the latest backward pass
+on_begin: list[Callable[[], object]] = []
+_recorder: _Recorder | None = None
+
+
+def install() -> None:
+    hooks.before(autograd.BACKWARD_SEAM, _on_backward)
+    journal.on_change.append(_on_journal)
+
+
+def _on_journal(opened: journal.Journal | None) -> None:
+    global _recorder
+    _recorder = _Recorder(opened) if opened else None
+
+
+def _on_backward(roots: Any, *args: Any, accumulate_grad: bool = True, **kwargs: Any) -> None:
+    global calling_thread
+    if not autograd.in_backward():
+        calling_thread = get_ident()
+        for listener in on_begin:
+            listener()
+        if _recorder and accumulate_grad:
+            _recorder.record(roots)
+
+
+def _walk(roots: Any, base: int) -> Graph:
+    graph = Graph([None], [], {})
+    numbers: dict[Any, int] = {}
+    queue = [[getattr(root, "grad_fn", None) or getattr(root, "node", None) for root in roots]]
+    for following in queue:
+        for node in following:
+            if node is None or node in numbers:
+                continue
+            number = numbers[node] = len(numbers) + 1
+            queue.append([each for each, _ in node.next_functions])
+            if autograd.is_custom(node):
+                graph.targets[number] = f"<{node.name()}>"
+            is_leaf = node.name().endswith("AccumulateGrad")
+            if is_leaf:
+                graph.targets[number] = wrappers.name_of(node.variable)
+            graph.sequence.append(None if is_leaf else autograd.node_number(node) - base)
+        graph.edges.append([numbers[node] for node in following if node is not None])
+    return graph

@@ -1,0 +1,191 @@
+"""Records each collective before it is issued."""
+
+import sys
+import threading
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from functools import partial
+from types import FrameType, ModuleType
+from typing import Any
+
+import torch
+import torch.distributed as dist
+import wrapt
+
+from instep.guard import events
+from instep.guard.events import HOST, THREAD, Call
+from instep.guard.in_rank import hooks, journal
+from instep.guard.in_rank.calls import Arguments, Calls, is_python_api
+from instep.guard.in_rank.channels import MOST_PAIRS, Channels, Counter
+from instep.guard.in_rank.waits import Issued, Waits
+from instep.torch_compat import autograd, c10d
+
+_PARK_SECONDS = 3.0
+_BARRIERS = {"barrier", "monitored_barrier"}
+_SIZELESS = {"all_to_all", *_BARRIERS}  # sizes may differ between members, or mean nothing
+_DROPPED_IF_EMPTY = {"all_reduce", "broadcast", "reduce", "all_gather", "reduce_scatter"}  # by NCCL
+_CPU = torch.device("cpu")
+
+
+class Collectives:
+    """Those of one job."""
+
+    def __init__(self, opened: journal.Journal) -> None:
+        self.channels, self.calls, self.waits = Channels(opened), Calls(opened), Waits(opened)
+        self.is_estimating = False
+        self._journal = opened
+        self._hold = hooks.probe(self.waits.hold)
+
+    def note_setup(self, op: str, counter: Counter) -> None:
+        """Making a group is a wait for its members, on the backends that connect at once."""
+        self._issue(counter, self.calls.describe(counter.channel, Arguments(op), sys._getframe(1)), 0)
+
+    def note(self, operator: c10d.Operator, args: tuple[Any, ...], caller: FrameType | None) -> Any:
+        waits, op = self.waits, operator.name
+        waits.latest_work = None
+        tensors = [] if operator.payload is None else _flat(args[operator.payload])
+        device = tensors[0].device if tensors else _CPU
+        counter = self.channels.of_call(operator, args, device.type)
+        if not counter or self.is_estimating or (channel := counter.channel).family in self.channels.unchecked:
+            return None
+        if reason := self._why_uncountable(operator, tensors):
+            return self.channels.uncheck(channel.family, reason)
+        size = 0 if op in _SIZELESS else sum([tensor.numel() for tensor in tensors])
+        if not size and not channel.blocks_host and op in _DROPPED_IF_EMPTY:
+            return None
+        # A monitored barrier counts as no wait, since it ends by a timeout of its own.
+        flag = operator.asynchronous
+        synchronous = flag is not None and flag < len(args) and not args[flag] and waits.coalesced is None
+        if threading.get_ident() != self._journal.thread and not autograd.in_backward():
+            lane = THREAD
+        else:
+            lane = HOST if channel.blocks_host else events.stream_lane(c10d.current_stream(device))
+        arguments = Arguments(
+            op,
+            tensors[0].dtype if tensors and op not in _BARRIERS else None,
+            None if operator.root is None or channel.pair else channel.members[args[operator.root]],
+            None if operator.reduce is None else c10d.reduce_op(args[operator.reduce], caller),
+            synchronous,
+            lane,
+        )
+        call = self.calls.describe(channel, arguments, caller)
+        body = self._issue(counter, call, size)
+        if call.origin == "bucket":
+            waits.await_at_end_of_backward(channel.key, body)
+        elif waits.coalesced is not None and not channel.blocks_host:
+            waits.coalesced.append(Issued(call, body, device))
+        elif not synchronous and is_python_api(caller):
+            return partial(self._hold, Issued(call, body, device))
+        return None
+
+    def _why_uncountable(self, operator: c10d.Operator, tensors: list[torch.Tensor]) -> str | None:
+        if operator.name == "recv_any":
+            return "sends and receives of a group in which a rank receives from any source"
+        if operator.payload is None:
+            return f"a group that uses `{operator.name}`, which this instep does not know"
+        if tensors and c10d.is_capturing(tensors[0]):
+            return "a group whose collectives are replayed from a CUDA graph"
+        if operator.tag is not None and self.channels.has_too_many_pairs:
+            return f"sends and receives with more than {MOST_PAIRS} different peers and tags"
+        return None
+
+    def _issue(self, counter: Counter, call: Call, size: int) -> int:
+        opened, index = self._journal, counter.issued
+        counter.issued = index + 1
+        body = call.number << events.INDEX_BITS | index
+        opened.ring.append(events.ISSUE | body, size)
+        # Gloo aborts the process when sizes differ, which would leave the user with no explanation.
+        agrees = call.channel.pair or opened.gate.agrees(call.channel.key ^ opened.job, index, call.signature | size)
+        if not agrees or opened.gate.closed:
+            opened.linger(_PARK_SECONDS)
+        return body
+
+
+current: Collectives | None = None
+
+
+def install() -> None:
+    c10d.intercept(journal.shielded(_on_collective))
+    hooks.around(c10d.WAIT_SEAM, _around_wait)
+    hooks.around(c10d.ESTIMATE_SEAM, _around_estimate)
+    hooks.before(c10d.START_COALESCING_SEAM, _on_start_coalescing)
+    hooks.around(c10d.END_COALESCING_SEAM, _around_end_coalescing)
+    wrapt.register_post_import_hook(_watch_symmetric_memory, c10d.SYMMETRIC_MEMORY)
+    journal.on_change.append(_on_journal)
+
+
+def _on_journal(opened: journal.Journal | None) -> None:
+    global current
+    current = Collectives(opened) if opened else None
+
+
+def _on_collective(operator: c10d.Operator, args: tuple[Any, ...], caller: FrameType | None) -> Any:
+    return current.note(operator, args, caller) if current else None
+
+
+def _flat(payload: Any) -> list[torch.Tensor]:
+    if not isinstance(payload, list):
+        return [payload]
+    return [tensor for inner in payload for tensor in inner] if payload and isinstance(payload[0], list) else payload
+
+
+def _around_wait(original: Callable[..., Any], work: dist.Work, *args: Any, **kwargs: Any) -> Any:
+    sends = _before_wait(work, bool(args or kwargs))
+    result = original(work, *args, **kwargs)
+    if sends:
+        _after_wait(*sends)
+    return result
+
+
+@hooks.probe
+def _before_wait(work: dist.Work, has_timeout: bool) -> Any:
+    return current and current.waits.before_wait(work, has_timeout)
+
+
+@hooks.probe
+def _after_wait(calls: list[Issued], reached: torch.Event) -> None:
+    if current:
+        current.waits.after_wait(calls, reached)
+
+
+def _on_start_coalescing(*args: Any, **kwargs: Any) -> None:
+    if current:
+        current.waits.coalesced = []
+
+
+def _around_end_coalescing(original: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
+    work = None
+    try:
+        return (work := original(*args, **kwargs))
+    finally:
+        _on_end_coalescing(work)
+
+
+@hooks.probe
+def _on_end_coalescing(work: dist.Work | None) -> None:
+    if current:
+        current.waits.end_coalescing(work)
+
+
+@contextmanager
+def _around_estimate(original: Callable[..., Any], *args: Any, **kwargs: Any) -> Iterator[Any]:
+    """Inductor does this while it compiles, which a rank with a warm cache does not."""
+    with original(*args, **kwargs) as estimate:
+        if job := current:
+            job.is_estimating = True
+        try:
+            yield estimate
+        finally:
+            if job:
+                job.is_estimating = False
+
+
+@journal.shielded
+def _watch_symmetric_memory(module: ModuleType) -> None:
+    for name in c10d.SYMMETRIC_MEMORY_SEAMS:
+        hooks.before((module, name), _on_symmetric_memory)
+
+
+def _on_symmetric_memory(*args: Any, **kwargs: Any) -> None:
+    if current:
+        current.channels.uncheck(1, "kernels that communicate through symmetric memory")

@@ -1,0 +1,204 @@
+"""Samples the replicated parameters of one optimizer around its steps, and all of them at its end.
+
+Ranks are compared on their weights before a step, when every scheme that synchronises them has had its turn. The
+gradients and the weights after the step only serve to tell at which stage they diverged.
+"""
+
+from collections.abc import Sequence
+from functools import partial
+
+import torch
+from torch.optim import Optimizer
+
+from instep.guard import events
+from instep.guard.events import Cohort, Sample
+from instep.guard.in_rank import wrappers
+from instep.guard.in_rank.channels import Channels
+from instep.guard.in_rank.sampling import Digests, Samples, Slice, captures, digest_slice, digest_whole
+from instep.instrument import steps, user_code
+from instep.instrument.digest import digest_memory
+from instep.torch_compat import ddp
+
+# Most faults show at once, and short jobs should be seen whole. So the first steps take more than the later ones.
+_THOROUGH_STEPS, _THOROUGH_ELEMENTS = 3, 1 << 16  # from each tensor
+_EARLY_STEPS, _EARLY_TENSORS = 64, 16
+_CPU_ELEMENTS, _DEVICE_ELEMENTS = 1 << 12, 1 << 20  # in a slice: about what costs as much as the call itself
+_HYPERPARAMETERS = "lr", "weight_decay", "momentum", "eps"
+_MOST_GROUPS = 64
+
+
+class ParameterSampler:
+    """For parameters that should be equal on the same ranks."""
+
+    def __init__(
+        self,
+        samples: Samples,
+        key: int,
+        places: list[tuple[int, int]],
+        first: torch.Tensor,
+        largest: int,
+        wrapper: wrappers.Wrapper | None,
+    ) -> None:
+        self._samples, self._key, self._wrapper, self._largest = samples, key, wrapper, largest
+        self._places = places  # in the optimizer's groups, since holding the parameters could keep them alive
+        self.device, self._is_cpu = first.device, first.is_cpu
+        self._taken = self._cursor = self._forwards = 0
+        self._position = -1, 0
+        self._sampled_at: dict[tuple[int, int], int] = {}  # by parameter and first element, the step
+        self._was_captured = self._draws = False
+        self._generator_state: object = None
+        self._last: Sample | None = None
+        self._bounds: list[tuple[int, int, int]] = []  # of its slices: parameter, start and stop
+        self._version = 0  # of their tensors, after that step
+        self._running: tuple[Sample, list[Slice], Digests] | None = None
+
+    def before_step(self, optimizer: Optimizer, channels: Channels) -> None:
+        self._running = None
+        if self._wrapper and self._wrapper.joining:
+            return
+        if not self._is_cpu and captures.any():
+            self._was_captured = True
+            return
+        # Steps are matched by the collectives before them, since a rank may take one more or one fewer.
+        clock = channels.position(self._wrapper.group_name) if self._wrapper else 0
+        self._position = clock, self._position[1] + 1 if clock == self._position[0] else 0
+        chosen, round_, length = self._choose()
+        groups, step = optimizer.param_groups, steps.finished
+        slices, since, self._bounds = [], [], []
+        for index in chosen:
+            group, position = self._places[index]
+            tensor = groups[group]["params"][position]
+            local = ddp.local(tensor)
+            start = 0 if local is None else round_ % (-(-local.numel() // length) or 1) * length
+            slices.append((tensor, start, start + length))
+            self._bounds.append((index, start, start + length))
+            since.append(self._sampled_at.get((index, start), -1))
+            self._sampled_at[index, start] = step
+        complete = len(chosen) == len(self._places) and length >= self._largest
+        part = events.EVERYTHING if complete else events.part_of(len(chosen), length, *self._bounds[0], round_)
+        key = events.sample_key(self._key, *self._position, part)
+        sample = Sample(key, self._key, step, chosen, part, user_code.user_place(), since)
+        self._running = sample, slices, [digest_slice(*each) for each in slices]
+        self.note_generators()
+
+    def _choose(self) -> tuple[list[int], int, int]:
+        """The parameters to sample, which slice of each, and its length."""
+        total, self._taken = len(self._places), self._taken + 1
+        if self._taken <= _THOROUGH_STEPS:
+            return list(range(total)), 0, _THOROUGH_ELEMENTS
+        # Half of the steps keep the slices of the one before. That shows replicas which diverge on purpose meet again,
+        # and lets a rank that is a step behind be compared.
+        self._cursor += hash((self._taken, total)) >> 20 & 1
+        count = min(_EARLY_TENSORS if self._taken <= _EARLY_STEPS else 1, total)
+        round_, first = divmod(self._cursor * count, total)
+        chosen = [first] if count == 1 else sorted((first + each) % total for each in range(count))
+        length = _CPU_ELEMENTS if self._is_cpu else _DEVICE_ELEMENTS
+        return chosen, round_ if self._largest > length else 0, length
+
+    def note_generators(self) -> None:
+        """Called again as a backward pass begins inside the step, since a closure's forward pass may well draw."""
+        if self._running and self._taken <= _THOROUGH_STEPS:
+            self._generator_state = _generator_state(self.device)
+
+    def after_step(self, optimizer: Optimizer) -> None:
+        if not self._running:
+            return
+        (sample, slices, digests), self._running = self._running, None
+        if self._taken <= _THOROUGH_STEPS:
+            self._draws |= self._generator_state != _generator_state(self.device)
+        digests += [digest_slice(tensor.grad, start, stop) for tensor, start, stop in slices]
+        digests += [digest_slice(*each) for each in slices]
+        sample.hyperparameters = [_settings(group) for group in optimizer.param_groups[:_MOST_GROUPS]]
+        sample.draws = self._draws
+        if wrapper := self._wrapper:
+            if self._forwards == wrapper.forwards:
+                sample.sync = "bypassed"
+                wrapper.look_for_bypass()
+            elif not wrapper.syncs:
+                sample.sync = "no_sync"
+            sample.sync_place, self._forwards = wrapper.sync_place, wrapper.forwards
+        self._last, self._version = sample, ddp.version_of([tensor for tensor, _, _ in slices])
+        self._samples.add(sample, digests, _fill_stages)
+
+    def finish(self, optimizer: Optimizer) -> None:
+        """Digest the weights that the job ends on, and tell whether they are still those of the last step."""
+        last, self._last = self._last, None
+        groups = optimizer.param_groups
+        if not last or any(group >= len(groups) or at >= len(groups[group]["params"]) for group, at in self._places):
+            return
+        tensors = [groups[group]["params"][position] for group, position in self._places]
+        if any((local := ddp.local(each)) is None or local.is_cpu != self._is_cpu for each in tensors):
+            return  # digests on the host and on a device cannot be compared
+        slices = [(tensors[index], start, stop) for index, start, stop in self._bounds]
+        chosen = list(range(len(tensors)))
+        since = [last.step if last.part == events.EVERYTHING else -1] * len(chosen)
+        final = Sample(events.sample_key(self._key), self._key, last.step + 1, chosen, events.FINAL, last.place, since)
+        final.sync, final.sync_place = last.sync, last.sync_place
+        final.written = self._version != ddp.version_of([tensor for tensor, _, _ in slices])
+        digests = [*digest_whole(tensors), *(digest_slice(*each) for each in slices)]
+        self._samples.add(final, digests, partial(_fill_final, None if self._was_captured else last))
+
+
+def _fill_stages(sample: Sample, digests: list[int]) -> None:
+    count = len(sample.chosen)
+    sample.before, sample.gradients, sample.after = digests[:count], digests[count:-count], digests[-count:]
+
+
+def _fill_final(last: Sample | None, sample: Sample, digests: list[int]) -> None:
+    """A write through `.data` leaves a tensor's version as it was, but shows in a slice that training moves."""
+    count = len(sample.chosen)
+    sample.before = sample.after = digests[:count]
+    sample.gradients = [0] * count
+    sample.written |= last is not None and (digests[count:] != last.after or last.before == last.after)
+
+
+def _settings(group: dict[str, object]) -> dict[str, float]:
+    return {name: float(value) for name in _HYPERPARAMETERS if isinstance(value := group.get(name), float)}
+
+
+def _generator_state(device: torch.device) -> object:
+    """Neither makes the host wait."""
+    offset = torch.cuda.default_generators[device.index].get_offset() if device.type == "cuda" else 0
+    state = torch.default_generator.get_state()
+    return digest_memory(state.data_ptr(), len(state)), offset
+
+
+def samplers_for(optimizer: Optimizer, samples: Samples, world: int) -> list[ParameterSampler]:
+    places = [(g, i) for g, group in enumerate(optimizer.param_groups) for i in range(len(group["params"]))]
+    tensors = [optimizer.param_groups[g]["params"][i] for g, i in places]
+    described = wrappers.describe(tensors)
+    made, early = wrappers.origin_of(optimizer)
+    beside_wrapper = any(wrappers.wrapper_of(tensor) for tensor in tensors)
+    cohorts: dict[tuple[tuple[int, ...], int, torch.device], list[int]] = {}
+    for index, tensor in enumerate(tensors):
+        # A bare tensor may be a rank's own: a perturbation of its batch, or its shard of the master weights.
+        suspect = early and bool(described[index].name or beside_wrapper or tensor.numel() == 1)
+        members, wrapper = _replicas(tensor, range(world) if suspect else ())
+        if len(members) > 1 and ddp.local(tensor) is not None:
+            cohorts.setdefault((members, wrapper, tensor.device), []).append(index)
+    samplers = []
+    for (members, wrapper, _), indices in cohorts.items():
+        shapes = [(described[index].name, tuple(tensors[index].shape)) for index in indices]
+        parameters = [described[index] for index in indices]
+        cohort = Cohort(
+            events.key(members, shapes, made and made.line), wrapper != 0, bool(wrappers.wrappers), parameters, made
+        )
+        largest = max(tensors[index].numel() for index in indices)
+        own = [places[index] for index in indices]
+        key = samples.new_cohort(cohort)
+        samplers.append(
+            ParameterSampler(samples, key, own, tensors[indices[0]], largest, wrappers.wrappers.get(wrapper))
+        )
+    return samplers
+
+
+def _replicas(tensor: torch.Tensor, suspected: Sequence[int]) -> tuple[tuple[int, ...], int]:
+    """The ranks on which a parameter should be equal, and the id of the DDP that sees to it (-1: a DTensor)."""
+    if (ranks := ddp.replica_ranks(tensor)) is not None:
+        return ranks, -1
+    wrapper = wrappers.wrapper_of(tensor)
+    if wrapper and (model := wrapper.model()):
+        on_purpose = id(tensor) in wrapper.ignored or ddp.uses_local_sgd(model)
+        return () if on_purpose else wrapper.members, id(model)
+    trained = tensor.requires_grad or tensor.grad is not None  # a GAN may freeze its network again before the step
+    return tuple(suspected) if trained and not ddp.is_flat_shard(tensor) else (), 0

@@ -1,0 +1,82 @@
+"""Digests slices of tensors that should be equal on several ranks, without making the host wait for a device."""
+
+import time
+from collections import deque
+from collections.abc import Callable, Sequence
+
+import torch
+
+from instep.guard import events
+from instep.guard.events import Cohort, Sample
+from instep.guard.in_rank.journal import Journal
+from instep.instrument.digest import Batch, digest
+from instep.torch_compat import ddp
+from instep.torch_compat.captures import Captures
+
+Digests = list[int | torch.Tensor]
+Slice = tuple[torch.Tensor, int, int]
+
+_MOST_COHORTS = 256
+_KEPT_SAMPLES = 1024
+_DEVICE_SECONDS = 5.0  # for a device to catch up as its rank ends; one that waits for a peer may never do so
+
+captures = Captures()  # nothing is sampled and no event is queried during one
+
+
+def digest_slice(tensor: torch.Tensor | None, start: int, stop: int) -> int | torch.Tensor:
+    local = ddp.local(tensor)
+    return 0 if local is None else digest(local, start, stop)
+
+
+def digest_whole(tensors: Sequence[torch.Tensor]) -> Digests:
+    return [digest_slice(tensor, 0, tensor.numel()) for tensor in tensors]
+
+
+class Samples:
+    """Those on their way from a device, and the latest that have arrived."""
+
+    def __init__(self, journal: Journal) -> None:
+        self.recent: deque[Sample] = deque(maxlen=_KEPT_SAMPLES)
+        self._journal = journal
+        self._cohorts: set[int] = set()
+        self._on_the_way: deque[tuple[Sample, Batch, Callable[[Sample, list[int]], None]]] = deque()
+
+    @property
+    def is_full(self) -> bool:
+        return len(self._cohorts) >= _MOST_COHORTS
+
+    def new_cohort(self, cohort: Cohort) -> int:
+        while cohort.key in self._cohorts:  # a twin network, such as a second critic
+            cohort.key = events.key(cohort.key)
+        self._cohorts.add(cohort.key)
+        self._journal.log(cohort)
+        return cohort.key
+
+    def add(self, sample: Sample, digests: Digests, fill: Callable[[Sample, list[int]], None]) -> None:
+        """`fill` puts the digests into the sample, once they are on the host."""
+        if self._on_the_way or not all(type(each) is int for each in digests):
+            self._on_the_way.append((sample, Batch(digests), fill))
+        else:
+            fill(sample, digests)  # type: ignore[arg-type]
+            self._publish(sample)
+
+    def collect(self) -> None:
+        """This queries events, which would break a graph capture."""
+        while self._on_the_way and self._on_the_way[0][1].ready():
+            sample, batch, fill = self._on_the_way.popleft()
+            fill(sample, batch.values())
+            self._publish(sample)
+
+    def drain(self) -> bool:
+        """Wait a little for all to arrive, and say whether they have."""
+        deadline = time.monotonic() + _DEVICE_SECONDS
+        self.collect()
+        while self._on_the_way and time.monotonic() < deadline:
+            time.sleep(0.002)
+            self.collect()
+        return not self._on_the_way
+
+    def _publish(self, sample: Sample) -> None:
+        self.recent.append(sample)
+        value = hash(tuple(sample.before)) >> 1 + events.PART_BITS << events.PART_BITS | sample.part
+        self._journal.ring.append(events.SAMPLE | sample.key, value)

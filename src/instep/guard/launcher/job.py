@@ -1,0 +1,206 @@
+"""One attempt at one job, as seen from one launcher: its ranks here, and the judge or the way to it."""
+
+from collections.abc import Callable
+
+from instep.guard.events import Joined
+from instep.guard.launcher.follower import Follower
+from instep.guard.launcher.judge import Judge
+from instep.guard.launcher.relay import LOST_SECONDS, Parcel, Relay, interval
+from instep.guard.messages import Ask, Downward, Notice, Release, Upward
+from instep.report import Kind, phrases
+
+KINDS: tuple[Kind, ...] = "hang", "drift"
+
+_SNAPSHOT_SECONDS = 1.0
+_GATHER_SECONDS = 0.5  # without torchrun: how long ranks of one launcher may take to show up after the first collective
+_FAREWELL_SECONDS = 5.0
+_MOST_HELD = 10_000  # messages; ranks that train send that many in minutes, and all have joined long before
+
+
+class Job:
+    def __init__(self, joined: Joined, new_judge: Callable[[int], Judge]) -> None:
+        self.name, self.world = joined.job, joined.world
+        self.followers: dict[int, Follower] = {}
+        self.judge: Judge | None = None  # with the watcher of rank 0
+        self.relay: Relay | None = None
+        self.gap = ""  # why this launcher cannot vouch for the job
+        self.examined: dict[str, str] = {}
+        self.done = False
+        self._first, self._new_judge = joined, new_judge
+        self._ranks: list[int] = []
+        self._held: list[Upward] = []  # until it is clear where the judge is
+        self._asks: list[tuple[Ask, Follower, float]] = []
+        self._hosts: dict[int, tuple[Parcel, float]] = {}  # by first rank: the last parcel, and when it came
+        self._active_since = self._closing_since = self._polled = 0.0
+        self._farewell = False
+        self._judged: dict[str, str] | None = None
+
+    def add(self, follower: Follower) -> None:
+        self.followers[follower.joined.rank] = follower
+        self._ranks.append(follower.joined.rank)
+        if follower.joined.rank == 0:
+            self.judge = self._new_judge(self.world)
+
+    @property
+    def urgent(self) -> bool:
+        return bool(self._asks or (self.judge and self.judge.busy) or self._closing_since)
+
+    def tick(self, now: float, closing: bool) -> list[Downward]:
+        """Returns what this launcher has to act on."""
+        upward: list[Upward] = []
+        # The judge pays for each message, so the ranks of a large job report less often.
+        if closing or self.urgent or now - self._polled >= interval(self.world):
+            upward, self._polled = [news for each in self.followers.values() if (news := each.poll(now))], now
+        if closing or self._is_over():
+            self._closing_since = self._closing_since or now
+        self._connect(now)
+        answers = self._answers(now)
+        downward = self._judge(upward + answers, now) if self.judge else self._forward(upward, answers, now)
+        for message in downward:
+            self._obey(message, now)
+        self.done = self.done or (bool(self._closing_since) and self._is_finished(now))
+        return downward
+
+    @property
+    def others_are_warned(self) -> bool:
+        """The store may live in rank 0, which must therefore last until all launchers have heard the verdict."""
+        if not (self.judge and self.relay) or self.relay.failure:
+            return True
+        return all(parcel.warned or first in self.judge.lost for first, (parcel, _) in self._hosts.items())
+
+    def gaps(self) -> dict[str, str]:
+        """By kind, why the job has not been checked in full."""
+        if self._judged is not None:
+            return self._judged
+        return dict.fromkeys(KINDS, self.gap or "the watcher of rank 0 gave no verdict")
+
+    def discard(self) -> None:
+        if self.relay:
+            self.relay.stop()
+            self.relay.join(0.5)
+        for follower in self.followers.values():
+            follower.ring.release()
+            if follower.exited:
+                follower.discard()
+
+    def _is_over(self) -> bool:
+        """Other hosts' ranks may outlive the judge's own."""
+        ended = all(follower.ended for follower in self.followers.values())
+        if self.judge and self.relay and not self.relay.failure:
+            running = (rank for rank, fate in self.judge.fates.items() if fate == "running")
+            return (
+                ended
+                and len(self.judge.fates) == self.world
+                and not any(rank not in self.judge.lost for rank in running)
+            )
+        everyone = len(self.followers) >= (self._first.local_world or self.world)
+        return ended and (everyone or all(follower.exited for follower in self.followers.values()))
+
+    def _connect(self, now: float) -> None:
+        if self.relay or self.gap or len(self.followers) == self.world or self._first.local_world == self.world:
+            return
+        if not self._first.local_world:
+            # Once a collective has returned every rank has joined, and those not seen here are elsewhere.
+            active = any(follower.ring.count > 1 for follower in self.followers.values())
+            self._active_since = self._active_since or (now if active else 0.0)
+            if not self._active_since or now - self._active_since < _GATHER_SECONDS:
+                return
+        elif len(self.followers) < self._first.local_world:
+            return
+        if not self._first.store:
+            self.gap = "the job has no TCPStore through which its launchers could compare their ranks"
+            return
+        self.relay = Relay(self._first.store, self.name, self.world, self.judge is not None, self._ranks)
+        self.relay.start()
+
+    def _judge(self, upward: list[Upward], now: float) -> list[Downward]:
+        assert self.judge
+        notices = self._hear_other_hosts(now)
+        for message in [*self._held, *upward]:
+            self.judge.receive(message, now)
+        self._held = []
+        if self._closing_since and (self._has_heard_all() or now - self._closing_since > _FAREWELL_SECONDS):
+            self.judge.close()
+        downward = [*notices, *self.judge.tick(now)]
+        if self.judge.closing and not self.judge.busy and not self._farewell:
+            downward, self._farewell = [*downward, Release(True, self.judge.gaps(), self.judge.examined())], True
+        if self.relay:
+            self.relay.post(downward, urgent=True)
+        return downward
+
+    def _has_heard_all(self) -> bool:
+        assert self.judge
+        if not self.relay or self.relay.failure or self.judge.settled:
+            return True
+        return (
+            sum(fate != "running" or rank in self.judge.lost for rank, fate in self.judge.fates.items()) == self.world
+        )
+
+    def _hear_other_hosts(self, now: float) -> list[Downward]:
+        assert self.judge
+        while self.relay and self.relay.inbox:
+            parcel = self.relay.inbox.popleft()
+            self._hosts[min(parcel.ranks)] = parcel, now
+            for rank in parcel.ranks:
+                self.judge.lost.pop(rank, None)
+            for message in parcel.messages:
+                self.judge.receive(message, now)
+        notices: list[Downward] = []
+        for first, (parcel, heard) in self._hosts.items():
+            running = any(self.judge.fates.get(rank, "running") == "running" for rank in parcel.ranks)
+            if running and first not in self.judge.lost and now - heard > LOST_SECONDS:
+                self.judge.lost.update(dict.fromkeys(parcel.ranks, parcel.host))
+                notices.append(Notice(_lost(f"host {parcel.host} ({phrases.ranks(parcel.ranks)})")))
+        return notices
+
+    def _forward(self, upward: list[Upward], answers: list[Upward], now: float) -> list[Downward]:
+        if not self.relay:
+            self._held += upward
+            if len(self._held) > _MOST_HELD:
+                self.gap = self.gap or "this launcher's ranks did not all join the same job"
+            if self.gap:
+                self._held = []
+            return []
+        self.relay.post([*self._held, *upward, *answers], urgent=bool(answers))
+        self._held = []
+        downward = [self.relay.inbox.popleft() for _ in range(len(self.relay.inbox))]
+        silent = bool(self.relay.failure) or now - self.relay.contact > LOST_SECONDS
+        if silent and not self.gap and not self.done and not downward and not self._closing_since:
+            self.gap = "the watcher of rank 0 could not be reached"
+            return [Notice(_lost("the host of rank 0"), everywhere=True)]
+        self.gap = self.gap if silent else ""
+        return downward
+
+    def _obey(self, message: Downward, now: float) -> None:
+        if isinstance(message, Ask):
+            for follower in filter(None, map(self.followers.get, message.ranks)):
+                follower.ring_bell()
+                self._asks.append((message, follower, now + _SNAPSHOT_SECONDS))
+        elif isinstance(message, Release):
+            self._farewell |= message.final
+            if message.final:
+                self._judged, self.examined = message.gaps, message.examined
+            if not (message.final and self.judge and self.relay):  # then rank 0 holds the store until `discard`
+                for follower in self.followers.values():
+                    follower.ring.release()
+
+    def _answers(self, now: float) -> list[Upward]:
+        due = [each for each in self._asks if each[1].ended or each[1].files.snapshot.exists() or now > each[2]]
+        self._asks = [each for each in self._asks if each not in due]
+        return [follower.dossier(ask) for ask, follower, _ in due]
+
+    def _is_finished(self, now: float) -> bool:
+        if now - self._closing_since > 2 * _FAREWELL_SECONDS:
+            return True
+        if not self.relay or self.relay.failure:
+            return self._farewell or not self.judge
+        if not self.judge:
+            self.relay.finishing = self._farewell
+            return self._farewell and self.relay.said_last
+        # The store may go down with this launcher, so the others must have read the last word first.
+        waiting = (first for first, (parcel, _) in self._hosts.items() if not parcel.last)
+        return self._farewell and all(first in self.judge.lost for first in waiting)
+
+
+def _lost(who: str) -> str:
+    return f"{who} is lost: its watcher has gone silent. It is down, cut off or stopped; instep does not end the job."

@@ -1,0 +1,215 @@
+"""Watches the ranks that one launcher starts, from a thread of that launcher."""
+
+import os
+import shutil
+import subprocess
+import tempfile
+import threading
+import time
+from functools import partial
+from pathlib import Path
+from types import TracebackType
+
+import msgspec
+import psutil
+
+from instep.guard.events import LogEntry, Snapshot
+from instep.guard.launcher.follower import Follower
+from instep.guard.launcher.job import KINDS, Job
+from instep.guard.launcher.judge import Judge
+from instep.guard.launcher.relay import LOST_SECONDS
+from instep.guard.messages import Downward, Notice, Verdict
+from instep.guard.ring import DIRECTORY_VARIABLE, FAILURE_FILE, Gate
+from instep.instrument.log import Reader
+from instep.report import Finding, NotChecked, Report
+
+_TICK_SECONDS = 0.1
+_URGENT_TICK_SECONDS = 0.005
+_GRACE_SECONDS = 60.0  # for a rank that is not stuck, and may be writing a checkpoint, when the job must end
+_SILENT_SECONDS = 5.0  # a rank that is stuck and does not answer for this long is blocked with the GIL held
+_ROOMY = 1 << 30  # data loaders need shared memory, of which containers have little
+
+
+class Listener:
+    """Hears of things as they happen, on the watcher's thread."""
+
+    def accepts(self, finding: Finding) -> bool:
+        return False
+
+    def found(self, finding: Finding, is_judge: bool) -> None:
+        pass
+
+    def noticed(self, text: str) -> None:
+        pass
+
+    def halt(self, ranks: list[psutil.Process]) -> None:
+        pass
+
+
+class Watcher:
+    """Give `environment` to the ranks. Once `halted` is set they must be ended; afterwards, read `report`."""
+
+    def __init__(self, listener: Listener | None = None, stop_on_drift: bool = False, explain_after: float = 60.0):
+        self.report = Report()
+        self.halted = threading.Event()
+        self.is_judge = True  # of a job's launchers, the one with rank 0 speaks for all
+        self.saw_nothing = self._attached = False
+        self._listener = listener or Listener()
+        self._new_judge = partial(
+            Judge, explain_after=explain_after, stop_on_drift=stop_on_drift, accept=self._listener.accepts
+        )
+        self._jobs: list[Job] = []
+        self._logs: dict[str, Reader | None] = {}
+        self._gaps: dict[str, str] = {}
+        self._examined: dict[str, str] = {}
+        self._halt_by, self._stuck = 0.0, set[int]()
+        self._finishing, self._stood_down = threading.Event(), False
+        self._thread = threading.Thread(target=self._run, name="instep watcher", daemon=True)
+
+    def __enter__(self) -> "Watcher":
+        roomy = os.access("/dev/shm", os.W_OK) and shutil.disk_usage("/dev/shm").free > _ROOMY
+        self.directory = Path(tempfile.mkdtemp(prefix="instep-", dir="/dev/shm" if roomy else None))
+        self.environment = {DIRECTORY_VARIABLE: str(self.directory)}
+        # This removes the folder once its input closes, and so also when this process is killed.
+        janitor = ["/bin/sh", "-c", 'trap "" HUP INT TERM USR1 USR2; read _; rm -rf -- "$0"', str(self.directory)]
+        self.janitor = subprocess.Popen(janitor, stdin=subprocess.PIPE, start_new_session=True)
+        try:
+            self._gate = Gate(self.directory, create=True)
+        except OSError:
+            self._clean_up()
+            raise
+        self._thread.start()
+        return self
+
+    def __exit__(self, kind: object, error: object, traceback: TracebackType | None) -> None:
+        self.finish()
+        self._clean_up()
+
+    def _clean_up(self) -> None:
+        shutil.rmtree(self.directory, ignore_errors=True)
+        self.janitor.kill()
+        self.janitor.communicate()
+
+    def _ranks(self) -> list[psutil.Process]:
+        return [each.process for job in self._jobs for each in job.followers.values() if each.process]
+
+    def stand_down(self) -> None:
+        """The job has been told to end. Ranks that obey at different steps are no fault."""
+        self._stood_down = True
+
+    def finish(self) -> None:
+        """Judge what is left, and complete the report."""
+        self._finishing.set()
+        if self._thread.is_alive():
+            self._thread.join()
+
+    def _run(self) -> None:
+        try:
+            while self._tick(time.monotonic(), self._finishing.is_set()):
+                urgent = self._halt_by or any(job.urgent for job in self._jobs)
+                if self._finishing.wait(_URGENT_TICK_SECONDS if urgent else _TICK_SECONDS):
+                    time.sleep(_URGENT_TICK_SECONDS / 5)
+        except Exception as error:
+            self._gaps = dict.fromkeys(KINDS, f"the guard failed: {error!r}")
+            self._listener.noticed(f"the guard is off and the job goes on: {error!r}")
+            if self._gate.closed:
+                self._halt()
+        self._sum_up()
+
+    def _tick(self, now: float, finishing: bool) -> bool:
+        self._discover()
+        if self._stood_down and not self._halt_by:
+            self._gaps = dict.fromkeys(KINDS, "the job was told to end before it had finished")
+            for job in self._jobs:
+                job.discard()
+            return False
+        for job in list(self._jobs):
+            for message in job.tick(now, finishing):
+                self._act(job, message, now)
+            if job.done and (self.halted.is_set() or not self._halt_by):
+                self._retire(job)
+        if self._halt_by and not self.halted.is_set() and (finishing or self._may_halt(now)):
+            self._halt()
+        return bool(self._jobs) or not finishing
+
+    def _discover(self) -> None:
+        present = {name for name in os.listdir(self.directory) if name.endswith(".log")}
+        self._logs = {name: self._logs.get(name, Reader(self.directory / name, LogEntry)) for name in sorted(present)}
+        for name, reader in self._logs.items():
+            if reader and (joined := next(iter(reader), None)):
+                self._logs[name], self._attached = None, True
+                same = (job for job in self._jobs if job.name == joined.job and joined.rank not in job.followers)
+                if not (job := next(same, None)):
+                    self._jobs.append(job := Job(joined, self._new_judge))
+                job.add(Follower(reader.path, joined, reader))
+
+    def _act(self, job: Job, message: Downward, now: float) -> None:
+        if isinstance(message, Notice) and (job.judge or message.everywhere):
+            self._listener.noticed(message.text)
+        if isinstance(message, Verdict):
+            finding = msgspec.json.decode(message.finding, type=Finding)
+            self.report.findings.append(finding)
+            self.is_judge = job.judge is not None
+            if message.ends_job:
+                self._gate.close()
+                self._halt_by, self._stuck = now + _GRACE_SECONDS, set(message.stuck)
+            self._listener.found(finding, self.is_judge)
+
+    def _may_halt(self, now: float) -> bool:
+        waited = now - self._halt_by + _GRACE_SECONDS
+        warned = waited > LOST_SECONDS or all(job.others_are_warned for job in self._jobs)
+        return waited > _GRACE_SECONDS or (self._all_at_rest(now) and warned)
+
+    def _all_at_rest(self, now: float) -> bool:
+        """Ranks stop at their next collective. Asking for a snapshot also has them flush their output."""
+        busy = False
+        for follower in (follower for job in self._jobs for follower in job.followers.values() if not follower.exited):
+            rung = follower.rung_at >= self._halt_by - _GRACE_SECONDS
+            snapshot = follower.snapshot() if rung else None
+            if not self._is_at_rest(follower, snapshot, now):
+                busy = True
+                if snapshot or not rung:
+                    follower.ring_bell()
+        return not busy
+
+    def _is_at_rest(self, follower: Follower, snapshot: Snapshot | None, now: float) -> bool:
+        """On NCCL the host of a rank that is stuck may still be at work, as on a checkpoint."""
+        stuck = follower.joined.rank in self._stuck
+        if follower.ended:
+            stalled = snapshot and snapshot.stalled and (snapshot.in_collective or snapshot.in_device_sync)
+            return bool(follower.ended.fate in ("bereft", "unreduced") or stalled)
+        if not snapshot:
+            return (
+                stuck
+                and now - follower.rung_at > _SILENT_SECONDS
+                and follower.rung_at >= self._halt_by - _GRACE_SECONDS
+            )
+        return snapshot.in_collective or snapshot.in_device_sync or (stuck and snapshot.stalled)
+
+    def _halt(self) -> None:
+        self.halted.set()
+        self._listener.halt(self._ranks())
+
+    def _retire(self, job: Job) -> None:
+        self._jobs.remove(job)
+        job.discard()
+        self._gaps |= job.gaps()
+        self._examined |= job.examined
+
+    def _sum_up(self) -> None:
+        if (failure := self.directory / FAILURE_FILE).exists():
+            self._gaps = dict.fromkeys(KINDS, f"the guard failed: {failure.read_text('utf-8') or 'the disk is full'}")
+        self.saw_nothing = not self._attached and not self._gaps
+        if self.saw_nothing:
+            self._gaps = dict.fromkeys(
+                KINDS, "no process that instep could see joined a process group of several ranks"
+            )
+        found = {finding.kind for finding in self.report.errors}
+        for kind in KINDS:
+            if kind not in found:
+                reason = "the job was ended early" if self._halt_by else self._gaps.get(kind)
+                if reason:
+                    self.report.not_checked.append(NotChecked(kind, reason))
+                else:
+                    self.report.passed.append(kind)
+                    self.report.examined[kind] = self._examined[kind]

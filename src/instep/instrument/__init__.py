@@ -1,0 +1,1 @@
+"""What observes PyTorch and the user's code, for every feature."""

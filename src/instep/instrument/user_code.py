@@ -1,0 +1,95 @@
+"""Which code is the user's, and where in it a thread is."""
+
+import linecache
+import os
+import sys
+import sysconfig
+from collections.abc import Iterator
+from functools import cache, lru_cache
+from itertools import islice
+from types import CodeType, FrameType
+
+from instep.report.places import Place, char_columns
+
+PACKAGES_VARIABLE = "INSTEP_PACKAGES"  # installed packages that count as the user's, separated by commas
+
+_OWN = os.path.dirname(os.path.dirname(__file__)) + os.sep
+_STANDARD = os.path.dirname(os.__file__) + os.sep, sysconfig.get_path("stdlib") + os.sep
+_INSTALLED = {"site-packages", "dist-packages"}
+_scripts: set[str] = set()
+
+
+def adopt(path: str) -> None:
+    """Count a file as the user's wherever it lies. This is for the script itself."""
+    _scripts.add(path)
+    is_user_file.cache_clear()
+
+
+def is_script(path: str) -> bool:
+    """Whether a child of multiprocessing, which takes over its parent's argv, is loading the parent's script."""
+    return bool(sys.argv) and os.path.abspath(sys.argv[0]) == os.path.abspath(path)
+
+
+@cache
+def is_user_file(path: str) -> bool:
+    """Everything outside the standard library, site-packages, torch and instep; so editable installs count."""
+    if path in _scripts:
+        return True
+    if not path.endswith(".py") or path.startswith(_OWN):
+        return False
+    parts = path.removesuffix(".py").split(os.sep)
+    for index, part in enumerate(parts[:-1]):
+        if part in _INSTALLED:
+            return parts[index + 1] in os.environ.get(PACKAGES_VARIABLE, "").split(",")
+    torch_folders = getattr(sys.modules.get("torch"), "__path__", ())
+    generated = any(part.startswith("torchinductor_") for part in parts)
+    return not generated and not path.startswith((*_STANDARD, *(folder + os.sep for folder in torch_folders)))
+
+
+def is_own_file(path: str) -> bool:
+    return path.startswith(_OWN) and path not in _scripts
+
+
+def frames(frame: FrameType | None = None) -> Iterator[FrameType]:
+    """From the given frame, or the caller's, outwards."""
+    frame = frame or sys._getframe(1)
+    while frame:
+        yield frame
+        frame = frame.f_back
+
+
+def place_of(frame: FrameType) -> Place:
+    code = frame.f_code
+    return _place(code, code.co_filename, frame.f_lasti, frame.f_lineno or 0)
+
+
+def user_stack(frame: FrameType | None = None) -> tuple[Place, ...]:
+    """The user's frames, innermost first."""
+    return tuple(place_of(each) for each in frames(frame) if is_user_file(each.f_code.co_filename))
+
+
+def user_place(frame: FrameType | None = None) -> Place | None:
+    """The innermost frame that is the user's."""
+    frame = frame or sys._getframe(1)
+    while frame and not is_user_file(frame.f_code.co_filename):
+        frame = frame.f_back
+    return frame and place_of(frame)
+
+
+def raised_from(error: BaseException) -> tuple[Place, ...]:
+    """The user's frames in a traceback, innermost first."""
+    places, entry = [], error.__traceback__
+    while entry:
+        code = entry.tb_frame.f_code
+        if is_user_file(code.co_filename):
+            places.append(_place(code, code.co_filename, entry.tb_lasti, entry.tb_lineno or 0))
+        entry = entry.tb_next
+    return tuple(places[::-1])
+
+
+@lru_cache(maxsize=16384)
+def _place(code: CodeType, file: str, instruction: int, line: int) -> Place:
+    source = linecache.getline(file, line).rstrip()
+    first, last, start, end = next(islice(code.co_positions(), max(instruction, 0) // 2, None), (None,) * 4)
+    columns = None if start is None or first != line else char_columns(source, start, end if last == line else None)
+    return Place(file, line, code.co_qualname, source, columns)

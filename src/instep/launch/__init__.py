@@ -1,1 +1,0 @@
-"""Starts and ends the user's processes."""

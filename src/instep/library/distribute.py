@@ -1,0 +1,174 @@
+"""Any sampler, drawn once and dealt to the ranks."""
+
+import operator
+from collections.abc import Iterable, Iterator
+from itertools import cycle, islice
+from typing import Any
+
+import numpy as np
+import torch
+import torch.distributed as dist
+from torch.utils.data import DistributedSampler
+
+from instep.library import generators, ranks, seeds
+from instep.library.errors import ExactError
+from instep.library.rng_state import RngState
+from instep.torch_compat import training as internals
+
+_SAMPLES_A_MESSAGE = 8192  # for each rank
+
+
+def distribute(
+    sampler: Iterable[Any], *, seed: int = 0, drop_last: bool = False, pad: bool = True, group: ranks.Group = None
+) -> "Distributed":
+    """Draw a sampler or batch sampler of the whole dataset on rank 0, and deal its items to the ranks in turn.
+
+    All ranks get as many items: the last round is filled from the epoch's start, or left out with `drop_last`.
+    `pad=False` leaves it uneven, for evaluation. All ranks must iterate the result together.
+    """
+    refuse_sharded(sampler, "instep.distribute")
+    return Distributed(sampler, operator.index(seed), drop_last, pad, group)
+
+
+class Distributed(DistributedSampler[Any]):
+    """A `DistributedSampler` by type, so that frameworks do not shard it a second time."""
+
+    def __init__(self, sampler: Iterable[Any], seed: int, drop_last: bool, pad: bool, group: ranks.Group) -> None:
+        self.source, self.seed, self.drop_last, self.pad, self.group = sampler, seed, drop_last, pad, group
+        self.epoch = 0  # of the next iteration
+        self._source_epoch = getattr(sampler, "epoch", None)
+
+    @property
+    def rank(self) -> int:  # type: ignore[override]
+        return dist.get_rank(self.group) if self.group else ranks.rank()
+
+    @property
+    def num_replicas(self) -> int:  # type: ignore[override]
+        return dist.get_world_size(self.group) if self.group else ranks.world_size()
+
+    def __len__(self) -> int:
+        rounds, left = divmod(len(self.source), self.num_replicas)  # type: ignore[arg-type]
+        return rounds + (not self.drop_last and left > (0 if self.pad else self.rank))
+
+    def __iter__(self) -> Iterator[Any]:
+        alone = ranks.alone("instep.distribute", self.group)
+        refuse_second_division(self, "instep.distribute")
+        deals = self._deals(self._begin_epoch())
+        last = False
+        while not last:
+            items, last = next(deals)[0] if alone else self._receive(deals)
+            yield from items
+
+    def _begin_epoch(self) -> int:
+        if (chosen := getattr(self.source, "epoch", None)) != self._source_epoch and isinstance(chosen, int):
+            self.epoch = max(self.epoch, chosen)  # the script calls set_epoch on the sampler inside
+        epoch, self.epoch = self.epoch, self.epoch + 1
+        set_epoch(self.source, epoch)
+        self._source_epoch = getattr(self.source, "epoch", None)
+        return epoch
+
+    def _receive(self, deals: Iterator[list[Any]]) -> tuple[list[Any], bool]:
+        hands, failure = None, None
+        if self.rank == 0:
+            try:
+                hands = next(deals)
+            except Exception as error:
+                hands, failure = [f"{type(error).__name__}: {error}"] * self.num_replicas, error
+        received: list[Any] = [None]
+        try:
+            dist.scatter_object_list(received, hands, group=self.group, group_src=0)
+        except RuntimeError as error:
+            raise ExactError(
+                "not all ranks took part in this loop over instep.distribute: one has ended, or this one reads the "
+                "loader alone. For that, build a loader on the sampler itself"
+            ) from error
+        if isinstance(received[0], str):
+            raise failure or RuntimeError(f"the sampler failed on rank 0 with {received[0]}")
+        return received[0]
+
+    def _deals(self, epoch: int) -> Iterator[list[tuple[list[Any], bool]]]:
+        """For each message, every rank's items and whether they are the last."""
+        replicas, draw = self.num_replicas, Draw(self.source, (self.seed, "draw", epoch), {})
+        first: list[Any] = []
+        while not draw.finished:
+            items = draw.take(_SAMPLES_A_MESSAGE * replicas, multiple=replicas)
+            first = first or items[:replicas]
+            if self.drop_last:
+                del items[len(items) - len(items) % replicas :]
+            elif self.pad:
+                items += islice(cycle(first), -len(items) % replicas)
+            yield [(items[rank::replicas], draw.finished) for rank in range(replicas)]
+
+
+class Draw:
+    """One iteration of a sampler, on random streams of its own.
+
+    Only one rank draws. On the script's streams, that would part ranks whose streams are meant to be equal.
+    """
+
+    def __init__(self, sampler: Iterable[Any], key: seeds.Key, owned: generators.Named) -> None:
+        self._sampler, self._key, self._owned = sampler, key, owned
+        self._items: Iterator[Any] | None = None
+        self._streams: RngState | None = None
+        self.finished = False
+
+    def take(self, samples: int, multiple: int = 1) -> list[Any]:
+        """Items until they hold that many samples and their number is a multiple, or until the sampler ends."""
+        with RngState.capture(devices=False):
+            if self._streams:
+                self._streams.restore()
+            else:
+                seeds.reseed(self._key, self._owned)
+            items = self._take(samples, multiple)
+            self._streams = RngState.capture(devices=False)
+        return items
+
+    def _take(self, samples: int, multiple: int) -> list[Any]:
+        if self._items is None:
+            self._items = iter(self._sampler)
+        items: list[Any] = []
+        for item in self._items:
+            items.append(item := _plain(item))
+            if type(item) is int and len(items) == 1:  # single indices, which need no look at each
+                wanted = samples + -samples % multiple
+                items += islice(self._items, wanted - 1)
+                self.finished = len(items) < wanted
+                return _plain(items)
+            samples -= len(item) or 1 if type(item) is list else 1
+            if samples <= 0 and len(items) % multiple == 0:
+                return items
+        self.finished = True
+        return items
+
+
+def _plain(item: Any) -> Any:
+    """A copy, since samplers reuse their lists, and without tensors, which would be sent with their whole storage."""
+    if type(item) is list and set(map(type, item)) == {int}:
+        return item.copy()
+    if isinstance(item, (torch.Tensor, np.ndarray, np.generic)):
+        return item.tolist()
+    return [_plain(each) for each in item] if isinstance(item, list) else item
+
+
+def set_epoch(sampler: object, epoch: int) -> None:
+    for each in (sampler, getattr(sampler, "sampler", None)):
+        if each is not None and hasattr(each, "set_epoch"):
+            each.set_epoch(epoch)
+            return
+
+
+def refuse_sharded(sampler: object, caller: str) -> None:
+    for each in (sampler, getattr(sampler, "sampler", None)):
+        if isinstance(each, DistributedSampler) and each.num_replicas > 1:
+            raise ValueError(
+                f"{caller} deals out a sampler of the whole dataset, but this {type(each).__name__} holds only one "
+                "rank's share, so the rest would never be used: pass a sampler that ignores the ranks"
+            )
+
+
+def refuse_second_division(sampler: DistributedSampler[Any], name: str) -> None:
+    if sampler.num_replicas > 1 and internals.accelerate_divides():
+        raise ExactError(
+            f"{name} gives this rank its share, and Accelerate divides that again, so most samples would never be "
+            "used: do not `prepare` this loader, or give it a sampler that ignores the ranks"
+        )

@@ -1,1 +1,0 @@
-"""Observers inside the user's processes. They record, and never judge."""

@@ -1,0 +1,1 @@
+"""`instep run --record` and `instep diff`."""

@@ -1,0 +1,227 @@
+"""Compares two recordings rank by rank. Whatever could not be compared is said, and is never a pass."""
+
+import shlex
+from collections import defaultdict
+from collections.abc import Iterator
+
+from instep.record import command_line
+from instep.record import events as fp
+from instep.record.diff import matching, wording
+from instep.record.diff.divergence import Followed, Parting, follow
+from instep.record.diff.evidence import Evidence
+from instep.record.reader import Process, Recording, Stream
+from instep.report import Finding, NotChecked, Report, phrases
+
+
+def compare(a: Recording, b: Recording) -> Report:
+    comparison = _Comparison(a, b)
+    for rank in sorted(a.ranks.keys() & b.ranks.keys()):
+        comparison.add_rank(rank)
+    return comparison.report()
+
+
+class _Comparison:
+    def __init__(self, a: Recording, b: Recording) -> None:
+        self.a, self.b = a, b
+        self.depth = min(a.plan.depth, b.plan.depth, key=fp.DEPTHS.index)
+        self.partings: list[tuple[int, Parting]] = []  # the earliest so far, each with its process's turn in its rank
+        self.doubts: dict[str, list[int]] = defaultdict(list)  # the ranks of each
+        self.changes: dict[str, list[int]] = defaultdict(list)
+        self.aside: Finding | None = None
+        self.evidence = Evidence()
+        self.saved_by_one: dict[str, str] = {}
+        for name, run in (("A", a), ("B", b)):
+            if missing := [rank for rank in range(run.world) if rank not in run.ranks]:
+                self.doubts[f"{name} has no file, so gather those of all hosts into it"] = missing
+            if run.stumps:
+                self.doubts[f"{run.stumps[0]} of {name} is cut short before its first entry"] = []
+
+    def add_rank(self, rank: int) -> None:
+        ours, theirs = self.a.ranks[rank], self.b.ranks[rank]
+        if len(ours) != len(theirs):
+            self.doubts[f"A started {phrases.count(len(ours), 'time')} and B {len(theirs)}"].append(rank)
+        for turn, (one, other) in enumerate(zip(ours, theirs, strict=False)):
+            if not self.partings or turn <= self.partings[0][0]:
+                self._add_process(rank, turn, one, other)
+
+    def report(self) -> Report:
+        report = Report(command="diff", subject=f"{self.a.folder} {self.b.folder}", remarks=list(self._remarks()))
+        doubts = [f"{phrases.ranks(ranks)}: {text}" if ranks else text for text, ranks in self.doubts.items()]
+        if self.partings:
+            report.findings.append(self._finding())
+            report.remarks += [f"not compared: {doubt}" for doubt in doubts]
+            return report
+        doubts += self._lack_of_evidence()
+        report.findings += filter(None, [self.aside])
+        report.not_checked = [NotChecked("unrepeatable", doubt) for doubt in doubts[:20]]
+        report.remarks += self._not_compared()
+        if not doubts:
+            report.passed = ["unrepeatable"]
+            report.examined = {"unrepeatable": f"the same bits on {self.evidence.text()}"}
+        elif self.evidence.amounts():
+            report.remarks.append(f"compared on {self.evidence.text()}")
+        return report
+
+    def _lack_of_evidence(self) -> Iterator[str]:
+        evidence = self.evidence
+        if self.a.world != self.b.world and not evidence.has_updates:
+            yield "the runs have different numbers of ranks, and no updated weights that could be compared"
+        elif not evidence.amounts():
+            yield "the records have no step in common"
+        elif 1 in (self.a.format, self.b.format) and not evidence.has_updates:
+            yield "a record of format 1 holds no updated weights: record that run again"
+
+    def _not_compared(self) -> Iterator[str]:
+        for run in "AB":
+            if names := [name for name, saver in self.saved_by_one.items() if saver == run]:
+                yield f"not compared, since only {run} saves them in that step: {phrases.names(names)}"
+        if self.evidence.unreadable:
+            yield f"{phrases.count(self.evidence.unreadable, 'value')} could not be read, only what followed from them"
+        if 1 in (self.a.format, self.b.format):
+            yield "format 1 holds only the floating-point tensors that `torch.save` and safetensors write"
+
+    def _keeps(self, site: fp.Site) -> bool:
+        if self.a.world != self.b.world:  # each rank then has other data, and only the updates can be the same
+            shared = matching.is_state(site) and (site.firm or site.kind == "variable")
+            return shared or site.kind in ("initial", "gradient", "setting", "weights", "final", "leaf")
+        if self.a.format != self.b.format and site.kind in ("field", "converted", "variable"):
+            return False
+        if site.kind == "initial" and self.a.plan.first != self.b.plan.first:
+            return False
+        return (
+            site.kind != "collective"
+            and fp.DEPTH_OF.get(site.kind, "step") in fp.DEPTHS[: fp.DEPTHS.index(self.depth) + 1]
+        )
+
+    def _add_process(self, rank: int, turn: int, one: Process, other: Process) -> None:
+        a, b = Stream(one.path), Stream(other.path)
+        best = (self.partings[0][0], self.partings[0][1].step) if self.partings else None
+        followed = follow(rank, a, b, self._keeps, best[1] if best and best[0] == turn else None)
+        self.evidence.unreadable += followed.kinds.pop("unreadable", 0)
+        self.evidence.kinds += followed.kinds
+        self.evidence.ranks.add(rank)
+        self.evidence.steps.update(followed.whole)
+        self.saved_by_one |= followed.saved_by_one
+        last = followed.last
+        for change in _changes(a.facts_at(last), b.facts_at(last)):
+            self.changes[change].append(rank)
+        if followed.aside and (self.aside is None or followed.aside[0] < (self.aside.step or 0)):
+            self.aside = wording.describe_aside(rank, *followed.aside)
+        if parting := followed.parting:
+            if reason := self._incomparable(parting, fp.SHARDED in a.facts_at(last) | b.facts_at(last)):
+                self.doubts[reason].append(rank)
+            elif best == (turn, parting.step):
+                self.partings.append((turn, _trimmed(parting)))
+            else:
+                self.partings = [(turn, _trimmed(parting))]
+        elif not (best and best[0] == turn and last >= best[1]):
+            for doubt in self._doubts(followed, a, b):
+                self.doubts[doubt].append(rank)
+
+    def _incomparable(self, parting: Parting, sharded: bool) -> str | None:
+        """Why fingerprints that differ do not show that the values do."""
+        layouts = [event.layout for event in parting.proof[:2] if event]
+        devices = [layout.partition(" on ")[2] for layout in layouts]
+        if len({*devices} - {""}) == 2 and "cpu" in devices:
+            return f"A computes on {devices[0]} and B on {devices[1]}, whose fingerprints never match"
+        if self.a.format != self.b.format and {*devices} != {"cpu"} and parting.proof.event.site.kind != "setting":
+            return "the records have different formats, whose fingerprints of such a value differ: record both again"
+        if self.a.world != self.b.world and (sharded or len({each.partition(" on ")[0] for each in layouts}) == 2):
+            return "the ranks hold other parts of the tensors in A than in B, so their fingerprints never match"
+        return None
+
+    def _doubts(self, followed: Followed, a: Stream, b: Stream) -> Iterator[str]:
+        if followed.unread:
+            yield wording.describe_unread(followed.unread)
+        if followed.undecided:
+            yield wording.describe_undecided(followed.undecided)
+        if followed.overflowed:
+            yield "the runs do too many different things within one step"
+        if followed.lopsided and not followed.whole:
+            yield "no optimizer step was seen, and one run calls its model more often than the other"
+        for name, run, stream, other in (("A", self.a, a, b), ("B", self.b, b, a)):
+            yield from (f"in {name}, {gap}" for gap in stream.gaps)
+            step = max(stream.finished + 1, run.plan.first)
+            if stream.step is not None or stream.gaps or stream.finished == run.plan.last:
+                continue
+            if stream.end is None:
+                yield f"{name} is cut short in step {step}"
+            elif stream.end.error:
+                yield f"{name} ended with {stream.end.error} in step {step}"
+            elif _goes_on(other, step):
+                yield f"{name} ends after {phrases.count(step, 'step')}, and the other run goes on"
+
+    def _finding(self) -> Finding:
+        partings = sorted((parting for _, parting in self.partings), key=_earliness)
+        first = partings[0]
+        alike = [each.rank for each in partings if _likeness(each) == _likeness(first)]
+        found = wording.describe(first, sorted(alike))
+        if later := [each.rank for each in partings if each.rank not in alike]:
+            found.details.append(f"later in that step, the runs also part on {phrases.ranks(later)}")
+        if first.step == (began := max(self.a.plan.first, self.b.plan.first)) > 0:
+            found.details.append(f"recording began at step {began}, so the runs may have parted earlier")
+        if self.depth != "op":
+            found.details.append("to name the operation, record that step in depth for both runs, and diff again:")
+            found.details += [_deeper(run, first.step) for run in (self.a, self.b)]
+            if command_line.has_hidden(self.a.plan.command + self.b.plan.command):
+                found.details.append(
+                    f"put back each argument that is shown as {command_line.HIDDEN}: records hold no text"
+                )
+        elif first.blamed.event.site.kind == "batch":
+            found.details.append("loader workers are not recorded: with num_workers=0 the dataset's operations are")
+        return found
+
+    def _remarks(self) -> Iterator[str]:
+        yield f"A is {self.a.folder}, and B is {self.b.folder}"
+        if self.a.world != self.b.world:
+            yield f"ranks: {self.a.world} in A, {self.b.world} in B; only gradients, weights, settings and saves count"
+        if self.a.plan.command != self.b.plan.command:
+            yield f"command: `{shlex.join(self.a.plan.command)}` in A, `{shlex.join(self.b.plan.command)}` in B"
+        elif self.partings and command_line.has_hidden(self.a.plan.command):
+            yield f"command: `{shlex.join(self.a.plan.command)}` in both, but what is {command_line.HIDDEN} may differ"
+        everyone = self.a.ranks.keys() & self.b.ranks.keys()
+        for change, ranks in list(self.changes.items())[:40]:
+            yield change if set(ranks) == everyone else f"{change} ({phrases.ranks(ranks)})"
+        if self.a.plan.depth != self.b.plan.depth:
+            yield f"A has depth `{self.a.plan.depth}` and B `{self.b.plan.depth}`; the coarser is compared"
+        if left_out := self.a.left_out + self.b.left_out:
+            yield f"left out: {phrases.count(left_out, 'file')} of processes that are no rank"
+
+
+def _goes_on(stream: Stream, step: int) -> bool:
+    """Whether it finishes that step. A run that merely evaluates after its last step does not."""
+    while stream.step is not None and stream.finished < step:
+        stream.take(stream.step, matching.ROUND)
+    return stream.finished >= step
+
+
+def _changes(a: dict[str, str], b: dict[str, str]) -> Iterator[str]:
+    for name in {**a, **b} if a and b else ():
+        if a.get(name) != b.get(name):
+            yield f"{name}: {a.get(name, 'none')} in A, {b.get(name, 'none')} in B"
+
+
+def _trimmed(parting: Parting) -> Parting:
+    """Keep what the wording needs, so that memory does not grow with the ranks."""
+    start, kinds = (
+        parting.others.index(parting.blamed),
+        {"generator", "field", parting.blamed.event.site.kind} - fp.DEPTH_OF.keys(),
+    )
+    later = [each for each in parting.others[start + 8 :] if each.event.site.kind in kinds]
+    parting.others = parting.others[start : start + 8] + later
+    return parting
+
+
+def _earliness(parting: Parting) -> tuple[int, int]:
+    """A difference crosses to other ranks only through a collective, and so shows there at a later clock."""
+    return parting.blamed.event.clock, parting.blamed.event.site.kind in ("gradient", "weights")
+
+
+def _likeness(parting: Parting) -> object:
+    return _earliness(parting), matching.identity(parting.blamed.event.site)
+
+
+def _deeper(run: Recording, step: int) -> str:
+    folder = f"{run.folder.resolve().name}-step-{step}"
+    flags = ["--record", str(run.folder.parent / folder), "--depth", "op", "--record-steps", str(step)]
+    return "  " + shlex.join(["instep", "run", *flags, *run.plan.command])

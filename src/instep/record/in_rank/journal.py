@@ -1,0 +1,165 @@
+"""One process's events, on their way to its file. A device's digests are written once they have arrived."""
+
+import multiprocessing
+import os
+import secrets
+import struct
+import threading
+import time
+from collections import deque
+from pathlib import Path
+from typing import Any
+
+import msgspec
+import torch
+import torch.distributed as dist
+from xxhash import xxh3_64_intdigest
+
+from instep.instrument import log
+from instep.instrument.digest import Batch
+from instep.record import events as fp
+from instep.record.in_rank import reading
+from instep.record.in_rank.reading import OnDevice
+from instep.torch_compat import observing
+
+CHUNK = 4096
+_MOST_LAYOUTS = 1 << 16
+_MOST_UNWRITTEN = 256  # chunks, from a process that has shown no sign of training
+
+Parts = list[Any] | int  # a list is yet to be hashed, and may hold digests that are on a device
+_Copies = list[tuple[list[OnDevice], Batch]]  # one for each stream
+
+
+class Journal:
+    def __init__(self, folder: Path, plan: fp.Plan) -> None:
+        self.step = 0
+        self.rows: list[tuple[int, int, Parts, Parts, Parts, Parts]] = []
+        self.links: list[int] = []
+        self.flushed = 0  # of this step's events
+        self._folder, self._plan, self._began = folder, plan, time.time()
+        self._lock = threading.RLock()
+        self.sites: list[fp.Site] = []
+        self._layouts: dict[tuple[Any, ...], int] = {}
+        self._layout_texts = [""]
+        self._sites_sent = self._layouts_sent = self._chunks = 0
+        self._queue: deque[tuple[fp.Entry, list[Any], _Copies]] = deque()
+        self._abandoned: list[object] = []
+        self._writer: log.Writer | None = None
+        self._member: tuple[int, int] | None = None
+        self.trains = False
+
+    @property
+    def world(self) -> int:
+        return self._member[1] if self._member else 1
+
+    def site(self, site: fp.Site) -> int:
+        with self._lock:
+            self.sites.append(site)
+            return len(self.sites) - 1
+
+    def layout(self, tensor: torch.Tensor | None) -> int:
+        if tensor is None:
+            return 0
+        key = tensor.dtype, tensor.shape, "cpu" if tensor.is_cpu else tensor.device
+        if (number := self._layouts.get(key, 0)) or len(self._layouts) >= _MOST_LAYOUTS:
+            return number
+        with self._lock:
+            self._layout_texts.append(reading.layout_text(*key))
+            return self._layouts.setdefault(key, len(self._layout_texts) - 1)
+
+    def sign_of_training(self) -> None:
+        """Launchers and loader workers import torch too. Only a process that calls this gets a file."""
+        self.trains = True
+        if self._member is None and dist.is_available() and dist.is_initialized():
+            self._member = dist.get_rank(), dist.get_world_size()
+
+    def note(self, entry: fp.Entry) -> None:
+        self._queue.append((entry, [], []))
+
+    def flush(self, ends_step: bool = False) -> None:
+        with self._lock:
+            if not self.trains and len(self._queue) >= _MOST_UNWRITTEN:
+                self.rows.clear()
+                self.links.clear()
+                return
+            rows, links = self.rows[:], self.links[:]
+            del self.rows[: len(rows)], self.links[: len(links)]  # backward's threads may be adding more
+            self.flushed = 0 if ends_step else self.flushed + len(rows)
+            sites, layouts = self.sites[self._sites_sent :], self._layout_texts[self._layouts_sent :]
+            self._sites_sent, self._layouts_sent = len(self.sites), len(self._layout_texts)
+            events = fp.Events(self._chunks, self.step, ends_step, sites, layouts, b"", b"", _packed(links))
+            self._chunks += 1
+            self._queue.append((events, rows, _copy_to_host(rows)))
+            self._drain(wait=False)
+
+    def close(self, error: str = "") -> None:
+        with self._lock:
+            if self.rows:
+                self.flush()
+            self.note(fp.End(self._chunks, error))
+            self._drain(wait=True)
+
+    def give_up(self, reason: str) -> None:
+        """What waits for a device is dropped, since the device may be what failed."""
+        with self._lock:
+            self._abandoned += self._queue  # freeing pinned memory records an event, which a graph might capture
+            self._queue.clear()
+            self.note(fp.Gap(reason))
+            self._drain(wait=False)
+
+    def _drain(self, wait: bool) -> None:
+        while self.trains and self._queue:
+            entry, rows, copies = self._queue[0]
+            if copies and not wait and not all(batch.ready() for _, batch in copies):
+                return
+            if isinstance(entry, fp.Events):
+                arrived = {
+                    each: value for sent, batch in copies for each, value in zip(sent, batch.values(), strict=True)
+                }
+                entry.ids, entry.values = _pack(rows, arrived)
+            self._writer = self._writer or self._open()
+            self._writer.write(entry)
+            self._queue.popleft()
+
+    def _open(self) -> log.Writer:
+        rank, world = self._member or _place_in_environment()
+        name = "process" if rank is None else f"rank-{rank}"
+        writer = log.Writer(self._folder / f"{name}-{secrets.token_hex(4)}{fp.SUFFIX}")
+        restart, process = os.environ.get("TORCHELASTIC_RESTART_COUNT", ""), multiprocessing.current_process().name
+        writer.write(fp.Start(fp.FORMAT, self._plan, rank, world, process, self._began, int(restart or 0)))
+        return writer
+
+
+def _place_in_environment() -> tuple[int | None, int]:
+    rank, world = os.environ.get("RANK", ""), os.environ.get("WORLD_SIZE", "")
+    inherited = multiprocessing.parent_process() is not None
+    return (int(rank), int(world)) if rank.isdecimal() and world.isdecimal() and not inherited else (None, 1)
+
+
+def _copy_to_host(rows: list[Any]) -> _Copies:
+    """Each stream copies its own digests, so that none of the job's streams is made to wait for another."""
+    if not OnDevice.exists:
+        return []
+    by_stream: dict[torch.Stream, list[OnDevice]] = {}
+    for part in (part for row in rows for parts in row if type(parts) is list for part in parts):
+        if type(part) is OnDevice:
+            by_stream.setdefault(part.stream, []).append(part)
+    copies = []
+    for stream, digests in by_stream.items():
+        with stream, observing.no_dispatch_hooks():
+            copies.append((digests, Batch([each.scalar for each in digests])))
+    return copies
+
+
+def _pack(rows: list[Any], arrived: dict[OnDevice, int]) -> tuple[bytes, bytes]:
+    encode = msgspec.msgpack.Encoder(enc_hook=arrived.__getitem__).encode
+    values = [
+        (xxh3_64_intdigest(encode(parts)) if type(parts) is list else parts) if parts else 0
+        for row in rows
+        for parts in row[2:]
+    ]
+    return _packed([number for row in rows for number in row[:2]]), _packed(values, "Q")
+
+
+def _packed(numbers: list[int], code: str = "I") -> bytes:
+    return struct.pack(f"<{len(numbers)}{code}", *numbers)

@@ -1,1 +1,0 @@
-"""What probes write and analyses read."""
