@@ -11,7 +11,7 @@ from harness import INSTEP, LOCAL, SCRIPTS, TORCHRUN, execute, figure, interleav
 ROUNDS = int(os.environ.get("ROUNDS", 5))
 SCRIPT = SCRIPTS / "classifier.py"
 SMALL = 2_000
-IN_A_CONTAINER = [sys.executable, "-IS", Path(__file__).parents[1] / "tests" / "container.py"]
+IN_A_CONTAINER = [sys.executable, "-IS", Path(__file__).parents[1] / "tests/support/container.py"]
 COMMANDS = {
     "torchrun": [*TORCHRUN, *LOCAL, "--nproc-per-node", 2, SCRIPT, SMALL, 3],
     "check": [*INSTEP, "check", SCRIPT, SMALL, 3],

@@ -1,9 +1,9 @@
 import os
 from functools import partial
 
-import gpu_like
 import pytest
 from hypothesis import settings
+from support import gpu_like
 
 settings.register_profile("instep", derandomize=True, deadline=None, database=None, max_examples=60)
 settings.load_profile("instep")
@@ -11,11 +11,13 @@ settings.load_profile("instep")
 # Each connection to a TCPStore asks the DNS for its own name, and an answer that is lost would stall a test for 5 s.
 os.environ["RES_OPTIONS"] = "attempts:0"
 
-collect_ignore = ["cases"]
+collect_ignore = ["corpus"]
 
 
 def pytest_addoption(parser):
-    parser.addoption("--gpu-like", action="store_true", help="make the jobs' CPUs behave as GPUs; see tests/gpu_like")
+    parser.addoption(
+        "--gpu-like", action="store_true", help="make the jobs' CPUs behave as GPUs; see tests/support/gpu_like"
+    )
     parser.addoption("--gpu", action="store_true", help="let the tests see this machine's GPUs")
 
 
@@ -41,7 +43,7 @@ def pytest_runtest_setup(item):
 
 @pytest.fixture(scope="session")
 def jobs():
-    from guarded_jobs import Jobs
+    from support.guarded_jobs import Jobs
 
     made = Jobs()
     yield made
@@ -50,7 +52,7 @@ def jobs():
 
 @pytest.fixture(scope="session")
 def gpu_like_jobs():
-    from guarded_jobs import Jobs
+    from support.guarded_jobs import Jobs
 
     made = Jobs(like_gpu=True)
     yield made

@@ -5,7 +5,7 @@ import shlex
 from pathlib import Path
 
 import pytest
-from launching import INSTEP, Launch
+from support.launching import INSTEP, Launch
 
 ROOT = Path(__file__).parents[1]
 PAGES = [*sorted(ROOT.glob("*.md")), *sorted(ROOT.glob("docs/**/*.md"))]

@@ -1,5 +1,5 @@
 import pytest
-from scaled import Asker
+from support.checking import Asker
 
 
 @pytest.fixture(scope="package")

@@ -1,15 +1,12 @@
 """The labelled scripts: each fault is named at its line, and each fixed twin passes every question."""
 
-import json
 import re
-from pathlib import Path
 
 import pytest
+from support import corpus
 
 KINDS = {"hang", "data", "rng", "unrepeatable"}
-CASES = {
-    path.parent: json.loads(path.read_text()) for path in sorted(Path(__file__).parents[1].glob("cases/*/case.json"))
-}
+CASES = {case.folder: vars(case) for case in corpus.CASES.values() if not case.is_project}
 FRAMEWORKS = "lightning|accelerate|transformers"
 LONG = {"stream-not-split-by-worker", "spawn-seeded-in-parent"}
 QUICK_TWINS = {"batch-sampler-own-permutation", "seed-from-clock", "workers-share-base-seed"}

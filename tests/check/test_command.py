@@ -7,13 +7,13 @@ from pathlib import Path
 
 import pytest
 import torch
-from launching import INSTEP, Launch
+from support.launching import INSTEP, Launch
 
 import instep
 from instep import cli
 from instep.cli.progress import Progress
 
-CASES = Path(__file__).parents[1] / "cases"
+CASES = Path(__file__).parents[1] / "corpus"
 BROKEN = (CASES / "missing-set-epoch" / "broken.py").read_text()
 FIXED = (CASES / "missing-set-epoch" / "fixed.py").read_text()
 PAGE = (Path(__file__).parents[2] / "docs" / "check.md").read_text()

@@ -4,7 +4,7 @@ import re
 from pathlib import Path
 
 import pytest
-from audited_scripts import PRELUDE
+from support.check_scripts import PRELUDE
 
 import instep
 from instep.check import driver

@@ -6,7 +6,7 @@ from pathlib import Path
 from unittest import mock
 
 import pytest
-from scaled import Asker
+from support.checking import Asker
 
 from instep.check import events
 from instep.check.launch import environments
@@ -15,7 +15,7 @@ from instep.check.launch.plan import Variation
 from instep.check.launch.scratch import Scratch
 from instep.instrument.log import Writer
 
-FIXED = (Path(__file__).parents[1] / "cases" / "missing-set-epoch" / "fixed.py").read_text()
+FIXED = (Path(__file__).parents[1] / "corpus" / "missing-set-epoch" / "fixed.py").read_text()
 
 
 @pytest.fixture

@@ -8,14 +8,14 @@ from pathlib import Path
 
 import pytest
 import xxhash
-from container import IN_A_CONTAINER
-from launching import INSTEP, Launch, until
-from sandboxed import driving
+from support.container import IN_A_CONTAINER
+from support.launching import INSTEP, Launch, until
+from support.sandboxing import driving
 
 import instep
 from instep.check.sandbox import box, plan, space
 
-FIXED = (Path(__file__).parents[1] / "cases" / "missing-set-epoch" / "fixed.py").read_text()
+FIXED = (Path(__file__).parents[1] / "corpus" / "missing-set-epoch" / "fixed.py").read_text()
 PREFIXES = {"an overlay": [], "Landlock": IN_A_CONTAINER}
 each_method = pytest.mark.parametrize("method", PREFIXES)
 

@@ -1,7 +1,7 @@
 """The audits, on short scripts in many styles."""
 
 import pytest
-from audited_scripts import FAULTY, HEALTHY, MILD, PRELUDE
+from support.check_scripts import FAULTY, HEALTHY, MILD, PRELUDE
 
 
 def mostly_slow(scripts):

@@ -5,7 +5,7 @@ import sys
 import pytest
 import torch
 import torch.nn.functional as F
-from forked_ranks import agreed
+from support.forked_ranks import agreed
 
 from instep import cli, doctor
 from instep.check import fake_cuda

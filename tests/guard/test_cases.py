@@ -1,13 +1,9 @@
 """The labelled scripts: each fault is named at its line, and each fixed twin is cleared."""
 
-import json
-from pathlib import Path
-
 import pytest
+from support import corpus
 
-CASES = {
-    path.parent: json.loads(path.read_text()) for path in sorted(Path(__file__).parents[1].glob("cases/*/case.json"))
-}
+CASES = {case.folder: vars(case) for case in corpus.CASES.values() if not case.is_project}
 NEED_OWN_PROCESSES = {"metric-set-order"}  # forked ranks share one hash seed
 
 

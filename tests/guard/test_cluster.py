@@ -5,10 +5,10 @@ import signal
 import sys
 import time
 
-import hosts as network
 import pytest
-from guarded_jobs import PRELUDE
-from launching import INSTEP, until
+from support import hosts as network
+from support.guarded_jobs import PRELUDE
+from support.launching import INSTEP, until
 
 pytestmark = pytest.mark.skipif(not network.can_make_hosts(), reason="needs the right to make namespaces")
 slow = pytest.mark.slow

@@ -7,8 +7,8 @@ import sys
 from pathlib import Path
 
 import pytest
-from guarded_jobs import PRELUDE, TESTS
-from launching import INSTEP, TORCHRUN, TWO, Launch, until
+from support.guarded_jobs import PRELUDE, TESTS
+from support.launching import INSTEP, TORCHRUN, TWO, Launch, until
 
 from instep.cli import main
 
@@ -89,7 +89,7 @@ def test_a_command_that_spawns_its_ranks(tmp_path):
 
 @pytest.mark.slow
 def test_a_loop_over_a_set(tmp_path):
-    launch = Launch(tmp_path, *RUN, *TWO, TESTS / "cases/metric-set-order/broken.py").wait(1)
+    launch = Launch(tmp_path, *RUN, *TWO, TESTS / "corpus/metric-set-order/broken.py").wait(1)
     assert launch.report["findings"][0]["slug"] == "unordered-loop"
 
 
@@ -230,7 +230,7 @@ def test_compiled_code_gets_no_extra_break_or_recompile(tmp_path):
 @pytest.mark.slow
 @pytest.mark.parametrize("case", ["lightning-conditional-log", "accelerate-gather-on-main"])
 def test_the_launchers_of_frameworks(tmp_path, case):
-    script = TESTS / "cases" / case / "broken.py"
+    script = TESTS / "corpus" / case / "broken.py"
     through = ["-m", "accelerate.commands.launch", "--multi_gpu", "--num_processes", "2", "--main_process_port", "0"]
     launch = Launch(
         tmp_path, *RUN, "--", sys.executable, *(through if "accelerate" in case else []), script, WORLD_SIZE="2"

@@ -2,9 +2,9 @@
 
 import textwrap
 
-import gpu_like
 import pytest
-from launching import INSTEP, TORCHRUN, TWO, Launch
+from support import gpu_like
+from support.launching import INSTEP, TORCHRUN, TWO, Launch
 
 pytestmark = [pytest.mark.gpu, pytest.mark.gpu_like]
 

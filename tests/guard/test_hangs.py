@@ -4,8 +4,8 @@ import os
 import subprocess
 import sys
 
-import gpu_like
 import pytest
+from support import gpu_like
 
 from instep.guard.launcher import Watcher
 

@@ -3,8 +3,8 @@
 import sys
 
 import pytest
-from guarded_jobs import PRELUDE
-from launching import INSTEP, TORCHRUN, TWO, Launch
+from support.guarded_jobs import PRELUDE
+from support.launching import INSTEP, TORCHRUN, TWO, Launch
 
 pytestmark = pytest.mark.not_gpu_like("the mode's own frames would show")
 

@@ -1,12 +1,12 @@
 """Collectives that return at once, as NCCL's do."""
 
 import pytest
-from guarded_jobs import PRELUDE
+from support.guarded_jobs import PRELUDE
 
 ON_NCCL = (
     PRELUDE.replace('"gloo"', '"nccl"')
     + """\
-from gpu_like.nccl import Options
+from support.gpu_like.nccl import Options
 stream = torch.cuda.current_stream()
 def run_ahead(*groups):
     for group in (None, *groups):

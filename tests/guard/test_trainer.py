@@ -1,7 +1,7 @@
 """A fine-tune of a pretrained model through the Trainer, under `instep run`. It downloads distilgpt2 once."""
 
 import pytest
-from launching import INSTEP, TORCHRUN, TWO, Launch
+from support.launching import INSTEP, TORCHRUN, TWO, Launch
 
 pytestmark = pytest.mark.slow
 

@@ -10,7 +10,7 @@ import sys
 from pathlib import Path
 
 import pytest
-from recorded import SCRIPTS, line_of
+from support.recording import SCRIPTS, line_of
 
 from instep.cli import main, record
 from instep.cli.usage import Parser

@@ -7,7 +7,7 @@ from types import SimpleNamespace
 
 import pytest
 import torch
-from recorded import SCRIPTS, compare, line_of, record
+from support.recording import SCRIPTS, compare, line_of, record
 
 from instep.instrument import log
 from instep.record import events as fp

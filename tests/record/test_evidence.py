@@ -5,7 +5,7 @@ from functools import cache
 from pathlib import Path
 
 import pytest
-from recorded import SCRIPTS, compare, line_of, record
+from support.recording import SCRIPTS, compare, line_of, record
 
 from instep.report import terminal
 

@@ -3,7 +3,7 @@
 import pytest
 import torch.distributed.fsdp
 import torch.distributed.tensor.parallel  # noqa: F401  (imported once, and not in every rank)
-from recorded import compare, record
+from support.recording import compare, record
 
 from instep.record import events as fp
 

@@ -4,7 +4,7 @@ import shutil
 from functools import cache
 
 import pytest
-from recorded import SCRIPTS, compare, line_of, record
+from support.recording import SCRIPTS, compare, line_of, record
 
 pytestmark = pytest.mark.filterwarnings("ignore")
 

@@ -11,7 +11,7 @@ import numpy as np
 import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
-from recorded import compare
+from support.recording import compare
 
 from instep.cli import main
 from instep.instrument import log

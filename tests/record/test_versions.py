@@ -6,7 +6,7 @@ from functools import cache
 
 import pytest
 import torch
-from recorded import SCRIPTS, compare, line_of, record
+from support.recording import SCRIPTS, compare, line_of, record
 
 pytestmark = pytest.mark.filterwarnings("ignore")
 
