@@ -10,7 +10,7 @@ from torch.utils.data import BatchSampler, DistributedSampler
 
 from instep.check import events as check_events
 from instep.check.data.analysis import sample_identity
-from instep.check.data.analysis.rules import Audit
+from instep.check.data.analysis.rules import DataAnalysis
 from instep.check.launch_events import Run
 from instep.check.shorten import epochs, hooks, limits, loops, rewriting
 from instep.report.places import Place
@@ -34,7 +34,7 @@ def record(size, orders, batch, drop_last=False):
             check_events.Wrapper((*range(len(orders)),)),
             loader,
         ]
-        events.append(check_events.Survey(0, size, [*range(size)], [*range(1000, 1000 + size)]))
+        events.append(check_events.SampleDigests(0, size, [*range(size)], [*range(1000, 1000 + size)]))
         for epoch, order in enumerate(own):
             events.append(check_events.PassBegan(0, epoch, made))
             for number, indices in enumerate(BatchSampler(order, batch, drop_last)):
@@ -58,7 +58,7 @@ def slugs(size, world, batch, drop_last=False, told=None, seed=lambda rank: 0, e
         return list(sampler)
 
     orders = [[order(rank, number) for number in range(2)] for rank in range(world)]
-    return [each.slug for each in Audit(record(size, orders, batch, drop_last)).answer().findings]
+    return [each.slug for each in DataAnalysis(record(size, orders, batch, drop_last)).answer().findings]
 
 
 @given(st.integers(1, 150), WORLDS, BATCHES, st.booleans())

@@ -143,7 +143,7 @@ class PassEnded(_Event, frozen=True):
     altered: bool  # the script got less of it than the loader holds
 
 
-class Survey(_Event, frozen=True):
+class SampleDigests(_Event, frozen=True):
     """Samples of an underlying dataset, loaded with their augmentation held still."""
 
     source: int
@@ -155,7 +155,7 @@ class Survey(_Event, frozen=True):
     stored: int = 0  # a digest of some rows as the dataset stores them, before any transform
 
 
-class SurveyFailed(_Event, frozen=True):
+class SampleDigestsFailed(_Event, frozen=True):
     source: int
     reason: str
 
@@ -299,8 +299,8 @@ Event = (
     | Delivered
     | Skimmed
     | PassEnded
-    | Survey
-    | SurveyFailed
+    | SampleDigests
+    | SampleDigestsFailed
     | Forward
     | Output
     | Backward

@@ -1,9 +1,9 @@
-"""The lines that the findings of an audit point at."""
+"""The lines that the findings of `data`, `rng` and `unrepeatable` point at."""
 
 from collections.abc import Iterable
 
 from instep.check import events
-from instep.check.analysis.rank_trace import PERMUTATIONS, Pass, Story
+from instep.check.analysis.rank_trace import PERMUTATIONS, LoaderPass, RankTrace
 from instep.report import Location
 from instep.report.places import Place
 
@@ -24,7 +24,7 @@ def line(at: Place) -> str:
     return f"{location.file}:{location.line}"
 
 
-def place(made: events.Draw | Pass | None) -> Place | None:
+def place(made: events.Draw | LoaderPass | None) -> Place | None:
     return made.place if made else None
 
 
@@ -32,7 +32,7 @@ def seeding(draw: events.Draw | None) -> Place | None:
     return next(iter(draw.origin.stack), None) if draw else None
 
 
-def own_shuffle(each: Pass) -> events.Draw | None:
+def own_shuffle(each: LoaderPass) -> events.Draw | None:
     """The draw with which the user's own sampler or stream orders its samples."""
     loop = each.began.place
     own = [draw for draw in each.shuffles if draw.place and not (loop and draw.place.function == loop.function)]
@@ -44,9 +44,9 @@ def unshared(draws: Iterable[events.Draw], others: Iterable[events.Draw]) -> lis
     return [draw for draw in draws if draw.state not in states]
 
 
-def private_permutation(story: Story, other: Story, least: int) -> events.Draw | None:
+def unshared_permutation(trace: RankTrace, other: RankTrace, least: int) -> events.Draw | None:
     """A shuffle of at least so many things, made before training, that is not the other rank's."""
-    private = unshared(story.setup_draws, other.setup_draws)
+    private = unshared(trace.setup_draws, other.setup_draws)
     return next((each for each in private if each.name in PERMUTATIONS and each.shape[:1] >= (least,)), None)
 
 

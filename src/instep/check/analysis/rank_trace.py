@@ -1,4 +1,4 @@
-"""One rank's events, told as passes over loaders and turns of training."""
+"""One rank's events, sorted into passes over loaders and iterations of training."""
 
 from collections import Counter, defaultdict
 from dataclasses import dataclass, field
@@ -14,11 +14,11 @@ from instep.report.places import Place
 Role = Literal["train", "eval", "unused"]
 PERMUTATIONS = frozenset({"randperm", "shuffle", "permutation", "permuted"})
 
-_STEPS_OF_A_TRIAL = 3  # an optimizer that first steps later than this belongs to another training
+_STEPS_OF_A_TRAINING_RUN = 3  # an optimizer that first steps later than this belongs to another training
 
 
 @dataclass(eq=False)
-class Pass:
+class LoaderPass:
     """One `iter()` of a loader."""
 
     rank: int
@@ -34,7 +34,7 @@ class Pass:
     loaded: dict[int, events.Loaded] = field(default_factory=dict)  # by batch
     draws: list[events.Draw] = field(default_factory=list)  # by its sampler and its dataset, in any process
     seed_draw: events.Draw | None = None  # from which its workers are seeded
-    turns: list["Turn"] = field(default_factory=list)
+    iterations: list["TrainIteration"] = field(default_factory=list)
 
     @cached_property
     def indices(self) -> np.ndarray:
@@ -102,8 +102,8 @@ class Pass:
         return (whole if 2 * len(whole) < len(self.samples) else []) + [e for e in drawn if e.name == "randrange"]
 
     @property
-    def trial(self) -> int:
-        return self.turns[0].trial if self.turns else 0
+    def training_run(self) -> int:
+        return self.iterations[0].training_run if self.iterations else 0
 
     @property
     def place(self) -> Place | None:
@@ -111,17 +111,17 @@ class Pass:
 
 
 @dataclass(eq=False)
-class Turn:
+class TrainIteration:
     """What led to one backward pass."""
 
     step: int
-    batch: int  # turns with the same number worked on the same data
+    batch: int  # iterations with the same number worked on the same data
     forwards: list[events.Forward]
     draws: list[events.Draw]
     backward: events.Backward
-    source: Pass | None
-    skipped: int = 0  # how many turns before it were left out
-    trial: int = 0  # scripts that train several models in turn may seed them alike
+    source: LoaderPass | None
+    skipped: int = 0  # how many iterations before it were left out
+    training_run: int = 0  # scripts that train several models one after another may seed them alike
     tallies: dict[tuple[Place | None, str], int] = field(default_factory=dict)  # of lines that drew very often
 
     @property
@@ -137,38 +137,40 @@ class Turn:
         return self.forwards[0].place if self.forwards else self.backward.place
 
 
-class Story:
+class RankTrace:
     def __init__(self, rank: Rank) -> None:
         self.rank, self.number = rank, rank.number
         self._loaders = {each.number: each for each in rank.of(events.Loader)}
-        self._passes: dict[tuple[int, int], Pass] = {}
-        self.turns: list[Turn] = []
-        self.free_draws: list[tuple[int, events.Draw]] = []  # outside loaders, each with the turns before it
-        self._gather()
-        self._cast()
-        self._follow()
+        self._passes: dict[tuple[int, int], LoaderPass] = {}
+        self.iterations: list[TrainIteration] = []
+        self.free_draws: list[tuple[int, events.Draw]] = []  # outside loaders, each with the iterations before it
+        self._collect_passes()
+        self._assign_roles()
+        self._collect_iterations()
 
     @property
-    def passes(self) -> list[Pass]:
+    def passes(self) -> list[LoaderPass]:
         return list(self._passes.values())
 
-    def of(self, role: Role) -> list[Pass]:
+    def of(self, role: Role) -> list[LoaderPass]:
         return [each for each in self._passes.values() if each.role == role]
 
     @property
     def setup_draws(self) -> list[events.Draw]:
-        early = [draw for turns, draw in self.free_draws if not turns and draw.during in ("other", "no_grad")]
+        early = [draw for iterations, draw in self.free_draws if not iterations and draw.during in ("other", "no_grad")]
         return [draw for draw in early if not any(draw is each.seed_draw for each in self._passes.values())]
 
-    def _pass(self, key: events.BatchKey | events.Indices | events.Skimmed | events.PassEnded | None) -> Pass | None:
+    def _pass(
+        self, key: events.BatchKey | events.Indices | events.Skimmed | events.PassEnded | None
+    ) -> LoaderPass | None:
         return self._passes.get((key.loader, key.epoch)) if key else None
 
-    def _gather(self) -> None:
+    def _collect_passes(self) -> None:
         steps, opening, lengths = 0, None, self.rank.lengths
         for event in (each for process in (self.rank, *self.rank.helpers) for each in process.events):
             steps += isinstance(event, events.Step)
             if isinstance(event, events.PassBegan) and event.loader in self._loaders:
-                opening = Pass(self.number, self._loaders[event.loader], event, steps, lengths.get(event.loader))
+                opening = LoaderPass(self.number, self._loaders[event.loader], event, steps, lengths.get(event.loader))
                 self._passes.setdefault((event.loader, event.epoch), opening)
             elif isinstance(event, events.Indices) and (found := self._pass(event)):
                 found.chunks.append(event)
@@ -186,10 +188,10 @@ class Story:
             elif isinstance(event, events.Draw) and opening and event.name == "random_":
                 opening.seed_draw, opening = event, None
 
-    def _cast(self) -> None:
+    def _assign_roles(self) -> None:
         """Each run of batches votes for what came of it. Loaders prefetch, so no single batch can be trusted."""
-        votes: defaultdict[Pass, Counter[Role]] = defaultdict(Counter)
-        latest: dict[int, Pass] = {}
+        votes: defaultdict[LoaderPass, Counter[Role]] = defaultdict(Counter)
+        latest: dict[int, LoaderPass] = {}
         work: list[events.Forward | events.Backward | events.Step] = []
         for event in (*self.rank.events, None):
             is_over = isinstance(event, events.PassEnded) and len(latest) == 1 and event.loader in latest
@@ -207,13 +209,13 @@ class Story:
             trains = count["train"] > count["eval"] or count["train"] >= 2
             each.role = "train" if trains else "eval" if count["eval"] else "unused"
 
-    def _follow(self) -> None:
-        steps = batches = trial = skipped = 0
+    def _collect_iterations(self) -> None:
+        steps = batches = training_run = skipped = 0
         optimizers: set[int] = set()
         forwards: list[events.Forward] = []
         draws: list[events.Draw] = []
-        sources: dict[int, Pass] = {}
-        unstepped: list[Turn] = []
+        sources: dict[int, LoaderPass] = {}
+        unstepped: list[TrainIteration] = []
         tallies: dict[tuple[Place | None, str], int] = {}
         for event in self.rank.events:
             if isinstance(event, events.Delivered) and (found := self._pass(event.key)):
@@ -221,7 +223,7 @@ class Story:
                 if found.role == "train":
                     batches, sources[event.key.loader] = batches + 1, found
             elif isinstance(event, events.Draw) and event.key is None:
-                self.free_draws.append((len(self.turns), event))
+                self.free_draws.append((len(self.iterations), event))
                 draws.append(event)
             elif isinstance(event, events.Forward) and not event.evaluating:
                 forwards.append(event)
@@ -229,19 +231,21 @@ class Story:
                 draws = [draw for draw in draws if draw.during == "forward" or (sources and draw.during == "other")]
             elif isinstance(event, events.Backward):
                 feeding = next(iter(sources.values()), None)
-                turn = Turn(steps, batches or steps, forwards, draws, event, feeding, skipped, trial, tallies)
-                for each in (self.turns, unstepped, *(source.turns for source in sources.values())):
-                    each.append(turn)
+                iteration = TrainIteration(
+                    steps, batches or steps, forwards, draws, event, feeding, skipped, training_run, tallies
+                )
+                for each in (self.iterations, unstepped, *(source.iterations for source in sources.values())):
+                    each.append(iteration)
                 forwards, draws, skipped, tallies = [], [], 0, {}
             elif isinstance(event, events.Tally):
                 tallies[event.place, event.name] = event.count
             elif isinstance(event, events.Skipped):
                 skipped = event.backwards
             elif isinstance(event, events.Step):
-                trial += event.optimizer not in optimizers and steps >= _STEPS_OF_A_TRIAL
+                training_run += event.optimizer not in optimizers and steps >= _STEPS_OF_A_TRAINING_RUN
                 optimizers.add(event.optimizer)
-                for turn in unstepped:
-                    turn.trial = trial
+                for iteration in unstepped:
+                    iteration.training_run = training_run
                 steps, unstepped, draws = steps + 1, [], []
             elif isinstance(event, events.PassBegan):
                 sources = {number: each for number, each in sources.items() if not each.ended}
@@ -255,16 +259,16 @@ def _role(work: list[events.Forward | events.Backward | events.Step]) -> Role:
     return "eval" if modes[-1] else "unused"
 
 
-def stories(run: Run) -> list[Story]:
-    return [Story(rank) for rank in run.ranks]
+def rank_traces(run: Run) -> list[RankTrace]:
+    return [RankTrace(rank) for rank in run.ranks]
 
 
-def side_by_side(told: list[Story], *roles: Role) -> list[list[Pass]]:
+def passes_by_epoch(traces: list[RankTrace], *roles: Role) -> list[list[LoaderPass]]:
     """The same epoch of the same loader on each rank that has it. Ranks may number their loaders differently."""
-    groups: defaultdict[object, list[Pass]] = defaultdict(list)
-    for story in told:
+    groups: defaultdict[object, list[LoaderPass]] = defaultdict(list)
+    for trace in traces:
         seen: Counter[object] = Counter()
-        for each in (each for each in story.passes if each.role in roles):
+        for each in (each for each in trace.passes if each.role in roles):
             made = tuple((place.file, place.line) for place in each.loader.stack)
             seen[made] += 1
             groups[made, seen[made]].append(each)

@@ -8,8 +8,8 @@ from msgspec.structs import replace
 from instep.check import events
 from instep.check.analysis import sample_map
 from instep.check.answer import Answer
-from instep.check.data.analysis.evaluation import Padding
-from instep.check.data.analysis.rules import Audit
+from instep.check.data.analysis.evaluation import EvalPadding
+from instep.check.data.analysis.rules import DataAnalysis
 from instep.check.launch.plan import Variation
 from instep.check.launch.session import Session
 from instep.check.launch.supervisor import Launch
@@ -37,14 +37,14 @@ def answer(session: Session) -> Answer:
     failure = session.closer and session.closer.problem
     closer = None if failure else session.closer
     is_still = bool(closer and closer.variation.still_draws)
-    audit = Audit((closer if closer and not is_still else session.first).run)
-    result = audit.answer()
+    analysis = DataAnalysis((closer if closer and not is_still else session.first).run)
+    result = analysis.answer()
     result.gaps += [f"when its iterable datasets were read further, {failure}"] if failure else []
     errors = [each for each in result.findings if each.severity == "error"]
     if closer and is_still and not errors:
-        result.findings += Audit(closer.run).without_augmentation()
-    result.seen = sample_map.lanes(audit.told)
-    for number, padding in enumerate(audit.paddings()):
+        result.findings += DataAnalysis(closer.run).without_augmentation()
+    result.seen = sample_map.lanes(analysis.traces)
+    for number, padding in enumerate(analysis.paddings()):
         try:
             found = (
                 _follow(session, padding)
@@ -70,13 +70,13 @@ def _launch(session: Session, variation: Variation) -> Launch:
     return launch
 
 
-def _not_followed(padding: Padding, why: str) -> Finding:
+def _not_followed(padding: EvalPadding, why: str) -> Finding:
     return padding.finding(
         f"whether the script removes the repeats from its result was not checked: {why}", proven=False
     )
 
 
-def _follow(session: Session, padding: Padding) -> Finding | None:
+def _follow(session: Session, padding: EvalPadding) -> Finding | None:
     base, padded = session.first, padding.padded
     if padding.ran_whole and (summed := padding.counted_at(base.run)):
         return padding.finding(_COUNTED, summed.place)
@@ -104,7 +104,7 @@ def _follow(session: Session, padding: Padding) -> Finding | None:
     return None
 
 
-def _is_too_long(session: Session, padding: Padding) -> bool:
+def _is_too_long(session: Session, padding: EvalPadding) -> bool:
     batches = sum(chunk.batches for chunk in padding.padded.chunks)
     passes = sum(each.loader == padding.padded.loader.number for each in session.first.ranks[-1].of(events.PassBegan))
     # Most of a launch goes into starting it and into training, so an evaluation's batch takes well under the mean.
@@ -113,7 +113,7 @@ def _is_too_long(session: Session, padding: Padding) -> bool:
 
 
 def _confirmed(
-    session: Session, padding: Padding, launches: tuple[Launch, Launch], variations: tuple[Variation, Variation]
+    session: Session, padding: EvalPadding, launches: tuple[Launch, Launch], variations: tuple[Variation, Variation]
 ) -> Finding | None:
     """Timings change too, so a result counts only if it is the same in a second launch of each kind."""
     evidence = "replacing a repeat by another sample changes the result"

@@ -12,7 +12,7 @@ from typing import Any
 from msgspec.structs import replace
 
 from instep.check import sandbox
-from instep.check.data.analysis.rules import Audit
+from instep.check.data.analysis.rules import DataAnalysis
 from instep.check.fake_cuda import Stage
 from instep.check.job import CannotCheck, Job
 from instep.check.launch import crashes, environments, fork_requests, launch_config, preloading
@@ -60,7 +60,7 @@ class Session:
     @cached_property
     def closer(self) -> Launch | None:
         """A launch that shows more of the iterable datasets than run A, if there is more to see."""
-        variation = Audit(self.first.run).closer_look()
+        variation = DataAnalysis(self.first.run).stream_variation()
         return self.launch("reading the streams", variation=variation, audited=True) if variation else None
 
     def warm_up(self, modules: Iterable[str] = ()) -> None:

@@ -68,7 +68,7 @@ def _keep(table: dict[int, Any], owner: object, value: Any) -> None:
 
 
 @dataclass
-class Source:
+class UnderlyingDataset:
     """The dataset under a loader's subsets."""
 
     number: int
@@ -77,7 +77,7 @@ class Source:
     sign: object  # changes when a subset is given other indices
 
     @classmethod
-    def of(cls, dataset: Any, through_subsets: bool) -> "Source":
+    def of(cls, dataset: Any, through_subsets: bool) -> "UnderlyingDataset":
         members, sign = None, _sign(dataset)
         while through_subsets and isinstance(dataset, Subset) and (outer := _integers(dataset.indices)) is not None:
             members, dataset = outer if members is None else outer[members], dataset.dataset
@@ -118,7 +118,7 @@ def _integers(keys: Any) -> np.ndarray | None:
 
 
 @journal.guarded
-def describe(number: int, loader: DataLoader, source: Source) -> None:
+def describe(number: int, loader: DataLoader, source: UnderlyingDataset) -> None:
     samplers = list(_chain(loading.index_sampler(loader), ("batch_sampler", "sampler", "_sampler")))
     dealer = next((each for each in samplers if isinstance(each, DistributedSampler)), None)
     iterable = isinstance(loader.dataset, IterableDataset)

@@ -52,7 +52,7 @@ class _Batches:
 class Epochs:
     """The passes over one loader. Its iterators take this for their sampler."""
 
-    source: datasets.Source
+    source: datasets.UnderlyingDataset
 
     def __init__(self, number: int, loader: DataLoader, limits: Limits, variation: Variation, audited: bool) -> None:
         self.number, self.limits, self.epoch, self.altered = number, limits, -1, False
@@ -70,7 +70,7 @@ class Epochs:
     def begin(self, loader: DataLoader) -> None:
         self.epoch += 1
         if not self.epoch or not self.source.is_current(loader.dataset):
-            self.source = datasets.Source.of(loader.dataset, self._audited)
+            self.source = datasets.UnderlyingDataset.of(loader.dataset, self._audited)
         self._sampler = loading.index_sampler(loader)
         self.length = _length_of(loader.dataset) if self._iterable else _length_of(self._sampler)
         if self._iterable and self.length is not None:

@@ -1,26 +1,26 @@
-"""Does a sampler of the user's own give every sample of its dataset a turn in an epoch?"""
+"""Does a sampler of the user's own yield every sample of its dataset in an epoch?"""
 
 import numpy as np
 
 from instep.check.analysis import blame
-from instep.check.analysis.rank_trace import Pass, Story
+from instep.check.analysis.rank_trace import LoaderPass, RankTrace
 from instep.check.data.analysis import sharding
-from instep.check.data.analysis.sample_identity import Holdings, distinct
+from instep.check.data.analysis.sample_identity import SampleIdentity, distinct
 from instep.report import Finding
 from instep.report.catalogue import finding
 
 
-def left_out(passes: list[Pass], group: list[Story], holdings: Holdings) -> Finding | None:
+def left_out(passes: list[LoaderPass], group: list[RankTrace], identity: SampleIdentity) -> Finding | None:
     """`passes` are one training epoch on each rank of the group. It may be meant, so this is a warning."""
     first, size = passes[0], passes[0].loader.size or 0
-    if first.loader.partitions or not all(each.complete and holdings.is_indexed(each) for each in passes):
+    if first.loader.partitions or not all(each.complete and identity.is_indexed(each) for each in passes):
         return None
-    if not all(holdings.same(first, each) and each.loader.members == first.loader.members for each in passes):
+    if not all(identity.same(first, each) and each.loader.members == first.loader.members for each in passes):
         return None
     seen = _indices(passes)
-    if size - len(seen) < sharding.most_dropped_last(passes) or sharding.draws_freely(passes):
+    if size - len(seen) < sharding.most_dropped_last(passes) or sharding.has_replacement(passes):
         return None
-    others = [each for story in group for each in story.passes if holdings.same(first, each) and len(each.indices)]
+    others = [each for trace in group for each in trace.passes if identity.same(first, each) and len(each.indices)]
     if not np.isin(_indices([each for each in others if each.role != "train"]), seen).all():
         return None  # samplers split the dataset, and the rest is held out
     if first.loader.lists_indices and len(_indices(others)) > len(seen):
@@ -35,5 +35,5 @@ def left_out(passes: list[Pass], group: list[Story], holdings: Holdings) -> Find
     )
 
 
-def _indices(passes: list[Pass]) -> np.ndarray:
+def _indices(passes: list[LoaderPass]) -> np.ndarray:
     return distinct(np.concatenate([np.empty(0, np.int64), *(each.indices for each in passes)]))

@@ -7,31 +7,31 @@ import numpy as np
 
 from instep.check import events
 from instep.check.analysis import blame
-from instep.check.analysis.rank_trace import Pass, Story
+from instep.check.analysis.rank_trace import LoaderPass, RankTrace
 from instep.check.data.analysis import sharding
-from instep.check.data.analysis.sample_identity import Holdings, distinct
+from instep.check.data.analysis.sample_identity import SampleIdentity, distinct
 from instep.check.launch_events import Run
 from instep.report import Finding
 from instep.report.catalogue import finding
 from instep.report.places import Place
 
 
-def left_out(passes: list[Pass], told: list[Story], holdings: Holdings) -> Finding | None:
+def left_out(passes: list[LoaderPass], traces: list[RankTrace], identity: SampleIdentity) -> Finding | None:
     """`drop_last`, or shares that are rounded down, unless another loader evaluates just what is left."""
     first, size = passes[0], passes[0].loader.size or 0
-    if not all(each.complete and holdings.is_indexed(each) and holdings.same(first, each) for each in passes):
+    if not all(each.complete and identity.is_indexed(each) and identity.same(first, each) for each in passes):
         return None
     is_cut = len({each.loader.members for each in passes}) > 1  # each rank has a subset
-    if is_cut and (holding := holdings.of(first)):
-        size = holding.survey.size
+    if is_cut and (digests := identity.of(first)):
+        size = digests.event.size
     seen = distinct(np.concatenate([each.indices for each in passes]))
-    evaluations, trained = [each for story in told for each in story.of("eval")], told[0].of("train")
-    tails = [each for each in evaluations if len(each.indices) <= size - len(seen) and holdings.same(first, each)]
+    evaluations, trained = [each for trace in traces for each in trace.of("eval")], traces[0].of("train")
+    tails = [each for each in evaluations if len(each.indices) <= size - len(seen) and identity.same(first, each)]
     missing = size - len(distinct(np.concatenate([seen, *(each.indices for each in tails)])))
     most = len(passes) * (first.batch_size + 1 if first.loader.drops_last else 1)
-    if not 0 < missing < min(most, size / 2) or sharding.draws_freely(passes):
+    if not 0 < missing < min(most, size / 2) or sharding.has_replacement(passes):
         return None
-    is_trained_on = any(holdings.same(first, each) and each.loader.members == first.loader.members for each in trained)
+    is_trained_on = any(identity.same(first, each) and each.loader.members == first.loader.members for each in trained)
     return finding(
         "eval-drops-samples",
         f"evaluation leaves out {missing:,} of its {size:,} samples",
@@ -43,10 +43,10 @@ def left_out(passes: list[Pass], told: list[Story], holdings: Holdings) -> Findi
 
 
 @dataclass
-class Padding:
+class EvalPadding:
     """An evaluation whose last samples are repeats. That is a fault only if they reach its result."""
 
-    passes: list[Pass]
+    passes: list[LoaderPass]
     extra: int
 
     @property
@@ -54,8 +54,8 @@ class Padding:
         return sum(len(each.indices) for each in self.passes)
 
     @property
-    def padded(self) -> Pass:
-        """The last rank, whose last sample is padding however the samples were dealt."""
+    def padded(self) -> LoaderPass:
+        """The last rank, whose last sample is padding however the samples were distributed."""
         return self.passes[-1]
 
     @property

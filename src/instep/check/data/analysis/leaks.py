@@ -8,9 +8,9 @@ import numpy as np
 
 from instep.check import events
 from instep.check.analysis import blame
-from instep.check.analysis.rank_trace import Pass, Story
+from instep.check.analysis.rank_trace import LoaderPass, RankTrace
 from instep.check.data.analysis import sharding
-from instep.check.data.analysis.sample_identity import SMALLEST_SHARE, Holdings, distinct, shared
+from instep.check.data.analysis.sample_identity import SMALLEST_SHARE, SampleIdentity, distinct, shared
 from instep.report import Finding
 from instep.report.catalogue import finding
 from instep.report.places import Place
@@ -23,35 +23,37 @@ _HELD_OUT = re.compile(r"(?<![a-z])(val|valid|validation|test|dev|holdout)(?![a-
 
 @dataclass
 class _Leak:
-    evaluation: Pass
-    training: Pass
+    evaluation: LoaderPass
+    training: LoaderPass
     count: int
     of: int
     is_training_set: bool  # it is not a part of the training data, but all of it
     is_exact: bool = True  # every sample of both was compared, so the rest is surely not trained on
 
 
-def by_loaders(told: list[Story], holdings: Holdings) -> list[Finding]:
-    trainings, evaluations = ([each for story in told for each in story.of(role)] for role in ("train", "eval"))
+def by_loaders(traces: list[RankTrace], identity: SampleIdentity) -> list[Finding]:
+    trainings, evaluations = ([each for trace in traces for each in trace.of(role)] for role in ("train", "eval"))
     began, latest = {_key(each): each.step for each in trainings[::-1]}, {_key(each): each.step for each in evaluations}
     trained = _firsts(trainings)
     by_loader: dict[object, _Leak | None] = {}
     for each in _firsts(evaluations):
         # Data may be scored first and trained on later: by the next fold's model, as pseudo-labels, or in a last fit.
         earlier = [group for group in trained if began[_key(group[0])] < latest[_key(each[0])]]
-        found = [_leak(each, group, holdings) for group in earlier if _trial(each[0], told) == group[0].trial]
+        found = [
+            _leak(each, group, identity) for group in earlier if _training_run(each[0], traces) == group[0].training_run
+        ]
         by_loader[_key(each[0])] = next(filter(None, found), None)
     has_clean = None in by_loader.values()
-    return [said for leak in by_loader.values() if leak and (said := _word(leak, has_clean, told))]
+    return [said for leak in by_loader.values() if leak and (said := _finding(leak, has_clean, traces))]
 
 
-def _key(each: Pass) -> object:
+def _key(each: LoaderPass) -> object:
     return each.loader.stack, each.loader.size
 
 
-def _firsts(passes: list[Pass]) -> list[list[Pass]]:
+def _firsts(passes: list[LoaderPass]) -> list[list[LoaderPass]]:
     """For each loader of the first training, its fullest pass on each rank."""
-    groups: dict[object, dict[int, Pass]] = {}
+    groups: dict[object, dict[int, LoaderPass]] = {}
     for each in passes:
         ranks = groups.setdefault(_key(each), {})
         known = ranks.setdefault(each.rank, each)
@@ -60,43 +62,43 @@ def _firsts(passes: list[Pass]) -> list[list[Pass]]:
     return [list(ranks.values()) for ranks in groups.values()]
 
 
-def _trial(each: Pass, told: list[Story]) -> int:
-    turns = next(story.turns for story in told if story.number == each.rank)
-    return next((turn.trial for turn in reversed(turns) if turn.step < each.step), 0)
+def _training_run(each: LoaderPass, traces: list[RankTrace]) -> int:
+    iterations = next(trace.iterations for trace in traces if trace.number == each.rank)
+    return next((iteration.training_run for iteration in reversed(iterations) if iteration.step < each.step), 0)
 
 
-def _leak(evaluated: list[Pass], trained: list[Pass], holdings: Holdings) -> _Leak | None:
+def _leak(evaluated: list[LoaderPass], trained: list[LoaderPass], identity: SampleIdentity) -> _Leak | None:
     one, other = evaluated[0], trained[0]
-    is_exact = all(each.complete for each in trained) and not sharding.draws_freely(trained)
-    if all(holdings.is_indexed(each) and holdings.same(one, each) for each in (*evaluated, *trained)):
+    is_exact = all(each.complete for each in trained) and not sharding.has_replacement(trained)
+    if all(identity.is_indexed(each) and identity.same(one, each) for each in (*evaluated, *trained)):
         held, used = (distinct(np.concatenate([each.indices for each in side])) for side in (evaluated, trained))
         count, sizes = int(np.isin(held, used, assume_unique=True).sum()), (len(held), len(used))
         if (one.loader.members, one.loader.size) == (other.loader.members, other.loader.size) and 2 * count > sizes[0]:
             return _Leak(one, other, sizes[0], sizes[0], is_training_set=True)
-        holding = holdings.of(one)
-        if not count and holding and holding.survey.rich and (one.loader.stores_rows or not holding.survey.drew):
-            count = len({*holding.behind(held)} & {*holding.behind(used)})  # copies that were made before the split
-            count *= count >= SMALLEST_SHARE * len(holding.behind(held))
+        digests = identity.of(one)
+        if not count and digests and digests.event.rich and (one.loader.stores_rows or not digests.event.drew):
+            count = len({*digests.at(held)} & {*digests.at(used)})  # copies that were made before the split
+            count *= count >= SMALLEST_SHARE * len(digests.at(held))
     else:
-        contents = [_contents(side, holdings) for side in (evaluated, trained)]
+        contents = [_contents(side, identity) for side in (evaluated, trained)]
         is_exact &= len(contents[1]) >= len(distinct(np.concatenate([each.samples for each in trained])))
         count, sizes = (
-            shared(contents[0], contents[1], holdings.are_rich(one, other)),
+            shared(contents[0], contents[1], identity.are_rich(one, other)),
             (len(contents[0]), len(contents[1])),
         )
     return _Leak(one, other, count, sizes[0], count >= 0.9 * max(sizes), is_exact) if count else None
 
 
-def _contents(passes: list[Pass], holdings: Holdings) -> list[int]:
+def _contents(passes: list[LoaderPass], identity: SampleIdentity) -> list[int]:
     """Copies within a rank are kept, since they show how often samples are equal by chance."""
     merged: list[int] = []
     for each in passes:
         known = {*merged}
-        merged += [content for content in holdings.contents(each) if content not in known]
+        merged += [content for content in identity.contents(each) if content not in known]
     return merged
 
 
-def _purpose(evaluation: Pass, training: Pass) -> str:
+def _purpose(evaluation: LoaderPass, training: LoaderPass) -> str:
     """What the script's names say that the loader holds: "held-out", "training" or "". This is a guess."""
     for place in (each for each in evaluation.loader.stack[:2] if each not in training.loader.stack):
         target = _TARGET.match(place.source)
@@ -110,7 +112,7 @@ def _purpose(evaluation: Pass, training: Pass) -> str:
     return ""
 
 
-def _word(leak: _Leak, has_clean: bool, told: list[Story]) -> Finding | None:
+def _finding(leak: _Leak, has_clean: bool, traces: list[RankTrace]) -> Finding | None:
     """An evaluation that lies only partly in the training data is an error, whatever it is called.
 
     One that lies wholly in it may be a metric of the training data, and there the names guess at the intent.
@@ -123,12 +125,12 @@ def _word(leak: _Leak, has_clean: bool, told: list[Story]) -> Finding | None:
     may_be_whole = is_whole or not leak.is_exact
     is_meant = (may_be_whole and purpose == "training") or (leak.is_training_set and purpose != "held-out")
     size = training.loader.size or 2
-    split = blame.private_permutation(told[0], told[1], size) if len(told) > 1 else None
+    split = blame.unshared_permutation(traces[0], traces[1], size) if len(traces) > 1 else None
     return finding(
         "eval-leak",
         "evaluation runs on the training data" if leak.is_training_set else "evaluation data is also trained on",
         severity="note" if is_meant else "error",
-        ranks=[story.number for story in told],
+        ranks=[trace.number for trace in traces],
         locations=blame.locations(
             (blame.place(split), "each rank makes another split here"),
             (None if leak.is_training_set else evaluation.loader.split_place, "the evaluation subset"),
@@ -140,16 +142,18 @@ def _word(leak: _Leak, has_clean: bool, told: list[Story]) -> Finding | None:
     )
 
 
-def by_rows(told: list[Story]) -> Finding | None:
+def by_rows(traces: list[RankTrace]) -> Finding | None:
     """Without loaders, only what the script calls it tells held-out data from training data that it looks at."""
-    turns = [turn for story in told for turn in story.turns]
-    if any(turn.trial for turn in turns):
+    iterations = [iteration for trace in traces for iteration in trace.iterations]
+    if any(iteration.training_run for iteration in iterations):
         return None
-    trained = {row for turn in turns for row in turn.rows}
-    whole = {forward.inputs for turn in turns for forward in turn.forwards}  # as on one graph, whose nodes are split
+    trained = {row for iteration in iterations for row in iteration.rows}
+    whole = {
+        forward.inputs for iteration in iterations for forward in iteration.forwards
+    }  # as on one graph, whose nodes are split
     by_call: defaultdict[tuple[Place | None, ...], set[int]] = defaultdict(set)
     has_clean = False  # as where a script estimates its loss on both splits
-    for each in (each for story in told for each in story.rank.of(events.Forward)):
+    for each in (each for trace in traces for each in trace.rank.of(events.Forward)):
         if each.rich and each.inputs not in whole:
             by_call[each.place, each.caller].update(each.rows)
             has_clean |= trained.isdisjoint(each.rows)
@@ -163,9 +167,9 @@ def by_rows(told: list[Story]) -> Finding | None:
         "eval-leak",
         "evaluation data is also trained on" if named else "every evaluation has rows that are also trained on",
         severity="error" if named else "note",
-        ranks=[story.number for story in told],
+        ranks=[trace.number for trace in traces],
         locations=blame.locations(
-            (named.get(call, call[0]), "the evaluation"), (turns[0].place, "trains on the same rows")
+            (named.get(call, call[0]), "the evaluation"), (iterations[0].place, "trains on the same rows")
         ),
         details=[_detail(counts[call], len(by_call[call]))],
     )

@@ -5,8 +5,8 @@ from collections import defaultdict
 from itertools import pairwise
 
 from instep.check.analysis import blame
-from instep.check.analysis.rank_trace import Pass, Story
-from instep.check.data.analysis.sample_identity import Holdings, alike
+from instep.check.analysis.rank_trace import LoaderPass, RankTrace
+from instep.check.data.analysis.sample_identity import SampleIdentity, same_start
 from instep.report import Finding
 from instep.report.catalogue import finding
 
@@ -14,23 +14,23 @@ _CYCLE = re.compile(r"\bcycle\(")
 _FEWEST_SAMPLES = 6  # fewer come in the same order by chance
 
 
-def epochs(story: Story) -> list[list[Pass]]:
+def epochs(trace: RankTrace) -> list[list[LoaderPass]]:
     """The training passes of each loader, also of one that is made anew for each epoch."""
-    groups: defaultdict[object, list[Pass]] = defaultdict(list)
-    for each in story.of("train"):
-        groups[each.loader.stack, each.loader.size, each.trial].append(each)
+    groups: defaultdict[object, list[LoaderPass]] = defaultdict(list)
+    for each in trace.of("train"):
+        groups[each.loader.stack, each.loader.size, each.training_run].append(each)
     return list(groups.values())
 
 
-def same_order(passes: list[Pass], holdings: Holdings, world: list[int]) -> Finding | None:
+def same_order(passes: list[LoaderPass], identity: SampleIdentity, world: list[int]) -> Finding | None:
     first = passes[0]
     if len(passes) < (2 if first.ended else 3) or len(first.samples) < _FEWEST_SAMPLES:
         return None
-    if not (first.loader.iterable or holdings.is_indexed(first)) or not (first.shuffles or first.loader.shuffles):
+    if not (first.loader.iterable or identity.is_indexed(first)) or not (first.shuffles or first.loader.shuffles):
         return None
     # A stream that is reseeded at the end of each epoch leaves only the first epoch with an order of its own.
-    stuck = passes[1:] if len(passes) > 2 and not _repeats(first, passes[1], holdings) and passes[1].ended else passes
-    if not all(_repeats(one, other, holdings) for one, other in pairwise(stuck)):
+    stuck = passes[1:] if len(passes) > 2 and not _repeats(first, passes[1], identity) and passes[1].ended else passes
+    if not all(_repeats(one, other, identity) for one, other in pairwise(stuck)):
         return None
     loader, draw = first.loader, blame.own_shuffle(first)
     noted, fix = [(loader.sampler_place, "shuffles by its epoch, which never changes")], {}
@@ -53,13 +53,15 @@ def same_order(passes: list[Pass], holdings: Holdings, world: list[int]) -> Find
     )
 
 
-def cached(passes: list[Pass], world: list[int]) -> Finding | None:
+def cached(passes: list[LoaderPass], world: list[int]) -> Finding | None:
     """`itertools.cycle` keeps the first epoch's batches, and never asks the loader again."""
     first, place = passes[0], passes[0].began.place
     if len(passes) > 1 or not place or first.began.cycled or not _CYCLE.search(place.source):
         return None
-    turns = len({turn.step for turn in first.turns}) + sum(turn.skipped for turn in first.turns)
-    if not (first.shuffles and first.batches and first.batches > 1 and turns >= 2 * first.batches):
+    iterations = len({iteration.step for iteration in first.iterations}) + sum(
+        iteration.skipped for iteration in first.iterations
+    )
+    if not (first.shuffles and first.batches and first.batches > 1 and iterations >= 2 * first.batches):
         return None
     return finding(
         "same-order",
@@ -71,8 +73,8 @@ def cached(passes: list[Pass], world: list[int]) -> Finding | None:
     )
 
 
-def _repeats(one: Pass, other: Pass, holdings: Holdings) -> bool:
-    if other.step == one.step or not alike(one.samples, other.samples):
+def _repeats(one: LoaderPass, other: LoaderPass, identity: SampleIdentity) -> bool:
+    if other.step == one.step or not same_start(one.samples, other.samples):
         return False
     if [draw.state for draw in one.shuffles[:1]] != [draw.state for draw in other.shuffles[:1]]:
         return False
@@ -81,4 +83,4 @@ def _repeats(one: Pass, other: Pass, holdings: Holdings) -> bool:
     # The dataset may change what an index means from one epoch to the next.
     augments = any(draw.during != "sampler" for draw in one.draws)
     unchanged = any(a.digest == b.digest for a, b in zip(one.delivered, other.delivered, strict=False))
-    return holdings.same(one, other) and (augments or unchanged)
+    return identity.same(one, other) and (augments or unchanged)

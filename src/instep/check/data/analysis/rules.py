@@ -5,11 +5,11 @@ from collections.abc import Iterator
 
 from instep.check import events
 from instep.check.analysis import blame
-from instep.check.analysis.rank_trace import Pass, side_by_side, stories
-from instep.check.analysis.replicas import Replicas
+from instep.check.analysis.rank_trace import LoaderPass, passes_by_epoch, rank_traces
+from instep.check.analysis.replicas import DataParallelGroup
 from instep.check.answer import Answer, evidence
 from instep.check.data.analysis import coverage, evaluation, leaks, order, rows, sharding
-from instep.check.data.analysis.sample_identity import Holdings
+from instep.check.data.analysis.sample_identity import SampleIdentity
 from instep.check.launch.plan import Variation
 from instep.check.launch_events import Run
 from instep.report import SEVERITIES, Finding, phrases
@@ -18,57 +18,59 @@ _EPOCHS_JUDGED = 4  # of the loaders that one line makes
 _NOTHING_FOLLOWED = "no DataLoader fed the training, and no module was called with a batch of tensors"
 
 
-class Audit:
+class DataAnalysis:
     def __init__(self, run: Run) -> None:
-        self.told = stories(run)
-        self._holdings, self._replicas = Holdings(self.told), Replicas.of(self.told)
+        self.traces = rank_traces(run)
+        self._identity, self._replicas = SampleIdentity(self.traces), DataParallelGroup.of(self.traces)
         self._group, self._is_divided = self._replicas.group, len(self._replicas.group) > 1
-        self._by_rank = {story.number: story for story in self.told}
+        self._by_rank = {trace.number: trace for trace in self.traces}
         self._world = [*self._by_rank]
 
     def answer(self) -> Answer:
         findings = _one_for_each_cause(filter(None, self._findings()))
-        if self._replicas.strangers:  # they may train on what the group leaves out
+        if self._replicas.unrelated:  # they may train on what the group leaves out
             findings = [each for each in findings if each.slug != "samples-dropped"]
         examined = self._examined()
         gaps = [*self._gaps()] + [_NOTHING_FOLLOWED] * (not examined)
         return Answer(findings=findings, examined=examined, gaps=gaps, remarks=list(self._limits()))
 
     def _examined(self) -> str:
-        ranks = len(self.told)
-        followed = [[each for each in story.of("train") if self._is_followed(each)] for story in self._group]
+        ranks = len(self.traces)
+        followed = [[each for each in trace.of("train") if self._is_followed(each)] for trace in self._group]
         if not any(followed):
-            return evidence(rank=ranks, row=sum(len(turn.rows) for story in self._group for turn in story.turns))
+            return evidence(
+                rank=ranks, row=sum(len(iteration.rows) for trace in self._group for iteration in trace.iterations)
+            )
         samples = sum(max((len(each.samples) for each in passes), default=0) for passes in followed)
         return evidence(rank=ranks, epoch=max(map(len, followed)), sample=samples)
 
     def _gaps(self) -> Iterator[str]:
-        if self._replicas.strangers:
+        if self._replicas.unrelated:
             yield self._replicas.gap
-        for story in self.told:
-            failures = {each.source: each.reason for each in story.rank.everywhere(events.SurveyFailed)}
-            for each in (*story.of("train"), *story.of("eval")):
-                if (reason := failures.get(each.loader.source)) and not self._holdings.of(each):
+        for trace in self.traces:
+            failures = {each.source: each.reason for each in trace.rank.everywhere(events.SampleDigestsFailed)}
+            for each in (*trace.of("train"), *trace.of("eval")):
+                if (reason := failures.get(each.loader.source)) and not self._identity.of(each):
                     where = f" at {blame.line(each.place)}" if each.place else ""
                     yield (
                         f"loading samples of the loader{where} in a forked process {reason}; "
                         "make its dataset work as it would in a DataLoader's worker, or try --device cpu"
                     )
 
-    def paddings(self) -> list[evaluation.Padding]:
+    def paddings(self) -> list[evaluation.EvalPadding]:
         """One for each evaluation loader that is padded."""
-        found: dict[object, evaluation.Padding] = {}
-        for passes in filter(self._is_everywhere, side_by_side(self._group, "eval")):
+        found: dict[object, evaluation.EvalPadding] = {}
+        for passes in filter(self._is_everywhere, passes_by_epoch(self._group, "eval")):
             if passes[0].loader.maker == "transformers":  # its Trainer pads, and removes the repeats itself
                 continue
-            same = all(self._holdings.is_indexed(each) and self._holdings.same(passes[0], each) for each in passes)
+            same = all(self._identity.is_indexed(each) and self._identity.same(passes[0], each) for each in passes)
             if same and all(each.is_over for each in passes) and (extra := sharding.padding(passes)):
-                found.setdefault((passes[0].loader.stack, passes[0].loader.size), evaluation.Padding(passes, extra))
+                found.setdefault((passes[0].loader.stack, passes[0].loader.size), evaluation.EvalPadding(passes, extra))
         return list(found.values())
 
-    def closer_look(self) -> Variation | None:
+    def stream_variation(self) -> Variation | None:
         """A launch that shows more of the iterable datasets: their rest, and their samples without augmentation."""
-        passes = [each for story in self.told for each in story.passes if each.loader.iterable]
+        passes = [each for trace in self.traces for each in trace.passes if each.loader.iterable]
         trained = [each for each in passes if each.role == "train"]
         ranks, made = {each.rank for each in trained}, {each.loader.stack for each in trained}
         unread = {(each.rank, each.loader.number) for each in passes if each.loader.stack in made}
@@ -82,37 +84,37 @@ class Audit:
     def without_augmentation(self) -> list[Finding]:
         """What the streams show in a launch that held their draws still."""
         found = [*self._never_read()]
-        for passes in side_by_side(self._group, "train")[:2]:
+        for passes in passes_by_epoch(self._group, "train")[:2]:
             # Samples that are made of their draws alone have all come out the same.
             if passes[0].loader.iterable and all(map(_is_varied, passes)):
                 found.append(sharding.across_workers(passes[0]))
                 if self._is_everywhere(passes):
-                    found.append(sharding.across_ranks(passes, self._by_rank, self._holdings))
+                    found.append(sharding.across_ranks(passes, self._by_rank, self._identity))
         for each in filter(None, found):
             each.details.append("the samples were compared with the draws that are made for each one held still")
         return _one_for_each_cause(filter(None, found))
 
     def _never_read(self) -> Iterator[Finding | None]:
-        for passes in side_by_side(self._group, "train", "unused")[:2]:
+        for passes in passes_by_epoch(self._group, "train", "unused")[:2]:
             if len(passes) > 1 and passes[0].loader.iterable:
                 yield sharding.never_read(passes, self._by_rank)
 
-    def _is_followed(self, each: Pass) -> bool:
-        return bool(len(each.samples)) if each.loader.iterable else self._holdings.is_indexed(each)
+    def _is_followed(self, each: LoaderPass) -> bool:
+        return bool(len(each.samples)) if each.loader.iterable else self._identity.is_indexed(each)
 
-    def _is_everywhere(self, passes: list[Pass]) -> bool:
+    def _is_everywhere(self, passes: list[LoaderPass]) -> bool:
         return self._is_divided and len(passes) == len(self._group) and all(map(self._is_followed, passes))
 
     def _findings(self) -> Iterator[Finding | None]:
-        told, group, holdings = self.told, self._group, self._holdings
-        trainings, evaluations = side_by_side(told, "train"), side_by_side(told, "eval")
+        traces, group, identity = self.traces, self._group, self._identity
+        trainings, evaluations = passes_by_epoch(traces, "train"), passes_by_epoch(traces, "eval")
         # What holds for the first epochs of a loader holds for the rest, and each costs a pass over its indices.
         epochs = [
-            *_first_of_each_loader(side_by_side(group, "train")),
-            *_first_of_each_loader(side_by_side(group, "eval")),
+            *_first_of_each_loader(passes_by_epoch(group, "train")),
+            *_first_of_each_loader(passes_by_epoch(group, "eval")),
         ]
         divided = [passes for passes in epochs if self._is_everywhere(passes)]
-        misdivided = [sharding.across_ranks(passes, self._by_rank, holdings) for passes in divided]
+        misdivided = [sharding.across_ranks(passes, self._by_rank, identity) for passes in divided]
         yield from misdivided
         if self._is_divided and not any(passes[0].role == "train" for passes in divided):
             yield rows.same_batches(group) or rows.lagging_batches(group) or rows.overlap(group) or rows.trailing(group)
@@ -120,39 +122,39 @@ class Audit:
             yield sharding.across_workers(passes[0])
         for passes in () if any(misdivided) else epochs:  # shares that overlap leave samples out too
             if passes[0].role == "train" and len(passes) == len(group):
-                yield coverage.left_out(passes, group, holdings)
+                yield coverage.left_out(passes, group, identity)
         yield from self._never_read()
-        yield from leaks.by_loaders(told, holdings)
+        yield from leaks.by_loaders(traces, identity)
         if not trainings or not evaluations:
-            yield leaks.by_rows(told)
-        for passes in order.epochs(told[0]):
-            yield order.same_order(passes, holdings, self._world) or order.cached(passes, self._world)
+            yield leaks.by_rows(traces)
+        for passes in order.epochs(traces[0]):
+            yield order.same_order(passes, identity, self._world) or order.cached(passes, self._world)
         if not trainings:
-            yield rows.same_order(told[0], self._world)
+            yield rows.same_order(traces[0], self._world)
         for passes in _first_of_each_loader(evaluations):
-            if len(passes) == len(told) or not passes[0].loader.partitions:
-                yield evaluation.left_out(passes, told, holdings)
+            if len(passes) == len(traces) or not passes[0].loader.partitions:
+                yield evaluation.left_out(passes, traces, identity)
 
     def _limits(self) -> Iterator[str]:
         """What a pass does not cover."""
-        first = self.told[0]
-        if len(self._group) < len(self.told):
-            group = phrases.ranks(story.number for story in self._group)
+        first = self.traces[0]
+        if len(self._group) < len(self.traces):
+            group = phrases.ranks(trace.number for trace in self._group)
             yield f"not all ranks are replicas of one model, so only the division of the data on {group} was judged"
-        passes = [each for story in self.told for each in story.passes if each.role != "unused"]
+        passes = [each for trace in self.traces for each in trace.passes if each.role != "unused"]
         if any(each.loader.iterable and not each.complete and not each.began.epoch for each in passes):
             yield "data: an iterable dataset was not read to its end, so its rest and its length are unknown"
         if not first.of("train"):
             yield "data: no DataLoader fed the training, so it was judged by the rows that reached the model"
         elif all(len(passes) < 2 for passes in order.epochs(first)):
             yield "data: there was no second epoch whose order could be compared with the first"
-        if not any(each.evaluating for story in self.told for each in story.rank.of(events.Forward)):
+        if not any(each.evaluating for trace in self.traces for each in trace.rank.of(events.Forward)):
             yield "data: no evaluation ran"
-        elif not any(self._is_followed(each) for story in self.told for each in story.of("eval")):
+        elif not any(self._is_followed(each) for trace in self.traces for each in trace.of("eval")):
             yield "data: no DataLoader that could be followed fed the evaluation, so a leak into it may be missed"
 
 
-def _first_of_each_loader(epochs: list[list[Pass]]) -> Iterator[list[Pass]]:
+def _first_of_each_loader(epochs: list[list[LoaderPass]]) -> Iterator[list[LoaderPass]]:
     seen: Counter[object] = Counter()
     for passes in epochs:
         seen[passes[0].loader.stack] += 1
@@ -160,7 +162,7 @@ def _first_of_each_loader(epochs: list[list[Pass]]) -> Iterator[list[Pass]]:
             yield passes
 
 
-def _augmenting(each: Pass) -> set[str]:
+def _augmenting(each: LoaderPass) -> set[str]:
     """The lines that draw for most samples of a stream that has epochs, and data to read."""
     if not (each.ended and each.loader.stores_rows):
         return set()
@@ -168,8 +170,8 @@ def _augmenting(each: Pass) -> set[str]:
     return {site for site, count in counts.items() if 2 * count >= max(len(each.samples), 8)}
 
 
-def _is_varied(each: Pass) -> bool:
-    rows = [row for turn in each.turns for forward in turn.forwards[:1] for row in forward.rows]
+def _is_varied(each: LoaderPass) -> bool:
+    rows = [row for iteration in each.iterations for forward in iteration.forwards[:1] for row in forward.rows]
     workers = len({batch.worker for batch in each.arrived})  # which may all yield the same
     return len({*rows}) >= max(0.9 * len(rows) / max(workers, 1), 16)
 

@@ -1,4 +1,4 @@
-"""What lies behind each rank's indices, and whether two collections of samples share more than chance would."""
+"""Which sample each index of each rank stands for, and whether two collections of samples share more than chance would."""
 
 from collections import Counter
 from collections.abc import Sequence
@@ -7,53 +7,53 @@ from dataclasses import dataclass, field
 import numpy as np
 
 from instep.check import events
-from instep.check.analysis.rank_trace import Pass, Story
+from instep.check.analysis.rank_trace import LoaderPass, RankTrace
 
-_FEWEST_LANDMARKS = 4
+_FEWEST_COMMON_INDICES = 4
 SMALLEST_SHARE = 0.02  # real corpora hold a few copies
 
 
 @dataclass
-class Holding:
-    """The surveyed samples of one underlying dataset on one rank."""
+class DatasetDigests:
+    """The digested samples of one underlying dataset on one rank."""
 
-    survey: events.Survey
+    event: events.SampleDigests
     contents: dict[int, int] = field(default_factory=dict)
 
     @property
     def ignores_index(self) -> bool:
         """With its draws held still it gives the same few samples, so it picks them at random."""
         distinct = len({*self.contents.values()})
-        return len(self.contents) > 1 and (distinct == 1 or (self.survey.drew and 2 * distinct < len(self.contents)))
+        return len(self.contents) > 1 and (distinct == 1 or (self.event.drew and 2 * distinct < len(self.contents)))
 
-    def equals(self, other: "Holding") -> bool:
+    def equals(self, other: "DatasetDigests") -> bool:
         common = self.contents.keys() & other.contents.keys()
-        enough = len(common) >= min(_FEWEST_LANDMARKS, self.survey.size)
+        enough = len(common) >= min(_FEWEST_COMMON_INDICES, self.event.size)
         alike = all(self.contents[index] == other.contents[index] for index in common)
-        return self.survey.size == other.survey.size and enough and alike
+        return self.event.size == other.event.size and enough and alike
 
-    def behind(self, indices: np.ndarray) -> list[int]:
+    def at(self, indices: np.ndarray) -> list[int]:
         known = np.fromiter(self.contents, np.int64, len(self.contents))
         return [self.contents[index] for index in known[np.isin(known, indices)].tolist()]
 
 
-class Holdings:
-    def __init__(self, told: list[Story]) -> None:
-        self._by_source: dict[tuple[int, int], Holding] = {}
-        for story in told:
-            for survey in story.rank.everywhere(events.Survey):
-                holding = self._by_source.setdefault((story.number, survey.source), Holding(survey))
-                holding.contents.update(zip(survey.indices, survey.contents, strict=True))
+class SampleIdentity:
+    def __init__(self, traces: list[RankTrace]) -> None:
+        self._by_source: dict[tuple[int, int], DatasetDigests] = {}
+        for trace in traces:
+            for event in trace.rank.everywhere(events.SampleDigests):
+                digests = self._by_source.setdefault((trace.number, event.source), DatasetDigests(event))
+                digests.contents.update(zip(event.indices, event.contents, strict=True))
 
-    def of(self, each: Pass) -> Holding | None:
+    def of(self, each: LoaderPass) -> DatasetDigests | None:
         return self._by_source.get((each.rank, each.loader.source))
 
-    def is_indexed(self, each: Pass) -> bool:
+    def is_indexed(self, each: LoaderPass) -> bool:
         """Whether its indices are known, and say which sample is meant."""
-        holding = self.of(each)
-        return bool(holding and not holding.ignores_index and len(each.indices)) and not each.loader.exact
+        digests = self.of(each)
+        return bool(digests and not digests.ignores_index and len(each.indices)) and not each.loader.exact
 
-    def same(self, one: Pass, other: Pass) -> bool:
+    def same(self, one: LoaderPass, other: LoaderPass) -> bool:
         """Whether an index means the same sample in both."""
         if (one.rank, one.loader.source) == (other.rank, other.loader.source):
             return True
@@ -61,18 +61,18 @@ class Holdings:
         if not mine or not theirs:
             return False
         # Scripts open one dataset twice, to give its training and validation subsets different transforms.
-        reopened = one.loader.members and other.loader.members and mine.survey.size == theirs.survey.size
-        return mine.equals(theirs) or bool(reopened and mine.survey.stored == theirs.survey.stored != 0)
+        reopened = one.loader.members and other.loader.members and mine.event.size == theirs.event.size
+        return mine.equals(theirs) or bool(reopened and mine.event.stored == theirs.event.stored != 0)
 
-    def contents(self, each: Pass) -> list[int]:
+    def contents(self, each: LoaderPass) -> list[int]:
         """The contents of those of its samples that are known."""
         if each.loader.iterable:
             return each.samples.tolist()
-        holding = self.of(each)
-        return holding.behind(each.indices) if holding and not holding.ignores_index else []
+        digests = self.of(each)
+        return digests.at(each.indices) if digests and not digests.ignores_index else []
 
-    def are_rich(self, *passes: Pass) -> bool:
-        return all((holding := self.of(each)) and holding.survey.rich for each in passes)
+    def are_rich(self, *passes: LoaderPass) -> bool:
+        return all((digests := self.of(each)) and digests.event.rich for each in passes)
 
 
 def shared(one: Sequence[int], other: Sequence[int], rich: bool = False) -> int:
@@ -86,7 +86,7 @@ def shared(one: Sequence[int], other: Sequence[int], rich: bool = False) -> int:
     return common if common >= max(least, SMALLEST_SHARE * min(len(one), len(other))) else 0
 
 
-def alike(one: np.ndarray, other: np.ndarray) -> bool:
+def same_start(one: np.ndarray, other: np.ndarray) -> bool:
     """Whether two sequences begin with the same samples in the same order, and have enough variety to tell."""
     length = min(len(one), len(other))
     return np.array_equal(one[:length], other[:length]) and len({*one[: min(length, 256)].tolist()}) >= 4

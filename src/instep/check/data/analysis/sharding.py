@@ -6,8 +6,8 @@ from itertools import combinations
 import numpy as np
 
 from instep.check.analysis import blame
-from instep.check.analysis.rank_trace import PERMUTATIONS, Pass, Story
-from instep.check.data.analysis.sample_identity import Holdings, alike, distinct, shared
+from instep.check.analysis.rank_trace import PERMUTATIONS, LoaderPass, RankTrace
+from instep.check.data.analysis.sample_identity import SampleIdentity, distinct, same_start, shared
 from instep.report import Finding, phrases
 from instep.report.catalogue import finding
 
@@ -17,12 +17,12 @@ _STREAM_FIX = (
 )
 
 
-def across_workers(each: Pass) -> Finding | None:
+def across_workers(each: LoaderPass) -> Finding | None:
     by_worker: defaultdict[int | None, list[int]] = defaultdict(list)
     for batch in each.arrived:
         by_worker[batch.worker] += batch.contents
     for one, other in combinations(by_worker.values(), 2):
-        if alike(np.array(one), np.array(other)) or (each.complete and 2 * shared(one, other) > len(one)):
+        if same_start(np.array(one), np.array(other)) or (each.complete and 2 * shared(one, other) > len(one)):
             return finding(
                 "workers-overlap",
                 "the workers of one loader yield the same samples",
@@ -36,19 +36,19 @@ def across_workers(each: Pass) -> Finding | None:
     return None
 
 
-def across_ranks(passes: list[Pass], told: dict[int, Story], holdings: Holdings) -> Finding | None:
+def across_ranks(passes: list[LoaderPass], traces: dict[int, RankTrace], identity: SampleIdentity) -> Finding | None:
     """`passes` are one epoch of one loader, on each rank."""
     first = passes[0]
     if first.loader.iterable:
         return _streams(passes)
-    if not all(holdings.same(first, other) for other in passes[1:]):
-        return _other_datasets(passes, told, holdings)
+    if not all(identity.same(first, other) for other in passes[1:]):
+        return _other_datasets(passes, traces, identity)
     if not first.loader.partitions and _repeats_in_a_row(passes):
         return None
-    if twins := _twins(passes):
-        return _same_batches(passes, twins)
-    if draws_freely(passes):
-        return _first_laps(passes, told)
+    if identical := _identical_pair(passes):
+        return _same_batches(passes, identical)
+    if has_replacement(passes):
+        return _first_laps(passes, traces)
     sets = [distinct(each.indices) for each in passes]
     total, union = sum(map(len, sets)), len(distinct(np.concatenate(sets)))
     if total == union or padding(passes) or union < len(passes):
@@ -57,22 +57,22 @@ def across_ranks(passes: list[Pass], told: dict[int, Story], holdings: Holdings)
         return _each_reads_all(passes, union)
     takes_most = all(each.complete for each in passes) and 2 * total >= (first.loader.size or 0)
     if first.loader.partitions or takes_most:
-        return _overlap(passes, told, f"{total - union:,} of the {total:,} samples of an epoch", total - union, total)
+        return _overlap(passes, traces, f"{total - union:,} of the {total:,} samples of an epoch", total - union, total)
     return None
 
 
-def _repeats_in_a_row(passes: list[Pass]) -> bool:
+def _repeats_in_a_row(passes: list[LoaderPass]) -> bool:
     """Repeated augmentation deals out each index several times in a row, so that its copies reach different ranks.
 
     With one copy for each rank it is the same as no division at all, and is reported as that.
     """
     length = min(len(each.indices) for each in passes)
-    dealt = np.stack([each.indices[:length] for each in passes], 1).ravel()
-    runs = np.diff(np.flatnonzero(np.diff(dealt)))
+    distributed = np.stack([each.indices[:length] for each in passes], 1).ravel()
+    runs = np.diff(np.flatnonzero(np.diff(distributed)))
     return len(runs) > 1 and bool((runs == runs[0]).all()) and runs[0] not in (1, len(passes))
 
 
-def _first_laps(passes: list[Pass], told: dict[int, Story]) -> Finding | None:
+def _first_laps(passes: list[LoaderPass], traces: dict[int, RankTrace]) -> Finding | None:
     """An endless sampler that shuffles anew after 1/N of the dataset means that to be this rank's share."""
     size = passes[0].loader.size or 0
     laps = [each.indices[: size // len(passes)] for each in passes]
@@ -85,32 +85,34 @@ def _first_laps(passes: list[Pass], told: dict[int, Story]) -> Finding | None:
     total = sum(map(len, laps))
     twice = total - len(distinct(np.concatenate(laps)))
     which = f"{twice:,} of the first {total:,} samples"
-    return _overlap(passes, told, which, twice, total) if twice > max(total // 20, len(passes)) else None
+    return _overlap(passes, traces, which, twice, total) if twice > max(total // 20, len(passes)) else None
 
 
-def never_read(passes: list[Pass], told: dict[int, Story]) -> Finding | None:
+def never_read(passes: list[LoaderPass], traces: dict[int, RankTrace]) -> Finding | None:
     """Accelerate and the Trainer deal out rank 0's stream, so whatever only the other ranks' streams hold is lost."""
-    dealt, unread = passes[:2]
-    if dealt.role != "train" or unread.delivered or len({*unread.samples.tolist()}) < 4:
+    distributed, unread = passes[:2]
+    if distributed.role != "train" or unread.delivered or len({*unread.samples.tolist()}) < 4:
         return None
-    own = (*told[unread.rank].setup_draws, *unread.draws[:1])
-    if blame.unshared(own, (*told[dealt.rank].setup_draws, *dealt.draws)):  # it may be the same data, or invented
+    own = (*traces[unread.rank].setup_draws, *unread.draws[:1])
+    if blame.unshared(
+        own, (*traces[distributed.rank].setup_draws, *distributed.draws)
+    ):  # it may be the same data, or invented
         return None
-    if np.isin(unread.samples[: len(dealt.samples)], dealt.samples).mean() > 0.1:
+    if np.isin(unread.samples[: len(distributed.samples)], distributed.samples).mean() > 0.1:
         return None
     return finding(
         "samples-dropped",
-        f"only rank {dealt.rank}'s share of the stream is trained on",
+        f"only rank {distributed.rank}'s share of the stream is trained on",
         ranks=[each.rank for each in passes],
         locations=blame.locations(
-            (dealt.loader.stream_place, "yields other samples on each rank"),
-            (dealt.began.place, f"reads rank {dealt.rank}'s stream alone, and deals it out"),
+            (distributed.loader.stream_place, "yields other samples on each rank"),
+            (distributed.began.place, f"reads rank {distributed.rank}'s stream alone, and divides its batches"),
         ),
         fix="have `__iter__` yield every sample on every rank, since the framework divides them",
     )
 
 
-def padding(passes: list[Pass]) -> int:
+def padding(passes: list[LoaderPass]) -> int:
     """How many samples were repeated at the end of the epoch to give the ranks equal shares."""
     if not all(each.complete for each in passes):
         return 0
@@ -124,8 +126,8 @@ def padding(passes: list[Pass]) -> int:
     return extra if covers and len(distinct(heads)) == len(heads) else 0
 
 
-def draws_freely(passes: list[Pass]) -> bool:
-    """Whether the sampler draws with replacement, so that an epoch promises no sample its turn."""
+def has_replacement(passes: list[LoaderPass]) -> bool:
+    """Whether the sampler draws with replacement, so that an epoch need not hold every sample."""
     for each in passes:
         picks = [draw for draw in each.shuffles if draw.name in _PICKS and (draw.shape or draw.name != "random_")]
         body = each.indices[: -each.batch_size]
@@ -136,30 +138,30 @@ def draws_freely(passes: list[Pass]) -> bool:
     return False
 
 
-def _twins(passes: list[Pass]) -> tuple[Pass, Pass] | None:
-    return next((pair for pair in combinations(passes, 2) if alike(pair[0].samples, pair[1].samples)), None)
+def _identical_pair(passes: list[LoaderPass]) -> tuple[LoaderPass, LoaderPass] | None:
+    return next((pair for pair in combinations(passes, 2) if same_start(pair[0].samples, pair[1].samples)), None)
 
 
-def _is_divided_later(one: Pass, other: Pass) -> bool:
+def _is_divided_later(one: LoaderPass, other: LoaderPass) -> bool:
     """Scripts may load the global batch on every rank and then keep a slice of it, or every n-th batch."""
-    pairs = [(a, b) for a, b in zip(one.turns, other.turns, strict=False) if a.rows and b.rows]
+    pairs = [(a, b) for a, b in zip(one.iterations, other.iterations, strict=False) if a.rows and b.rows]
     if not pairs or any(a.backward.loss == b.backward.loss for a, b in pairs[:1]):
         return False
     if all(2 * len({*a.rows} & {*b.rows}) > len({*a.rows}) for a, b in pairs):
         return False
     inputs = [
-        [*each.draws, *(d for t in each.turns for d in t.draws if d.during != "forward")] for each in (one, other)
+        [*each.draws, *(d for t in each.iterations for d in t.draws if d.during != "forward")] for each in (one, other)
     ]
     whole = one.arrived and any(size % one.arrived[0].size == 0 for size in pairs[0][0].sizes)
-    every = 3 * len(one.turns) > 2 * len(one.delivered)
+    every = 3 * len(one.iterations) > 2 * len(one.delivered)
     return not (blame.unshared(*inputs) and whole and every)  # else augmentation is all that sets them apart
 
 
-def _same_batches(passes: list[Pass], twins: tuple[Pass, Pass]) -> Finding | None:
-    first = twins[0]
-    if first.role != "train" or _is_divided_later(*twins):
+def _same_batches(passes: list[LoaderPass], identical: tuple[LoaderPass, LoaderPass]) -> Finding | None:
+    first = identical[0]
+    if first.role != "train" or _is_divided_later(*identical):
         return None
-    ranks = [each.rank for each in passes if alike(first.samples, each.samples)]
+    ranks = [each.rank for each in passes if same_start(first.samples, each.samples)]
     loader, fix = first.loader, {}
     if loader.iterable:
         noted, fix = [(loader.stream_place, "yields the same samples on every rank")], {"fix": _STREAM_FIX}
@@ -169,7 +171,7 @@ def _same_batches(passes: list[Pass], twins: tuple[Pass, Pass]) -> Finding | Non
     else:
         draw = blame.own_shuffle(first)
         noted = [(blame.place(draw), "draws the same on every rank")]
-        if draws_freely(passes):
+        if has_replacement(passes):
             fix = {"fix": "give the sampler a generator that is seeded by the rank, or wrap it in instep.distribute()"}
     return finding(
         "same-batches",
@@ -182,7 +184,7 @@ def _same_batches(passes: list[Pass], twins: tuple[Pass, Pass]) -> Finding | Non
     )
 
 
-def _each_reads_all(passes: list[Pass], size: int) -> Finding | None:
+def _each_reads_all(passes: list[LoaderPass], size: int) -> Finding | None:
     first = passes[0]
     if first.role != "train":
         return None
@@ -201,9 +203,9 @@ def _each_reads_all(passes: list[Pass], size: int) -> Finding | None:
     )
 
 
-def _streams(passes: list[Pass]) -> Finding | None:
-    if twins := _twins(passes):
-        return _same_batches(passes, twins)
+def _streams(passes: list[LoaderPass]) -> Finding | None:
+    if identical := _identical_pair(passes):
+        return _same_batches(passes, identical)
     one, other = (each.samples.tolist() for each in passes[:2])
     common = shared(one, other)
     picks = any(draw.name in _PICKS for draw in passes[0].draws) and not passes[0].shuffles
@@ -224,14 +226,14 @@ def _streams(passes: list[Pass]) -> Finding | None:
     )
 
 
-def _overlap(passes: list[Pass], told: dict[int, Story], which: str, part: int, whole: int) -> Finding:
+def _overlap(passes: list[LoaderPass], traces: dict[int, RankTrace], which: str, part: int, whole: int) -> Finding:
     first, second = passes[:2]
     loader, draw = first.loader, blame.own_shuffle(first)
     note, fix = "cuts each rank's share", {}
     place = blame.place(draw) or loader.sampler_place or loader.stream_place
     if blame.unshared(first.shuffles, second.shuffles):
         note = "each rank shuffles in its own way, and then takes its share"
-    elif told and (draw := blame.private_permutation(told[first.rank], told[second.rank], loader.size or 2)):
+    elif traces and (draw := blame.unshared_permutation(traces[first.rank], traces[second.rank], loader.size or 2)):
         place, note = draw.place, "each rank draws another order here"
         fix = {"fix": "draw it from a generator with the same seed on every rank: torch.Generator().manual_seed(0)"}
     elif loader.members != second.loader.members:
@@ -247,7 +249,7 @@ def _overlap(passes: list[Pass], told: dict[int, Story], which: str, part: int, 
     )
 
 
-def _dropped(passes: list[Pass], union: int) -> Finding | None:
+def _dropped(passes: list[LoaderPass], union: int) -> Finding | None:
     loader, size = passes[0].loader, passes[0].loader.size or 0
     if not loader.partitions or not all(each.complete for each in passes):
         return None
@@ -258,12 +260,12 @@ def _dropped(passes: list[Pass], union: int) -> Finding | None:
     return _samples_dropped(passes, f"only {union:,} of {size:,} samples are trained on in an epoch")
 
 
-def most_dropped_last(passes: list[Pass]) -> int:
+def most_dropped_last(passes: list[LoaderPass]) -> int:
     """`drop_last`, in the sampler and in the loader, leaves out fewer samples than this."""
     return len(passes) * (max(each.batch_size for each in passes) + 1)
 
 
-def _samples_dropped(passes: list[Pass], message: str, **fields: object) -> Finding:
+def _samples_dropped(passes: list[LoaderPass], message: str, **fields: object) -> Finding:
     first = passes[0]
     return finding(
         "samples-dropped",
@@ -277,24 +279,24 @@ def _samples_dropped(passes: list[Pass], message: str, **fields: object) -> Find
     )
 
 
-def _other_datasets(passes: list[Pass], told: dict[int, Story], holdings: Holdings) -> Finding | None:
+def _other_datasets(passes: list[LoaderPass], traces: dict[int, RankTrace], identity: SampleIdentity) -> Finding | None:
     """The ranks' datasets differ: each has its own shard, or its own order of the same samples."""
-    first, second = passes[0], next(each for each in passes[1:] if not holdings.same(passes[0], each))
-    if draws_freely(passes):
+    first, second = passes[0], next(each for each in passes[1:] if not identity.same(passes[0], each))
+    if has_replacement(passes):
         return None
-    one, other = holdings.contents(first), holdings.contents(second)
-    if (common := shared(one, other, holdings.are_rich(first, second))) > max(len(one) // 20, len(passes)):
+    one, other = identity.contents(first), identity.contents(second)
+    if (common := shared(one, other, identity.are_rich(first, second))) > max(len(one) // 20, len(passes)):
         which = f"by content, {common:,} of the {len(one):,} samples compared on rank {first.rank}"
-        return _overlap([first, second], told, which, common, len(one))
+        return _overlap([first, second], traces, which, common, len(one))
     if not first.loader.partitions or first.role != "train" or np.isin(first.indices, second.indices).mean() > 0.5:
         return None
-    stories = told[first.rank], told[second.rank]
-    private = blame.unshared(stories[0].setup_draws, stories[1].setup_draws)
+    rank_traces = traces[first.rank], traces[second.rank]
+    private = blame.unshared(rank_traces[0].setup_draws, rank_traces[1].setup_draws)
     invented = not first.loader.stores_rows or any(draw.name not in PERMUTATIONS for draw in private)
     if invented:  # each rank makes up data of its own, of which nothing is lost
         return None
-    if blame.private_permutation(*stories, first.loader.size or 2):
-        return _overlap([first, second], told, "by estimate, some samples of each rank", len(passes) - 1, len(passes))
-    held = [holding.contents.values() for each in (first, second) if (holding := holdings.of(each))]
+    if blame.unshared_permutation(*rank_traces, first.loader.size or 2):
+        return _overlap([first, second], traces, "by estimate, some samples of each rank", len(passes) - 1, len(passes))
+    held = [digests.contents.values() for each in (first, second) if (digests := identity.of(each))]
     message = f"each rank has a dataset of its own, and reads only 1/{len(passes)} of it in an epoch"
     return None if {*held[0]} & {*held[1]} else _samples_dropped(passes, message)

@@ -18,7 +18,7 @@ import torch
 
 from instep.check import events
 from instep.check.probes import contents, datasets, draws, journal, position
-from instep.check.probes.datasets import Source
+from instep.check.probes.datasets import UnderlyingDataset
 from instep.check.rng.probes import seeding, streams
 from instep.check.shorten import loaders
 from instep.torch_compat import fake_device
@@ -55,11 +55,11 @@ def _began(loader: Any, epochs: Any) -> None:
     elif status := _in_a_child(source):
         reasons = {-signal.SIGALRM: f"took over {_GIVE_UP_SECONDS} s"}
         journal.write(
-            events.SurveyFailed(source.number, reasons.get(status, f"ended its process with status {status}"))
+            events.SampleDigestsFailed(source.number, reasons.get(status, f"ended its process with status {status}"))
         )
 
 
-def _in_a_child(source: Source) -> int:
+def _in_a_child(source: UnderlyingDataset) -> int:
     """Returns its exit status, which is 0 if it has recorded how it went."""
     offsets = {file.fd: os.lseek(file.fd, 0, os.SEEK_CUR) for file in psutil.Process().open_files()}
     if child := journal.fork_aside():
@@ -81,17 +81,17 @@ def _in_a_child(source: Source) -> int:
         os._exit(status)
 
 
-def _survey_held_still(source: Source) -> events.Survey | events.SurveyFailed:
+def _survey_held_still(source: UnderlyingDataset) -> events.SampleDigests | events.SampleDigestsFailed:
     try:
         still = _Still(augments=bool(datasets.stored_rows(source.dataset)))
         draws.only(still)
         position.thread.fetching = events.BatchKey(-1, 0, 0)
         return _survey(source, still)
     except Exception as error:
-        return events.SurveyFailed(source.number, f"raised {error!r}"[:200])
+        return events.SampleDigestsFailed(source.number, f"raised {error!r}"[:200])
 
 
-def _survey(source: Source, still: "_Still") -> events.Survey:
+def _survey(source: UnderlyingDataset, still: "_Still") -> events.SampleDigests:
     size = len(source.dataset)
     found: dict[int, int] = {}
     stored, rich = datasets.stored_rows(source.dataset), True
@@ -107,7 +107,7 @@ def _survey(source: Source, still: "_Still") -> events.Survey:
                 found[index] = contents.digest_of(sample)
                 rich = rich and (len(found) > 4 or contents.is_rich(sample))
     rows = contents.digest_of([rows[index] for rows in stored for index in list(found)[:8]]) if stored else 0
-    return events.Survey(source.number, size, list(found), list(found.values()), still.drew, rich, rows)
+    return events.SampleDigests(source.number, size, list(found), list(found.values()), still.drew, rich, rows)
 
 
 def _indices(size: int, members: np.ndarray | None) -> list[int]:

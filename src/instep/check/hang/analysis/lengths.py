@@ -6,7 +6,7 @@ from dataclasses import dataclass
 from msgspec.structs import replace
 
 from instep.check import events
-from instep.check.analysis.rank_trace import side_by_side, stories
+from instep.check.analysis.rank_trace import passes_by_epoch, rank_traces
 from instep.check.launch_events import Run
 from instep.report import Finding, Location
 from instep.report.places import Place
@@ -38,7 +38,7 @@ class Uneven:
 def uneven(run: Run) -> list[Uneven]:
     """The first for each line."""
     found = []
-    for passes in side_by_side(stories(run), "train", "eval"):
+    for passes in passes_by_epoch(rank_traces(run), "train", "eval"):
         if all(each.is_over and each.batches for each in passes) and len({len(each.delivered) for each in passes}) == 1:
             lengths = {each.rank: each.batches or 0 for each in passes}
             found.append(Uneven(passes[0].began.place, lengths, {each.rank: each.loader.number for each in passes}))

@@ -2,12 +2,12 @@
 
 from instep.check import events
 from instep.check.analysis import blame
-from instep.check.analysis.rank_trace import Story, stories
-from instep.check.analysis.replicas import Replicas
+from instep.check.analysis.rank_trace import RankTrace, rank_traces
+from instep.check.analysis.replicas import DataParallelGroup
 from instep.check.answer import Answer, evidence
 from instep.check.launch_events import Run
 from instep.check.rng.analysis import shapes, streams
-from instep.check.rng.analysis.streams import Repeat
+from instep.check.rng.analysis.streams import RepeatedDraws
 from instep.report import Finding, phrases
 from instep.report.catalogue import finding
 from instep.report.places import Place
@@ -37,36 +37,36 @@ _MOST_LINES = 3
 
 
 def answer(run: Run) -> Answer:
-    told = stories(run)
-    replicas = Replicas.of(told)
+    traces = rank_traces(run)
+    replicas = DataParallelGroup.of(traces)
     repeats = streams.repeats(replicas.group)
-    repeats += [each for story in told if story not in replicas.group for each in streams.repeats([story])]
-    by_cause: dict[object, list[Repeat]] = {}
+    repeats += [each for trace in traces if trace not in replicas.group for each in streams.repeats([trace])]
+    by_cause: dict[object, list[RepeatedDraws]] = {}
     for repeat in repeats:
         cause = _seeding(repeat)
         by_cause.setdefault((cause.file, cause.line) if cause else repeat.across[0], []).append(repeat)
-    stale = _stale(told)
-    found = [_word(each) for each in by_cause.values() if not (stale and each[0].uses[0].is_own)]
-    with_strangers = streams.repeats([*replicas.group, *replicas.strangers]) if replicas.strangers else []
-    gaps = [replicas.gap] if any("ranks" in each.across for each in with_strangers) else []
-    return Answer(findings=stale + found, examined=_examined(run, told), gaps=gaps)
+    stale = _stale(traces)
+    found = [_finding(each) for each in by_cause.values() if not (stale and each[0].uses[0].is_own)]
+    with_unrelated = streams.repeats([*replicas.group, *replicas.unrelated]) if replicas.unrelated else []
+    gaps = [replicas.gap] if any("ranks" in each.across for each in with_unrelated) else []
+    return Answer(findings=stale + found, examined=_examined(run, traces), gaps=gaps)
 
 
-def _examined(run: Run, told: list[Story]) -> str:
+def _examined(run: Run, traces: list[RankTrace]) -> str:
     """A script that draws nothing passes, once it has been watched while it trained."""
-    watched = evidence(rank=len(told), iteration=max(len(story.turns) for story in told))
+    watched = evidence(rank=len(traces), iteration=max(len(trace.iterations) for trace in traces))
     return watched and f"{watched}, {phrases.count(len(run.everywhere(events.Draw)), 'draw')}"
 
 
-def _stale(told: list[Story]) -> list[Finding]:
+def _stale(traces: list[RankTrace]) -> list[Finding]:
     """Samples that are seeded by an epoch of which the workers never hear. Long epochs would not show the repeats."""
-    for each in (each for each in told[0].of("train") if each.began.stale and not each.loader.iterable):
+    for each in (each for each in traces[0].of("train") if each.began.stale and not each.loader.iterable):
         if draw := next((draw for draw in each.draws if draw.fresh), None):
             name = each.began.stale
             found = finding(
                 "repeated-each-epoch",
                 "each sample's augmentation is the same in every epoch",
-                ranks=[story.number for story in told],
+                ranks=[trace.number for trace in traces],
                 step=each.step,
                 locations=blame.locations(
                     (blame.seeding(draw), f"in the workers, the dataset's `{name}` keeps its first value"),
@@ -86,27 +86,27 @@ def _use(draw: events.Draw) -> str:
     return "dropout masks" if is_mask and draw.during == "forward" else "noise"
 
 
-def _seeding(repeat: Repeat) -> Place | None:
+def _seeding(repeat: RepeatedDraws) -> Place | None:
     use = repeat.uses[0]
     if (origin := use.draw.origin).restored and (repeat.across[0] != "ranks" or not origin.stack):
         return origin.restored
     return next(iter(_seeding_stack(repeat)), None)
 
 
-def _seeding_stack(repeat: Repeat) -> tuple[Place, ...]:
+def _seeding_stack(repeat: RepeatedDraws) -> tuple[Place, ...]:
     """The loader seeds its workers by a draw from a stream of the rank's, so that stream's seed is theirs."""
     use = repeat.uses[0]
     inherited = use.source.seed_draw if use.source and use.worker is not None else None
     return use.draw.origin.stack or (inherited.origin.stack if inherited else ())
 
 
-def _helpers_call(repeat: Repeat) -> Place | None:
+def _helpers_call(repeat: RepeatedDraws) -> Place | None:
     """A function that is there to seed only passes on what it was given."""
     stack = _seeding_stack(repeat)
     return stack[1] if len(stack) > 1 and "seed" in stack[0].function.lower() else None
 
 
-def _word(repeats: list[Repeat]) -> Finding:
+def _finding(repeats: list[RepeatedDraws]) -> Finding:
     repeats.sort(key=lambda each: (streams.ORDER.index(each.across[0]), _USES.index(_use(each.draw))))
     worst = repeats[0]
     across, uses = worst.across[0], list(dict.fromkeys(_use(each.draw) for each in repeats))
@@ -142,7 +142,7 @@ def _stream(draw: events.Draw) -> str:
     return events.GLOBAL_STREAMS[library]
 
 
-def _fix(repeat: Repeat) -> dict[str, str]:
+def _fix(repeat: RepeatedDraws) -> dict[str, str]:
     seeding, use = _seeding(repeat), repeat.uses[0]
     source = seeding.source if seeding else ""
     if use.is_own:

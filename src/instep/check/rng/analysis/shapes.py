@@ -6,37 +6,45 @@ from collections.abc import Iterator
 from math import prod
 
 from instep.check import events
-from instep.check.analysis.rank_trace import PERMUTATIONS, Story, Turn
+from instep.check.analysis.rank_trace import PERMUTATIONS, RankTrace, TrainIteration
 
 MASKS = frozenset({"bernoulli_", "native_dropout"})
 
 _FEWEST_IN_A_LOOP = 4
 _OF_WEIGHTS = re.compile(r"weight|param|grad|bias|\b[pw]\b", re.I)
 
-_Drawn = list[tuple[Turn, events.Draw, bool]]
+_Drawn = list[tuple[TrainIteration, events.Draw, bool]]
 
 
-def per_sample(story: Story, told: list[Story]) -> Iterator[tuple[Turn, events.Draw]]:
+def per_sample(trace: RankTrace, traces: list[RankTrace]) -> Iterator[tuple[TrainIteration, events.Draw]]:
     """Of the draws that led to its backward passes."""
-    elsewhere = {each.inputs for other in told if other is not story for turn in other.turns for each in turn.forwards}
+    elsewhere = {
+        each.inputs
+        for other in traces
+        if other is not trace
+        for iteration in other.iterations
+        for each in iteration.forwards
+    }
     by_line: defaultdict[object, _Drawn] = defaultdict(list)
-    for turn in story.turns:
-        counts = {**Counter((draw.place, draw.name) for draw in turn.draws), **turn.tallies}
-        is_twin = any(each.inputs in elsewhere for each in turn.forwards)
-        sizes, positions = _batch_sizes(turn), {each.positions for each in turn.forwards}
-        for draw in (draw for draw in turn.draws if draw.during != "weights"):
+    for iteration in trace.iterations:
+        counts = {**Counter((draw.place, draw.name) for draw in iteration.draws), **iteration.tallies}
+        has_shared_input = any(each.inputs in elsewhere for each in iteration.forwards)
+        sizes, positions = _batch_sizes(iteration), {each.positions for each in iteration.forwards}
+        for draw in (draw for draw in iteration.draws if draw.during != "weights"):
             count = counts[draw.place, draw.name]
             if draw.name in PERMUTATIONS:
                 fitting = draw.during != "forward" and count >= _FEWEST_IN_A_LOOP and count in sizes
             elif draw.during == "forward":
                 fitting = fits(draw, sizes, count) or (len(draw.shape) > 1 and draw.shape[0] in positions)
             else:
-                fitting = fits(draw, sizes, count) or _has_several_each(draw, sizes, count, len(told), is_twin)
-            by_line[draw.place, draw.name, len(draw.shape)].append((turn, draw, fitting))
-    parts = story.rank.of(events.Parts)
+                fitting = fits(draw, sizes, count) or _has_several_each(
+                    draw, sizes, count, len(traces), has_shared_input
+                )
+            by_line[draw.place, draw.name, len(draw.shape)].append((iteration, draw, fitting))
+    parts = trace.rank.of(events.Parts)
     for drawn in by_line.values():
-        if _follows_the_batch(drawn, story) and not _follows_the_model(drawn, parts):
-            yield from ((turn, draw) for turn, draw, fitting in drawn if fitting)
+        if _follows_the_batch(drawn, trace) and not _follows_the_model(drawn, parts):
+            yield from ((iteration, draw) for iteration, draw, fitting in drawn if fitting)
 
 
 def fits(draw: events.Draw, sizes: set[int], count: int) -> bool:
@@ -51,26 +59,28 @@ def fits(draw: events.Draw, sizes: set[int], count: int) -> bool:
     return draw.shape[0] in sizes
 
 
-def _has_several_each(draw: events.Draw, sizes: set[int], count: int, world: int, is_twin: bool) -> bool:
+def _has_several_each(draw: events.Draw, sizes: set[int], count: int, world: int, has_shared_input: bool) -> bool:
     """It may be a global batch's draw, which the ranks slice, unless they cannot or their models get the same input."""
     length = draw.shape[0] if prod(draw.shape) > 1 else count
     is_product = bool(draw.place and "*" in draw.place.running)  # and not a constant that the batch size divides
     multiples = [length // size for size in sizes if size > 1 and length % size == 0]
-    return any(is_twin or (is_product and each % world != 0) for each in multiples)
+    return any(has_shared_input or (is_product and each % world != 0) for each in multiples)
 
 
-def _batch_sizes(turn: Turn) -> set[int]:
+def _batch_sizes(iteration: TrainIteration) -> set[int]:
     """A loaded batch that is larger than what the model gets is the global one, whose draws the ranks share."""
-    loaded = turn.source.loaded_sizes if turn.source else ()
-    return turn.sizes | {size for size in loaded if size <= max(turn.sizes, default=size)}
+    loaded = iteration.source.loaded_sizes if iteration.source else ()
+    return iteration.sizes | {size for size in loaded if size <= max(iteration.sizes, default=size)}
 
 
-def _follows_the_batch(drawn: _Drawn, story: Story) -> bool:
+def _follows_the_batch(drawn: _Drawn, trace: RankTrace) -> bool:
     """Whether a line's draws have a value for each sample, and do not just happen to be of that size."""
-    first, turns = drawn[0][1], len({turn for turn, _, _ in drawn})
-    if turns < 2:  # it makes the data or the weights
+    first, iterations = drawn[0][1], len({iteration for iteration, _, _ in drawn})
+    if iterations < 2:  # it makes the data or the weights
         return False
-    if (first.name in PERMUTATIONS or prod(first.shape) <= 1) and 4 * turns < len(story.turns):  # an epoch's order
+    if (first.name in PERMUTATIONS or prod(first.shape) <= 1) and 4 * iterations < len(
+        trace.iterations
+    ):  # an epoch's order
         return False
     varies = len({draw.shape for _, draw, _ in drawn}) > 1
     fitting = sum(fitting for _, _, fitting in drawn)

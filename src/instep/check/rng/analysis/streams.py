@@ -7,7 +7,7 @@ from math import prod
 from typing import Literal
 
 from instep.check import events
-from instep.check.analysis.rank_trace import PERMUTATIONS, Pass, Story
+from instep.check.analysis.rank_trace import PERMUTATIONS, LoaderPass, RankTrace
 from instep.check.rng.analysis import shapes
 
 Across = Literal["steps", "workers", "epochs", "ranks"]
@@ -18,47 +18,49 @@ _LEAST_SHARE = 0.3  # of a line's draws; seeds drawn from a small range meet by 
 
 
 @dataclass(frozen=True, slots=True)
-class Use:
+class UsedDraw:
     """A draw that went into training."""
 
     draw: events.Draw
     rank: int
     worker: int | None
     batch: int
-    trial: int
+    training_run: int
     step: int
-    source: Pass | None
+    source: LoaderPass | None
     data: int | None = None  # what it went into, where repeating both is only a fixed dataset
     is_own: bool = False  # its stream is seeded by the sample, wherever that is loaded
 
 
 @dataclass
-class Repeat:
+class RepeatedDraws:
     across: list[Across]
-    uses: list[Use]  # those that repeat, from the first that is a second use of its state
+    uses: list[UsedDraw]  # those that repeat, from the first that is a second use of its state
 
     @property
     def draw(self) -> events.Draw:
         return self.uses[0].draw
 
 
-def repeats(told: list[Story]) -> list[Repeat]:
+def repeats(traces: list[RankTrace]) -> list[RepeatedDraws]:
     """These ranks are replicas."""
-    by_line: defaultdict[object, list[Use]] = defaultdict(list)
-    for story in told:
-        loading = (use for each in story.of("train") for use in _in_loading(each, len(told)))
-        for use in (*_in_turns(story, told), *loading):
-            by_line[use.draw.place, use.draw.name, use.draw.stream, use.trial].append(use)
+    by_line: defaultdict[object, list[UsedDraw]] = defaultdict(list)
+    for trace in traces:
+        loading = (use for each in trace.of("train") for use in _in_loading(each, len(traces)))
+        for use in (*_in_iterations(trace, traces), *loading):
+            by_line[use.draw.place, use.draw.name, use.draw.stream, use.training_run].append(use)
     return [found for uses in by_line.values() if (found := _repeat(uses))]
 
 
-def _in_turns(story: Story, told: list[Story]) -> Iterator[Use]:
-    for turn, draw in shapes.per_sample(story, told):
-        data = None if turn.source or draw.during == "forward" else hash(tuple(turn.rows))
-        yield Use(draw, story.number, None, turn.batch, turn.trial, turn.step, turn.source, data)
+def _in_iterations(trace: RankTrace, traces: list[RankTrace]) -> Iterator[UsedDraw]:
+    for iteration, draw in shapes.per_sample(trace, traces):
+        data = None if iteration.source or draw.during == "forward" else hash(tuple(iteration.rows))
+        yield UsedDraw(
+            draw, trace.number, None, iteration.batch, iteration.training_run, iteration.step, iteration.source, data
+        )
 
 
-def _in_loading(each: Pass, world: int) -> Iterator[Use]:
+def _in_loading(each: LoaderPass, world: int) -> Iterator[UsedDraw]:
     arrived = {batch.key: batch for batch in each.arrived}
     draws = [(draw, arrived[draw.key]) for draw in each.draws if draw.during != "sampler" and draw.key in arrived]
     in_batch = Counter((draw.key, draw.place, draw.name) for draw, _ in draws)
@@ -79,19 +81,21 @@ def _in_loading(each: Pass, world: int) -> Iterator[Use]:
         else:
             counts = True
         if counts:
-            yield Use(draw, each.rank, batch.worker, batch.key.batch, each.trial, each.step, each, data, is_own)
+            yield UsedDraw(
+                draw, each.rank, batch.worker, batch.key.batch, each.training_run, each.step, each, data, is_own
+            )
 
 
-def _augments_a_stream(draw: events.Draw, each: Pass, world: int, count: int) -> bool:
+def _augments_a_stream(draw: events.Draw, each: LoaderPass, world: int, count: int) -> bool:
     """A stream may share its shuffle, or make a global batch and keep a slice."""
     orders = draw.name in PERMUTATIONS or (draw.name in _PICKS and prod(draw.shape) <= 1)
-    is_global = any(draw.shape[:1] == (world * size,) for turn in each.turns[:1] for size in turn.sizes)
+    is_global = any(draw.shape[:1] == (world * size,) for iteration in each.iterations[:1] for size in iteration.sizes)
     return not orders and not (is_global and count == 1)
 
 
-def _repeat(uses: list[Use]) -> Repeat | None:
-    by_state: defaultdict[int, list[Use]] = defaultdict(list)
-    repeated: defaultdict[Across, dict[int, Use]] = defaultdict(dict)  # by identity
+def _repeat(uses: list[UsedDraw]) -> RepeatedDraws | None:
+    by_state: defaultdict[int, list[UsedDraw]] = defaultdict(list)
+    repeated: defaultdict[Across, dict[int, UsedDraw]] = defaultdict(dict)  # by identity
     for use in uses:
         earlier = by_state[use.draw.state]
         for other in (*earlier[:2], *earlier[-2:]):
@@ -101,10 +105,10 @@ def _repeat(uses: list[Use]) -> Repeat | None:
     found = [across for across in ORDER if len(repeated[across]) >= max(_LEAST_SHARE * len(uses), 2)]
     if "steps" in found and "epochs" in found:
         found.remove("epochs")
-    return Repeat(found, list(repeated[found[0]].values())) if found else None
+    return RepeatedDraws(found, list(repeated[found[0]].values())) if found else None
 
 
-def _across(one: Use, other: Use) -> Across | None:
+def _across(one: UsedDraw, other: UsedDraw) -> Across | None:
     if one.data is not None and one.data == other.data:
         return None
     if one.is_own:
