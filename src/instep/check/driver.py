@@ -19,7 +19,8 @@ from instep.report import SEVERITIES, Finding, Kind, NotChecked, Report
 from instep.report.ignores import Ignores
 
 GUARDED: tuple[Kind, ...] = ("hang", "drift")
-# Causes come before their effects. Each module has `answer(session)`, and may have `plugins(session)`.
+# Causes come before their effects. Each module has `answer(session)`. It may have `PROBES`, the name of a module that
+# every launch installs, and `plugins(session)`, which the first launch installs unless the question is skipped.
 QUESTIONS: dict[Kind, str] = {
     "unrepeatable": "instep.check.unrepeatable.question",
     "data": "instep.check.data.question",
@@ -31,7 +32,7 @@ _QUICK_SECONDS = 3.0
 
 
 def run(job: Job, ignores: Ignores, progress: Progress = lambda text: None) -> Report:
-    with Session(job, progress) as session:
+    with Session(job, probes(), progress) as session:
         asked = {kind: importlib.import_module(name) for kind, name in QUESTIONS.items() if kind not in job.skip}
 
         def plugins() -> dict[str, dict[str, Any]]:
@@ -56,6 +57,12 @@ def run(job: Job, ignores: Ignores, progress: Progress = lambda text: None) -> R
             for answer in answers.values():
                 answer.gaps.insert(0, failure.reason)
     return conclude(report, answers, job.skip)
+
+
+def probes() -> list[str]:
+    """A later question's are installed first, so they see the script's calls before an earlier one's alter them."""
+    questions = map(importlib.import_module, reversed(QUESTIONS.values()))
+    return [each.PROBES for each in questions if hasattr(each, "PROBES")]
 
 
 def conclude(report: Report, answers: dict[Kind, Answer], skipped: frozenset[Kind]) -> Report:

@@ -17,6 +17,8 @@ from instep.check.shorten import limits
 from instep.check.unrepeatable.analysis.repeatability import parting
 from instep.report import Finding
 
+PROBES = "instep.check.data.probes.plugin"
+
 Printed = tuple[str, int]  # a line without its numbers, and which of the numbers in such lines
 
 _REORDERING = {"set-order", "string-hash", "completion-order", "thread-race"}

@@ -12,23 +12,24 @@ from instep.check.launch.plan import Limits, Variation
 VARIABLE = "INSTEP_CHECK"  # the launch's directory
 LINEAGE = "INSTEP_LINEAGE"
 REFUSED = 97  # the exit status of a rank that could not be set up
-_FILE_NAME = "orders.json"
+_FILE_NAME = "config.json"
 
 
-class Orders(msgspec.Struct, frozen=True, kw_only=True):
+class LaunchConfig(msgspec.Struct, frozen=True, kw_only=True):
     directory: str
     stage: Stage
     limits: Limits
     variation: Variation
     audited: bool  # record whole epochs, survey datasets and list operations
     solo: bool  # the script is started once, and not once for each rank
-    plugins: dict[str, dict[str, Any]]
+    probes: tuple[str, ...]  # modules with `install(config)`, which the questions want in every launch
+    plugins: dict[str, dict[str, Any]]  # modules with `install(settings, directory)`, for this launch alone
     variables: dict[str, str]  # those that every process of the launch must have
 
 
-def write(orders: Orders) -> None:
-    Path(orders.directory, _FILE_NAME).write_bytes(msgspec.json.encode(orders))
+def write(config: LaunchConfig) -> None:
+    Path(config.directory, _FILE_NAME).write_bytes(msgspec.json.encode(config))
 
 
-def read() -> Orders:
-    return msgspec.json.decode(Path(os.environ[VARIABLE], _FILE_NAME).read_bytes(), type=Orders)
+def read() -> LaunchConfig:
+    return msgspec.json.decode(Path(os.environ[VARIABLE], _FILE_NAME).read_bytes(), type=LaunchConfig)

@@ -15,13 +15,11 @@ from typing import NoReturn
 import msgspec
 
 from instep.check import events, fake_cuda, sandbox
-from instep.check.data.probes import freeze_augmentation, results, sample_digests
 from instep.check.launch import fork_requests, groups, launch_config, spawning
 from instep.check.probes import draws, journal, position, timeline
-from instep.check.rng.probes import randomness, seeding
 from instep.check.shorten import hooks, loaders
 from instep.check.shorten.budget import Budget
-from instep.check.unrepeatable.probes import nondeterminism, nondeterministic_ops
+from instep.check.unrepeatable.probes import nondeterminism
 from instep.guard.in_rank import attach
 from instep.instrument import main_script, source_rewriting
 from instep.torch_compat import warming
@@ -52,26 +50,26 @@ def main(request: bytes, descriptors: list[int]) -> NoReturn:
         os._exit(status)
 
 
-def prepare(given: launch_config.Orders, lineage: str, launched: bool) -> None:
+def prepare(config: launch_config.LaunchConfig, lineage: str, launched: bool) -> None:
     """`launched` is for a process that the driver started, and not the script."""
-    directory = Path(given.directory)
+    directory = Path(config.directory)
     os.environ[launch_config.LINEAGE] = lineage
     source_rewriting.cache_folder = directory.parent / "code"
     journal.begin(directory, lineage, int(os.environ.get("RANK", 0)) if launched else None)
-    layout = groups.Layout(given.solo or not given.audited, launched, end)
-    fake_cuda.install(given.stage, layout.substituted)
-    nondeterminism.variation = given.variation
-    for probe in (position, draws, seeding, randomness, timeline, results, layout):
-        probe.install()
-    loaders.install(given.limits, given.variation, given.audited)
-    freeze_augmentation.install(given.variation.still_draws)
-    hooks.install(given.limits, fixed_hashes=os.environ.get("PYTHONHASHSEED", "random").isdigit())
-    if given.audited:
-        sample_digests.install()
-        nondeterministic_ops.install()
-    for name, settings in given.plugins.items():
+    layout = groups.Layout(config.solo or not config.audited, launched, end)
+    fake_cuda.install(config.stage, layout.substituted)
+    nondeterminism.variation = config.variation
+    position.install()
+    draws.install()
+    for name in config.probes:  # before the timeline, so that what they record of a backward pass precedes its event
+        importlib.import_module(name).install(config)
+    timeline.install()
+    layout.install()
+    loaders.install(config.limits, config.variation, config.audited)
+    hooks.install(config.limits, fixed_hashes=os.environ.get("PYTHONHASHSEED", "random").isdigit())
+    for name, settings in config.plugins.items():
         importlib.import_module(name).install(settings, directory)
-    Budget(given.limits, end).install()
+    Budget(config.limits, end).install()
 
 
 def end(reason: events.Event) -> NoReturn:

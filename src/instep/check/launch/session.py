@@ -35,8 +35,10 @@ _PARENT_DESCRIPTORS = (100, 101)
 class Session:
     first: Launch  # run A
 
-    def __init__(self, job: Job, progress: Progress = lambda text: None) -> None:
+    def __init__(self, job: Job, probes: Iterable[str], progress: Progress = lambda text: None) -> None:
+        """`probes` are modules that every launch installs."""
         self.job, self.nproc, self.progress = job, job.nproc, progress
+        self._probes = tuple(probes)
         self.limits = limits.LIGHT
         self.solo = False
         self.report = Report(command="check")
@@ -65,7 +67,7 @@ class Session:
 
     def warm_up(self, modules: Iterable[str] = ()) -> None:
         """Start the warm parents, which import these modules too. The first launch waits for them."""
-        statements = [*preloading.statements(self.job), *(f"import {name}" for name in modules)]
+        statements = [*preloading.statements(self.job), *(f"import {name}" for name in (*self._probes, *modules))]
         variables = sandbox.library_environment(self.job.allow_network)
         with _naming_a_full_disk():
             self._parents = Parents(self.directory, statements, variables, [self._scratch.hold])
@@ -88,18 +90,19 @@ class Session:
     ) -> Launch:
         """Run the script in a fresh sandbox, under the guard. Only an audited launch may ask for other limits."""
         bounds = self.limits if audited else replace(self.limits, parameters=None, elements=None, seconds=None)
-        given = launch_config.Orders(
+        config = launch_config.LaunchConfig(
             directory="",
             stage=Stage(devices or world or self.nproc, self.job.device, autocast, grad_scaler, gpus_needed=self.nproc),
             limits=bounds if steps is None else replace(bounds, steps=steps, finishes=False),
             variation=variation,
             audited=audited,
             solo=self.solo,
+            probes=self._probes,
             plugins=dict(plugins),
             variables={},
         )
         with _naming_a_full_disk():
-            while not (launch := self._attempt(label, given, environment, world or self.nproc)):
+            while not (launch := self._attempt(label, config, environment, world or self.nproc)):
                 self._copies_mapped_files = True
         if launch.ending == "crashed" and any(finding.kind == "hang" for finding in launch.guard.errors):
             launch.ending = "hung"
@@ -108,14 +111,14 @@ class Session:
         return launch
 
     def _attempt(
-        self, label: str, given: launch_config.Orders, environment: Mapping[str, str], world: int
+        self, label: str, config: launch_config.LaunchConfig, environment: Mapping[str, str], world: int
     ) -> Launch | None:
         """None if the script wrote to a file that the sandbox had hoped not to copy."""
-        launch = Launch(self.directory / f"launch-{next(self._numbers)}", given.variation)
+        launch = Launch(self.directory / f"launch-{next(self._numbers)}", config.variation)
         launch.directory.mkdir()
         with Watcher() as watcher, self._sandbox(watcher.directory) as box, self._scratch.compiled_caches() as caches:
             shared = {**watcher.environment, **box.environment, launch_config.VARIABLE: str(launch.directory)}
-            launch_config.write(replace(given, directory=str(launch.directory), variables=shared))
+            launch_config.write(replace(config, directory=str(launch.directory), variables=shared))
             self._supervise(launch, label, {**caches, **shared, **environment}, world, watcher, box)
             outputs = [launch.output(process) for process in range(len(launch.statuses))]
             if box.must_copy_mapped_files("\n".join([launch.problem or "", *outputs])):

@@ -4,6 +4,8 @@ from instep.check.answer import Answer
 from instep.check.launch.session import Session
 from instep.check.rng.analysis import rules
 
+PROBES = "instep.check.rng.probes.plugin"
+
 
 def answer(session: Session) -> Answer:
     result = rules.answer(session.first.run)

@@ -16,6 +16,8 @@ from instep.check.unrepeatable.analysis import repeatability as judge
 from instep.check.unrepeatable.analysis.repeatability import Parting
 from instep.report import Finding
 
+PROBES = "instep.check.unrepeatable.probes.plugin"
+
 _LATER = 3 * 86_400 + 3_723.456  # seconds: another day, hour, minute and second
 _MOST_LAUNCHES = 14
 _MOST_SOURCES = 3

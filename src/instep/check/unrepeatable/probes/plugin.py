@@ -1,0 +1,9 @@
+"""The probes that the `unrepeatable` question has in every launch."""
+
+from instep.check.launch.launch_config import LaunchConfig
+from instep.check.unrepeatable.probes import nondeterministic_ops
+
+
+def install(config: LaunchConfig) -> None:
+    if config.audited:
+        nondeterministic_ops.install()
