@@ -1,4 +1,4 @@
-"""Which sample each index of each rank stands for, and whether two collections of samples share more than chance would."""
+"""Which sample each index stands for, and whether two collections of samples share more than they would by chance."""
 
 from collections import Counter
 from collections.abc import Sequence
