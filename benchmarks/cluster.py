@@ -19,12 +19,12 @@ from harness import SCRIPTS, TORCHRUN, figure
 from msgspec.structs import replace
 from torch.distributed import TCPStore
 
-from instep.guard.events import Joined
+from instep.guard.events import RankJoined
 from instep.guard.launcher import Watcher
-from instep.guard.launcher.job import Job
-from instep.guard.launcher.judge import Judge
+from instep.guard.launcher.job import WatchedJob
+from instep.guard.launcher.judge import JobJudge
 from instep.guard.launcher.relay import Relay, Uplink, connect, interval
-from instep.guard.messages import Ask, Dossier, Verdict
+from instep.guard.messages import FindingMessage, TraceExcerpt, TraceRequest
 from instep.instrument.environment import injecting
 from instep.report import Finding
 
@@ -32,14 +32,14 @@ RANKS_A_HOST = 8
 
 
 def overhear(fault):
-    """Each rank's messages before the fault and after it, its dossier, and the line that was blamed."""
-    heard, receive = [], Judge.receive
+    """Each rank's messages before the fault and after it, its trace excerpt, and the line that was blamed."""
+    heard, receive = [], JobJudge.receive
 
     def note(judge, message, now):
         heard.append((time.time(), message))
         receive(judge, message, now)
 
-    with tempfile.TemporaryDirectory() as folder, mock.patch.object(Judge, "receive", note):
+    with tempfile.TemporaryDirectory() as folder, mock.patch.object(JobJudge, "receive", note):
         with (
             mock.patch("instep.guard.launcher.job.interval", lambda _: interval(4096)),
             Watcher(stop_on_drift=True) as watcher,
@@ -48,11 +48,11 @@ def overhear(fault):
             with job(TORCHRUN, 1, SCRIPTS / "split.py", fault, cwd=folder, env=variables):
                 assert watcher.halted.wait(120)
         split = float(Path(folder, "split").read_text())
-    dossiers = {message.rank: message for _, message in reversed(heard) if isinstance(message, Dossier)}
-    asked = min(when for when, message in heard if isinstance(message, Dossier))
+    excerpts = {message.rank: message for _, message in reversed(heard) if isinstance(message, TraceExcerpt)}
+    asked = min(when for when, message in heard if isinstance(message, TraceExcerpt))
     before = [message for when, message in heard if when < split]
     after = [message for when, message in heard if split <= when < asked]
-    return before, after, dossiers, watcher.report.findings[0].locations[0].line
+    return before, after, excerpts, watcher.report.findings[0].locations[0].line
 
 
 def as_said_by(rank, world, messages):
@@ -61,14 +61,14 @@ def as_said_by(rank, world, messages):
 
     for message in messages:
         if message.rank == (rank == world - 1):
-            if isinstance(message, Dossier):
+            if isinstance(message, TraceExcerpt):
                 calls = [replace(call, channel=widened(call.channel)) for call in message.calls]
                 yield replace(message, rank=rank, calls=calls)
             else:
                 yield replace(message, rank=rank, channels=[widened(each) for each in message.channels])
 
 
-def play_hosts(address, world, before, after, dossiers, pipe):
+def play_hosts(address, world, before, after, excerpts, pipe):
     hosts = {
         Uplink(connect(address), "job", f"host{first}"): list(range(first, first + RANKS_A_HOST))
         for first in range(0, world, RANKS_A_HOST)
@@ -86,24 +86,24 @@ def play_hosts(address, world, before, after, dossiers, pipe):
     while True:
         time.sleep(interval(world))
         for uplink, ranks in hosts.items():
-            for ask in (each for each in uplink.receive() if isinstance(each, Ask)):
-                answers = [replace(dossier, ask=ask.number) for dossier in dossiers.values()]
+            for ask in (each for each in uplink.receive() if isinstance(each, TraceRequest)):
+                answers = [replace(excerpt, ask=ask.number) for excerpt in excerpts.values()]
                 uplink.send(
                     ranks, [said for rank in {*ask.ranks} & {*ranks} for said in as_said_by(rank, world, answers)]
                 )
 
 
-def simulate(world, before, after, dossiers, line):
+def simulate(world, before, after, excerpts, line):
     """Seconds from the fault to its finding, and the judge's processor time in them and for each earlier message."""
     store = TCPStore("127.0.0.1", 0, is_master=True, wait_for_workers=False)
     address, (ours, theirs) = ("127.0.0.1", store.port), multiprocessing.Pipe()
     hosts = multiprocessing.get_context("spawn").Process(
-        target=play_hosts, args=(address, world, before, after, dossiers, theirs), daemon=True
+        target=play_hosts, args=(address, world, before, after, excerpts, theirs), daemon=True
     )
     hosts.start()
     assert ours.poll(120)
-    watched = Job(Joined("job", 0, world, 0, address, 0), Judge)
-    watched.judge, watched.relay = Judge(world, stop_on_drift=True), Relay(address, "job", world, True, [])
+    watched = WatchedJob(RankJoined("job", 0, world, 0, address, 0), JobJudge)
+    watched.judge, watched.relay = JobJudge(world, stop_on_drift=True), Relay(address, "job", world, True, [])
     spent = time.process_time()
     watched.relay.start()
     while len(watched.judge.fates) < world:
@@ -115,7 +115,7 @@ def simulate(world, before, after, dossiers, line):
     while not verdicts:
         assert time.monotonic() - start < 60
         time.sleep(0.005 if watched.urgent else 0.05)
-        verdicts = [each for each in watched.tick(time.monotonic(), False) if isinstance(each, Verdict)]
+        verdicts = [each for each in watched.tick(time.monotonic(), False) if isinstance(each, FindingMessage)]
     result = time.monotonic() - start, time.process_time() - spent, routine
     hosts.kill()
     watched.discard()

@@ -10,47 +10,49 @@ from hypothesis import strategies as st
 from torch.distributed import HashStore
 
 from instep.guard import events
-from instep.guard.events import Cohort
+from instep.guard.events import ReplicaSet
 from instep.guard.in_rank.membership import attempt_number
-from instep.guard.launcher.judge import Judge
+from instep.guard.launcher.judge import JobJudge
 from instep.guard.launcher.relay import Hub, Uplink
-from instep.guard.messages import Ask, Dossier, Progress, Verdict
+from instep.guard.messages import FindingMessage, RankProgress, TraceExcerpt, TraceRequest
 
-COHORT = 5 << events.COHORT_SHIFT
+REPLICA_SET = 5 << events.REPLICA_SET_SHIFT
 
 
-def judge_replicas_that_differ(cohorts):
-    """Rank 1's trace never arrives. Rank 0's does, if there are `cohorts`."""
-    judge, said = Judge(2), []
+def judge_replicas_that_differ(replica_sets):
+    """Rank 1's trace never arrives. Rank 0's does, if there are `replica_sets`."""
+    judge, said = JobJudge(2), []
     for rank in (0, 1):
-        samples = bytes(array("q", [COHORT | 1, 7 << 16, COHORT | 2, (8 + rank) << 16]))
-        judge.receive(Progress(rank, samples={5: samples}), 0.0)
+        samples = bytes(array("q", [REPLICA_SET | 1, 7 << 16, REPLICA_SET | 2, (8 + rank) << 16]))
+        judge.receive(RankProgress(rank, samples={5: samples}), 0.0)
     for now in range(1, 40):
         if now == 30:
             judge.close()
         for message in judge.tick(now):
             said.append(message)
-            if isinstance(message, Ask) and cohorts:
-                judge.receive(Dossier(message.number, 0, cohorts=cohorts), now)
-    return judge, [msgspec.json.decode(each.finding) for each in said if isinstance(each, Verdict)]
+            if isinstance(message, TraceRequest) and replica_sets:
+                judge.receive(TraceExcerpt(message.number, 0, replica_sets=replica_sets), now)
+    return judge, [msgspec.json.decode(each.finding) for each in said if isinstance(each, FindingMessage)]
 
 
 def test_drift_is_reported_though_a_trace_is_late():
-    _, (finding,) = judge_replicas_that_differ([Cohort(COHORT, True, True, [], None)])
+    _, (finding,) = judge_replicas_that_differ([ReplicaSet(REPLICA_SET, True, True, [], None)])
     assert (finding["kind"], finding["severity"]) == ("drift", "error")
 
 
-@pytest.mark.parametrize("cohorts", [[], [Cohort(COHORT, False, False, [], None)]], ids=["no trace", "no wrapper"])
-def test_a_difference_that_cannot_be_judged_is_not_a_pass(cohorts):
-    judge, findings = judge_replicas_that_differ(cohorts)
+@pytest.mark.parametrize(
+    "replica_sets", [[], [ReplicaSet(REPLICA_SET, False, False, [], None)]], ids=["no trace", "no wrapper"]
+)
+def test_a_difference_that_cannot_be_judged_is_not_a_pass(replica_sets):
+    judge, findings = judge_replicas_that_differ(replica_sets)
     assert not findings and "were seen to differ" in judge.gaps()["drift"]
 
 
 def test_a_trace_that_is_too_large_for_the_store_arrives_whole():
-    store, dossier = HashStore(), Dossier(1, 3, events=bytes(range(256)) * 40_000)
-    Uplink(store, "job", "host").send([3], [dossier])
+    store, excerpt = HashStore(), TraceExcerpt(1, 3, events=bytes(range(256)) * 40_000)
+    Uplink(store, "job", "host").send([3], [excerpt])
     keys = store.num_keys()
-    assert [parcel.messages for parcel in Hub(store, "job").receive()] == [[dossier]]
+    assert [host_message.messages for host_message in Hub(store, "job").receive()] == [[excerpt]]
     assert store.num_keys() == keys - 3
 
 

@@ -6,10 +6,10 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from instep.guard.analysis import deadlock
-from instep.guard.analysis.ledger import Ledger
-from instep.guard.analysis.replicas import Replicas
+from instep.guard.analysis.call_log import CallLog
+from instep.guard.analysis.replicas import ReplicaComparison
 from instep.guard.events import HOST, Channel
-from instep.guard.messages import Move, Run, Standing
+from instep.guard.messages import CallRun, PendingCall, PendingCalls
 from instep.guard.ring import Ring
 
 WORLD = 4
@@ -21,7 +21,7 @@ def channel(key):
 
 
 def run_of(start, words):
-    return Run(start, bytes(array("q", words)), bytes(8 * len(words)))
+    return CallRun(start, bytes(array("q", words)), bytes(8 * len(words)))
 
 
 def test_the_ring_gives_what_it_still_holds_and_says_where_that_begins(tmp_path):
@@ -38,13 +38,13 @@ def test_the_ring_gives_what_it_still_holds_and_says_where_that_begins(tmp_path)
 def test_the_first_dispute_is_found_in_whatever_order_news_arrives(words, dice, faulty):
     own, odd, at = [list(words) for _ in range(WORLD)], dice.randrange(WORLD), dice.randrange(len(words))
     own[odd][at] += faulty
-    ledger, sent = Ledger(), [0] * WORLD
-    ledger.open(channel(0))
+    call_log, sent = CallLog(), [0] * WORLD
+    call_log.open(channel(0))
     while behind := [rank for rank in range(WORLD) if sent[rank] < len(words)]:
         rank = dice.choice(behind)
         start, sent[rank] = sent[rank], dice.randint(sent[rank] + 1, len(words))
-        ledger.add(rank, 0, run_of(start, own[rank][start : sent[rank]]))
-    found = [(book.first_dispute, book.sides()) for book in ledger.disputes()]
+        call_log.add(rank, 0, run_of(start, own[rank][start : sent[rank]]))
+    found = [(log.first_mismatch, log.sides()) for log in call_log.with_mismatches()]
     assert found == [(at, [[odd], [rank for rank in range(WORLD) if rank != odd]])] * faulty
 
 
@@ -52,24 +52,24 @@ def test_the_first_dispute_is_found_in_whatever_order_news_arrives(words, dice, 
 def test_replicas_that_part_are_sorted_into_sides_though_ranks_skip_samples(length, dice, faulty):
     odd, at = dice.randrange(WORLD), dice.randrange(length)
     keys = [[key for key in range(length) if key == at or dice.random() < 0.9] for _ in range(WORLD)]
-    replicas = Replicas()
+    replicas = ReplicaComparison()
     while behind := [rank for rank in range(WORLD) if keys[rank]]:
         rank, count = dice.choice(behind), dice.randint(1, 8)
         words = [word for key in keys[rank][:count] for word in (key, 7 * key + (faulty and (rank, key) == (odd, at)))]
         replicas.add(rank, 0, bytes(array("q", words)))
         del keys[rank][:count]
-    found = [(parting.key, parting.sides()) for parting in replicas.partings.values()]
+    found = [(divergence.key, divergence.sides()) for divergence in replicas.divergences.values()]
     assert replicas.compared() and found == [(at, [[odd], [rank for rank in range(WORLD) if rank != odd]])] * faulty
 
 
-class Job:
+class WatchedJob:
     """Each rank makes blocking calls on the groups that its program lists."""
 
     def __init__(self, programs):
-        self.programs, self.ledger = programs, Ledger()
+        self.programs, self.call_log = programs, CallLog()
         self.issued, self.finished = [0] * WORLD, [0] * WORLD
         for key in range(len(GROUPS)):
-            self.ledger.open(channel(key))
+            self.call_log.open(channel(key))
 
     def call(self, rank):
         key = self.programs[rank][self.finished[rank]]
@@ -93,13 +93,13 @@ class Job:
             self.finished[rank] += 1
         else:
             key, index = self.call(rank)
-            self.ledger.add(rank, key, run_of(index, [1]))
+            self.call_log.add(rank, key, run_of(index, [1]))
             self.issued[rank] += 1
 
     def proven(self):
-        moves = {rank: Move(HOST, *self.call(rank), True, True, "all_reduce", None) for rank in self.waiting()}
-        standings = {rank: Standing([move], {move.channel: [HOST]}) for rank, move in moves.items()}
-        return {rank: self.call(rank) for rank in deadlock.prove(self.ledger, standings, self.left())}
+        moves = {rank: PendingCall(HOST, *self.call(rank), True, True, "all_reduce", None) for rank in self.waiting()}
+        pending_calls = {rank: PendingCalls([move], {move.channel: [HOST]}) for rank, move in moves.items()}
+        return {rank: self.call(rank) for rank in deadlock.prove(self.call_log, pending_calls, self.left())}
 
 
 @given(st.lists(st.integers(0, len(GROUPS) - 1), min_size=2, max_size=12), st.randoms(), st.integers(0, 2))
@@ -108,7 +108,7 @@ def test_a_proof_holds_only_ranks_that_never_move_again_and_in_the_end_all_of_th
     for program in dice.sample(programs, faults):
         dice.shuffle(program)
         del program[: dice.randrange(2)]
-    job, claims = Job(programs), set()
+    job, claims = WatchedJob(programs), set()
     while ranks := job.movable():
         job.move(dice.choice(ranks))
         claims |= job.proven().items()

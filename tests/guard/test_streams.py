@@ -168,7 +168,7 @@ def test_a_group_that_is_split_off_needs_the_ranks_that_are_not_in_it(streamed):
     sys.modules["instep.torch_compat.c10d"].splits_for_new_groups = lambda: True
     if rank < 2:
         dist.new_group([0, 1])
-        sys.modules["instep.guard.in_rank.journal"].current.linger(30)  # as NCCL's split does
+        sys.modules["instep.guard.in_rank.journal"].current.wait_for_watcher(30)  # as NCCL's split does
     dist.barrier()
     torch.ones(1).item()
     """,

@@ -11,7 +11,7 @@ import psutil
 
 from instep.cli import outputs, record, run_options
 from instep.guard.launcher import KINDS, Listener, Watcher
-from instep.guard.launcher.commands import Launcher
+from instep.guard.launcher.commands import JobLauncher
 from instep.instrument.environment import injecting
 from instep.instrument.user_code import PACKAGES_VARIABLE
 from instep.report import Finding, NotChecked, Report, store, terminal
@@ -35,7 +35,7 @@ def main(argv: list[str]) -> int:
         os.environ.update(injecting(*agents), **recording)
         if options.settings.packages:
             os.environ[PACKAGES_VARIABLE] = ",".join(options.settings.packages)
-        launcher = Launcher(watcher.stand_down, watcher.finish)
+        launcher = JobLauncher(watcher.stop_judging, watcher.finish)
         console.end_job = launcher.halt
         status = launcher.command(options.command) if options.command else launcher.torchrun(options)
     return 1 if watcher.report.failures else _as_own(status)

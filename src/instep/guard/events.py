@@ -17,8 +17,8 @@ BODY = (1 << TAG) - 1
 MARK = 0 << TAG  # a marker in the user's code; the value is autograd's sequence number, or IN_BACKWARD
 ISSUE = 1 << TAG  # a call and its index in its channel; the value is its size
 WAIT = 2 << TAG  # the rank begins to wait for an asynchronous ISSUE with the same body; the value is a stream
-ORDER = 3 << TAG  # a loop over a set or dict begins; the value is the key of its Order
-BACKWARD = 4 << TAG  # the key of a Graph; the value is the sequence number that the graph counts from
+ORDER = 3 << TAG  # a loop over a set or dict begins; the value is the key of its LoopOrder
+BACKWARD = 4 << TAG  # the key of a BackwardGraph; the value is the sequence number that the graph counts from
 STEP = 5 << TAG  # the value is the number of finished optimizer steps
 SAMPLE = 6 << TAG  # the key of a Sample; the value digests its weights, and has its part in the low bits
 
@@ -26,7 +26,7 @@ IN_BACKWARD = -1
 
 INDEX_BITS = 36
 INDEX = (1 << INDEX_BITS) - 1
-COHORT_SHIFT = 40  # of a cohort's key within a sample's
+REPLICA_SET_SHIFT = 40  # of a replica set's key within a sample's
 SOURCE_SHIFT = 22  # of a source's key within a marker
 
 # A marker's role at its site.
@@ -37,14 +37,17 @@ def key(*parts: object, bits: int = TAG) -> int:
     return xxh3_64_intdigest(ascii(parts).encode()) >> 64 - bits
 
 
-# Which elements of a cohort a sample covers: all that are ever sampled, all at the end of the job, or certain slices.
+# The elements that a sample covers: all that are ever sampled, all at the end of the job, or certain slices.
 PART_BITS = 16
 EVERYTHING, FINAL = range(2)
 
 
-def sample_key(cohort: int, *identity: int) -> int:
+def sample_key(replica_set: int, *identity: int) -> int:
     """Ranks compare the samples that have the same key."""
-    return cohort >> COHORT_SHIFT << COHORT_SHIFT | hash((cohort, *identity)) >> 8 & (1 << COHORT_SHIFT) - 1
+    return (
+        replica_set >> REPLICA_SET_SHIFT << REPLICA_SET_SHIFT
+        | hash((replica_set, *identity)) >> 8 & (1 << REPLICA_SET_SHIFT) - 1
+    )
 
 
 def part_of(*identity: int) -> int:
@@ -72,7 +75,7 @@ SiteKind = Literal["function", "statement", "if", "loop", "try", "except", "matc
 Hint = Literal["", "sets-flag", "cuts-graph", "inline"]
 
 
-class Site(Struct, array_like=True):
+class MarkerSite(Struct, array_like=True):
     """A construct in the user's code that carries markers."""
 
     kind: SiteKind
@@ -85,24 +88,24 @@ class Site(Struct, array_like=True):
     hint: Hint = ""
 
 
-class Entry(Struct, tag=True):
+class LogRecord(Struct, tag=True):
     pass
 
 
-class Source(Entry):
+class SourceFile(LogRecord):
     key: int
     file: str
-    sites: bytes  # a list of Site as msgpack, decoded only for a diagnosis
+    sites: bytes  # a list of MarkerSite as msgpack, decoded only for a diagnosis
 
 
-class Muted(Entry):
+class Muted(LogRecord):
     """A region ran so often that its markers were switched off."""
 
     source: int
     region: int
 
 
-class Joined(Entry):
+class RankJoined(LogRecord):
     job: str
     rank: int
     world: int
@@ -146,7 +149,7 @@ def stream_lane(stream: int) -> str:
 DEFAULT_STREAM = stream_lane(0)
 
 
-class Call(Entry):
+class Collective(LogRecord):
     """Everything about a collective but its size."""
 
     number: int
@@ -170,14 +173,14 @@ SIZE_BITS = 40
 SIZE = (1 << SIZE_BITS) - 1
 
 
-class Unchecked(Entry):
+class Unchecked(LogRecord):
     """From here on, the rank's calls in this family of channels cannot be counted."""
 
     family: int
     reason: str
 
 
-class Order(Entry):
+class LoopOrder(LogRecord):
     key: int  # 30 bits for the items as a set, then 30 for their order
     items: list[str]
 
@@ -190,7 +193,7 @@ class Parameter(Struct, array_like=True):
     frozen_at_wrap: bool = False
 
 
-class Cohort(Entry):
+class ReplicaSet(LogRecord):
     """Parameters of one optimizer, or buffers of one model, that should be equal on the same ranks."""
 
     key: int
@@ -205,7 +208,7 @@ class Sample(Struct, array_like=True):
     """Digests of some parameters around one optimizer step."""
 
     key: int
-    cohort: int
+    replica_set: int
     step: int
     chosen: list[int]
     part: int
@@ -221,7 +224,7 @@ class Sample(Struct, array_like=True):
     hyperparameters: list[dict[str, float]] = []
 
 
-class Graph(Struct):
+class BackwardGraph(Struct):
     """What one backward pass reaches. The first node stands for the roots."""
 
     sequence: list[int | None]
@@ -250,11 +253,11 @@ class Snapshot(Struct):
     samples: list[Sample] = []
 
 
-Fate = Literal["running", "left", "stopped", "raised", "unreduced", "bereft", "vanished"]
+Fate = Literal["running", "left", "stopped", "raised", "unreduced", "lost_peer", "vanished"]
 
 
-class Ended(Entry):
-    """`left` is a clean end, `stopped` one that instep caused, `bereft` an error about a lost peer, and `unreduced`
+class RankEnded(LogRecord):
+    """`left` is a clean end, `stopped` one that instep caused, `lost_peer` an error about a lost peer, and `unreduced`
     DDP's error about unused parameters. A rank that `vanished` could not say."""
 
     fate: Fate
@@ -263,10 +266,10 @@ class Ended(Entry):
     unused: list[Parameter] = []
 
 
-class Failed(Entry):
+class GuardFailed(LogRecord):
     """A probe broke, and the rank records no more."""
 
     reason: str
 
 
-LogEntry = Source | Muted | Joined | Call | Unchecked | Order | Cohort | Ended | Failed
+LogEntry = SourceFile | Muted | RankJoined | Collective | Unchecked | LoopOrder | ReplicaSet | RankEnded | GuardFailed

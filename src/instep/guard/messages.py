@@ -2,13 +2,25 @@
 
 from msgspec import Struct
 
-from instep.guard.events import Call, Channel, Cohort, Ended, Fate, Graph, Muted, Order, Snapshot, Source, Unchecked
+from instep.guard.events import (
+    BackwardGraph,
+    Channel,
+    Collective,
+    Fate,
+    LoopOrder,
+    Muted,
+    RankEnded,
+    ReplicaSet,
+    Snapshot,
+    SourceFile,
+    Unchecked,
+)
 
 FORMAT = 2
-HISTORY = 8  # samples in a dossier
+HISTORY = 8  # samples in a trace excerpt
 
 
-class Run(Struct, array_like=True):
+class CallRun(Struct, array_like=True):
     """Consecutive calls on one channel, as arrays of 64-bit words."""
 
     start: int
@@ -16,7 +28,7 @@ class Run(Struct, array_like=True):
     labels: bytes  # what each call is for; ranks may differ in this without fault
 
 
-class Move(Struct, array_like=True, frozen=True):
+class PendingCall(Struct, array_like=True, frozen=True):
     """A call that a lane issues, waits for, or both."""
 
     lane: str
@@ -28,28 +40,28 @@ class Move(Struct, array_like=True, frozen=True):
     root: int | None
 
 
-class Standing(Struct, array_like=True):
+class PendingCalls(Struct, array_like=True):
     """The moves that a quiet rank may not have got past, oldest first."""
 
-    moves: list[Move]
+    moves: list[PendingCall]
     lanes: dict[int, list[str]]  # those on which it has used each channel
 
 
-class Progress(Struct, tag=True, omit_defaults=True):
+class RankProgress(Struct, tag=True, omit_defaults=True):
     rank: int
     fate: Fate = "running"
     exited: bool = False
     channels: list[Channel] = []  # those that this rank has not used before
-    runs: dict[int, Run] = {}
+    runs: dict[int, CallRun] = {}
     unchecked: list[Unchecked] = []
-    samples: dict[int, bytes] = {}  # by cohort, pairs of 64-bit words: a sample's key and its digest
-    standing: Standing | None = None
-    moved: bool = False  # its last standing no longer holds
+    samples: dict[int, bytes] = {}  # by replica set, pairs of 64-bit words: a sample's key and its digest
+    pending: PendingCalls | None = None
+    moved: bool = False  # its last list of pending calls no longer holds
     failure: str = ""
 
 
-class Ask(Struct, tag=True):
-    """A request for dossiers that end shortly after a call or a sample, or else at the present."""
+class TraceRequest(Struct, tag=True):
+    """A request for trace excerpts that end shortly after a call or a sample, or else at the present."""
 
     number: int
     ranks: list[int]
@@ -58,7 +70,7 @@ class Ask(Struct, tag=True):
     brief: bool = False  # only where the rank is
 
 
-class Dossier(Struct, tag=True, omit_defaults=True):
+class TraceExcerpt(Struct, tag=True, omit_defaults=True):
     """All that a diagnosis needs to know of one rank."""
 
     ask: int
@@ -67,17 +79,17 @@ class Dossier(Struct, tag=True, omit_defaults=True):
     events: bytes = b""
     from_start: bool = True
     tallies: dict[int, int] | None = None  # how often each marker was hit before the first event, if known
-    calls: list[Call] = []
-    sources: list[Source] = []
+    calls: list[Collective] = []
+    sources: list[SourceFile] = []
     muted: list[Muted] = []
-    orders: list[Order] = []
-    cohorts: list[Cohort] = []
-    graphs: dict[int, Graph] = {}
+    orders: list[LoopOrder] = []
+    replica_sets: list[ReplicaSet] = []
+    graphs: dict[int, BackwardGraph] = {}
     snapshot: Snapshot | None = None
-    ended: Ended | None = None
+    ended: RankEnded | None = None
 
 
-class Verdict(Struct, tag=True):
+class FindingMessage(Struct, tag=True):
     finding: bytes  # as JSON
     ends_job: bool
     stuck: list[int] = []  # ranks that can do nothing more, so that ending them loses nothing
@@ -96,5 +108,5 @@ class Release(Struct, tag=True):
     examined: dict[str, str] = {}  # by kind, how much was compared
 
 
-Upward = Progress | Dossier
-Downward = Ask | Verdict | Notice | Release
+Upward = RankProgress | TraceExcerpt
+Downward = TraceRequest | FindingMessage | Notice | Release

@@ -63,7 +63,7 @@ class Ring:
         self._words[self._RELEASED] = 1
 
 
-class Gate:
+class CallGate:
     """Lets the ranks of one launch see that a peer began another collective, before they begin theirs."""
 
     _SLOTS = 1 << 15
@@ -90,13 +90,13 @@ class Gate:
         self._words[0] = 1
 
 
-class Files:
+class RankFiles:
     """The names of one rank's files."""
 
     def __init__(self, stem: Path) -> None:
         self.log = stem.with_suffix(".log")
         self.ring = stem.with_suffix(".ring")
-        self.bell = stem.with_suffix(".bell")  # a FIFO on which the watcher asks for a snapshot
+        self.snapshot_requests = stem.with_suffix(".bell")  # a FIFO on which the watcher asks for a snapshot
         self.snapshot = stem.with_suffix(".snapshot")
 
     def graph(self, slot: int) -> Path:

@@ -15,13 +15,13 @@ Pair = tuple[int, int]
 
 
 @dataclass(frozen=True)
-class Split:
+class BranchSplit:
     gap: int
-    site: int | None  # the branch that parted them; None if library code did
+    site: int | None  # the branch that diverged them; None if library code did
     arms: tuple[int | None, int | None]  # each rank's marker at that site, if it has one
     start: Pair  # positions in the two timelines
     stop: Pair
-    thrown_at: int | None = None  # for a handler: the branch at which the ranks had parted before the exception
+    thrown_at: int | None = None  # for a handler: the branch at which the ranks had diverged before the exception
 
 
 class Alignment:
@@ -29,7 +29,7 @@ class Alignment:
 
     def __init__(self, sites: Sites, timelines: tuple[Timeline, Timeline], start: Pair, stop: Pair | None = None):
         self.sites, self.timelines, self.start = sites, timelines, start
-        self.splits: dict[int, Split] = {}
+        self.splits: dict[int, BranchSplit] = {}
         self._stop = stop or (timelines[0].end, timelines[1].end)
         self._bounds: tuple[list[int], list[int]] = [], []
         self._at = [timeline.positions(events.MARK, start[s], self._stop[s]) for s, timeline in enumerate(timelines)]
@@ -77,7 +77,9 @@ class Alignment:
             site, heads = handler[1] & ~3, [handler[1] if side == handler[0] else None for side in (0, 1)]
         first, second = (head if head is not None and head & ~3 == site else None for head in heads)
         gap = len(self._bounds[0])
-        self.splits[gap] = Split(gap, site, (first, second), self._position(i, j), self._position(*stop), thrown_at)
+        self.splits[gap] = BranchSplit(
+            gap, site, (first, second), self._position(i, j), self._position(*stop), thrown_at
+        )
         return stop
 
     def _decider(self, first: int | None, second: int | None) -> int | None:
@@ -92,7 +94,7 @@ class Alignment:
         return None
 
     def _after_fetch(self, i: int, j: int) -> Pair | None:
-        """Where one rank's loop has ended, the other runs its dataset's code before it marks the next turn."""
+        """Where one rank's loop has ended, the other runs its dataset's code before it marks the next iteration."""
         at = i, j
         if i == len(self._codes[0]) or j == len(self._codes[1]):
             return None
@@ -100,9 +102,9 @@ class Alignment:
         for side in (0, 1):
             end = next((code for code in ahead[side] if code & 3 != JOIN), None)
             if end is not None and end & 3 == UNTAKEN and self.sites[end].kind == "loop":
-                turn = next((code for code in ahead[1 - side] if code & ~3 == end), None)
-                if turn == end | TAKEN:
-                    first, second = (at[s] + ahead[s].index(end if s == side else turn) for s in (0, 1))
+                iteration = next((code for code in ahead[1 - side] if code & ~3 == end), None)
+                if iteration == end | TAKEN:
+                    first, second = (at[s] + ahead[s].index(end if s == side else iteration) for s in (0, 1))
                     return first, second
         return None
 
@@ -176,8 +178,8 @@ class Alignment:
 def align(first: Timeline, second: Timeline) -> Alignment:
     """From the start if both still have it, and otherwise from the oldest collective that both have."""
     start = (0, 0)
-    if not (first.dossier.from_start and second.dossier.from_start):
+    if not (first.excerpt.from_start and second.excerpt.from_start):
         theirs = {(issue.call.channel.key, issue.index): issue.at for issue in second.issues}
         shared = ((issue.at, theirs.get((issue.call.channel.key, issue.index))) for issue in first.issues)
         start = next(((mine, other) for mine, other in shared if other is not None), (first.end, second.end))
-    return Alignment(Sites(first.dossier, second.dossier), (first, second), start)
+    return Alignment(Sites(first.excerpt, second.excerpt), (first, second), start)

@@ -5,9 +5,9 @@ from collections.abc import Collection, Hashable, Iterable, Sequence
 from dataclasses import dataclass
 
 from instep.guard import events
-from instep.guard.analysis.alignment import Alignment, Split
-from instep.guard.analysis.timeline import Issue
-from instep.guard.events import TAKEN, UNTAKEN, Graph
+from instep.guard.analysis.alignment import Alignment, BranchSplit
+from instep.guard.analysis.timeline import IssuedCall
+from instep.guard.events import TAKEN, UNTAKEN, BackwardGraph
 
 Token = tuple[int, Hashable, Hashable]  # a position, the count that it adds to, and what it is
 
@@ -18,10 +18,10 @@ _MOST_CANDIDATES = 64
 class Cut:
     """A branch that kept part of the graph from one rank's backward pass."""
 
-    split: Split
+    split: BranchSplit
     side: int  # the one that skipped
     lost: list[str]
-    rivals: list[Split]  # these would explain it too
+    rivals: list[BranchSplit]  # these would explain it too
 
 
 def first_skew(alignment: Alignment, tokens: Sequence[Iterable[Token]]) -> int | None:
@@ -55,7 +55,7 @@ def collective_tokens(alignment: Alignment, channels: Collection[int]) -> list[l
     ]
 
 
-def issues_in(alignment: Alignment, gap: int, channels: Collection[int]) -> list[list[Issue]]:
+def issues_in(alignment: Alignment, gap: int, channels: Collection[int]) -> list[list[IssuedCall]]:
     return [
         [
             issue
@@ -68,17 +68,17 @@ def issues_in(alignment: Alignment, gap: int, channels: Collection[int]) -> list
     ]
 
 
-def branches_before(alignment: Alignment, gap: int) -> list[Split]:
+def branches_before(alignment: Alignment, gap: int) -> list[BranchSplit]:
     return [split for split in alignment.splits.values() if split.site is not None and split.gap <= gap]
 
 
-def is_new(alignment: Alignment, split: Split) -> bool:
-    """Whether the ranks had never parted in this way before. A branch that did so harmlessly is a poor suspect."""
+def is_new(alignment: Alignment, split: BranchSplit) -> bool:
+    """Whether the ranks had never diverged in this way before. A branch that did so harmlessly is a poor suspect."""
     earlier = (each for each in alignment.splits.values() if each.gap < split.gap)
     return all({*each.arms} != {*split.arms} for each in earlier) or bool(first_hits(alignment, split))
 
 
-def agreed_before(alignment: Alignment, split: Split) -> bool:
+def agreed_before(alignment: Alignment, split: BranchSplit) -> bool:
     """Whether the ranks have passed this branch before. One that gives each rank its role splits them at once."""
     return split.site is not None and any(
         split.site | role in timeline.codes[: split.start[side]]
@@ -87,7 +87,7 @@ def agreed_before(alignment: Alignment, split: Split) -> bool:
     )
 
 
-def first_hits(alignment: Alignment, split: Split) -> list[int]:
+def first_hits(alignment: Alignment, split: BranchSplit) -> list[int]:
     """The arms in a stretch that neither rank had ever taken before."""
     sides = list(enumerate(alignment.timelines))
     hits = (code for s, line in sides for code in line.codes[split.start[s] : split.stop[s]] if code <= events.BODY)
@@ -95,16 +95,16 @@ def first_hits(alignment: Alignment, split: Split) -> list[int]:
         code
         for code in dict.fromkeys(hits)
         if code & 3 == TAKEN
-        and not any(code in (line.dossier.tallies or ()) or code in line.codes[: split.start[s]] for s, line in sides)
+        and not any(code in (line.excerpt.tallies or ()) or code in line.codes[: split.start[s]] for s, line in sides)
     ]
 
 
-def backward_passes(alignment: Alignment, gap: int) -> list[tuple[Graph, int]] | None:
+def backward_passes(alignment: Alignment, gap: int) -> list[tuple[BackwardGraph, int]] | None:
     """Each rank's last graph up to a gap, with the sequence number that it counts from."""
     passes = []
     for side, timeline in enumerate(alignment.timelines):
         found = [at for at in timeline.positions(events.BACKWARD) if alignment.gap_of(side, at) <= gap]
-        if not found or (graph := timeline.dossier.graphs.get(timeline.codes[found[-1]] & events.BODY)) is None:
+        if not found or (graph := timeline.excerpt.graphs.get(timeline.codes[found[-1]] & events.BODY)) is None:
             return None
         passes.append((graph, timeline.values[found[-1]]))
     return passes
@@ -139,7 +139,7 @@ def _sequence_number(alignment: Alignment, side: int, position: int) -> int:
     return timeline.values[position] if marked else 1 << 62
 
 
-def _reached_without(graph: Graph, start: int, stop: int) -> Counter[str]:
+def _reached_without(graph: BackwardGraph, start: int, stop: int) -> Counter[str]:
     reached, queue = {0}, [0]
     for node in queue:
         for following in graph.edges[node]:
@@ -150,7 +150,7 @@ def _reached_without(graph: Graph, start: int, stop: int) -> Counter[str]:
     return Counter(name for node, name in graph.targets.items() if node in reached)
 
 
-def guess(alignment: Alignment, gap: int, hint: str) -> Split | None:
+def guess(alignment: Alignment, gap: int, hint: str) -> BranchSplit | None:
     """Failing proof: a branch that split the ranks in a new way, best one whose text suggests `hint`."""
     sites, scored = alignment.sites, []
     for split in branches_before(alignment, gap)[-_MOST_CANDIDATES:]:
@@ -167,9 +167,9 @@ def forgotten_skip(alignment: Alignment) -> tuple[int, int, int] | None:
     """A skip from before the timelines begin: its marker, the side that took it, and how many times more.
 
     At one and the same collective, a rank that has skipped is further on in its loop than its peer, by just as many
-    turns as it has taken the skipping arm more often.
+    iterations as it has taken the skipping arm more often.
     """
-    if any(timeline.dossier.tallies is None for timeline in alignment.timelines):
+    if any(timeline.excerpt.tallies is None for timeline in alignment.timelines):
         return None
     sites = alignment.sites
     tallies = [timeline.tallies_at(start) for timeline, start in zip(alignment.timelines, alignment.start, strict=True)]

@@ -5,17 +5,17 @@ from collections.abc import Sequence
 from instep.guard import events
 from instep.guard.analysis import writers
 from instep.guard.analysis.alignment import align
-from instep.guard.analysis.parties import Party
-from instep.guard.events import Cohort, Sample
+from instep.guard.analysis.rank_groups import RankGroup
+from instep.guard.events import ReplicaSet, Sample
 from instep.report import Finding, Location, catalogue, phrases
 
 
-def explain(cohort: Cohort, pairs: list[tuple[Sample, Sample]], sides: Sequence[Party]) -> Finding | None:
+def explain(replica_set: ReplicaSet, pairs: list[tuple[Sample, Sample]], sides: Sequence[RankGroup]) -> Finding | None:
     """`pairs` ends with the first samples that differ. None if that was only after training."""
     mine, theirs = pairs[-1]
     if mine.part == events.FINAL:
         return None
-    buffers = [each for each, a, b in zip(cohort.parameters, mine.before, theirs.before, strict=True) if a != b]
+    buffers = [each for each, a, b in zip(replica_set.parameters, mine.before, theirs.before, strict=True) if a != b]
     names, began_equal = [each.name for each in buffers], mine.since[0] >= 0
     locations = []
     if began_equal:
@@ -33,7 +33,7 @@ def explain(cohort: Cohort, pairs: list[tuple[Sample, Sample]], sides: Sequence[
         locations=locations,
         details=[f"the same goes for {phrases.names(names[1:])}"] if names[1:] else [],
     )
-    if cohort.kind == "scalars" or not began_equal:
+    if replica_set.kind == "scalars" or not began_equal:
         finding.severity = "note"
         finding.details.append("it may be meant as each rank's own; a checkpoint will hold only the saving rank's")
     return finding

@@ -3,50 +3,50 @@
 from collections.abc import Collection, Mapping
 
 from instep.guard.analysis import deadlock
-from instep.guard.analysis.ledger import Ledger
+from instep.guard.analysis.call_log import CallLog
 from instep.guard.events import HOST, Snapshot
-from instep.guard.messages import Dossier, Standing
+from instep.guard.messages import PendingCalls, TraceExcerpt
 
 _UNSEEN = Snapshot(other_threads=True)  # of a rank that did not answer, as in a long call that holds the GIL
 
 
 def confirm(
-    ledger: Ledger,
-    standings: Mapping[int, Standing],
+    call_log: CallLog,
+    pending_calls: Mapping[int, PendingCalls],
     left: Collection[int],
     suspected: deadlock.Waits,
-    dossiers: Mapping[int, Dossier],
+    excerpts: Mapping[int, TraceExcerpt],
 ) -> deadlock.Waits:
-    snapshots = {rank: each.snapshot or _UNSEEN for rank, each in dossiers.items() if not each.ended}
+    snapshots = {rank: each.snapshot or _UNSEEN for rank, each in excerpts.items() if not each.ended}
     certain = {
-        rank: _without_setup(ledger, standing) if not snapshots.get(rank, _UNSEEN).issuing else standing
-        for rank, standing in standings.items()
+        rank: _without_setup(call_log, pending) if not snapshots.get(rank, _UNSEEN).issuing else pending
+        for rank, pending in pending_calls.items()
     }
     held = {
-        rank: standing
-        for rank, standing in certain.items()
-        if rank not in snapshots or rank not in suspected or _holds(rank, standing, snapshots[rank], suspected)
+        rank: pending
+        for rank, pending in certain.items()
+        if rank not in snapshots or rank not in suspected or _holds(rank, pending, snapshots[rank], suspected)
     }
     observed = deadlock.Observed(
         {rank for rank, snapshot in snapshots.items() if snapshot.in_device_sync},
-        {entry for dossier in dossiers.values() if dossier.snapshot for entry in dossier.snapshot.unfinished_sends},
+        {entry for excerpt in excerpts.values() if excerpt.snapshot for entry in excerpt.snapshot.unfinished_sends},
     )
-    return deadlock.prove(ledger, held, left, observed)
+    return deadlock.prove(call_log, held, left, observed)
 
 
-def _without_setup(ledger: Ledger, standing: Standing) -> Standing:
+def _without_setup(call_log: CallLog, pending: PendingCalls) -> PendingCalls:
     """A first call on NCCL holds the host only if the communicator had not been set up before."""
-    moves = [move for move in standing.moves if move.lane != HOST or ledger.books[move.channel].channel.blocks_host]
-    return Standing(moves, standing.lanes)
+    moves = [move for move in pending.moves if move.lane != HOST or call_log.logs[move.channel].channel.blocks_host]
+    return PendingCalls(moves, pending.lanes)
 
 
-def _holds(rank: int, standing: Standing, snapshot: Snapshot, suspected: deadlock.Waits) -> bool:
+def _holds(rank: int, pending: PendingCalls, snapshot: Snapshot, suspected: deadlock.Waits) -> bool:
     if (
-        any(move.lane == HOST for move in standing.moves)
+        any(move.lane == HOST for move in pending.moves)
         and not snapshot.in_collective
         and suspected[rank][0].lane == HOST
     ):
         return False
     # Another thread may be about to make the rank's first call on a channel that a peer waits in.
     awaited = {move.channel for move, lacking in suspected.values() if rank in lacking}
-    return not (snapshot.other_threads and awaited - standing.lanes.keys())
+    return not (snapshot.other_threads and awaited - pending.lanes.keys())

@@ -8,11 +8,13 @@ from collections import deque
 from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass
 
-from instep.guard.analysis.ledger import Ledger
+from instep.guard.analysis.call_log import CallLog
 from instep.guard.events import DEFAULT_STREAM, HOST, LATER, THREAD, Channel
-from instep.guard.messages import Move, Standing
+from instep.guard.messages import PendingCall, PendingCalls
 
-Waits = dict[int, tuple[Move, Sequence[int]]]  # by rank: the move that it is stuck in, and the ranks that it lacks
+Waits = dict[
+    int, tuple[PendingCall, Sequence[int]]
+]  # by rank: the move that it is stuck in, and the ranks that it lacks
 
 
 @dataclass(frozen=True)
@@ -26,7 +28,7 @@ class Observed:
 NOTHING, EVERYTHING = Observed(), Observed(None, None)
 
 
-def needs(channel: Channel, move: Move, rank: int, observed: Observed) -> Sequence[int]:
+def needs(channel: Channel, move: PendingCall, rank: int, observed: Observed) -> Sequence[int]:
     """The members without whose call this one cannot finish. NCCL may buffer what is only sent."""
     members = channel.members
     unbuffered = observed.unfinished_sends is None or (move.channel, move.index) in observed.unfinished_sends
@@ -43,36 +45,36 @@ def needs(channel: Channel, move: Move, rank: int, observed: Observed) -> Sequen
     return (members[(members.index(rank) + 1) % len(members)],) if channel.blocks_host else ()
 
 
-def unanswered(ledger: Ledger, standings: Mapping[int, Standing]) -> Waits:
+def unanswered(call_log: CallLog, pending_calls: Mapping[int, PendingCalls]) -> Waits:
     """Who may wait at present for a call that another rank has not issued. This is no proof of anything."""
-    return _Play(ledger, standings, (), EVERYTHING, hopeful=False).run()
+    return _Simulation(call_log, pending_calls, (), EVERYTHING, may_issue_later=False).run()
 
 
 def prove(
-    ledger: Ledger, standings: Mapping[int, Standing], left: Collection[int], observed: Observed = NOTHING
+    call_log: CallLog, pending_calls: Mapping[int, PendingCalls], left: Collection[int], observed: Observed = NOTHING
 ) -> Waits:
     """The waits that can never end."""
-    return _Play(ledger, standings, left, observed, hopeful=True).run()
+    return _Simulation(call_log, pending_calls, left, observed, may_issue_later=True).run()
 
 
-class _Play:
+class _Simulation:
     def __init__(
         self,
-        ledger: Ledger,
-        standings: Mapping[int, Standing],
+        call_log: CallLog,
+        pending_calls: Mapping[int, PendingCalls],
         left: Collection[int],
         observed: Observed,
-        hopeful: bool,
+        may_issue_later: bool,
     ) -> None:
-        self._ledger, self._standings, self._left = ledger, standings, left
-        self._observed, self._hopeful = observed, hopeful
-        self._lanes: dict[int, dict[str, deque[Move]]] = {}
+        self._ledger, self._pending_calls, self._left = call_log, pending_calls, left
+        self._observed, self._hopeful = observed, may_issue_later
+        self._lanes: dict[int, dict[str, deque[PendingCall]]] = {}
         self._queued: set[tuple[int, int, int]] = set()  # issued by the host, but behind a wait on their stream
         self._lacking: dict[tuple[int, int, Sequence[int]], list[int]] = {}
-        for rank, standing in standings.items():
-            for move in standing.moves:
+        for rank, pending in pending_calls.items():
+            for move in pending.moves:
                 self._lanes.setdefault(rank, {}).setdefault(move.lane, deque()).append(move)
-                if move.issues and hopeful:
+                if move.issues and may_issue_later:
                     self._queued.add((rank, move.channel, move.index))
 
     def run(self) -> Waits:
@@ -82,7 +84,7 @@ class _Play:
             self._lacking = {key: ranks for key, ranks in self._lacking.items() if not ranks}
         return {rank: (moves[0], self._lacks(rank, moves[0])) for rank, moves in reversed(lanes) if moves}
 
-    def _advance(self, rank: int, moves: deque[Move]) -> bool:
+    def _advance(self, rank: int, moves: deque[PendingCall]) -> bool:
         before = len(moves), len(self._queued)
         while moves:
             if moves[0].issues:
@@ -92,14 +94,14 @@ class _Play:
             moves.popleft()
         return before != (len(moves), len(self._queued))
 
-    def _lacks(self, rank: int, move: Move) -> list[int]:
+    def _lacks(self, rank: int, move: PendingCall) -> list[int]:
         # Worked out once a sweep for all who wait in the same call, which keeps a sweep linear in the ranks.
-        key = move.channel, move.index, needs(self._ledger.books[move.channel].channel, move, rank, self._observed)
+        key = move.channel, move.index, needs(self._ledger.logs[move.channel].channel, move, rank, self._observed)
         if key not in self._lacking:
             self._lacking[key] = [member for member in key[2] if not self._may_start(member, move)]
         return self._lacking[key]
 
-    def _may_start(self, rank: int, move: Move) -> bool:
+    def _may_start(self, rank: int, move: PendingCall) -> bool:
         if self._ledger.has_issued(rank, move.channel, move.index):
             return (rank, move.channel, move.index) not in self._queued
         return self._hopeful and rank not in self._left and self._may_issue(rank, move.channel)
@@ -108,13 +110,13 @@ class _Play:
         blocked = {lane for lane, moves in self._lanes.get(rank, {}).items() if moves} - {LATER}
         if not blocked:
             return True
-        lanes = self._standings[rank].lanes
+        lanes = self._pending_calls[rank].lanes
         if THREAD in lanes.get(channel, ()):
             return True
         if HOST in blocked or self._host_waits_for_stream(rank, blocked):
             return False
         streams = set(lanes.get(channel) or {lane for each in lanes.values() for lane in each} - {HOST, THREAD})
-        return self._ledger.books[channel].channel.blocks_host or not streams <= blocked
+        return self._ledger.logs[channel].channel.blocks_host or not streams <= blocked
 
     def _host_waits_for_stream(self, rank: int, blocked: set[str]) -> bool:
         """A wait for NCCL's barrier also holds the host, until the stream has got that far."""

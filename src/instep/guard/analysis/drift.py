@@ -1,4 +1,4 @@
-"""Says at which stage two replicas parted, and which of the user's lines acted there."""
+"""Says at which stage two replicas diverged, and which of the user's lines acted there."""
 
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
@@ -6,10 +6,10 @@ from dataclasses import dataclass
 from instep.guard import events
 from instep.guard.analysis import blame, buffers, writers
 from instep.guard.analysis.alignment import align
-from instep.guard.analysis.parties import GUESS, Party, odd_side, split_location
+from instep.guard.analysis.rank_groups import GUESS, RankGroup, odd_side, split_location
 from instep.guard.analysis.timeline import Timeline
-from instep.guard.events import Act, Cohort, Parameter, Sample
-from instep.guard.messages import HISTORY, Dossier
+from instep.guard.events import Act, Parameter, ReplicaSet, Sample
+from instep.guard.messages import HISTORY, TraceExcerpt
 from instep.report import Finding, Location, catalogue, phrases
 from instep.report.places import Place
 
@@ -27,43 +27,50 @@ class Unexplained(Exception):
 
 
 @dataclass
-class _Cause:
+class _DriftCause:
     slug: str
     stage: str
     locations: list[Location]
     doubtful: bool = False
 
 
-def explain(key: int, sides: Sequence[Party]) -> Drift | None:
+def explain(key: int, sides: Sequence[RankGroup]) -> Drift | None:
     """None if these were never meant to be equal. Raises `Unexplained` if that cannot be told."""
     histories = [{sample.key: sample for sample in side.timeline.snapshot.samples} for side in sides[:2]]
     pairs = [(sample, histories[1][each]) for each, sample in histories[0].items() if each in histories[1]]
-    cohort = cohort_of(key, [side.timeline.dossier for side in sides])
-    if not cohort or not pairs or pairs[-1][0].key != key:
-        return without_samples(key, [side.ranks for side in sides], [side.timeline.dossier for side in sides])
+    replica_set = replica_set_of(key, [side.timeline.excerpt for side in sides])
+    if not replica_set or not pairs or pairs[-1][0].key != key:
+        return without_samples(key, [side.ranks for side in sides], [side.timeline.excerpt for side in sides])
     for side, sample in zip(sides, pairs[-1], strict=False):
         _end_at(side.timeline, sample)
-    if cohort.kind != "parameters":
-        finding = buffers.explain(cohort, pairs, sides)
+    if replica_set.kind != "parameters":
+        finding = buffers.explain(replica_set, pairs, sides)
         return Drift(finding, doubtful=True) if finding else None
-    return _Search(cohort, pairs, sides).drift()
+    return _DriftSearch(replica_set, pairs, sides).drift()
 
 
-def cohort_of(key: int, dossiers: Iterable[Dossier]) -> Cohort | None:
-    cohorts = (cohort for dossier in dossiers for cohort in dossier.cohorts)
-    return next((each for each in cohorts if each.key >> events.COHORT_SHIFT == key >> events.COHORT_SHIFT), None)
+def replica_set_of(key: int, excerpts: Iterable[TraceExcerpt]) -> ReplicaSet | None:
+    replica_sets = (replica_set for excerpt in excerpts for replica_set in excerpt.replica_sets)
+    return next(
+        (each for each in replica_sets if each.key >> events.REPLICA_SET_SHIFT == key >> events.REPLICA_SET_SHIFT), None
+    )
 
 
-def without_samples(key: int, sides: Sequence[Sequence[int]], dossiers: Iterable[Dossier]) -> Drift:
+def without_samples(key: int, sides: Sequence[Sequence[int]], excerpts: Iterable[TraceExcerpt]) -> Drift:
     """A side's trace came too late, or no longer holds the sample."""
-    cohort = cohort_of(key, dossiers)
-    if not cohort or not cohort.owned or cohort.kind != "parameters" or key == events.sample_key(cohort.key):
+    replica_set = replica_set_of(key, excerpts)
+    if (
+        not replica_set
+        or not replica_set.owned
+        or replica_set.kind != "parameters"
+        or key == events.sample_key(replica_set.key)
+    ):
         raise Unexplained
     finding = catalogue.finding(
         "weights-changed",
         f"the weights of {phrases.ranks(sides[0])} differ from those of {phrases.ranks(sides[1])}",
         ranks=sorted(sides[0]),
-        locations=_at(cohort.optimizer, "they are this optimizer's"),
+        locations=_at(replica_set.optimizer, "they are this optimizer's"),
         details=[
             "the step and the stage at which they diverged are not known, as a rank did not hand over its samples"
         ],
@@ -92,11 +99,11 @@ def _moved(sample: Sample) -> set[int]:
     return {index for index, old, new in zip(sample.chosen, sample.before, sample.after, strict=True) if old != new}
 
 
-class _Search:
-    def __init__(self, cohort: Cohort, pairs: list[tuple[Sample, Sample]], sides: Sequence[Party]) -> None:
-        self._cohort, self._sides, self._now = cohort, sides, pairs[-1]
+class _DriftSearch:
+    def __init__(self, replica_set: ReplicaSet, pairs: list[tuple[Sample, Sample]], sides: Sequence[RankGroup]) -> None:
+        self._cohort, self._sides, self._now = replica_set, sides, pairs[-1]
         self._before = pairs[-2] if len(pairs) > 1 else None
-        self._parted = [cohort.parameters[index] for index in _differing(self._now, "before")]
+        self._diverged = [replica_set.parameters[index] for index in _differing(self._now, "before")]
         self._alignment = align(sides[0].timeline, sides[1].timeline)
         self._side = 0
         self._agreed_ago = self._now[0].step - (self._before[0].step if self._before else -1)  # in steps
@@ -112,7 +119,7 @@ class _Search:
             cause.slug == "skipped-step"
         )
         exact = not self._before or in_step or self._before[0].part == events.EVERYTHING
-        names = [parameter.name or "a parameter of no module" for parameter in self._parted]
+        names = [parameter.name or "a parameter of no module" for parameter in self._diverged]
         finding = catalogue.finding(
             cause.slug,
             f"`{names[0]}` on {culprit} diverged from {other} {'at' if exact else 'by'} step {step}",
@@ -130,7 +137,7 @@ class _Search:
         in_part = self._now[0].part != events.FINAL and _moved(self._now[0]) - {*_differing(self._now, "before")}
         return Drift(finding, cause.doubtful and not in_part)
 
-    def _changed_after_training(self, cause: _Cause) -> bool:
+    def _changed_after_training(self, cause: _DriftCause) -> bool:
         """Rank 0 may well load its best checkpoint, or train on by itself, once the loop has ended."""
         if self._now[0].part != events.FINAL:
             return False
@@ -148,11 +155,11 @@ class _Search:
         updated = {index for sample in samples[:-2] for index in _moved(sample)}
         return len(samples) >= HISTORY or not updated.isdisjoint(_differing(self._now, "before"))
 
-    def _unowned(self) -> _Cause | None:
-        parameter = self._parted[0]
+    def _unowned(self) -> _DriftCause | None:
+        parameter = self._diverged[0]
         if parameter.wrapped:
             locations = _at(parameter.made, "made here, after the wrap") + _at(parameter.wrapped, "DDP took stock here")
-            return _Cause(
+            return _DriftCause(
                 "unowned-parameter",
                 "it was added to the model after DDP wrapped it, so DDP does not reduce its gradient",
                 locations,
@@ -165,11 +172,13 @@ class _Search:
         locations = _at(parameter.made, "made here") + _at(self._cohort.optimizer, "and trained by this optimizer")
         others_kept_equal = bool(_moved(mine) - {*_differing(self._before, "after")})
         stage = "it began equal on all ranks, but is in no DDP wrapper and its gradients differ"
-        return _Cause("unowned-parameter", stage, locations, not (self._cohort.beside_wrapper or others_kept_equal))
+        return _DriftCause(
+            "unowned-parameter", stage, locations, not (self._cohort.beside_wrapper or others_kept_equal)
+        )
 
     def _may_be_shards(self) -> bool:
         timeline = self._sides[0].timeline
-        if self._parted[0].wrapped or all(parameter.size == 1 for parameter in self._parted):
+        if self._diverged[0].wrapped or all(parameter.size == 1 for parameter in self._diverged):
             return False
         passes = timeline.positions(events.BACKWARD)
         start = max(timeline.positions(events.STEP, stop=passes[-1]), default=0) if passes else timeline.end
@@ -178,7 +187,7 @@ class _Search:
             for issue in timeline.issues
         )
 
-    def _skipped_step(self) -> _Cause | None:
+    def _skipped_step(self) -> _DriftCause | None:
         lead = (
             self._now[0].step - self._now[1].step - (self._before[0].step - self._before[1].step if self._before else 0)
         )
@@ -193,11 +202,11 @@ class _Search:
             if split and split.site is not None
             else self._guess()
         )
-        return _Cause(
+        return _DriftCause(
             "skipped-step", f"stage: the step count; {self._sides[self._side]} left out an optimizer step", locations
         )
 
-    def _in_the_step(self) -> _Cause | None:
+    def _in_the_step(self) -> _DriftCause | None:
         seen = self._before if self._before and _differing(self._before, "after") else None
         if not seen and (not self._before or self._before[0].part == events.EVERYTHING):
             return None
@@ -212,7 +221,7 @@ class _Search:
                 or self._guess()
                 or _at(self._cohort.optimizer, "the optimizer was made here")
             )
-            return _Cause(
+            return _DriftCause(
                 "hyperparameters-differ", f"stage: the hyperparameters; {changed.format(*self._sides)}", locations
             )
         if not seen:
@@ -220,12 +229,12 @@ class _Search:
         if seen[0].draws:
             locations = self._in_optimizer("draw") + _at(seen[0].place, "this step drew them")
             stage = "stage: the optimizer; its inputs were equal, but it drew random numbers from a global generator"
-            return _Cause("random-optimizer-step", stage, locations)
+            return _DriftCause("random-optimizer-step", stage, locations)
         locations = self._writer("weights", writers.containing("load_state_dict"), ever=True) or _at(
             seen[0].place, "this step gave different results"
         )
         stage = "stage: the optimizer; its inputs were equal, so its state differs, or a generator of its own"
-        return _Cause("optimizer-state-differs", stage, locations + self._in_optimizer("draw"))
+        return _DriftCause("optimizer-state-differs", stage, locations + self._in_optimizer("draw"))
 
     def _in_optimizer(self, kind: Act) -> list[Location]:
         """A line of that kind that ran between the last backward pass and the end of its step."""
@@ -235,14 +244,14 @@ class _Search:
             spans.append(range(max(side.timeline.positions(events.BACKWARD, stop=stop), default=stop), stop))
         return writers.find(self._alignment, self._sides, spans, kind, lambda site: 1)[1]
 
-    def _gradients(self, pair: tuple[Sample, Sample]) -> _Cause:
-        parameter: Parameter = self._parted[0]
+    def _gradients(self, pair: tuple[Sample, Sample]) -> _DriftCause:
+        parameter: Parameter = self._diverged[0]
         place = pair[0].sync_place or self._now[0].sync_place
         if parameter.frozen_at_wrap:
             stage = (
                 "stage: the gradients; it was frozen when DDP wrapped the model, so DDP does not reduce its gradient"
             )
-            return _Cause(
+            return _DriftCause(
                 "unowned-parameter",
                 stage,
                 self._writer("gradients", writers.containing("requires_grad"))
@@ -250,29 +259,29 @@ class _Search:
             )
         if pair[0].sync == "bypassed":
             stage = "stage: the gradients; DDP's forward did not run in this step, so they were not reduced"
-            return _Cause("bypassed-wrapper", stage, _at(place, "this calls the model inside the wrapper"))
+            return _DriftCause("bypassed-wrapper", stage, _at(place, "this calls the model inside the wrapper"))
         if pair[0].sync == "no_sync":
             stage = "stage: the gradients; the step's last forward pass ran under `no_sync`, so they were not reduced"
             locations = _at(place, "the last forward pass before the step ran under this") + _at(
                 pair[0].place, "and then this"
             )
             # Local SGD steps alone on purpose, but averages the weights before it reduces gradients again.
-            return _Cause("unsynced-step", stage, locations, doubtful=self._now[0].sync == "no_sync")
+            return _DriftCause("unsynced-step", stage, locations, doubtful=self._now[0].sync == "no_sync")
         stage = "stage: the gradients; they were not equal when the optimizer used them"
-        return _Cause(
+        return _DriftCause(
             "gradients-differ",
             stage,
             self._writer("gradients", writers.lacking("requires_grad")) or self._guess(),
             not self._cohort.owned,
         )
 
-    def _between_steps(self) -> _Cause:
+    def _between_steps(self) -> _DriftCause:
         when = "between two optimizer steps" if self._before else "before the first optimizer step"
         # The slices that differ were last seen to agree when they were last sampled, which may be many steps ago.
         rows = zip(self._now[0].since, self._now[0].before, self._now[1].before, strict=True)
         self._agreed_ago = self._now[0].step - min(since for since, mine, theirs in rows if mine != theirs)
-        locations = self._writer("weights", writers.to_weights([each.name for each in self._parted])) or self._guess()
-        return _Cause("weights-changed", f"stage: the weights; they were changed {when}", locations)
+        locations = self._writer("weights", writers.to_weights([each.name for each in self._diverged])) or self._guess()
+        return _DriftCause("weights-changed", f"stage: the weights; they were changed {when}", locations)
 
     def _recent(self, side: int) -> range:
         """From the start of the last step that began with equal weights."""

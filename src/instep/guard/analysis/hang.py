@@ -4,31 +4,31 @@ from collections.abc import Sequence
 from dataclasses import dataclass, field
 
 from instep.guard import events
-from instep.guard.analysis import blame, order, parties
-from instep.guard.analysis.alignment import Alignment, Split, align
-from instep.guard.analysis.parties import GUESS, Party, odd_side, split_location
-from instep.guard.analysis.timeline import Issue, Sites, Timeline
+from instep.guard.analysis import blame, order, rank_groups
+from instep.guard.analysis.alignment import Alignment, BranchSplit, align
+from instep.guard.analysis.rank_groups import GUESS, RankGroup, odd_side, split_location
+from instep.guard.analysis.timeline import IssuedCall, Sites, Timeline
 from instep.report import Finding, Location, catalogue, phrases
 from instep.report.places import Place
 
 
 @dataclass
-class _Cause:
+class _HangCause:
     slug: str
-    side: int  # the party at fault
+    side: int  # the side at fault
     message: str  # with {ranks} and {step} still to fill in
     locations: list[Location]
     details: list[str] = field(default_factory=list)
-    split: Split | None = None
+    split: BranchSplit | None = None
 
 
-def explain(sides: Sequence[Party], absent: Sequence[int] = ()) -> Finding:
-    """The first two parties are those that disagree. `absent` ranks have not come that far."""
+def explain(sides: Sequence[RankGroup], absent: Sequence[int] = ()) -> Finding:
+    """The first two sides are those that disagree. `absent` ranks have not come that far."""
     if mixed := order.unordered_loop(sides):
         mixed.severity = "error"
         return mixed
     alignment = align(sides[0].timeline, sides[1].timeline)
-    cause = _Search(alignment, sides).cause()
+    cause = _HangSearch(alignment, sides).cause()
     culprit = sides[cause.side]
     step = culprit.timeline.step_at(cause.split.start[cause.side] if cause.split else culprit.timeline.end)
     details = [*cause.details, *(side.state() for side in sides)]
@@ -40,11 +40,11 @@ def explain(sides: Sequence[Party], absent: Sequence[int] = ()) -> Finding:
         step=step,
         locations=cause.locations or _where_they_wait(sides[:2]),
         details=details,
-        tracks=parties.tracks(alignment, cause.split, sides),
+        tracks=rank_groups.tracks(alignment, cause.split, sides),
     )
 
 
-def _where_they_wait(sides: Sequence[Party]) -> list[Location]:
+def _where_they_wait(sides: Sequence[RankGroup]) -> list[Location]:
     ranks: dict[Place, list[int]] = {}
     for side in sides:
         for place in side.issue.call.stack[:1] if side.issue else ():
@@ -52,10 +52,10 @@ def _where_they_wait(sides: Sequence[Party]) -> list[Location]:
     return [Location.at(place, f"where {phrases.ranks(each)} stopped") for place, each in ranks.items()]
 
 
-class _Search:
+class _HangSearch:
     """Tries each explanation, from the most certain to the least."""
 
-    def __init__(self, alignment: Alignment, sides: Sequence[Party]) -> None:
+    def __init__(self, alignment: Alignment, sides: Sequence[RankGroup]) -> None:
         self._alignment, self._sides = alignment, sides
         self._channels = {side.entry[0] for side in sides[:2] if side.entry}
         gap = blame.first_skew(alignment, blame.collective_tokens(alignment, self._channels))
@@ -65,28 +65,30 @@ class _Search:
         self._differing = _first_difference(*self._issues)
         self._in_backward = any(each and each.call.origin in ("bucket", "backward") for each in self._differing)
 
-    def cause(self) -> _Cause:
+    def cause(self) -> _HangCause:
         found = self._exception() or self._old_skip() or self._send_cycle() or self._branch() or self._cut()
         return found or self._payload() or self._unexplained()
 
-    def _locate(self, split: Split, side: int, prefix: str = "") -> Location:
+    def _locate(self, split: BranchSplit, side: int, prefix: str = "") -> Location:
         return split_location(self._alignment, split, self._sides, side, prefix)
 
-    def _exception(self) -> _Cause | None:
+    def _exception(self) -> _HangCause | None:
         """Clean-up code with a collective in it would otherwise hide the error for good."""
         errors = [side.timeline.snapshot.handling for side in self._sides[:2]]
         side = int(errors[0] is None)
         if not (error := errors[side]) or errors[1 - side] or not self._sides[side].issue:
             return None
-        if self._sides[side].timeline.dossier.ended:
+        if self._sides[side].timeline.excerpt.ended:
             return None
         branch = self._branch()
         locations = [Location.at(place, error.summary) for place in error.stack[:1]]
         message = f"{{ranks}} raised an exception {{step}}, and issued a collective while handling it: {error.summary}"
         locations = [*branch.locations[:1], *locations] if branch else locations
-        return _Cause("exception-before-collective", side, message, locations, [error.traceback.rstrip()], self._split)
+        return _HangCause(
+            "exception-before-collective", side, message, locations, [error.traceback.rstrip()], self._split
+        )
 
-    def _old_skip(self) -> _Cause | None:
+    def _old_skip(self) -> _HangCause | None:
         if not (skip := blame.forgotten_skip(self._alignment)) or self._graph_cut():
             return None
         marker, side, times = skip
@@ -94,9 +96,9 @@ class _Search:
         note = f"{value} {phrases.count(times, 'time')} more on rank {self._sides[side].timeline.rank}"
         detail = "that was too long ago to be in the trace; it is known from how often each rank took each branch"
         message = "{ranks} skipped collectives earlier in this loop, which shows {step}"
-        return _Cause("split-branch", side, message, [self._alignment.sites.location(marker, note)], [detail])
+        return _HangCause("split-branch", side, message, [self._alignment.sites.location(marker, note)], [detail])
 
-    def _send_cycle(self) -> _Cause | None:
+    def _send_cycle(self) -> _HangCause | None:
         """Stages of a pipeline take different branches on purpose, so there the order of their calls is at fault."""
         first, second = (side.issue for side in self._sides[:2])
         if not (first and second and first.call.channel.pair and second.call.channel.pair) or len(self._channels) < 2:
@@ -112,9 +114,9 @@ class _Search:
             for side, issue in zip(self._sides, (first, second), strict=False)
             for place in issue.call.stack[1:2]
         ]
-        return _Cause("circular-wait", 0, message, [*_where_they_wait(self._sides[:2]), *callers])
+        return _HangCause("circular-wait", 0, message, [*_where_they_wait(self._sides[:2]), *callers])
 
-    def _branch(self) -> _Cause | None:
+    def _branch(self) -> _HangCause | None:
         split = self._split
         if not split or split.site is None:
             return None
@@ -127,15 +129,15 @@ class _Search:
             locations.append(sites.location(split.thrown_at, "the ranks went different ways here just before"))
         if sites[split.site].kind == "loop":
             message = "{ranks} ran a loop with collectives in it another number of times {step}"
-            return _Cause("uneven-loop", side, message, locations, split=split)
+            return _HangCause("uneven-loop", side, message, locations, split=split)
         message = "{ranks} took another branch {step}, and no longer issued the same collectives"
-        return _Cause("split-branch", side, message, locations, split=split)
+        return _HangCause("split-branch", side, message, locations, split=split)
 
     def _graph_cut(self) -> blame.Cut | None:
-        unreduced = any((ended := side.timeline.dossier.ended) and ended.fate == "unreduced" for side in self._sides)
+        unreduced = any((ended := side.timeline.excerpt.ended) and ended.fate == "unreduced" for side in self._sides)
         return blame.graph_cut(self._alignment, self._gap) if self._in_backward or unreduced else None
 
-    def _cut(self) -> _Cause | None:
+    def _cut(self) -> _HangCause | None:
         if not (cut := self._graph_cut()):
             return None
         locations = [self._locate(cut.split, cut.side)]
@@ -145,9 +147,9 @@ class _Search:
             f"this branch is the only link from {_parts(cut.lost)} to the loss, so {culprit} never ran its backward"
         )
         message = "{ranks} skipped part of the backward pass {step}"
-        return _Cause("skipped-backward", cut.side, message, locations, [detail], cut.split)
+        return _HangCause("skipped-backward", cut.side, message, locations, [detail], cut.split)
 
-    def _payload(self) -> _Cause | None:
+    def _payload(self) -> _HangCause | None:
         first, second = self._differing
         if not (first and second and first.call.channel.key == second.call.channel.key and first.index == second.index):
             return None
@@ -168,9 +170,9 @@ class _Search:
         if split := blame.guess(self._alignment, self._gap, ""):
             locations.append(self._locate(split, 0, GUESS))
         message = f"{{ranks}} gave {first.call.op} another {what} than {self._sides[1]} {{step}}"
-        return _Cause("mismatched-payload", 0, message, locations)
+        return _HangCause("mismatched-payload", 0, message, locations)
 
-    def _unexplained(self) -> _Cause:
+    def _unexplained(self) -> _HangCause:
         passes = blame.backward_passes(self._alignment, self._gap) if self._in_backward else None
         reach = [set(graph.targets.values()) for graph, _ in passes or ()]
         skipped = bool(reach) and reach[0] != reach[1]
@@ -191,18 +193,18 @@ class _Search:
         if skipped:
             side = int(not reach[1] - reach[0])
             detail = f"backward did not reach {_parts(sorted(reach[1 - side] - reach[side]))} on {self._sides[side]}"
-            return _Cause(
+            return _HangCause(
                 "skipped-backward", side, "{ranks} skipped part of the backward pass {step}", locations, [detail], split
             )
         if len(self._channels) > 1 and not split:
-            return _Cause("circular-wait", side, "ranks wait for one another {step}, so that none can go on", [])
+            return _HangCause("circular-wait", side, "ranks wait for one another {step}, so that none can go on", [])
         steps = [each.timeline.step_at(each.timeline.end) for each in self._sides[:2]]
         uneven = [
             f"rank {each.timeline.rank} has finished {phrases.count(step, 'step')}"
             for each, step in zip(self._sides, steps, strict=False)
         ]
         details = [detail, " and ".join(uneven)] if steps[0] != steps[1] else [detail]
-        return _Cause(
+        return _HangCause(
             "different-collectives",
             side,
             "{ranks} stopped issuing the same collectives {step}",
@@ -212,9 +214,9 @@ class _Search:
         )
 
 
-def unused_parameters(party: Party) -> Finding:
+def unused_parameters(rank_group: RankGroup) -> Finding:
     """DDP's error where no peer did otherwise: the rank's last backward pass is compared with its previous one."""
-    timeline, ended = party.timeline, party.timeline.dossier.ended
+    timeline, ended = rank_group.timeline, rank_group.timeline.excerpt.ended
     assert ended
     names = [parameter.name for parameter in ended.unused]
     locations = [*_changed_branch(timeline)]
@@ -223,18 +225,18 @@ def unused_parameters(party: Party) -> Finding:
     return catalogue.finding(
         "unused-parameters",
         f"{phrases.names(names) or 'some parameters'} got no gradient, so DDP could not reduce before step {step}",
-        ranks=party.ranks,
+        ranks=rank_group.ranks,
         step=step,
         locations=locations or [Location.at(place, "DDP noticed it here") for place in ended.stack[:1]],
-        details=[party.state()],
+        details=[rank_group.state()],
     )
 
 
 def _changed_branch(timeline: Timeline) -> list[Location]:
     passes = timeline.positions(events.BACKWARD)
-    sites = Sites(timeline.dossier)
+    sites = Sites(timeline.excerpt)
     if len(passes) >= 2:
-        before = Timeline(timeline.dossier)
+        before = Timeline(timeline.excerpt)
         before.end, timeline.end = passes[-2] + 1, passes[-1] + 1
         # Both passes are entered at the first marker that they share.
         later = timeline.positions(events.MARK, passes[-2])
@@ -246,12 +248,12 @@ def _changed_branch(timeline: Timeline) -> list[Location]:
         cut = alignment and blame.graph_cut(alignment, len(timeline.codes))
         timeline.end = len(timeline.codes)
         if alignment and cut and cut.split.site is not None:
-            values = [parties.outcome(alignment, cut.split, side) for side in (0, 1)]
+            values = [rank_groups.outcome(alignment, cut.split, side) for side in (0, 1)]
             return [sites.location(cut.split.site, f"{values[1]} in that step, {values[0]} in the one before")]
     return []
 
 
-def _first_difference(first: list[Issue], second: list[Issue]) -> tuple[Issue | None, Issue | None]:
+def _first_difference(first: list[IssuedCall], second: list[IssuedCall]) -> tuple[IssuedCall | None, IssuedCall | None]:
     for at in range(max(len(first), len(second))):
         mine, theirs = (issues[at] if at < len(issues) else None for issues in (first, second))
         if not (mine and theirs and mine.word == theirs.word):

@@ -4,27 +4,27 @@ from collections import Counter
 from collections.abc import Sequence
 
 from instep.guard import events
-from instep.guard.analysis import blame, parties
+from instep.guard.analysis import blame, rank_groups
 from instep.guard.analysis.alignment import align
-from instep.guard.analysis.parties import Party
-from instep.guard.analysis.timeline import Issue, Sites, Timeline, where
+from instep.guard.analysis.rank_groups import RankGroup
+from instep.guard.analysis.timeline import IssuedCall, Sites, Timeline, where
 from instep.report import Finding, Location, catalogue
 
 LONGEST_SWAP = 16
 _KEEP_VALUES_APART = {"all_gather", "gather", "all_to_all"}  # so a script may tell afterwards what each one is
 
 
-def examine(sides: Sequence[Party]) -> Finding | None:
+def examine(sides: Sequence[RankGroup]) -> Finding | None:
     """The same call from another line is no fault in itself."""
     return unordered_loop(sides) or _swapped(sides)
 
 
-def unordered_loop(sides: Sequence[Party]) -> Finding | None:
+def unordered_loop(sides: Sequence[RankGroup]) -> Finding | None:
     """Both ranks are inside a loop over the same set or dict, which gave its items in another order."""
     first, second = sides[0].issue, sides[1].issue
     if not (first and second) or first.call.origin != "user" or "barrier" in first.call.op:
         return None
-    sites = Sites(sides[0].timeline.dossier, sides[1].timeline.dossier)
+    sites = Sites(sides[0].timeline.excerpt, sides[1].timeline.excerpt)
     for loop in first.call.loops:
         keys = [
             _running_order(sides[side].timeline, sites, loop, issue.at) for side, issue in enumerate((first, second))
@@ -36,7 +36,7 @@ def unordered_loop(sides: Sequence[Party]) -> Finding | None:
         details = [
             f"rank {side.timeline.rank} goes through {', '.join(each.items[:6])}{', ...' * (len(each.items) > 6)}"
             for side, key in zip(sides, keys, strict=False)
-            for each in side.timeline.dossier.orders
+            for each in side.timeline.excerpt.orders
             if each.key == key
         ]
         locations = [sites.location(loop, "this has the same items on each rank, in another order")]
@@ -55,20 +55,20 @@ def unordered_loop(sides: Sequence[Party]) -> Finding | None:
 
 
 def _running_order(timeline: Timeline, sites: Sites, loop: int, position: int) -> int:
-    """The key of the loop's Order, if the position is inside the loop's body."""
-    turn = loop & events.BODY
-    if turn not in timeline.codes:
+    """The key of the loop's LoopOrder, if the position is inside the loop's body."""
+    iteration = loop & events.BODY
+    if iteration not in timeline.codes:
         return 0
-    ends, inside = {turn ^ 1, *(site | events.JOIN for site in sites.lineage(turn))}, False
+    ends, inside = {iteration ^ 1, *(site | events.JOIN for site in sites.lineage(iteration))}, False
     for at in range(position, -1, -1):
         code = timeline.codes[at]
-        inside |= code == turn
+        inside |= code == iteration
         if code == loop or code in ends:
             return timeline.values[at] if code == loop and inside else 0
     return 0
 
 
-def _swapped(sides: Sequence[Party]) -> Finding | None:
+def _swapped(sides: Sequence[RankGroup]) -> Finding | None:
     if not (sides[0].issue and sides[1].issue):
         return None
     runs = [_from_here(side.timeline, side.issue) for side in sides[:2] if side.issue]
@@ -88,7 +88,7 @@ def _swapped(sides: Sequence[Party]) -> Finding | None:
     # Ranks that take turns, as in `if rank == owner: all_reduce(mine) else: all_reduce(zeros)`, mean it.
     if len(inside[0]) == len(inside[1]) and Counter(map(_text, inside[0])) != Counter(map(_text, inside[1])):
         return None
-    locations = [parties.split_location(alignment, split, sides)] if split and split.site is not None else []
+    locations = [rank_groups.split_location(alignment, split, sides)] if split and split.site is not None else []
     locations += [Location.at(run[0].call.stack[0], f"first on {side}") for side, run in zip(sides, runs, strict=False)]
     details = [
         f"{side.verb('calls', 'call')} {run[0].call.op} at " + ", then ".join(_lines(issue) for issue in run[:length])
@@ -97,25 +97,27 @@ def _swapped(sides: Sequence[Party]) -> Finding | None:
     return _finding("swapped-calls", "ranks made the same calls in another order", sides, locations, details)
 
 
-def _from_here(timeline: Timeline, first: Issue) -> list[Issue]:
+def _from_here(timeline: Timeline, first: IssuedCall) -> list[IssuedCall]:
     return [each for each in timeline.issues if each.at >= first.at and each.call.channel == first.call.channel][
         :LONGEST_SWAP
     ]
 
 
-def _calls(run: list[Issue]) -> list[tuple[tuple[str, ...], tuple[int, int]]]:
+def _calls(run: list[IssuedCall]) -> list[tuple[tuple[str, ...], tuple[int, int]]]:
     return [(_text(issue), issue.word) for issue in run]
 
 
-def _text(issue: Issue) -> tuple[str, ...]:
+def _text(issue: IssuedCall) -> tuple[str, ...]:
     return tuple(place.running.strip() for place in issue.call.stack)
 
 
-def _lines(issue: Issue) -> str:
+def _lines(issue: IssuedCall) -> str:
     return " from ".join(where(place) for place in issue.call.stack[:2])
 
 
-def _finding(slug: str, text: str, sides: Sequence[Party], locations: list[Location], details: list[str]) -> Finding:
+def _finding(
+    slug: str, text: str, sides: Sequence[RankGroup], locations: list[Location], details: list[str]
+) -> Finding:
     assert sides[0].issue
     step = sides[0].timeline.step_at(sides[0].issue.at)
     ranks = sorted(rank for side in sides[:2] for rank in side.ranks)

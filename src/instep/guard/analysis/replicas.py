@@ -12,14 +12,14 @@ _KEPT_SPANS = 64
 
 
 @dataclass
-class Parting:
-    """The first sample of a cohort on which ranks differ."""
+class ReplicaDivergence:
+    """The first sample of a replica set on which ranks differ."""
 
     key: int
     place: int
     ranks: dict[int, list[int]]  # by digest
     since: int = 0  # samples that have differed after it
-    healed: bool = False  # elements that differed have agreed again
+    agreed_again: bool = False  # elements that differed have agreed again
     parts: set[int] = field(default_factory=set)  # those of the samples that have differed
 
     @property
@@ -30,33 +30,33 @@ class Parting:
         return sorted(map(sorted, self.ranks.values()), key=lambda ranks: (len(ranks), -ranks[0]))
 
 
-class Replicas:
+class ReplicaComparison:
     def __init__(self) -> None:
-        self._cohorts: dict[int, _Cohort] = defaultdict(_Cohort)
-        self.partings: dict[int, Parting] = {}  # by cohort
+        self._replica_sets: dict[int, _SampleLog] = defaultdict(_SampleLog)
+        self.divergences: dict[int, ReplicaDivergence] = {}  # by replica set
 
     def compared(self, leaving_out: Collection[int] = ()) -> int:
         """How many samples two ranks or more have taken."""
-        return sum(cohort.compared for key, cohort in self._cohorts.items() if key not in leaving_out)
+        return sum(replica_set.compared for key, replica_set in self._replica_sets.items() if key not in leaving_out)
 
     @property
     def ended_equal(self) -> bool:
         """Whether the last sample, which has all elements, was compared and agreed."""
-        return not self.partings and any(cohort.compared_final for cohort in self._cohorts.values())
+        return not self.divergences and any(replica_set.compared_final for replica_set in self._replica_sets.values())
 
-    def add(self, rank: int, cohort: int, samples: bytes) -> None:
+    def add(self, rank: int, replica_set: int, samples: bytes) -> None:
         """`samples` are pairs of 64-bit words, a key and a digest."""
-        words, known = array("q", samples), self._cohorts[cohort]
+        words, known = array("q", samples), self._replica_sets[replica_set]
         known.add(rank, words[::2], words[1::2])
-        if known.parting:
-            self.partings[cohort] = known.parting
+        if known.divergence:
+            self.divergences[replica_set] = known.divergence
 
 
-class _Cohort:
+class _SampleLog:
     """The first digest seen for each key. A sample's place is its number in that order."""
 
     def __init__(self) -> None:
-        self.parting: Parting | None = None
+        self.divergence: ReplicaDivergence | None = None
         self.compared, self.compared_final = 0, False
         self._compared_up_to = 0
         self._base, self._keys, self._digests = 0, array("q"), array("q")
@@ -92,28 +92,30 @@ class _Cohort:
             self._places = {key: place for place, key in enumerate(self._keys, self._base)}
 
     def _agrees(self, rank: int, places: range, is_first: bool) -> None:
-        if self.parting:
-            if self.parting.place in places:
-                self.parting.ranks[self._digests[self.parting.place - self._base]].append(rank)
-            later = (place for place in places if place > self.parting.place and not is_first)
+        if self.divergence:
+            if self.divergence.place in places:
+                self.divergence.ranks[self._digests[self.divergence.place - self._base]].append(rank)
+            later = (place for place in places if place > self.divergence.place and not is_first)
             parts = {_part(self._digests[place - self._base]) for place in later}
-            self.parting.healed |= not parts.isdisjoint({events.EVERYTHING, events.FINAL, *self.parting.parts})
+            self.divergence.agreed_again |= not parts.isdisjoint(
+                {events.EVERYTHING, events.FINAL, *self.divergence.parts}
+            )
         else:
             spans = self._agreed[rank]
             start = spans.pop().start if spans and spans[-1].stop == places.start else places.start
             spans.append(range(start, places.stop))
 
     def _differs(self, rank: int, place: int, digest: int) -> None:
-        if not self.parting:
+        if not self.divergence:
             at = place - self._base
             others = [each for each, spans in self._agreed.items() if any(place in span for span in spans)]
-            self.parting = Parting(self._keys[at], place, {self._digests[at]: others}) if others else None
-        if self.parting:
-            self.parting.parts.add(_part(digest))
-        if self.parting and place == self.parting.place:
-            self.parting.ranks.setdefault(digest, []).append(rank)
-        elif self.parting:
-            self.parting.since += place > self.parting.place
+            self.divergence = ReplicaDivergence(self._keys[at], place, {self._digests[at]: others}) if others else None
+        if self.divergence:
+            self.divergence.parts.add(_part(digest))
+        if self.divergence and place == self.divergence.place:
+            self.divergence.ranks.setdefault(digest, []).append(rank)
+        elif self.divergence:
+            self.divergence.since += place > self.divergence.place
 
 
 def _part(digest: int) -> int:

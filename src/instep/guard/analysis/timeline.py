@@ -1,4 +1,4 @@
-"""One rank's dossier, decoded."""
+"""One rank's trace excerpt, decoded."""
 
 from array import array
 from collections import Counter
@@ -9,8 +9,8 @@ from functools import cached_property
 import msgspec
 
 from instep.guard import events
-from instep.guard.events import Call, Site, Snapshot
-from instep.guard.messages import Dossier
+from instep.guard.events import Collective, MarkerSite, Snapshot
+from instep.guard.messages import TraceExcerpt
 from instep.report import Location
 from instep.report.places import Place
 
@@ -18,11 +18,11 @@ _SIZELESS = ("all_to_all", "barrier", "monitored_barrier", "init_process_group",
 
 
 @dataclass(frozen=True)
-class Issue:
+class IssuedCall:
     """A collective, at a position in a timeline."""
 
     at: int
-    call: Call
+    call: Collective
     index: int
     size: int
 
@@ -43,17 +43,17 @@ class Issue:
 
 
 class Sites:
-    """The sites of all the sources that some dossiers hold. A site is known by the code of its UNTAKEN marker."""
+    """The sites of all the sources that some trace excerpts hold. A site is known by the code of its UNTAKEN marker."""
 
-    def __init__(self, *dossiers: Dossier) -> None:
-        self._sources = {source.key: source for dossier in dossiers for source in dossier.sources}
-        self._decoded: dict[int, list[Site]] = {}
-        self._muted = {events.marker(each.source, each.region, 0) for dossier in dossiers for each in dossier.muted}
+    def __init__(self, *excerpts: TraceExcerpt) -> None:
+        self._sources = {source.key: source for excerpt in excerpts for source in excerpt.sources}
+        self._decoded: dict[int, list[MarkerSite]] = {}
+        self._muted = {events.marker(each.source, each.region, 0) for excerpt in excerpts for each in excerpt.muted}
 
-    def __getitem__(self, code: int) -> Site:
+    def __getitem__(self, code: int) -> MarkerSite:
         key, number = events.site_of(code)
         if key not in self._decoded:
-            self._decoded[key] = msgspec.msgpack.decode(self._sources[key].sites, type=list[Site])
+            self._decoded[key] = msgspec.msgpack.decode(self._sources[key].sites, type=list[MarkerSite])
         return self._decoded[key][number]
 
     def lineage(self, code: int) -> Iterator[int]:
@@ -73,36 +73,36 @@ class Sites:
 
 
 class Timeline:
-    def __init__(self, dossier: Dossier) -> None:
-        events = array("q", dossier.events)
-        self.dossier, self.rank = dossier, dossier.rank
+    def __init__(self, excerpt: TraceExcerpt) -> None:
+        events = array("q", excerpt.events)
+        self.excerpt, self.rank = excerpt, excerpt.rank
         self.codes: list[int] = events[::2].tolist()
         self.values: list[int] = events[1::2].tolist()
-        self.snapshot = dossier.snapshot or Snapshot()
+        self.snapshot = excerpt.snapshot or Snapshot()
         self.end = len(self.codes)  # what lies beyond is an effect of the fault, and no evidence of it
-        self._calls = {call.number: call for call in dossier.calls}
+        self._calls = {call.number: call for call in excerpt.calls}
 
     def positions(self, tag: int, start: int = 0, stop: int | None = None) -> list[int]:
         codes = self.codes
         return [at for at in range(start, self.end if stop is None else stop) if codes[at] & ~events.BODY == tag]
 
     @cached_property
-    def issues(self) -> list[Issue]:
+    def issues(self) -> list[IssuedCall]:
         return [
-            Issue(at, self._calls[events.call_of(self.codes[at])], self.codes[at] & events.INDEX, self.values[at])
+            IssuedCall(at, self._calls[events.call_of(self.codes[at])], self.codes[at] & events.INDEX, self.values[at])
             for at in self.positions(events.ISSUE, stop=len(self.codes))
         ]
 
-    def issue(self, channel: int, index: int) -> Issue | None:
+    def issue(self, channel: int, index: int) -> IssuedCall | None:
         found = (each for each in reversed(self.issues) if each.index == index and each.call.channel.key == channel)
         return next(found, None)
 
     def step_at(self, position: int) -> int:
         steps = self.positions(events.STEP, stop=position)
-        return self.values[steps[-1]] if steps else self.dossier.step
+        return self.values[steps[-1]] if steps else self.excerpt.step
 
     def tallies_at(self, position: int) -> Counter[int]:
-        return Counter(self.dossier.tallies) + Counter(code for code in self.codes[:position] if code <= events.BODY)
+        return Counter(self.excerpt.tallies) + Counter(code for code in self.codes[:position] if code <= events.BODY)
 
 
 def where(place: Place) -> str:
@@ -110,7 +110,7 @@ def where(place: Place) -> str:
     return f"{location.file}:{location.line}"
 
 
-def describe(issue: Issue, module: str = "") -> str:
+def describe(issue: IssuedCall, module: str = "") -> str:
     """A collective and what issued it, such as 'all_reduce(float32[64]), from Norm in backward, at train.py:17'."""
     call = issue.call
     source = {

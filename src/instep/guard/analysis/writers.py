@@ -5,12 +5,12 @@ from collections.abc import Callable, Sequence
 
 from instep.guard import events
 from instep.guard.analysis.alignment import Alignment
-from instep.guard.analysis.parties import GUESS, Party, split_location
+from instep.guard.analysis.rank_groups import GUESS, RankGroup, split_location
 from instep.guard.analysis.timeline import Sites, Timeline
-from instep.guard.events import Act, Site
+from instep.guard.events import Act, MarkerSite
 from instep.report import Location
 
-Relevance = Callable[[Site], int]  # below 0 rules a line out; 0 makes it a last resort
+Relevance = Callable[[MarkerSite], int]  # below 0 rules a line out; 0 makes it a last resort
 
 _ABOUT_WEIGHTS = re.compile(r"weight|bias|param|load|\.data|init|\bp\b")
 
@@ -59,7 +59,7 @@ def since_last_step(sites: Sites, timeline: Timeline) -> tuple[bool, bool]:
 
 
 def find(
-    alignment: Alignment, sides: Sequence[Party], spans: Sequence[range], kind: Act, relevance: Relevance
+    alignment: Alignment, sides: Sequence[RankGroup], spans: Sequence[range], kind: Act, relevance: Relevance
 ) -> tuple[int | None, list[Location]]:
     """The likeliest line within the spans, and the side on which alone it ran, if that is so."""
     sites = alignment.sites
@@ -74,7 +74,7 @@ def find(
             if score >= 0 and not (lone and sites.is_muted(code)):
                 # A line that ran while the replicas still agreed is a poorer suspect.
                 timeline = sides[side].timeline
-                new = code not in (timeline.dossier.tallies or ()) and code not in timeline.codes[: spans[side].start]
+                new = code not in (timeline.excerpt.tallies or ()) and code not in timeline.codes[: spans[side].start]
                 scored.append((lone and score > 0, score, lone, new, at, code, side))
     if not scored:
         return None, []

@@ -9,9 +9,9 @@ from typing import Any
 import msgspec
 
 from instep.guard import events
-from instep.guard.events import Graph
+from instep.guard.events import BackwardGraph
 from instep.guard.in_rank import hooks, journal, wrappers
-from instep.guard.ring import Files
+from instep.guard.ring import RankFiles
 from instep.torch_compat import autograd
 
 _KEPT = 32
@@ -20,7 +20,7 @@ _SHARE = 0.003  # of the job's time that walking graphs may take, after an allow
 _ALLOWANCE = 0.25
 
 
-class _Recorder:
+class _GraphRecorder:
     """A graph is walked only when the markers and node counts since the last pass have not been seen before."""
 
     def __init__(self, opened: journal.Journal) -> None:
@@ -49,13 +49,13 @@ class _Recorder:
         if self._credit > 0:
             slot = len(self._slots) if len(self._slots) < _KEPT else self._slots.pop(next(iter(self._slots)))
             self._slots[key] = slot
-            Files.replace(self._journal.files.graph(slot), msgspec.msgpack.encode((key, _walk(roots, self._base))))
+            RankFiles.replace(self._journal.files.graph(slot), msgspec.msgpack.encode((key, _walk(roots, self._base))))
             self._credit -= time.perf_counter() - start
 
 
 calling_thread = 0  # the one that began the latest backward pass
 on_begin: list[Callable[[], object]] = []
-_recorder: _Recorder | None = None
+_recorder: _GraphRecorder | None = None
 
 
 def install() -> None:
@@ -65,7 +65,7 @@ def install() -> None:
 
 def _on_journal(opened: journal.Journal | None) -> None:
     global _recorder
-    _recorder = _Recorder(opened) if opened else None
+    _recorder = _GraphRecorder(opened) if opened else None
 
 
 def _on_backward(roots: Any, *args: Any, accumulate_grad: bool = True, **kwargs: Any) -> None:
@@ -78,8 +78,8 @@ def _on_backward(roots: Any, *args: Any, accumulate_grad: bool = True, **kwargs:
             _recorder.record(roots)
 
 
-def _walk(roots: Any, base: int) -> Graph:
-    graph = Graph([None], [], {})
+def _walk(roots: Any, base: int) -> BackwardGraph:
+    graph = BackwardGraph([None], [], {})
     numbers: dict[Any, int] = {}
     queue = [[getattr(root, "grad_fn", None) or getattr(root, "node", None) for root in roots]]
     for following in queue:

@@ -14,7 +14,7 @@ from typing import Any, TypeVar
 import msgspec
 
 from instep.guard import events
-from instep.guard.events import Muted, Order, Site, Source
+from instep.guard.events import LoopOrder, MarkerSite, Muted, SourceFile
 from instep.guard.in_rank import journal, markers
 from instep.instrument.original_code import registry as original_code
 
@@ -29,24 +29,24 @@ _UNORDERED: tuple[type, ...] = (set, frozenset, dict, type({}.keys()), type({}.i
 
 @dataclass
 class _Module:
-    source: Source
+    source: SourceFile
     regions: tuple[int, ...]
     namespaces: list[dict[str, Any]] = field(default_factory=list)
     muted: set[int] = field(default_factory=set)
 
     @cached_property
-    def sites(self) -> list[Site]:
-        return msgspec.msgpack.decode(self.source.sites, type=list[Site])
+    def sites(self) -> list[MarkerSite]:
+        return msgspec.msgpack.decode(self.source.sites, type=list[MarkerSite])
 
     def switches(self, on: bool) -> dict[str, bool]:
         return {markers.switch_name(self.source.key, each): on and each not in self.muted for each in self.regions}
 
 
 _modules: dict[int, _Module] = {}
-_strays: Counter[int] = Counter()  # markers hit on other threads
+_other_thread_hits: Counter[int] = Counter()  # markers hit on other threads
 _orders: set[int] = set()
 _deliberate: set[int] = set()  # loops over lists whose order is not that of a set
-_last_audit = 0.0
+_last_burst_check = 0.0
 _thread = 0
 _append: Callable[[int, int], int]
 
@@ -82,12 +82,12 @@ def connect() -> None:
 def enter(key: int, regions: tuple[int, ...], sites: bytes) -> None:
     """The first statement of a rewritten module."""
     frame = sys._getframe(1)
-    module = register(Source(key, frame.f_code.co_filename, sites), regions)
+    module = register(SourceFile(key, frame.f_code.co_filename, sites), regions)
     module.namespaces = [*module.namespaces[-7:], frame.f_globals]
     vars(builtins).update(module.switches(journal.current is not None))
 
 
-def register(source: Source, regions: tuple[int, ...] = ()) -> _Module:
+def register(source: SourceFile, regions: tuple[int, ...] = ()) -> _Module:
     if source.key not in _modules:
         _modules[source.key] = _Module(source, regions)
         _log(source)
@@ -103,9 +103,9 @@ def mark(code: int) -> None:
     if get_ident() == _thread or (_thread and _in_backward()):
         # Each thread numbers its autograd nodes by itself, and on a GPU backward has a thread of its own.
         if not _append(code, events.IN_BACKWARD if _in_backward() else _sequence_number()) & 1023:
-            _audit()
+            _switch_off_hot_regions()
     elif _thread:
-        _stray(code)
+        _note_other_thread(code)
 
 
 def back(code: int, value: T) -> T:
@@ -152,7 +152,7 @@ def _note_order(code: int, items: Any) -> None:
     key = events.key(sorted(names), bits=30) << 30 | events.key(names, bits=30) if names else 0
     if names and key not in _orders and len(_orders) < _MOST_ORDERS:
         _orders.add(key)
-        _log(Order(key, [ascii(name[:60]) for name in names[:64]]))
+        _log(LoopOrder(key, [ascii(name[:60]) for name in names[:64]]))
     _append(events.ORDER | code, key)
 
 
@@ -162,10 +162,10 @@ def _note_compile() -> bool:
 
 
 @journal.shielded
-def _audit() -> None:
-    global _last_audit
-    previous, _last_audit = _last_audit, time.perf_counter()
-    if _last_audit - previous > _BURST_SECONDS or not journal.current:
+def _switch_off_hot_regions() -> None:
+    global _last_burst_check
+    previous, _last_burst_check = _last_burst_check, time.perf_counter()
+    if _last_burst_check - previous > _BURST_SECONDS or not journal.current:
         return
     ring = journal.current.ring
     hits = Counter(ring.read(ring.count - _BURST, ring.count)[1][::2])
@@ -179,9 +179,9 @@ def _audit() -> None:
 
 
 @journal.shielded
-def _stray(code: int) -> None:
-    _strays[code] += 1
-    if _strays[code] == 10 * _BURST:
+def _note_other_thread(code: int) -> None:
+    _other_thread_hits[code] += 1
+    if _other_thread_hits[code] == 10 * _BURST:
         _mute(*_region_of(code))
 
 
@@ -199,7 +199,7 @@ def _mute(key: int, region: int) -> None:
 
 
 @journal.shielded
-def _log(entry: events.Entry) -> None:
+def _log(entry: events.LogRecord) -> None:
     if journal.current:
         journal.current.log(entry)
 

@@ -9,7 +9,7 @@ import torch
 from torch.nn.parallel import DistributedDataParallel
 
 from instep.guard import events
-from instep.guard.events import Cohort, Parameter, Sample
+from instep.guard.events import Parameter, ReplicaSet, Sample
 from instep.guard.in_rank import wrappers
 from instep.guard.in_rank.channels import Channels
 from instep.guard.in_rank.sampling import Samples, captures, digest_slice
@@ -31,7 +31,9 @@ class BufferSampler:
             for path, (module, name) in found.items()
         ]
         key = events.key(wrapper.members, [*found])
-        self._key = samples.new_cohort(Cohort(key, True, True, described, None, "scalars" if scalars else "buffers"))
+        self._key = samples.new_replica_set(
+            ReplicaSet(key, True, True, described, None, "scalars" if scalars else "buffers")
+        )
         self._passes, self._step, self._position = 0, -1, (-1, 0)
 
     def before_forward(self, channels: Channels) -> None:

@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 import torch
 
 from instep.guard import events
-from instep.guard.events import HOST, THREAD, Call, Channel, Origin
+from instep.guard.events import HOST, THREAD, Channel, Collective, Origin
 from instep.guard.in_rank import backward, branches
 from instep.guard.in_rank.journal import Journal
 from instep.instrument import user_code
@@ -28,15 +28,15 @@ class Arguments(NamedTuple):
     lane: str = HOST
 
 
-class Calls:
+class CallDescriber:
     def __init__(self, journal: Journal) -> None:
         self.script_switches_streams = False
         self._journal = journal
-        self._known: dict[tuple[Any, ...], Call] = {}
+        self._known: dict[tuple[Any, ...], Collective] = {}
         self._lock = threading.RLock()
         self._backward_stack = -1, 0  # a backward pass, and the hash of the stack that began it
 
-    def describe(self, channel: Channel, arguments: Arguments, caller: FrameType | None) -> Call:
+    def describe(self, channel: Channel, arguments: Arguments, caller: FrameType | None) -> Collective:
         """There is no caller if C++ issued the call on a thread of its own."""
         node, stack = None, _hash_of_stack(caller)
         if (backward_id := autograd.backward_id()) != -1:
@@ -57,7 +57,7 @@ class Calls:
 
     def _new(
         self, channel: Channel, arguments: Arguments, caller: FrameType | None, node: str | None, with_stack: bool
-    ) -> Call:
+    ) -> Collective:
         op, dtype, root, reduce, synchronous, lane = arguments
         dtype_name = str(dtype or "").removeprefix("torch.")
         tops = [caller, _caller_of_backward() if node is not None else None] if with_stack else []
@@ -66,7 +66,7 @@ class Calls:
         origin, via = _origin(op, library, node)
         unseen = not channel.pair and origin != "bucket" and not is_python_api(caller)
         signature = events.key("pair" if channel.pair else op, dtype_name, root, reduce, bits=63 - events.SIZE_BITS)
-        return Call(
+        return Collective(
             number=len(self._known),
             channel=channel,
             op=op,

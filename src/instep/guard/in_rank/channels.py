@@ -14,7 +14,7 @@ MOST_PAIRS = 4096  # a script that tags each message with its step would otherwi
 
 
 @dataclass(slots=True)
-class Counter:
+class ChannelCounter:
     channel: Channel
     issued: int = 0
 
@@ -23,8 +23,8 @@ class Channels:
     def __init__(self, journal: Journal) -> None:
         self.unchecked: set[int] = set()  # families
         self._journal = journal
-        self._groups: dict[str, dict[str, Counter | None]] = {}  # by group name and kind of device
-        self._pairs: dict[tuple[Any, ...], Counter] = {}
+        self._groups: dict[str, dict[str, ChannelCounter | None]] = {}  # by group name and kind of device
+        self._pairs: dict[tuple[Any, ...], ChannelCounter] = {}
         self._made: dict[str, int] = {}  # how many groups have had each name
         world = tuple(range(journal.joined.world))
         self.splits = _setup_counter(events.key("split"), world)
@@ -37,7 +37,7 @@ class Channels:
         """How many collectives this rank has issued on a group: a clock that its members share."""
         return sum(counter.issued for counter in list(self._groups.get(group_name, {}).values()) if counter)
 
-    def new_group(self, name: str, members: tuple[int, ...]) -> Counter:
+    def new_group(self, name: str, members: tuple[int, ...]) -> ChannelCounter:
         """Forget any earlier group of this name. Returns the channel on which the members meet."""
         self._groups.pop(name, None)
         self._pairs = {key: counter for key, counter in self._pairs.items() if key[0] != name}
@@ -49,7 +49,7 @@ class Channels:
             self.unchecked.add(family)
             self._journal.log(Unchecked(family, reason))
 
-    def of_call(self, operator: c10d.Operator, args: tuple[Any, ...], device_type: str) -> Counter | None:
+    def of_call(self, operator: c10d.Operator, args: tuple[Any, ...], device_type: str) -> ChannelCounter | None:
         """A group has a backend for each kind of device, and each keeps an order of its own."""
         group = c10d.unbox_group(args[operator.group])
         name = group.group_name
@@ -61,16 +61,16 @@ class Channels:
             return whole
         family, members, blocks_host = whole.channel.key ^ 1, whole.channel.members, whole.channel.blocks_host
         if operator.root is None or family in self.unchecked:
-            return Counter(Channel.of(family, family, (), pair=True, blocks_host=True))
+            return ChannelCounter(Channel.of(family, family, (), pair=True, blocks_host=True))
         ends = members[group.rank()], members[args[operator.root]]
         ends = ends if operator.name == "send" else ends[::-1]
         pair = name, device_type, ends, args[operator.tag] if blocks_host else 0  # NCCL ignores tags
         if pair not in self._pairs and ends[0] != ends[1]:
             identity = events.key(family, pair[2:])
-            self._pairs[pair] = Counter(Channel.of(identity, family, ends, pair=True, blocks_host=blocks_host))
+            self._pairs[pair] = ChannelCounter(Channel.of(identity, family, ends, pair=True, blocks_host=blocks_host))
         return self._pairs.get(pair)
 
-    def _of_group(self, group: dist.ProcessGroup, device_type: str) -> Counter | None:
+    def _of_group(self, group: dist.ProcessGroup, device_type: str) -> ChannelCounter | None:
         members = c10d.members(group)
         if members is None:
             self.uncheck(0, "a process group that was not made through torch.distributed")
@@ -83,8 +83,8 @@ class Channels:
         # Gloo serves the CPU and CUDA in one order.
         twins = (each for each in list(self._groups[group.group_name].values()) if each)
         channel = Channel.of(identity, identity, members, pair=False, blocks_host=backend in c10d.HOST_BLOCKING)
-        return next((each for each in twins if each.channel.key == identity), Counter(channel))
+        return next((each for each in twins if each.channel.key == identity), ChannelCounter(channel))
 
 
-def _setup_counter(identity: int, members: tuple[int, ...]) -> Counter:
-    return Counter(Channel.of(identity, identity, members, pair=False, blocks_host=True))
+def _setup_counter(identity: int, members: tuple[int, ...]) -> ChannelCounter:
+    return ChannelCounter(Channel.of(identity, identity, members, pair=False, blocks_host=True))

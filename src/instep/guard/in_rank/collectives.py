@@ -13,14 +13,14 @@ import torch.distributed as dist
 import wrapt
 
 from instep.guard import events
-from instep.guard.events import HOST, THREAD, Call
+from instep.guard.events import HOST, THREAD, Collective
 from instep.guard.in_rank import hooks, journal
-from instep.guard.in_rank.calls import Arguments, Calls, is_python_api
-from instep.guard.in_rank.channels import MOST_PAIRS, Channels, Counter
-from instep.guard.in_rank.waits import Issued, Waits
+from instep.guard.in_rank.calls import Arguments, CallDescriber, is_python_api
+from instep.guard.in_rank.channels import MOST_PAIRS, ChannelCounter, Channels
+from instep.guard.in_rank.waits import Issued, WaitRecorder
 from instep.torch_compat import autograd, c10d
 
-_PARK_SECONDS = 3.0
+_MISMATCH_SECONDS = 3.0
 _BARRIERS = {"barrier", "monitored_barrier"}
 _SIZELESS = {"all_to_all", *_BARRIERS}  # sizes may differ between members, or mean nothing
 _DROPPED_IF_EMPTY = {"all_reduce", "broadcast", "reduce", "all_gather", "reduce_scatter"}  # by NCCL
@@ -31,12 +31,12 @@ class Collectives:
     """Those of one job."""
 
     def __init__(self, opened: journal.Journal) -> None:
-        self.channels, self.calls, self.waits = Channels(opened), Calls(opened), Waits(opened)
+        self.channels, self.calls, self.waits = Channels(opened), CallDescriber(opened), WaitRecorder(opened)
         self.is_estimating = False
         self._journal = opened
         self._hold = hooks.probe(self.waits.hold)
 
-    def note_setup(self, op: str, counter: Counter) -> None:
+    def note_setup(self, op: str, counter: ChannelCounter) -> None:
         """Making a group is a wait for its members, on the backends that connect at once."""
         self._issue(counter, self.calls.describe(counter.channel, Arguments(op), sys._getframe(1)), 0)
 
@@ -89,7 +89,7 @@ class Collectives:
             return f"sends and receives with more than {MOST_PAIRS} different peers and tags"
         return None
 
-    def _issue(self, counter: Counter, call: Call, size: int) -> int:
+    def _issue(self, counter: ChannelCounter, call: Collective, size: int) -> int:
         opened, index = self._journal, counter.issued
         counter.issued = index + 1
         body = call.number << events.INDEX_BITS | index
@@ -97,7 +97,7 @@ class Collectives:
         # Gloo aborts the process when sizes differ, which would leave the user with no explanation.
         agrees = call.channel.pair or opened.gate.agrees(call.channel.key ^ opened.job, index, call.signature | size)
         if not agrees or opened.gate.closed:
-            opened.linger(_PARK_SECONDS)
+            opened.wait_for_watcher(_MISMATCH_SECONDS)
         return body
 
 

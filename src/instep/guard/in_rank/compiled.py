@@ -9,7 +9,7 @@ import msgspec
 import torch
 
 from instep.guard import events
-from instep.guard.events import Site, Source
+from instep.guard.events import MarkerSite, SourceFile
 from instep.guard.in_rank import branches, hooks
 from instep.instrument import original_code, user_code
 from instep.report.places import Place
@@ -43,6 +43,6 @@ def _is_compiled_user_code(code: CodeType) -> bool:
 def _marker(place: Place) -> int:
     """The test becomes a source of its own, with one site."""
     key = events.key(place.function, place.line, place.source, bits=events.TAG - events.SOURCE_SHIFT)
-    site = Site("tensor", -1, 0, place.line, (place.line, place.line), place.source, None)
-    branches.register(Source(key, place.file, msgspec.msgpack.encode([site])))
+    site = MarkerSite("tensor", -1, 0, place.line, (place.line, place.line), place.source, None)
+    branches.register(SourceFile(key, place.file, msgspec.msgpack.encode([site])))
     return events.marker(key, 0, events.UNTAKEN)

@@ -10,8 +10,8 @@ from pathlib import Path
 from threading import get_ident
 from typing import ParamSpec, TypeVar
 
-from instep.guard.events import Entry, Failed, Joined, key
-from instep.guard.ring import DIRECTORY_VARIABLE, FAILURE_FILE, Files, Gate, Ring
+from instep.guard.events import GuardFailed, LogRecord, RankJoined, key
+from instep.guard.ring import DIRECTORY_VARIABLE, FAILURE_FILE, CallGate, RankFiles, Ring
 from instep.instrument.log import Writer
 
 P = ParamSpec("P")
@@ -21,23 +21,23 @@ _ENDED_WITHIN = 120.0  # once the gate has closed; only a watcher that died take
 
 
 class Journal:
-    def __init__(self, joined: Joined) -> None:
+    def __init__(self, joined: RankJoined) -> None:
         directory = Path(os.environ[DIRECTORY_VARIABLE])
         self.joined = joined
         self.job = key(joined.job)
         self.thread = get_ident()
         self.ended = False
-        self.files = Files(directory / f"{joined.pid}-{time.monotonic_ns()}")
-        self.gate = Gate(directory)
+        self.files = RankFiles(directory / f"{joined.pid}-{time.monotonic_ns()}")
+        self.gate = CallGate(directory)
         self.ring = Ring(self.files.ring, create=True)
-        os.mkfifo(self.files.bell)
+        os.mkfifo(self.files.snapshot_requests)
         self._log = Writer(self.files.log)
         self.log(joined)
 
-    def log(self, entry: Entry) -> None:
+    def log(self, entry: LogRecord) -> None:
         self._log.write(entry)
 
-    def linger(self, seconds: float) -> None:
+    def wait_for_watcher(self, seconds: float) -> None:
         """Stand still while the watcher looks. It ends the job if it finds proof; if not, the rank goes on."""
         start = time.monotonic()
         while time.monotonic() - start < (_ENDED_WITHIN if self.gate.closed else seconds):
@@ -63,7 +63,7 @@ def fail(error: BaseException) -> None:
     switch(None)
     if journal:
         with suppress(OSError):
-            return journal.log(Failed(reason))
+            return journal.log(GuardFailed(reason))
         journal.ring.append(-1, 0)  # a code that the watcher cannot read, for when the disk is full
         return
     with suppress(OSError):

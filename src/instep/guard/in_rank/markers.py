@@ -16,7 +16,7 @@ from typing import Any, TypeVar
 import msgspec
 
 from instep.guard import events
-from instep.guard.events import JOIN, TAKEN, UNTAKEN, Site, SiteKind
+from instep.guard.events import JOIN, TAKEN, UNTAKEN, MarkerSite, SiteKind
 from instep.guard.in_rank import hints
 from instep.instrument import source_rewriting
 
@@ -37,7 +37,7 @@ def switch_name(source: int, region: int) -> str:
 
 
 def rewrite(tree: ast.Module, text: str) -> ast.Module:
-    rewriter = _Rewriter(text)
+    rewriter = _MarkerRewriter(text)
     body = rewriter.block(tree.body, _Scope(rewriter.add("function", tree, None), 0))
     if len(rewriter.sites) == 1:
         return tree
@@ -74,10 +74,10 @@ def _name(text: str) -> ast.Name:
     return ast.Name(text, ast.Load())
 
 
-class _Rewriter:
+class _MarkerRewriter:
     def __init__(self, text: str) -> None:
         self.key = events.key(text, bits=events.TAG - events.SOURCE_SHIFT)
-        self.sites: list[Site] = []
+        self.sites: list[MarkerSite] = []
         self._lines = text.split("\n")
 
     def add(self, kind: SiteKind, node: ast.AST, scope: _Scope | None, shown: ast.AST | None = None) -> int:
@@ -86,7 +86,7 @@ class _Rewriter:
         line, source, columns = hints.excerpt(shown or node, self._lines)
         span = getattr(node, "lineno", line), getattr(node, "end_lineno", line)
         hint = hints.of_site(node)
-        self.sites.append(Site(kind, scope.site if scope else -1, region, line, span, source, columns, hint))
+        self.sites.append(MarkerSite(kind, scope.site if scope else -1, region, line, span, source, columns, hint))
         return number
 
     def _switch(self, site: int) -> ast.Name:

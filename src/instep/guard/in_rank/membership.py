@@ -13,12 +13,12 @@ from typing import Any
 import torch.distributed as dist
 from torch.nn.parallel import DistributedDataParallel
 
-from instep.guard.events import Ended, Fate, Joined
+from instep.guard.events import Fate, RankEnded, RankJoined
 from instep.guard.in_rank import collectives, hooks, journal, replicas, snapshot, wrappers
 from instep.instrument import user_code
 from instep.torch_compat import c10d, ddp
 
-_LINGER_SECONDS = 3.0
+_WATCHER_SECONDS = 3.0
 _LOST_PEER = ("Connection closed by peer", "Connection reset by peer", "Broken pipe", "remote process exited")
 
 
@@ -76,10 +76,10 @@ def _join(rank: int, world: int, store: dist.Store) -> None:
     attempt = attempt_number(store, rank, world, int(os.environ.get("TORCHELASTIC_RESTART_COUNT", 0)))
     local_world = int(os.environ.get("LOCAL_WORLD_SIZE", 0)) if "TORCHELASTIC_RUN_ID" in os.environ else 0
     opened = journal.Journal(
-        Joined(f"{name}.{world}.{attempt}", rank, world, os.getpid(), c10d.tcp_address(store), local_world)
+        RankJoined(f"{name}.{world}.{attempt}", rank, world, os.getpid(), c10d.tcp_address(store), local_world)
     )
     journal.switch(opened)
-    snapshot.answer_bell(opened)
+    snapshot.serve_snapshots(opened)
 
 
 def _on_destroy(group: dist.ProcessGroup | None = None) -> None:
@@ -117,7 +117,9 @@ def _fate(error: BaseException | None) -> Fate:
         return "left"
     if ddp.unreduced_parameters(error, None) is not None:
         return "unreduced"
-    return "bereft" if isinstance(error, RuntimeError) and any(text in str(error) for text in _LOST_PEER) else "raised"
+    return (
+        "lost_peer" if isinstance(error, RuntimeError) and any(text in str(error) for text in _LOST_PEER) else "raised"
+    )
 
 
 @hooks.probe
@@ -131,13 +133,13 @@ def _end(fate: Fate, error: BaseException | None, frame: FrameType | None) -> No
     snapshot.write(opened, stack=False)
     raised = snapshot.describe(error) if error else None
     stack = raised.stack if raised else user_code.user_stack(frame) if frame else ()
-    opened.log(Ended(fate, stack, raised, _unused(error) if error and fate == "unreduced" else []))
+    opened.log(RankEnded(fate, stack, raised, _unused(error) if error and fate == "unreduced" else []))
     # These errors are effects, and must not be printed before their cause.
-    if fate in ("bereft", "unreduced") or (fate == "left" and _hosts_the_store(opened.joined)):
-        opened.linger(_LINGER_SECONDS)
+    if fate in ("lost_peer", "unreduced") or (fate == "left" and _hosts_the_store(opened.joined)):
+        opened.wait_for_watcher(_WATCHER_SECONDS)
 
 
-def _hosts_the_store(joined: Joined) -> bool:
+def _hosts_the_store(joined: RankJoined) -> bool:
     """Without torchrun the store goes down with rank 0, and other launchers' watchers may still need it."""
     return joined.rank == 0 and not joined.local_world
 

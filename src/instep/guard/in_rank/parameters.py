@@ -11,7 +11,7 @@ import torch
 from torch.optim import Optimizer
 
 from instep.guard import events
-from instep.guard.events import Cohort, Sample
+from instep.guard.events import ReplicaSet, Sample
 from instep.guard.in_rank import wrappers
 from instep.guard.in_rank.channels import Channels
 from instep.guard.in_rank.sampling import Digests, Samples, Slice, captures, digest_slice, digest_whole
@@ -169,23 +169,23 @@ def samplers_for(optimizer: Optimizer, samples: Samples, world: int) -> list[Par
     described = wrappers.describe(tensors)
     made, early = wrappers.origin_of(optimizer)
     beside_wrapper = any(wrappers.wrapper_of(tensor) for tensor in tensors)
-    cohorts: dict[tuple[tuple[int, ...], int, torch.device], list[int]] = {}
+    replica_sets: dict[tuple[tuple[int, ...], int, torch.device], list[int]] = {}
     for index, tensor in enumerate(tensors):
         # A bare tensor may be a rank's own: a perturbation of its batch, or its shard of the master weights.
         suspect = early and bool(described[index].name or beside_wrapper or tensor.numel() == 1)
         members, wrapper = _replicas(tensor, range(world) if suspect else ())
         if len(members) > 1 and ddp.local(tensor) is not None:
-            cohorts.setdefault((members, wrapper, tensor.device), []).append(index)
+            replica_sets.setdefault((members, wrapper, tensor.device), []).append(index)
     samplers = []
-    for (members, wrapper, _), indices in cohorts.items():
+    for (members, wrapper, _), indices in replica_sets.items():
         shapes = [(described[index].name, tuple(tensors[index].shape)) for index in indices]
         parameters = [described[index] for index in indices]
-        cohort = Cohort(
+        replica_set = ReplicaSet(
             events.key(members, shapes, made and made.line), wrapper != 0, bool(wrappers.wrappers), parameters, made
         )
         largest = max(tensors[index].numel() for index in indices)
         own = [places[index] for index in indices]
-        key = samples.new_cohort(cohort)
+        key = samples.new_replica_set(replica_set)
         samplers.append(
             ParameterSampler(samples, key, own, tensors[indices[0]], largest, wrappers.wrappers.get(wrapper))
         )

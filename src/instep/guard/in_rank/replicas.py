@@ -16,7 +16,7 @@ from instep.instrument import steps
 from instep.torch_compat import autograd
 
 
-class Replicas:
+class ReplicaSamplers:
     """Those of one job."""
 
     def __init__(self, opened: journal.Journal, channels: Channels) -> None:
@@ -83,7 +83,7 @@ class Replicas:
             buffer_sampler.finish()
 
 
-current: Replicas | None = None
+current: ReplicaSamplers | None = None
 
 
 def install() -> None:
@@ -101,7 +101,7 @@ def _listener(method: str) -> Any:
 
 def _on_journal(opened: journal.Journal | None) -> None:
     global current
-    current = Replicas(opened, collectives.current.channels) if opened and collectives.current else None
+    current = ReplicaSamplers(opened, collectives.current.channels) if opened and collectives.current else None
     _forget_finalizer()
     if current:
         Optimizer.__del__ = _listener("on_optimizer_freed")  # type: ignore[attr-defined]

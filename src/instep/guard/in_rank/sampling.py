@@ -7,7 +7,7 @@ from collections.abc import Callable, Sequence
 import torch
 
 from instep.guard import events
-from instep.guard.events import Cohort, Sample
+from instep.guard.events import ReplicaSet, Sample
 from instep.guard.in_rank.journal import Journal
 from instep.instrument.digest import Batch, digest
 from instep.torch_compat import ddp
@@ -16,7 +16,7 @@ from instep.torch_compat.captures import Captures
 Digests = list[int | torch.Tensor]
 Slice = tuple[torch.Tensor, int, int]
 
-_MOST_COHORTS = 256
+_MOST_REPLICA_SETS = 256
 _KEPT_SAMPLES = 1024
 _DEVICE_SECONDS = 5.0  # for a device to catch up as its rank ends; one that waits for a peer may never do so
 
@@ -38,19 +38,19 @@ class Samples:
     def __init__(self, journal: Journal) -> None:
         self.recent: deque[Sample] = deque(maxlen=_KEPT_SAMPLES)
         self._journal = journal
-        self._cohorts: set[int] = set()
+        self._replica_sets: set[int] = set()
         self._on_the_way: deque[tuple[Sample, Batch, Callable[[Sample, list[int]], None]]] = deque()
 
     @property
     def is_full(self) -> bool:
-        return len(self._cohorts) >= _MOST_COHORTS
+        return len(self._replica_sets) >= _MOST_REPLICA_SETS
 
-    def new_cohort(self, cohort: Cohort) -> int:
-        while cohort.key in self._cohorts:  # a twin network, such as a second critic
-            cohort.key = events.key(cohort.key)
-        self._cohorts.add(cohort.key)
-        self._journal.log(cohort)
-        return cohort.key
+    def new_replica_set(self, replica_set: ReplicaSet) -> int:
+        while replica_set.key in self._replica_sets:  # a twin network, such as a second critic
+            replica_set.key = events.key(replica_set.key)
+        self._replica_sets.add(replica_set.key)
+        self._journal.log(replica_set)
+        return replica_set.key
 
     def add(self, sample: Sample, digests: Digests, fill: Callable[[Sample, list[int]], None]) -> None:
         """`fill` puts the digests into the sample, once they are on the host."""

@@ -14,7 +14,7 @@ import torch
 
 from instep.guard.events import Raised, Snapshot
 from instep.guard.in_rank import blocking, collectives, hooks, journal, replicas, sampling
-from instep.guard.ring import Files
+from instep.guard.ring import RankFiles
 from instep.instrument import user_code
 from instep.torch_compat import c10d, patch
 
@@ -35,13 +35,13 @@ _WAITING_FILES = (
 _stalls = blocking.StallDetector()
 
 
-def answer_bell(opened: journal.Journal) -> None:
+def serve_snapshots(opened: journal.Journal) -> None:
     # A bare thread, which `threading.enumerate()` does not list and which nothing joins at exit.
-    _thread.start_new_thread(_serve, (opened, os.open(opened.files.bell, os.O_RDWR)))
+    _thread.start_new_thread(_serve, (opened, os.open(opened.files.snapshot_requests, os.O_RDWR)))
 
 
-def _serve(opened: journal.Journal, bell: int) -> None:
-    while os.read(bell, 256):
+def _serve(opened: journal.Journal, snapshot_requests: int) -> None:
+    while os.read(snapshot_requests, 256):
         with suppress(Exception):  # the watcher does without a snapshot
             write(opened)
             if opened.gate.closed:
@@ -51,7 +51,7 @@ def _serve(opened: journal.Journal, bell: int) -> None:
 def write(opened: journal.Journal, stack: bool = True) -> None:
     snapshot = _look(opened.thread) if stack else Snapshot()
     snapshot.samples = list(replicas.current.samples.recent) if replicas.current else []
-    Files.replace(opened.files.snapshot, msgspec.msgpack.encode(snapshot))
+    RankFiles.replace(opened.files.snapshot, msgspec.msgpack.encode(snapshot))
 
 
 def describe(error: BaseException) -> Raised:

@@ -9,7 +9,7 @@ import torch
 import torch.distributed as dist
 
 from instep.guard import events
-from instep.guard.events import Call
+from instep.guard.events import Collective
 from instep.guard.in_rank import hooks
 from instep.guard.in_rank.journal import Journal
 from instep.torch_compat import autograd, c10d
@@ -18,7 +18,7 @@ _KEPT_SENDS = 256  # a host is at most about this many waits ahead of its device
 
 
 class Issued(NamedTuple):
-    call: Call
+    call: Collective
     body: int
     device: torch.device
 
@@ -31,7 +31,7 @@ class _Send(NamedTuple):
     passed: torch.Event
 
 
-class Waits:
+class WaitRecorder:
     def __init__(self, journal: Journal) -> None:
         # While Python holds a Work, torch hands the user that same object, which lets `wait` be traced to its call.
         self.latest_work: dist.Work | None = None

@@ -33,18 +33,18 @@ class Wrapper:
     sync_place: Place | None = None  # the last forward pass under `no_sync`, or past DDP
     no_sync_place: Place | None = None  # the last call of `no_sync`
     joining: bool = False
-    _lookout: RemovableHandle | None = None
+    _bypass_hook: RemovableHandle | None = None
 
     def look_for_bypass(self) -> None:
         """Note the next line that trains a part of the model. Only a job that steps without DDP gets this hook."""
-        if not self._lookout and not branches.has_compiled():
-            self._lookout = register_module_forward_pre_hook(hooks.probe(self._on_any_forward))
+        if not self._bypass_hook and not branches.has_compiled():
+            self._bypass_hook = register_module_forward_pre_hook(hooks.probe(self._on_any_forward))
 
     def _on_any_forward(self, module: torch.nn.Module, args: object) -> None:
         model = self.model()
         parts = {id(part) for part in model.module.modules()} if model else {id(module)}
-        if self._lookout and id(module) in parts and torch.is_grad_enabled():
-            self._lookout.remove()
+        if self._bypass_hook and id(module) in parts and torch.is_grad_enabled():
+            self._bypass_hook.remove()
             frames = (frame for frame in user_code.frames() if user_code.is_user_file(frame.f_code.co_filename))
             outside = next((frame for frame in frames if id(frame.f_locals.get("self")) not in parts), None)
             self.sync_place = outside and user_code.place_of(outside)

@@ -21,7 +21,7 @@ _SIGNAL_SPREAD_SECONDS = 0.1  # for a scheduler to signal the rest of a step, on
 _TASK_VARIABLES = {"RANK", "SLURM_PROCID", "OMPI_COMM_WORLD_RANK", "PMI_RANK"}  # other launchers hold the other ranks
 
 
-class Launcher:
+class JobLauncher:
     """`on_signal` is called when the job is told to end, and `on_end` when its processes have."""
 
     def __init__(self, on_signal: Callable[[], None], on_end: Callable[[], None]) -> None:
@@ -82,11 +82,11 @@ class Launcher:
         """End the job from another thread, with no restart. Ranks may have outlived the command that started them."""
         self._halted = True
         logging.disable()
-        doomed = {*psutil.Process().children(recursive=True), *ranks} - self._bystanders
+        targets = {*psutil.Process().children(recursive=True), *ranks} - self._bystanders
         for rank in ranks:
             with suppress(psutil.Error):
-                doomed.update(rank.children(recursive=True))
-        processes.kill(list(doomed))
+                targets.update(rank.children(recursive=True))
+        processes.kill(list(targets))
         os.kill(os.getpid(), _WAKE)
 
     def _on_wake(self, *_: object) -> None:

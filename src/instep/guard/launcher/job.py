@@ -2,26 +2,26 @@
 
 from collections.abc import Callable
 
-from instep.guard.events import Joined
-from instep.guard.launcher.follower import Follower
-from instep.guard.launcher.judge import Judge
-from instep.guard.launcher.relay import LOST_SECONDS, Parcel, Relay, interval
-from instep.guard.messages import Ask, Downward, Notice, Release, Upward
+from instep.guard.events import RankJoined
+from instep.guard.launcher.judge import JobJudge
+from instep.guard.launcher.rank_reader import RankReader
+from instep.guard.launcher.relay import LOST_SECONDS, HostMessage, Relay, interval
+from instep.guard.messages import Downward, Notice, Release, TraceRequest, Upward
 from instep.report import Kind, phrases
 
 KINDS: tuple[Kind, ...] = "hang", "drift"
 
 _SNAPSHOT_SECONDS = 1.0
 _GATHER_SECONDS = 0.5  # without torchrun: how long ranks of one launcher may take to show up after the first collective
-_FAREWELL_SECONDS = 5.0
+_CLOSING_SECONDS = 5.0
 _MOST_HELD = 10_000  # messages; ranks that train send that many in minutes, and all have joined long before
 
 
-class Job:
-    def __init__(self, joined: Joined, new_judge: Callable[[int], Judge]) -> None:
+class WatchedJob:
+    def __init__(self, joined: RankJoined, new_judge: Callable[[int], JobJudge]) -> None:
         self.name, self.world = joined.job, joined.world
-        self.followers: dict[int, Follower] = {}
-        self.judge: Judge | None = None  # with the watcher of rank 0
+        self.rank_readers: dict[int, RankReader] = {}
+        self.judge: JobJudge | None = None  # with the watcher of rank 0
         self.relay: Relay | None = None
         self.gap = ""  # why this launcher cannot vouch for the job
         self.examined: dict[str, str] = {}
@@ -29,16 +29,16 @@ class Job:
         self._first, self._new_judge = joined, new_judge
         self._ranks: list[int] = []
         self._held: list[Upward] = []  # until it is clear where the judge is
-        self._asks: list[tuple[Ask, Follower, float]] = []
-        self._hosts: dict[int, tuple[Parcel, float]] = {}  # by first rank: the last parcel, and when it came
+        self._asks: list[tuple[TraceRequest, RankReader, float]] = []
+        self._hosts: dict[int, tuple[HostMessage, float]] = {}  # by first rank: the last message, and when it came
         self._active_since = self._closing_since = self._polled = 0.0
-        self._farewell = False
+        self._final_message_seen = False
         self._judged: dict[str, str] | None = None
 
-    def add(self, follower: Follower) -> None:
-        self.followers[follower.joined.rank] = follower
-        self._ranks.append(follower.joined.rank)
-        if follower.joined.rank == 0:
+    def add(self, rank_reader: RankReader) -> None:
+        self.rank_readers[rank_reader.joined.rank] = rank_reader
+        self._ranks.append(rank_reader.joined.rank)
+        if rank_reader.joined.rank == 0:
             self.judge = self._new_judge(self.world)
 
     @property
@@ -50,7 +50,7 @@ class Job:
         upward: list[Upward] = []
         # The judge pays for each message, so the ranks of a large job report less often.
         if closing or self.urgent or now - self._polled >= interval(self.world):
-            upward, self._polled = [news for each in self.followers.values() if (news := each.poll(now))], now
+            upward, self._polled = [news for each in self.rank_readers.values() if (news := each.poll(now))], now
         if closing or self._is_over():
             self._closing_since = self._closing_since or now
         self._connect(now)
@@ -66,7 +66,7 @@ class Job:
         """The store may live in rank 0, which must therefore last until all launchers have heard the verdict."""
         if not (self.judge and self.relay) or self.relay.failure:
             return True
-        return all(parcel.warned or first in self.judge.lost for first, (parcel, _) in self._hosts.items())
+        return all(host_message.warned or first in self.judge.lost for first, (host_message, _) in self._hosts.items())
 
     def gaps(self) -> dict[str, str]:
         """By kind, why the job has not been checked in full."""
@@ -78,14 +78,14 @@ class Job:
         if self.relay:
             self.relay.stop()
             self.relay.join(0.5)
-        for follower in self.followers.values():
-            follower.ring.release()
-            if follower.exited:
-                follower.discard()
+        for rank_reader in self.rank_readers.values():
+            rank_reader.ring.release()
+            if rank_reader.exited:
+                rank_reader.discard()
 
     def _is_over(self) -> bool:
         """Other hosts' ranks may outlive the judge's own."""
-        ended = all(follower.ended for follower in self.followers.values())
+        ended = all(rank_reader.ended for rank_reader in self.rank_readers.values())
         if self.judge and self.relay and not self.relay.failure:
             running = (rank for rank, fate in self.judge.fates.items() if fate == "running")
             return (
@@ -93,19 +93,19 @@ class Job:
                 and len(self.judge.fates) == self.world
                 and not any(rank not in self.judge.lost for rank in running)
             )
-        everyone = len(self.followers) >= (self._first.local_world or self.world)
-        return ended and (everyone or all(follower.exited for follower in self.followers.values()))
+        everyone = len(self.rank_readers) >= (self._first.local_world or self.world)
+        return ended and (everyone or all(rank_reader.exited for rank_reader in self.rank_readers.values()))
 
     def _connect(self, now: float) -> None:
-        if self.relay or self.gap or len(self.followers) == self.world or self._first.local_world == self.world:
+        if self.relay or self.gap or len(self.rank_readers) == self.world or self._first.local_world == self.world:
             return
         if not self._first.local_world:
             # Once a collective has returned every rank has joined, and those not seen here are elsewhere.
-            active = any(follower.ring.count > 1 for follower in self.followers.values())
+            active = any(rank_reader.ring.count > 1 for rank_reader in self.rank_readers.values())
             self._active_since = self._active_since or (now if active else 0.0)
             if not self._active_since or now - self._active_since < _GATHER_SECONDS:
                 return
-        elif len(self.followers) < self._first.local_world:
+        elif len(self.rank_readers) < self._first.local_world:
             return
         if not self._first.store:
             self.gap = "the job has no TCPStore through which its launchers could compare their ranks"
@@ -119,11 +119,14 @@ class Job:
         for message in [*self._held, *upward]:
             self.judge.receive(message, now)
         self._held = []
-        if self._closing_since and (self._has_heard_all() or now - self._closing_since > _FAREWELL_SECONDS):
+        if self._closing_since and (self._has_heard_all() or now - self._closing_since > _CLOSING_SECONDS):
             self.judge.close()
         downward = [*notices, *self.judge.tick(now)]
-        if self.judge.closing and not self.judge.busy and not self._farewell:
-            downward, self._farewell = [*downward, Release(True, self.judge.gaps(), self.judge.examined())], True
+        if self.judge.closing and not self.judge.busy and not self._final_message_seen:
+            downward, self._final_message_seen = (
+                [*downward, Release(True, self.judge.gaps(), self.judge.examined())],
+                True,
+            )
         if self.relay:
             self.relay.post(downward, urgent=True)
         return downward
@@ -139,18 +142,18 @@ class Job:
     def _hear_other_hosts(self, now: float) -> list[Downward]:
         assert self.judge
         while self.relay and self.relay.inbox:
-            parcel = self.relay.inbox.popleft()
-            self._hosts[min(parcel.ranks)] = parcel, now
-            for rank in parcel.ranks:
+            host_message = self.relay.inbox.popleft()
+            self._hosts[min(host_message.ranks)] = host_message, now
+            for rank in host_message.ranks:
                 self.judge.lost.pop(rank, None)
-            for message in parcel.messages:
+            for message in host_message.messages:
                 self.judge.receive(message, now)
         notices: list[Downward] = []
-        for first, (parcel, heard) in self._hosts.items():
-            running = any(self.judge.fates.get(rank, "running") == "running" for rank in parcel.ranks)
+        for first, (host_message, heard) in self._hosts.items():
+            running = any(self.judge.fates.get(rank, "running") == "running" for rank in host_message.ranks)
             if running and first not in self.judge.lost and now - heard > LOST_SECONDS:
-                self.judge.lost.update(dict.fromkeys(parcel.ranks, parcel.host))
-                notices.append(Notice(_lost(f"host {parcel.host} ({phrases.ranks(parcel.ranks)})")))
+                self.judge.lost.update(dict.fromkeys(host_message.ranks, host_message.host))
+                notices.append(Notice(_lost(f"host {host_message.host} ({phrases.ranks(host_message.ranks)})")))
         return notices
 
     def _forward(self, upward: list[Upward], answers: list[Upward], now: float) -> list[Downward]:
@@ -172,34 +175,34 @@ class Job:
         return downward
 
     def _obey(self, message: Downward, now: float) -> None:
-        if isinstance(message, Ask):
-            for follower in filter(None, map(self.followers.get, message.ranks)):
-                follower.ring_bell()
-                self._asks.append((message, follower, now + _SNAPSHOT_SECONDS))
+        if isinstance(message, TraceRequest):
+            for rank_reader in filter(None, map(self.rank_readers.get, message.ranks)):
+                rank_reader.request_snapshot()
+                self._asks.append((message, rank_reader, now + _SNAPSHOT_SECONDS))
         elif isinstance(message, Release):
-            self._farewell |= message.final
+            self._final_message_seen |= message.final
             if message.final:
                 self._judged, self.examined = message.gaps, message.examined
             if not (message.final and self.judge and self.relay):  # then rank 0 holds the store until `discard`
-                for follower in self.followers.values():
-                    follower.ring.release()
+                for rank_reader in self.rank_readers.values():
+                    rank_reader.ring.release()
 
     def _answers(self, now: float) -> list[Upward]:
         due = [each for each in self._asks if each[1].ended or each[1].files.snapshot.exists() or now > each[2]]
         self._asks = [each for each in self._asks if each not in due]
-        return [follower.dossier(ask) for ask, follower, _ in due]
+        return [rank_reader.excerpt(ask) for ask, rank_reader, _ in due]
 
     def _is_finished(self, now: float) -> bool:
-        if now - self._closing_since > 2 * _FAREWELL_SECONDS:
+        if now - self._closing_since > 2 * _CLOSING_SECONDS:
             return True
         if not self.relay or self.relay.failure:
-            return self._farewell or not self.judge
+            return self._final_message_seen or not self.judge
         if not self.judge:
-            self.relay.finishing = self._farewell
-            return self._farewell and self.relay.said_last
+            self.relay.finishing = self._final_message_seen
+            return self._final_message_seen and self.relay.said_last
         # The store may go down with this launcher, so the others must have read the last word first.
-        waiting = (first for first, (parcel, _) in self._hosts.items() if not parcel.last)
-        return self._farewell and all(first in self.judge.lost for first in waiting)
+        waiting = (first for first, (host_message, _) in self._hosts.items() if not host_message.last)
+        return self._final_message_seen and all(first in self.judge.lost for first in waiting)
 
 
 def _lost(who: str) -> str:

@@ -1,7 +1,7 @@
 """Decides, for one job, when there is something to look into and what to do about it.
 
-It does no input or output, and so is the same on one host, on many, and under simulation. Each inquiry is a
-generator that yields None to wait for a tick, or an Ask to be sent the dossiers that came in time.
+It does no input or output, and so is the same on one host, on many, and under simulation. Each analysis is a
+generator that yields None to wait for a tick, or an TraceRequest to be sent the trace excerpts that came in time.
 """
 
 from collections.abc import Callable, Generator, Iterable, Sequence
@@ -9,28 +9,35 @@ from typing import Any
 
 import msgspec
 
-from instep.guard.analysis import confirmation, deadlock, drift, hang, order, waiting
-from instep.guard.analysis.ledger import Book, Doubt, Ledger
-from instep.guard.analysis.parties import Party
-from instep.guard.analysis.replicas import Parting, Replicas
-from instep.guard.analysis.timeline import Timeline
+from instep.guard.analysis import confirmation, deadlock, disagreement, drift, hang, order, waiting
+from instep.guard.analysis.call_log import CallLog, CallSiteMismatch, ChannelLog
+from instep.guard.analysis.replicas import ReplicaComparison, ReplicaDivergence
 from instep.guard.events import Fate
 from instep.guard.launcher.relay import interval
-from instep.guard.messages import Ask, Dossier, Downward, Notice, Progress, Release, Standing, Upward, Verdict
+from instep.guard.messages import (
+    Downward,
+    FindingMessage,
+    Notice,
+    PendingCalls,
+    RankProgress,
+    Release,
+    TraceExcerpt,
+    TraceRequest,
+    Upward,
+)
 from instep.report import Finding, phrases
 
-Dossiers = dict[int, Dossier]
-Inquiry = Generator[Ask | None, Any, Any]
+Excerpts = dict[int, TraceExcerpt]
+Analysis = Generator[TraceRequest | None, Any, Any]
 
-_MOST_ASKED = 16
 _ANSWER_SECONDS = 15.0  # a watcher that is alive always answers, and one that is lost is not waited for
 _RETRY_SECONDS = 1.0
 _SHORTEST_TIMEOUT = 1.0  # seconds; nobody gives a process group less
-_PATIENCE = 2000  # samples for which replicas may differ on purpose before they are averaged
+_MOST_UNAVERAGED_SAMPLES = 2000  # samples for which replicas may differ on purpose before they are averaged
 _BROKEN: tuple[Fate, ...] = "raised", "vanished"
 
 
-class Judge:
+class JobJudge:
     def __init__(
         self,
         world: int,
@@ -38,7 +45,7 @@ class Judge:
         stop_on_drift: bool = False,
         accept: Callable[[Finding], bool] = lambda finding: False,
     ) -> None:
-        self.world, self.ledger, self.replicas = world, Ledger(), Replicas()
+        self.world, self.call_log, self.replicas = world, CallLog(), ReplicaComparison()
         self.fates: dict[int, Fate] = {}
         self.exited: set[int] = set()
         self.lost: dict[int, str] = {}  # ranks whose watcher is silent, and its host
@@ -46,26 +53,28 @@ class Judge:
         self.settled = False  # there is nothing more to prove of this job
         self._explain_after, self._stop_on_drift, self._accept = explain_after, stop_on_drift, accept
         self._settle = 0.05 + 3 * interval(world)  # for ranks whose news is only a moment behind
-        self._standings: dict[int, Standing] = {}
-        self._stood_since: dict[int, float] = {}
+        self._pending_calls: dict[int, PendingCalls] = {}
+        self._pending_since: dict[int, float] = {}
         self._now = self._next_proof = self._next_look = 0.0
-        self.closing = self._news = self._mourned = False
+        self.closing = self._news = self._failure_reported = False
         self._told_of = 0.0  # the longest wait that has been explained
         self._examined: dict[int, drift.Drift | None] = {}
-        self._separate: set[int] = set()  # cohorts that were never meant to be equal, or of which that is not known
+        self._separate: set[int] = (
+            set()
+        )  # replica sets that were never meant to be equal, or of which that is not known
         self._unexplained = self._unordered = self._first_failure = ""
         self._announced: set[tuple[object, ...]] = set()
-        self._inquiry: Inquiry | None = None
-        self._ask: tuple[Ask, float, Dossiers] | None = None
+        self._analysis: Analysis | None = None
+        self._ask: tuple[TraceRequest, float, Excerpts] | None = None
         self._asks = 0
         self._outbox: list[Downward] = []
 
     @property
     def busy(self) -> bool:
-        return self._inquiry is not None
+        return self._analysis is not None
 
     def receive(self, message: Upward, now: float) -> None:
-        if isinstance(message, Progress):
+        if isinstance(message, RankProgress):
             self._take(message, now)
         elif self._ask and message.ask == self._ask[0].number:
             self._ask[2][message.rank] = message
@@ -79,64 +88,64 @@ class Judge:
         while not self.settled and self._step():
             pass
         if self.settled:
-            self._inquiry = None
+            self._analysis = None
         outbox, self._outbox = self._outbox, []
         return outbox
 
-    def _take(self, progress: Progress, now: float) -> None:
+    def _take(self, progress: RankProgress, now: float) -> None:
         rank = progress.rank
-        self._news |= progress.standing is not None or self.fates.get(rank) != progress.fate
+        self._news |= progress.pending is not None or self.fates.get(rank) != progress.fate
         self.fates[rank] = progress.fate
         self.exited.update([rank] if progress.exited else [])
-        self.ledger.unchecked.update({each.family: each.reason for each in progress.unchecked})
+        self.call_log.unchecked.update({each.family: each.reason for each in progress.unchecked})
         for channel in progress.channels:
-            self.ledger.open(channel)
+            self.call_log.open(channel)
         for key, run in progress.runs.items():
-            self.ledger.add(rank, key, run)
-        for cohort, samples in progress.samples.items():
-            self.replicas.add(rank, cohort, samples)
+            self.call_log.add(rank, key, run)
+        for replica_set, samples in progress.samples.items():
+            self.replicas.add(rank, replica_set, samples)
         if progress.moved:
-            self._standings.pop(rank, None)
-            self._stood_since[rank] = now
-        if progress.standing and progress.standing.moves:
-            self._standings[rank] = progress.standing
-            self._stood_since.setdefault(rank, now)
+            self._pending_calls.pop(rank, None)
+            self._pending_since[rank] = now
+        if progress.pending and progress.pending.moves:
+            self._pending_calls[rank] = progress.pending
+            self._pending_since.setdefault(rank, now)
         if progress.failure and not self.failure:
             self.failure, self.settled = progress.failure, True
             self._outbox += [Notice(f"the guard is off and the job goes on: {progress.failure}"), Release()]
 
     def _step(self) -> bool:
-        """Take the inquiry one step further, and say whether another can follow at once."""
+        """Take the analysis one step further, and say whether another can follow at once."""
         answer = None
         if self._ask:
             ask, deadline, answer = self._ask
             if self._now < deadline and any(rank not in answer and rank not in self.lost for rank in ask.ranks):
                 return False
-        self._ask, self._inquiry = None, self._inquiry or self._next_inquiry()
-        if not self._inquiry:
+        self._ask, self._analysis = None, self._analysis or self._next_analysis()
+        if not self._analysis:
             return False
         try:
-            asked = self._inquiry.send(answer)
+            asked = self._analysis.send(answer)
         except StopIteration:
-            self._inquiry = None
+            self._analysis = None
             return True
         if asked:
             self._ask = asked, self._now + _ANSWER_SECONDS, {}
             self._outbox.append(asked)
         return False
 
-    def _next_inquiry(self) -> Inquiry | None:
-        if book := next(self.ledger.disputes(), None):
-            return self._mismatch(book)
-        if self.ledger.doubts:
-            return self._doubt(self.ledger.doubts.pop(0))
-        if parted := next((each for each in self.replicas.partings if each not in self._examined), None):
-            return self._drift(parted, self.replicas.partings[parted])
+    def _next_analysis(self) -> Analysis | None:
+        if log := next(self.call_log.with_mismatches(), None):
+            return self._mismatch(log)
+        if self.call_log.site_mismatches:
+            return self._examine_order(self.call_log.site_mismatches.pop(0))
+        if diverged := next((each for each in self.replicas.divergences if each not in self._examined), None):
+            return self._drift(diverged, self.replicas.divergences[diverged])
         self._release_held_drift()
         fates = set(self.fates.values())
-        if not self._mourned and fates.intersection(_BROKEN):
-            return self._mourn()
-        if self._news and self._now >= self._next_proof and not self._mourned:
+        if not self._failure_reported and fates.intersection(_BROKEN):
+            return self._report_first_failure()
+        if self._news and self._now >= self._next_proof and not self._failure_reported:
             self._news = False
             return self._deadlock("unreduced" in fates)
         if self._now >= self._next_look:
@@ -144,23 +153,26 @@ class Judge:
             return self._long_wait()
         return None
 
-    # What inquiries share
+    # What analyses share
 
-    def _until(self, done: Callable[[], bool], seconds: float) -> Inquiry:
+    def _until(self, done: Callable[[], bool], seconds: float) -> Analysis:
         deadline = self._now + seconds
         while not done() and self._now < deadline and not self.closing:
             yield None
 
-    def _fetch(self, sides: Sequence[Sequence[int]], **about: Any) -> Inquiry:
-        """Dossiers of the first rank of each side, and of as many others as is cheap."""
-        firsts, rest = [side[0] for side in sides], [rank for side in sides for rank in side[1:_MOST_ASKED]]
+    def _fetch(self, sides: Sequence[Sequence[int]], **about: Any) -> Analysis:
+        """Trace excerpts of the first rank of each side, and of as many others as is cheap."""
+        firsts, rest = (
+            [side[0] for side in sides],
+            [rank for side in sides for rank in side[1 : disagreement.MOST_TRACES]],
+        )
         self._asks += 1
-        ranks = [rank for rank in dict.fromkeys([*firsts, *rest]) if rank in self.fates][:_MOST_ASKED]
-        return (yield Ask(self._asks, ranks, **about))
+        ranks = [rank for rank in dict.fromkeys([*firsts, *rest]) if rank in self.fates][: disagreement.MOST_TRACES]
+        return (yield TraceRequest(self._asks, ranks, **about))
 
     def _announce(self, finding: Finding, ends_job: bool, stuck: Iterable[int] = ()) -> None:
         ends_job &= not self._accept(finding) and finding.severity == "error"
-        self._outbox.append(Verdict(msgspec.json.encode(finding), ends_job, list(stuck)))
+        self._outbox.append(FindingMessage(msgspec.json.encode(finding), ends_job, list(stuck)))
         self.settled |= ends_job
 
     def _conclude(self, finding: Finding, stuck: Iterable[int]) -> None:
@@ -168,132 +180,139 @@ class Judge:
         self._announce(finding, True, stuck)
         self.settled = True
 
-    # Inquiries
+    # Analyses
 
-    def _mismatch(self, book: Book) -> Inquiry:
-        members = book.channel.members
-        yield from self._until(lambda: sum(map(len, book.sides())) == len(members), self._settle)
-        sides, entry = book.sides(), (book.channel.key, book.first_dispute)
-        dossiers = yield from self._fetch(sides := [sides[0], sides[-1], *sides[1:-1][:2]], entry=entry)
-        arrived = {rank for side in book.sides() for rank in side}
+    def _mismatch(self, log: ChannelLog) -> Analysis:
+        members = log.channel.members
+        yield from self._until(lambda: sum(map(len, log.sides())) == len(members), self._settle)
+        sides, entry = log.sides(), (log.channel.key, log.first_mismatch)
+        excerpts = yield from self._fetch(sides := [sides[0], sides[-1], *sides[1:-1][:2]], entry=entry)
+        arrived = {rank for side in log.sides() for rank in side}
         absent = [rank for rank in members if rank not in arrived]
-        found = _parties(dossiers, [(side, entry) for side in sides])
+        found = disagreement.with_traces(excerpts, [(side, entry) for side in sides])
         self._conclude(hang.explain(found, absent) if found else hang.without_traces(sides), arrived)
 
-    def _doubt(self, doubt: Doubt) -> Inquiry:
+    def _examine_order(self, site_mismatch: CallSiteMismatch) -> Analysis:
         def is_past() -> bool:
-            return all(self.ledger.has_issued(rank, doubt.channel, doubt.index + 1) for rank in doubt.ranks)
+            return all(
+                self.call_log.has_issued(rank, site_mismatch.channel, site_mismatch.index + 1)
+                for rank in site_mismatch.ranks
+            )
 
         yield from self._until(is_past, _RETRY_SECONDS)
         yield from self._until(lambda: False, self._settle / 2)
-        sides, entry = [[rank] for rank in sorted(doubt.ranks)], (doubt.channel, doubt.index)
-        found = _parties((yield from self._fetch(sides, entry=entry)), [(side, entry) for side in sides])
+        sides, entry = [[rank] for rank in sorted(site_mismatch.ranks)], (site_mismatch.channel, site_mismatch.index)
+        found = disagreement.with_traces(
+            (yield from self._fetch(sides, entry=entry)), [(side, entry) for side in sides]
+        )
         if not found:
             self._unordered = "ranks made the same calls from different lines, and their traces did not arrive in time"
         elif (finding := order.examine(found)) and (finding.slug, *finding.locations[:1]) not in self._announced:
             self._announced.add((finding.slug, *finding.locations[:1]))
             self._announce(finding, ends_job=False)  # values were mixed up, but the job can go on
 
-    def _drift(self, cohort: int, parting: Parting) -> Inquiry:
-        yield from self._until(lambda: sum(map(len, parting.sides())) == self.world, self._settle)
-        sides = [parting.sides()[0], parting.sides()[-1]]
-        dossiers = yield from self._fetch(sides, sample=parting.key)
-        found, self._examined[cohort] = _parties(dossiers, [(side, None) for side in sides]), None
+    def _drift(self, replica_set: int, divergence: ReplicaDivergence) -> Analysis:
+        yield from self._until(lambda: sum(map(len, divergence.sides())) == self.world, self._settle)
+        sides = [divergence.sides()[0], divergence.sides()[-1]]
+        excerpts = yield from self._fetch(sides, sample=divergence.key)
+        found, self._examined[replica_set] = disagreement.with_traces(excerpts, [(side, None) for side in sides]), None
         try:
-            self._examined[cohort] = (
-                drift.explain(parting.key, found)
+            self._examined[replica_set] = (
+                drift.explain(divergence.key, found)
                 if found
-                else drift.without_samples(parting.key, sides, dossiers.values())
+                else drift.without_samples(divergence.key, sides, excerpts.values())
             )
         except drift.Unexplained:
             self._unexplained = (
                 f"{phrases.ranks(sides[0])} and {phrases.ranks(sides[1])} were seen to differ, but the traces that "
                 "would tell whether they are meant to did not arrive in time"
             )
-        if not self._examined[cohort] and not parting.is_final:
-            self._separate.add(cohort)
+        if not self._examined[replica_set] and not divergence.is_final:
+            self._separate.add(replica_set)
 
     def _release_held_drift(self) -> None:
-        for cohort, held in self._examined.items():
-            parting = self.replicas.partings[cohort]
-            if held and not (held.doubtful and parting.since < _PATIENCE and not self.closing):
-                self._examined[cohort] = None
-                if not (held.doubtful and parting.healed):
+        for replica_set, held in self._examined.items():
+            divergence = self.replicas.divergences[replica_set]
+            if held and not (held.doubtful and divergence.since < _MOST_UNAVERAGED_SAMPLES and not self.closing):
+                self._examined[replica_set] = None
+                if not (held.doubtful and divergence.agreed_again):
                     self._announce(held.finding, self._stop_on_drift)
 
-    def _deadlock(self, unreduced: bool) -> Inquiry:
+    def _deadlock(self, unreduced: bool) -> Analysis:
         if unreduced:
-            yield from self._until(lambda: len({*self._standings, *self._left()}) == self.world, _RETRY_SECONDS)
+            yield from self._until(lambda: len({*self._pending_calls, *self._left()}) == self.world, _RETRY_SECONDS)
         # A proof takes time in proportion to the moves, and healthy ranks stand still all the time.
-        self._next_proof = self._now + 1e-5 * sum(len(standing.moves) for standing in self._standings.values())
-        waits = deadlock.prove(self.ledger, self._standings, self._left(), deadlock.EVERYTHING)
+        self._next_proof = self._now + 1e-5 * sum(len(pending.moves) for pending in self._pending_calls.values())
+        waits = deadlock.prove(self.call_log, self._pending_calls, self._left(), deadlock.EVERYTHING)
         if waits:
             yield from self._verify(waits)
         elif unreduced:
             ranks = sorted(rank for rank, fate in self.fates.items() if fate == "unreduced")
-            if found := _parties((yield from self._fetch([ranks[:1]])), [(ranks, None)]):
+            if found := disagreement.with_traces((yield from self._fetch([ranks[:1]])), [(ranks, None)]):
                 self._conclude(hang.unused_parameters(found[0]), ranks)
 
     def _left(self) -> set[int]:
         return {rank for rank, fate in self.fates.items() if fate in ("left", "unreduced")}
 
-    def _verify(self, waits: deadlock.Waits, may_revise: bool = True) -> Inquiry:
+    def _verify(self, waits: deadlock.Waits, may_revise: bool = True) -> Analysis:
         """A look at the ranks themselves must bear out what their records imply."""
-        sides = _sides_of(waits, self._left())
-        dossiers = yield from self._fetch([ranks for ranks, _ in sides])
-        confirmed = confirmation.confirm(self.ledger, self._standings, self._left(), waits, dossiers)
+        sides = disagreement.of_deadlock(waits, self._left())
+        excerpts = yield from self._fetch([ranks for ranks, _ in sides])
+        confirmed = confirmation.confirm(self.call_log, self._pending_calls, self._left(), waits, excerpts)
         if confirmed and all(
-            ranks[0] in confirmed and _entry(confirmed, ranks[0]) == entry for ranks, entry in sides[:2] if entry
+            ranks[0] in confirmed and disagreement.entry_of(confirmed, ranks[0]) == entry
+            for ranks, entry in sides[:2]
+            if entry
         ):
-            found = _parties(dossiers, sides)
+            found = disagreement.with_traces(excerpts, sides)
             if found:
                 return self._conclude(hang.explain(found), confirmed)
         elif confirmed and may_revise:
             return (yield from self._verify(confirmed, may_revise=False))
         self._news, self._next_proof = not self.closing, self._now + _RETRY_SECONDS
 
-    def _mourn(self) -> Inquiry:
+    def _report_first_failure(self) -> Analysis:
         """A rank has failed by itself. Its launcher deals with that; peers that miss it are told why."""
-        self._mourned = True
+        self._failure_reported = True
         rank = next(rank for rank, fate in self.fates.items() if fate in _BROKEN)
-        waits = deadlock.unanswered(self.ledger, self._standings)
+        waits = deadlock.unanswered(self.call_log, self._pending_calls)
         # A rank that ran ahead of a slow peer has not stood still for long. One that a timeout ended has.
-        waited = {each: self._now - self._stood_since[each] for each in waits if self.fates[each] in _BROKEN}
+        waited = {each: self._now - self._pending_since[each] for each in waits if self.fates[each] in _BROKEN}
         if victims := [each for each, seconds in waited.items() if seconds > _SHORTEST_TIMEOUT]:
             rank, awaited = victims[0], waiting.root_of(waits, victims[0])
             self._first_failure = f"rank {rank} was ended while it waited for rank {awaited}"
-            dossiers = yield from self._fetch([[rank], [awaited]], brief=True)
-            text = waiting.after_timeout(rank, awaited, waits, dossiers, self._why_silent(awaited), waited[rank])
+            excerpts = yield from self._fetch([[rank], [awaited]], brief=True)
+            text = waiting.after_timeout(rank, awaited, waits, excerpts, self._why_silent(awaited), waited[rank])
             self._outbox += [Notice(text), Release()]
             return
         self._first_failure = f"rank {rank} failed before the job had finished"
 
         def is_missed() -> bool:
-            waiters = deadlock.unanswered(self.ledger, self._standings).values()
-            return "bereft" in self.fates.values() or any(rank in lacking for _, lacking in waiters)
+            waiters = deadlock.unanswered(self.call_log, self._pending_calls).values()
+            return "lost_peer" in self.fates.values() or any(rank in lacking for _, lacking in waiters)
 
         yield from self._until(is_missed, 2 * _RETRY_SECONDS)
         yield from self._until(lambda: rank in self.exited, _RETRY_SECONDS)
         if is_missed():
-            dossiers = yield from self._fetch([[rank]], brief=True)
-            if rank in dossiers:
+            excerpts = yield from self._fetch([[rank]], brief=True)
+            if rank in excerpts:
                 text = (
-                    f"rank {rank} failed first; the other ranks only lost it. It {waiting.whereabouts(dossiers[rank])}"
+                    f"rank {rank} failed first; the other ranks only lost it. It {waiting.whereabouts(excerpts[rank])}"
                 )
                 self._outbox.append(Notice(text))
         self._outbox.append(Release())
 
-    def _long_wait(self) -> Inquiry:
+    def _long_wait(self) -> Analysis:
         due = max(self._explain_after, 2 * self._told_of)
-        longest = self._now - min((self._stood_since[rank] for rank in self._standings), default=self._now)
+        longest = self._now - min((self._pending_since[rank] for rank in self._pending_calls), default=self._now)
         self._told_of = self._told_of if longest >= self._told_of else 0.0
-        if longest < due or self.closing or not (waits := deadlock.unanswered(self.ledger, self._standings)):
+        if longest < due or self.closing or not (waits := deadlock.unanswered(self.call_log, self._pending_calls)):
             return
         self._told_of = longest
         ranks = waiting.worth_asking(waits)
-        dossiers = yield from self._fetch([[rank] for rank in ranks], brief=True)
+        excerpts = yield from self._fetch([[rank] for rank in ranks], brief=True)
         silent = {rank: self._why_silent(rank) for rank in ranks}
-        self._outbox.append(Notice(waiting.notice(waits, dossiers, silent, longest)))
+        self._outbox.append(Notice(waiting.notice(waits, excerpts, silent, longest)))
 
     def _why_silent(self, rank: int) -> str:
         if rank in self.lost:
@@ -311,8 +330,10 @@ class Judge:
             whole = f"{phrases.ranks(unseen)} could not be watched"
         elif broken:
             whole = self._first_failure or f"{phrases.ranks(broken[:1])} failed before the job had finished"
-        partly = "; ".join(f"instep cannot count the calls of {reason}" for reason in {*self.ledger.unchecked.values()})
-        no_calls = "" if self.ledger.compared else "the ranks issued no collectives to compare"
+        partly = "; ".join(
+            f"instep cannot count the calls of {reason}" for reason in {*self.call_log.unchecked.values()}
+        )
+        no_calls = "" if self.call_log.compared else "the ranks issued no collectives to compare"
         no_steps = (
             ""
             if self.replicas.compared(self._separate)
@@ -329,35 +350,6 @@ class Judge:
         ranks, samples = phrases.count(self.world, "rank"), self.replicas.compared(self._separate)
         final = ", the last of them complete" if self.replicas.ended_equal else ""
         return {
-            "hang": f"{ranks}, {phrases.count(self.ledger.compared, 'collective')}",
+            "hang": f"{ranks}, {phrases.count(self.call_log.compared, 'collective')}",
             "drift": f"{ranks}, {phrases.count(samples, 'sample')} of the weights{final}",
         }
-
-
-Side = tuple[list[int], tuple[int, int] | None]
-
-
-def _parties(dossiers: Dossiers, sides: Sequence[Side]) -> list[Party] | None:
-    """None if one of the first two sides cannot be heard."""
-    heard = [[Timeline(dossiers[rank]) for rank in ranks[:_MOST_ASKED] if rank in dossiers] for ranks, _ in sides]
-    found = [Party(sorted(ranks), lines, entry) for (ranks, entry), lines in zip(sides, heard, strict=True) if lines]
-    return found if all(heard[:2]) else None
-
-
-def _entry(waits: deadlock.Waits, rank: int) -> tuple[int, int]:
-    return waits[rank][0].channel, waits[rank][0].index
-
-
-def _sides_of(waits: deadlock.Waits, left: set[int]) -> list[Side]:
-    """First the two at the root of the wait: a rank that has left or is in a cycle, and one that waits for it."""
-    waiter, seen = min(waits), set()
-    while (lacked := waits[waiter][1][0]) in waits and lacked not in seen and lacked not in left:
-        seen.add(waiter)
-        waiter = lacked
-    sides: list[Side] = [(ranks, entry) for ranks, entry, _ in waiting.groups(waits)]
-    sides += [([rank for rank in waits[waiter][1] if rank in left], None)] if lacked in left else []
-    first, second = (next(side for side in reversed(sides) if rank in side[0]) for rank in (lacked, waiter))
-    rest = [side for side in sides if side is not first and side is not second][:2]
-    return [
-        (sorted(side[0], key=lambda rank: rank not in (lacked, waiter)), side[1]) for side in (first, second, *rest)
-    ]

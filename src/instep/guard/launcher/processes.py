@@ -15,10 +15,10 @@ def kill_tree(pid: int) -> None:
 
 def kill(processes: list[psutil.Process]) -> None:
     # Multiprocessing's resource tracker removes the job's semaphores and shared memory, and then ends by itself.
-    doomed = [process for process in processes if not _is_resource_tracker(process)]
+    targets = [process for process in processes if not _is_resource_tracker(process)]
     # All stop before any dies, so that none lives to complain of a lost peer.
     for number in (signal.SIGSTOP, signal.SIGKILL):
-        for process in doomed:
+        for process in targets:
             with suppress(psutil.Error):
                 process.send_signal(number)
 

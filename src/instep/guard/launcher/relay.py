@@ -15,7 +15,7 @@ from typing import Any
 
 import msgspec
 
-from instep.guard.messages import FORMAT, Downward, Upward, Verdict
+from instep.guard.messages import FORMAT, Downward, FindingMessage, Upward
 
 LOST_SECONDS = 10.0
 _HEARTBEAT_SECONDS = 1.0
@@ -24,14 +24,14 @@ _BACKLOG = 2048  # ticks of messages kept for a judge that cannot be reached
 _KEPT_BROADCASTS = 256
 
 
-class Parcel(msgspec.Struct):
+class HostMessage(msgspec.Struct):
     format: int
     host: str
     ranks: list[int]
     messages: list[Upward]
     last: bool = False
     warned: bool = False  # this watcher has heard that the job must end
-    pieces: list[str] = []  # for a parcel that is too large for one value, the keys under which it lies instead
+    pieces: list[str] = []  # for a message that is too large for one value, the keys under which it lies instead
 
 
 def interval(world: int) -> float:
@@ -56,13 +56,13 @@ class Uplink:
     def send(self, ranks: list[int], messages: list[Upward], last: bool = False) -> None:
         if not (messages or last or time.monotonic() - self._sent_at > _HEARTBEAT_SECONDS):
             return
-        body = msgspec.msgpack.encode(Parcel(FORMAT, self._host, ranks, messages, last, self._warned))
+        body = msgspec.msgpack.encode(HostMessage(FORMAT, self._host, ranks, messages, last, self._warned))
         if len(body) > _MOST_BYTES:
             stem = f"{self._prefix}/large/{os.urandom(8).hex()}"
             pieces = {f"{stem}/{at}": body[at : at + _MOST_BYTES] for at in range(0, len(body), _MOST_BYTES)}
             for key, piece in pieces.items():
                 self._store.set(key, piece)
-            body = msgspec.msgpack.encode(Parcel(FORMAT, self._host, ranks, [], pieces=[*pieces]))
+            body = msgspec.msgpack.encode(HostMessage(FORMAT, self._host, ranks, [], pieces=[*pieces]))
         self._store.queue_push(f"{self._prefix}/up", body)
         self._sent_at = time.monotonic()
 
@@ -70,7 +70,7 @@ class Uplink:
         latest = self._store.add(f"{self._prefix}/broadcasts", 0)
         for number in range(max(self._heard, latest - _KEPT_BROADCASTS // 2), latest):
             message = msgspec.msgpack.decode(self._store.get(f"{self._prefix}/down/{number}"), type=Downward)
-            if isinstance(message, Verdict) and message.ends_job:
+            if isinstance(message, FindingMessage) and message.ends_job:
                 self._sent_at, self._warned = 0.0, True
             yield message
         self._heard = latest
@@ -94,16 +94,16 @@ class Hub:
                 self._store.delete_key(f"{self._prefix}/down/{self._sent - _KEPT_BROADCASTS - 1}")
         self._store.add(f"{self._prefix}/beat", 1)
 
-    def receive(self) -> Iterator[Parcel]:
+    def receive(self) -> Iterator[HostMessage]:
         for _ in range(self._store.queue_len(f"{self._prefix}/up")):
-            parcel = msgspec.msgpack.decode(self._store.queue_pop(f"{self._prefix}/up"), type=Parcel)
-            if parcel.format != FORMAT:
-                raise ValueError(f"{parcel.host} has another version of instep")
-            if keys := parcel.pieces:
-                parcel = msgspec.msgpack.decode(b"".join(map(self._store.get, keys)), type=Parcel)
+            host_message = msgspec.msgpack.decode(self._store.queue_pop(f"{self._prefix}/up"), type=HostMessage)
+            if host_message.format != FORMAT:
+                raise ValueError(f"{host_message.host} has another version of instep")
+            if keys := host_message.pieces:
+                host_message = msgspec.msgpack.decode(b"".join(map(self._store.get, keys)), type=HostMessage)
                 for key in keys:
                     self._store.delete_key(key)
-            yield parcel
+            yield host_message
 
 
 class Relay(threading.Thread):

@@ -14,12 +14,12 @@ import msgspec
 import psutil
 
 from instep.guard.events import LogEntry, Snapshot
-from instep.guard.launcher.follower import Follower
-from instep.guard.launcher.job import KINDS, Job
-from instep.guard.launcher.judge import Judge
+from instep.guard.launcher.job import KINDS, WatchedJob
+from instep.guard.launcher.judge import JobJudge
+from instep.guard.launcher.rank_reader import RankReader
 from instep.guard.launcher.relay import LOST_SECONDS
-from instep.guard.messages import Downward, Notice, Verdict
-from instep.guard.ring import DIRECTORY_VARIABLE, FAILURE_FILE, Gate
+from instep.guard.messages import Downward, FindingMessage, Notice
+from instep.guard.ring import DIRECTORY_VARIABLE, FAILURE_FILE, CallGate
 from instep.instrument.log import Reader
 from instep.report import Finding, NotChecked, Report
 
@@ -27,7 +27,7 @@ _TICK_SECONDS = 0.1
 _URGENT_TICK_SECONDS = 0.005
 _GRACE_SECONDS = 60.0  # for a rank that is not stuck, and may be writing a checkpoint, when the job must end
 _SILENT_SECONDS = 5.0  # a rank that is stuck and does not answer for this long is blocked with the GIL held
-_ROOMY = 1 << 30  # data loaders need shared memory, of which containers have little
+_SPARE_SHARED_MEMORY = 1 << 30  # data loaders need shared memory, of which containers have little
 
 
 class Listener:
@@ -56,25 +56,25 @@ class Watcher:
         self.saw_nothing = self._attached = False
         self._listener = listener or Listener()
         self._new_judge = partial(
-            Judge, explain_after=explain_after, stop_on_drift=stop_on_drift, accept=self._listener.accepts
+            JobJudge, explain_after=explain_after, stop_on_drift=stop_on_drift, accept=self._listener.accepts
         )
-        self._jobs: list[Job] = []
+        self._jobs: list[WatchedJob] = []
         self._logs: dict[str, Reader | None] = {}
         self._gaps: dict[str, str] = {}
         self._examined: dict[str, str] = {}
         self._halt_by, self._stuck = 0.0, set[int]()
-        self._finishing, self._stood_down = threading.Event(), False
+        self._finishing, self._told_to_end = threading.Event(), False
         self._thread = threading.Thread(target=self._run, name="instep watcher", daemon=True)
 
     def __enter__(self) -> "Watcher":
-        roomy = os.access("/dev/shm", os.W_OK) and shutil.disk_usage("/dev/shm").free > _ROOMY
-        self.directory = Path(tempfile.mkdtemp(prefix="instep-", dir="/dev/shm" if roomy else None))
+        has_room = os.access("/dev/shm", os.W_OK) and shutil.disk_usage("/dev/shm").free > _SPARE_SHARED_MEMORY
+        self.directory = Path(tempfile.mkdtemp(prefix="instep-", dir="/dev/shm" if has_room else None))
         self.environment = {DIRECTORY_VARIABLE: str(self.directory)}
         # This removes the folder once its input closes, and so also when this process is killed.
         janitor = ["/bin/sh", "-c", 'trap "" HUP INT TERM USR1 USR2; read _; rm -rf -- "$0"', str(self.directory)]
         self.janitor = subprocess.Popen(janitor, stdin=subprocess.PIPE, start_new_session=True)
         try:
-            self._gate = Gate(self.directory, create=True)
+            self._gate = CallGate(self.directory, create=True)
         except OSError:
             self._clean_up()
             raise
@@ -91,11 +91,11 @@ class Watcher:
         self.janitor.communicate()
 
     def _ranks(self) -> list[psutil.Process]:
-        return [each.process for job in self._jobs for each in job.followers.values() if each.process]
+        return [each.process for job in self._jobs for each in job.rank_readers.values() if each.process]
 
-    def stand_down(self) -> None:
+    def stop_judging(self) -> None:
         """The job has been told to end. Ranks that obey at different steps are no fault."""
-        self._stood_down = True
+        self._told_to_end = True
 
     def finish(self) -> None:
         """Judge what is left, and complete the report."""
@@ -118,7 +118,7 @@ class Watcher:
 
     def _tick(self, now: float, finishing: bool) -> bool:
         self._discover()
-        if self._stood_down and not self._halt_by:
+        if self._told_to_end and not self._halt_by:
             self._gaps = dict.fromkeys(KINDS, "the job was told to end before it had finished")
             for job in self._jobs:
                 job.discard()
@@ -138,15 +138,15 @@ class Watcher:
         for name, reader in self._logs.items():
             if reader and (joined := next(iter(reader), None)):
                 self._logs[name], self._attached = None, True
-                same = (job for job in self._jobs if job.name == joined.job and joined.rank not in job.followers)
+                same = (job for job in self._jobs if job.name == joined.job and joined.rank not in job.rank_readers)
                 if not (job := next(same, None)):
-                    self._jobs.append(job := Job(joined, self._new_judge))
-                job.add(Follower(reader.path, joined, reader))
+                    self._jobs.append(job := WatchedJob(joined, self._new_judge))
+                job.add(RankReader(reader.path, joined, reader))
 
-    def _act(self, job: Job, message: Downward, now: float) -> None:
+    def _act(self, job: WatchedJob, message: Downward, now: float) -> None:
         if isinstance(message, Notice) and (job.judge or message.everywhere):
             self._listener.noticed(message.text)
-        if isinstance(message, Verdict):
+        if isinstance(message, FindingMessage):
             finding = msgspec.json.decode(message.finding, type=Finding)
             self.report.findings.append(finding)
             self.is_judge = job.judge is not None
@@ -163,26 +163,28 @@ class Watcher:
     def _all_at_rest(self, now: float) -> bool:
         """Ranks stop at their next collective. Asking for a snapshot also has them flush their output."""
         busy = False
-        for follower in (follower for job in self._jobs for follower in job.followers.values() if not follower.exited):
-            rung = follower.rung_at >= self._halt_by - _GRACE_SECONDS
-            snapshot = follower.snapshot() if rung else None
-            if not self._is_at_rest(follower, snapshot, now):
+        for rank_reader in (
+            rank_reader for job in self._jobs for rank_reader in job.rank_readers.values() if not rank_reader.exited
+        ):
+            requested = rank_reader.requested_at >= self._halt_by - _GRACE_SECONDS
+            snapshot = rank_reader.snapshot() if requested else None
+            if not self._is_at_rest(rank_reader, snapshot, now):
                 busy = True
-                if snapshot or not rung:
-                    follower.ring_bell()
+                if snapshot or not requested:
+                    rank_reader.request_snapshot()
         return not busy
 
-    def _is_at_rest(self, follower: Follower, snapshot: Snapshot | None, now: float) -> bool:
+    def _is_at_rest(self, rank_reader: RankReader, snapshot: Snapshot | None, now: float) -> bool:
         """On NCCL the host of a rank that is stuck may still be at work, as on a checkpoint."""
-        stuck = follower.joined.rank in self._stuck
-        if follower.ended:
+        stuck = rank_reader.joined.rank in self._stuck
+        if rank_reader.ended:
             stalled = snapshot and snapshot.stalled and (snapshot.in_collective or snapshot.in_device_sync)
-            return bool(follower.ended.fate in ("bereft", "unreduced") or stalled)
+            return bool(rank_reader.ended.fate in ("lost_peer", "unreduced") or stalled)
         if not snapshot:
             return (
                 stuck
-                and now - follower.rung_at > _SILENT_SECONDS
-                and follower.rung_at >= self._halt_by - _GRACE_SECONDS
+                and now - rank_reader.requested_at > _SILENT_SECONDS
+                and rank_reader.requested_at >= self._halt_by - _GRACE_SECONDS
             )
         return snapshot.in_collective or snapshot.in_device_sync or (stuck and snapshot.stalled)
 
@@ -190,7 +192,7 @@ class Watcher:
         self.halted.set()
         self._listener.halt(self._ranks())
 
-    def _retire(self, job: Job) -> None:
+    def _retire(self, job: WatchedJob) -> None:
         self._jobs.remove(job)
         job.discard()
         self._gaps |= job.gaps()
