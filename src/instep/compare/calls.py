@@ -11,14 +11,15 @@ import torch
 from torch import nn
 from torch.nn.modules.module import register_module_forward_hook, register_module_forward_pre_hook
 
-from instep.check.scaling.probes import models, operations, sketches, tape
 from instep.compare import nested
 from instep.compare.float64_copies import Twins
 from instep.compare.state_snapshot import Keeper
-from instep.instrument import user_code
+from instep.instrument import dropout, models, operations, sketches, user_code
+from instep.instrument.float64 import WIDER, Float64
+from instep.instrument.tensors import array_of
 from instep.library.rng_state import RngState
 from instep.report.places import Place
-from instep.torch_compat import patch, promotion, sharding
+from instep.torch_compat import modes, patch, sharding
 
 _SAMPLES = 512
 
@@ -85,7 +86,7 @@ class Side:
             return leaf.astype(np.float64) if float64 and leaf.dtype.kind == "f" else leaf.copy()
         if not isinstance(leaf, torch.Tensor):
             return leaf
-        own = leaf.detach().to(promotion.WIDER.get(leaf.dtype, leaf.dtype) if float64 else leaf.dtype, copy=True)
+        own = leaf.detach().to(WIDER.get(leaf.dtype, leaf.dtype) if float64 else leaf.dtype, copy=True)
         self.keeper.disown([own])
         if not leaf.requires_grad and not (self._gradients and leaf.is_floating_point()):
             return own
@@ -102,7 +103,7 @@ class Side:
             self._names |= {id(each): name for name, each, _ in models.tensors_of(owner)}
         self.keeper.hold(owner)
 
-    def _observe(self, modes: ExitStack, outcome: Outcome, float64: bool, still: bool) -> operations.Follower:
+    def _observe(self, modes: ExitStack, outcome: Outcome, float64: bool, still: bool) -> operations.OperationTracer:
         def enter(module: nn.Module, args: Any) -> None:
             if id(module) not in self.keeper.modules and not getattr(module, "_is_replica", False):
                 self._hold(module)
@@ -111,9 +112,9 @@ class Side:
         def leave(module: nn.Module, args: Any, output: Any) -> None:
             self._running.pop()
 
-        def see(result: operations.Result) -> None:
+        def see(result: operations.Operation) -> None:
             module = (self.name_of(self._running[-1]) or type(self._running[-1]).__name__) if self._running else ""
-            array = np.zeros(0) if result.tensor is None else tape.array_of(result.tensor)
+            array = np.zeros(0) if result.tensor is None else array_of(result.tensor)
             sample = sketches.sample(array, _SAMPLES)
             outcome.computed.append(Computed(result.name, module, _place(), result.inputs, sample))
 
@@ -129,11 +130,11 @@ class Side:
             modes.callback(setattr, self, "_twins", Twins([]))
             modes.enter_context(self._twins.in_place())
             modes.enter_context(_default_dtype(torch.float64))
-            modes.enter_context(promotion.Float64(lambda: setattr(outcome, "narrow", True)))
+            modes.enter_context(Float64(lambda: setattr(outcome, "narrow", True)))
         modes.enter_context(self.keeper)
         if still:
             modes.enter_context(_NoDropout())
-        return modes.enter_context(operations.Follower(see))
+        return modes.enter_context(operations.OperationTracer(see))
 
     def _differentiate(
         self, results: dict[str, torch.Tensor], leaves: dict[str, torch.Tensor], outcome: Outcome
@@ -152,15 +153,12 @@ class Side:
                     (outcome.input_gradients if key in leaves else outcome.gradients)[key] = _value(gradient)  # type: ignore[index]
 
 
-class _NoDropout(promotion.DispatchMode):
+class _NoDropout(modes.DispatchMode):
     """Keeps everything, and keeps the scale, so that two rates of dropout still differ."""
 
     def __torch_dispatch__(self, op: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        if op is torch.ops.aten.bernoulli_.float:
-            return args[0].fill_(1)
-        if op is torch.ops.aten.native_dropout.default and args[2] is not False and args[1] < 1:
-            return args[0] / (1 - args[1]), torch.ones_like(args[0], dtype=torch.bool)
-        return op(*args, **(kwargs or {}))
+        kept = dropout.without_mask(op.overloadpacket.__name__, args, keep_scale=True)
+        return op(*args, **(kwargs or {})) if kept is None else kept
 
 
 def _in_turn(
@@ -184,7 +182,7 @@ def _default_dtype(dtype: torch.dtype) -> Iterator[None]:
 def _mix(output: torch.Tensor, seed: int) -> torch.Tensor:
     """Exact in every precision."""
     weights = np.random.Generator(np.random.PCG64(seed)).integers(-64, 65, tuple(output.shape)) / 32
-    with promotion.unseen():
+    with modes.without_modes():
         return torch.as_tensor(weights).to(output.device, output.dtype)
 
 
@@ -201,5 +199,5 @@ def _place() -> Place | None:
 def _value(leaf: Any) -> Any:
     if isinstance(leaf, torch.Tensor):
         whole = leaf.full_tensor() if sharding.shard_of(leaf).local is not leaf else leaf  # type: ignore[attr-defined]
-        return np.array(tape.array_of(whole))
+        return np.array(array_of(whole))
     return np.array(leaf) if isinstance(leaf, np.ndarray | np.number | float | complex) else leaf

@@ -10,13 +10,14 @@ from typing import Any
 import torch
 from torch.overrides import TorchFunctionMode
 
-from instep.torch_compat import patch, promotion
+from instep.instrument.float64 import WIDER
+from instep.torch_compat import patch
 
 
 class Twins(TorchFunctionMode):
     def __init__(self, tensors: Iterable[torch.Tensor]) -> None:
         super().__init__()
-        narrow = (each for each in tensors if each.dtype in promotion.WIDER)
+        narrow = (each for each in tensors if each.dtype in WIDER)
         self._twins = {id(each): _twin(each) for each in narrow}
         self.all = list(self._twins.values())
 
@@ -45,4 +46,4 @@ class Twins(TorchFunctionMode):
 
 
 def _twin(tensor: torch.Tensor) -> torch.Tensor:
-    return tensor.detach().to(promotion.WIDER[tensor.dtype]).requires_grad_(tensor.requires_grad)
+    return tensor.detach().to(WIDER[tensor.dtype]).requires_grad_(tensor.requires_grad)

@@ -8,10 +8,10 @@ import torch
 from torch import nn
 from torch.utils.weak import WeakIdKeyDictionary
 
-from instep.torch_compat import fake_device, kernels, promotion
+from instep.torch_compat import fake_device, kernels, modes
 
 
-class Keeper(promotion.DispatchMode):
+class Keeper(modes.DispatchMode):
     """While it is active it saves each older tensor, generator and module before the call changes it."""
 
     def __init__(self) -> None:
@@ -27,7 +27,7 @@ class Keeper(promotion.DispatchMode):
 
     def __torch_dispatch__(self, op: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         kwargs = kwargs or {}
-        effects = promotion.effects(op)
+        effects = modes.effects(op)
         if op is torch.ops.aten.lift_fresh.default:
             self.disown(args)
         if effects.random and ("attention" not in op.__name__ or kernels.drops_out(args, kwargs)):
@@ -62,7 +62,7 @@ class Keeper(promotion.DispatchMode):
                         self._containers.setdefault(id(container), (container, copy.copy(container)))
 
     def restore(self) -> None:
-        with promotion.unseen():
+        with modes.without_modes():
             for tensor, saved in reversed(self._tensors.values()):
                 (tensor.data if tensor.shape == saved.shape else tensor.resize_(saved.shape)).copy_(saved)
         for generator, state in self._generators.values():

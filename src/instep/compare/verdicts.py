@@ -9,18 +9,18 @@ import numpy as np
 import torch
 from xxhash import xxh3_64_intdigest
 
-from instep.check.scaling.analysis import precision
-from instep.check.scaling.analysis.evidence import line
-from instep.check.scaling.probes import tape
 from instep.compare import distances
 from instep.compare.calls import Outcome, Side
+from instep.instrument import precision
+from instep.instrument.dropout import MASK_OPERATORS
+from instep.instrument.tensors import array_of
 from instep.report import LayerError
+from instep.report.places import line
 from instep.torch_compat import fake_device
 
 Verdict = Literal["identical", "rounding", "different"]
 Both = tuple[Outcome, Outcome]
 
-_DROPOUT = {"bernoulli_", "native_dropout"}
 _BEYOND_ROUNDING = 1000  # times its own rounding error, for a compiled or fused call to be wrong
 
 
@@ -83,11 +83,11 @@ class _Judge:
             return Comparison("different", math.inf, where=odd, remarks=self._remarks)
         result = self._judged(plain, self._observed, still=False)
         draws = self._sides[0].keeper.draws | self._sides[1].keeper.draws
-        if not result and draws & _DROPOUT:
+        if not result and draws & MASK_OPERATORS:
             self._remarks.append("their dropout masks may differ, so dropout was made to keep everything")
             still = self._call(still=True)
             result = self._judged(still, still, still=True)
-        if not result and draws - _DROPOUT:
+        if not result and draws - MASK_OPERATORS:
             self._remarks.append("they draw random numbers, which are the same only if they draw them alike")
         return result
 
@@ -194,7 +194,7 @@ def _is_narrow(value: Any) -> bool:
 def _constants(side: Side) -> set[int]:
     """The older numbers that a side reads, whatever views of them it takes."""
     held = (each for each in side.keeper.read.values() if each.is_floating_point() and each.dtype != torch.float64)
-    arrays = (tape.array_of(each) for each in held if fake_device.storage_of(each) is not None)
+    arrays = (array_of(each) for each in held if fake_device.storage_of(each) is not None)
     return {xxh3_64_intdigest(np.sort(array, axis=None).tobytes()) for array in arrays}
 
 

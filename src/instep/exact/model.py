@@ -14,6 +14,7 @@ from instep.exact.control_channel import Link
 from instep.exact.errors import ExactError, SharedError, some
 from instep.library.fingerprint import fingerprint
 from instep.torch_compat import training as internals
+from instep.torch_compat.modules import own_buffers
 
 _AUDIT_EVERY = 1024
 _BROADCAST_BYTES = 16 << 20
@@ -101,9 +102,7 @@ class Watch:
     """
 
     def __init__(self, model: nn.Module, known: set[tuple[nn.Module, str]], ignored: Iterable[str]) -> None:
-        self._modules = [
-            (f"{name}." * bool(name), each, internals.own_buffers(each)) for name, each in model.named_modules()
-        ]
+        self._modules = [(f"{name}." * bool(name), each, own_buffers(each)) for name, each in model.named_modules()]
         self._parameters = list(model.named_parameters())
         self._known, self._ignored = known, list(ignored)
         self._sweeps = 0

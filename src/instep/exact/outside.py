@@ -16,6 +16,7 @@ from instep.library import generators
 from instep.library.fingerprint import fingerprint
 from instep.library.rng_state import RngState
 from instep.torch_compat import training as internals
+from instep.torch_compat.modules import own_buffers
 
 _NUMBERS = (int, float, bool)
 
@@ -39,7 +40,7 @@ class Outside:
         self._buffers = [
             (f"{prefix}.{name}", table, name, each, internals.writes(each), fingerprint(each) if audit else "")
             for module, prefix in others.items()
-            for table in [internals.own_buffers(module)]
+            for table in [own_buffers(module)]
             for name, each in table.items()
             if _is_plain(each)
         ]

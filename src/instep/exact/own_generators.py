@@ -4,7 +4,7 @@ from typing import Any
 
 from torch.utils.data import DataLoader
 
-from instep.library import control_flow, generators
+from instep.library import control_flow, generator_state, generators
 from instep.library.fingerprint import fingerprint
 
 _DIGITS = 8
@@ -57,4 +57,4 @@ class OwnGenerators:
 
 
 def _digest(generator: generators.Generator) -> str:
-    return fingerprint(generators.state_of(generator))[:_DIGITS]
+    return fingerprint(generator_state.get_state(generator))[:_DIGITS]

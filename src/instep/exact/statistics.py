@@ -10,6 +10,7 @@ import torch
 from torch import Tensor, nn
 
 from instep.torch_compat import training as internals
+from instep.torch_compat.modules import own_buffers
 
 
 class Statistics:
@@ -33,8 +34,8 @@ class Statistics:
         return {*self._places, *((module, "num_batches_tracked") for module in self._counted)}
 
     def begin(self, device: torch.device) -> None:
-        self._values = [internals.own_buffers(module)[name] for module, name in self._places]
-        self._counters = [internals.own_buffers(module)["num_batches_tracked"] for module in self._counted]
+        self._values = [own_buffers(module)[name] for module, name in self._places]
+        self._counters = [own_buffers(module)["num_batches_tracked"] for module in self._counted]
         self._start = torch.empty(self.width, dtype=torch.float64, device=device)
         self.read(self._start)
         self.writes += self._count_writes() - self._all_writes

@@ -1,23 +1,15 @@
 """Digests of a tensor's bits. They see order and a single ulp, and on a GPU they never make the host wait."""
 
-import ctypes
-import sys
 from functools import lru_cache
 
 import torch
-from xxhash import xxh3_64_intdigest
 
-MASK = (1 << 63) - 1  # a digest fits a signed 64-bit word
+from instep.torch_compat.memory import MASK, digest_memory
+
 _WORDS = {1: torch.uint8, 2: torch.int16}
 _WORD_BYTES = 4  # of the widest word
 _KEYS = 1 << 18
 _ROWS = 16  # of that many words are multiplied at once, which takes 32 MB
-_READ_ONLY = 0x100
-
-# All addresses from 1 on. A slice of this costs a tenth of a call through ctypes, and only the slice is ever read.
-_MEMORY = ctypes.PYFUNCTYPE(ctypes.py_object, ctypes.c_void_p, ctypes.c_ssize_t, ctypes.c_int)(
-    ("PyMemoryView_FromMemory", ctypes.pythonapi)
-)(1, sys.maxsize, _READ_ONLY)
 
 
 def digest(tensor: torch.Tensor, start: int = 0, stop: int | None = None) -> int | torch.Tensor:
@@ -32,10 +24,6 @@ def digest(tensor: torch.Tensor, start: int = 0, stop: int | None = None) -> int
     size, total = tensor.element_size(), tensor.numel()
     length = max((total if stop is None else min(stop, total)) - start, 0) * size
     return digest_memory(tensor.data_ptr() + start * size, length)
-
-
-def digest_memory(address: int, length: int) -> int:
-    return xxh3_64_intdigest(_MEMORY[address - 1 : address - 1 + length]) & MASK
 
 
 def digest_in_place(flat: torch.Tensor) -> torch.Tensor:

@@ -8,7 +8,9 @@ from collections.abc import Callable
 from typing import Any
 
 from torch.optim.optimizer import Optimizer, register_optimizer_step_post_hook, register_optimizer_step_pre_hook
+from torch.utils.hooks import RemovableHandle
 
+from instep.instrument.probe import Handle
 from instep.torch_compat import dynamo
 
 Listener = Callable[[Optimizer], None]
@@ -16,18 +18,30 @@ Listener = Callable[[Optimizer], None]
 finished = 0
 _before: list[Listener] = []
 _after: list[Listener] = []
-_installed = False
+_torch_hooks: list[RemovableHandle] = []
+_subscriptions: set[object] = set()
 
 
-def listen(before: Listener | None = None, after: Listener | None = None) -> None:
-    """Start counting. `after` runs while `finished` still leaves that step out. Listeners must not raise."""
-    global _installed
+def listen(before: Listener | None = None, after: Listener | None = None) -> Handle:
+    """Steps are counted while someone listens. `after` runs while `finished` still leaves that step out.
+
+    Listeners must not raise.
+    """
     _before.extend(filter(None, [before]))
     _after.extend(filter(None, [after]))
-    if not _installed:
-        _installed = True
-        register_optimizer_step_pre_hook(_on_begin)
-        register_optimizer_step_post_hook(_on_end)
+    if not _subscriptions:
+        _torch_hooks[:] = register_optimizer_step_pre_hook(_on_begin), register_optimizer_step_post_hook(_on_end)
+
+    def remove() -> None:
+        for listeners, listener in ((_before, before), (_after, after)):
+            if listener:
+                listeners.remove(listener)
+        _subscriptions.remove(remove)
+        while _torch_hooks and not _subscriptions:
+            _torch_hooks.pop().remove()
+
+    _subscriptions.add(remove)
+    return Handle(remove)
 
 
 def _is_outermost() -> bool:

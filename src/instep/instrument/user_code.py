@@ -16,6 +16,7 @@ PACKAGES_VARIABLE = "INSTEP_PACKAGES"  # installed packages that count as the us
 _OWN = os.path.dirname(os.path.dirname(__file__)) + os.sep
 _STANDARD = os.path.dirname(os.__file__) + os.sep, sysconfig.get_path("stdlib") + os.sep
 _INSTALLED = {"site-packages", "dist-packages"}
+_CHILD_ENTRY = "BaseProcess._bootstrap"  # where a child of multiprocessing begins
 _scripts: set[str] = set()
 
 
@@ -63,16 +64,52 @@ def place_of(frame: FrameType) -> Place:
     return _place(code, code.co_filename, frame.f_lasti, frame.f_lineno or 0)
 
 
-def user_stack(frame: FrameType | None = None) -> tuple[Place, ...]:
-    """The user's frames, innermost first."""
-    return tuple(place_of(each) for each in frames(frame) if is_user_file(each.f_code.co_filename))
-
-
-def user_place(frame: FrameType | None = None) -> Place | None:
-    """The innermost frame that is the user's."""
-    frame = frame or sys._getframe(1)
+def user_frame(frame: FrameType | None) -> FrameType | None:
+    """The innermost frame that is the user's, from this one outwards. A thread that C++ started has none."""
     while frame and not is_user_file(frame.f_code.co_filename):
         frame = frame.f_back
+    return frame
+
+
+def user_frames(frame: FrameType | None = None, inherited: bool = True) -> Iterator[FrameType]:
+    """The user's frames, innermost first.
+
+    A forked worker still has the frames of the process that started it. Without `inherited` those are left out.
+    """
+    for each in frames(frame or sys._getframe(1)):
+        if is_user_file(each.f_code.co_filename):
+            yield each
+        elif not inherited and each.f_code.co_qualname == _CHILD_ENTRY:
+            return
+
+
+def calling_frame(frame: FrameType | None = None) -> FrameType:
+    """The innermost frame that is not instep's: the user's or a library's, however many hooks lie between."""
+    frame = frame or sys._getframe(1)
+    while frame.f_back and is_own_file(frame.f_code.co_filename):
+        frame = frame.f_back
+    return frame
+
+
+def library_frames(frame: FrameType | None) -> list[FrameType]:
+    """Those of torch and other libraries between this frame and the user's code, innermost first."""
+    found = []
+    while frame and not is_user_file(frame.f_code.co_filename):
+        if not is_own_file(frame.f_code.co_filename):
+            found.append(frame)
+        frame = frame.f_back
+    return found
+
+
+def user_stack(frame: FrameType | None = None, most: int | None = None, inherited: bool = True) -> tuple[Place, ...]:
+    """The places of the first `most` of `user_frames`."""
+    return tuple(map(place_of, islice(user_frames(frame or sys._getframe(1), inherited), most)))
+
+
+def user_place(frame: FrameType | None = None, inherited: bool = True) -> Place | None:
+    """The place of the first of `user_frames`."""
+    frame = frame or sys._getframe(1)
+    frame = user_frame(frame) if inherited else next(user_frames(frame, inherited), None)
     return frame and place_of(frame)
 
 

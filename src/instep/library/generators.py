@@ -17,6 +17,8 @@ from weakref import WeakKeyDictionary
 import numpy as np
 import torch
 
+from instep.library import generator_state
+
 Generator = torch.Generator | np.random.Generator | np.random.RandomState | random.Random
 Named = Mapping[str, Generator]  # by the path to each, which is the same in every process
 Parts = Iterable[tuple[object, object]]
@@ -151,29 +153,12 @@ def borrowed(generators: Named) -> AbstractContextManager[None]:
 
 @contextmanager
 def _restoring(generators: Named) -> Iterator[None]:
-    states = [(generator, state_of(generator)) for generator in generators.values()]
+    states = [(generator, generator_state.get_state(generator)) for generator in generators.values()]
     try:
         yield
     finally:
         for generator, state in states:
-            _set_state(generator, state)
-
-
-def state_of(generator: Generator) -> Any:
-    if isinstance(generator, np.random.Generator):
-        return generator.bit_generator.state
-    if isinstance(generator, np.random.RandomState):
-        return generator.get_state(legacy=False)
-    return generator.getstate() if isinstance(generator, random.Random) else generator.get_state()
-
-
-def _set_state(generator: Generator, state: Any) -> None:
-    if isinstance(generator, np.random.Generator):
-        generator.bit_generator.state = state
-    elif isinstance(generator, random.Random):
-        generator.setstate(state)
-    else:
-        generator.set_state(state)
+            generator_state.set_state(generator, state)
 
 
 class _Search:
@@ -188,7 +173,7 @@ class _Search:
         self.modules: dict[str, torch.nn.Module] = {}
         self._through_code, self._outside_model = through_code, model is not None
         # The global generators are seeded anyway. Holding what was seen keeps its id from being used again.
-        known = (torch.default_generator, np.random.mtrand._rand, random.seed.__self__, *(model or ()))  # type: ignore[attr-defined]
+        known = (torch.default_generator, generator_state.global_numpy(), generator_state.GLOBAL_PYTHON, *(model or ()))
         self._seen = {id(each): each for each in known}
         self._put_off: Level = []
         level: Level = [("", roots)]

@@ -1,5 +1,7 @@
 """A place in source code, as records hold it."""
 
+import os
+
 from msgspec import Struct
 
 
@@ -19,6 +21,11 @@ class Place(Struct, frozen=True, array_like=True):
     @property
     def site(self) -> str:
         return f"{self.file}:{self.line}"
+
+
+def line(place: Place | None) -> str:
+    """Its file, from the current folder, and its line number, for a sentence."""
+    return f"{place.file.removeprefix(os.getcwd() + os.sep)}:{place.line}" if place else "an unknown line"
 
 
 def char_columns(source: str, start: int, end: int | None) -> tuple[int, int]:

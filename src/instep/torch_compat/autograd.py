@@ -11,6 +11,20 @@ sequence_number: Callable[[], int] = torch._C._autograd._get_sequence_nr  # that
 backward_id: Callable[[], int] = torch._C._current_graph_task_id  # -1 outside backward
 
 
+def backward_arguments(
+    roots: Any,
+    gradients: Any = None,
+    keep_graph: bool = False,
+    create_graph: bool = False,
+    inputs: Any = (),
+    *_: Any,
+    accumulate_grad: bool = True,
+    **__: Any,
+) -> tuple[Any, Any, bool, bool]:
+    """Of a call of `BACKWARD_SEAM`: its roots, its inputs, whether it accumulates and whether it keeps the graph."""
+    return roots, inputs, accumulate_grad, bool(keep_graph or create_graph)
+
+
 def in_backward() -> bool:
     return backward_id() != -1
 

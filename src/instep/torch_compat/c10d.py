@@ -3,7 +3,7 @@
 import sys
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
-from functools import cache
+from functools import cache, partial
 from types import FrameType
 from typing import Any
 
@@ -54,8 +54,6 @@ _OPERATORS = {
     "recv_any_source_": ("recv_any", "tensors"),
 }
 
-_libraries: list[torch.library.Library] = []  # a registration lasts as long as its library
-
 
 @dataclass(frozen=True)
 class Operator:
@@ -86,33 +84,52 @@ def _operators() -> Iterator[tuple[str, Operator]]:
                 yield name, Operator(shown, at[payload] if payload else None, *positions)
 
 
-def intercept(observer: Observer) -> None:
-    """Call `observer` before each collective. If it returns a function, that is given the collective's Work."""
-    library = torch.library.Library("c10d", "IMPL")
-    _libraries.append(library)
-    for name, operator in _operators():
-        kernel = _kernel(getattr(torch.ops.c10d, name).default, operator, observer)
-        library.impl(name, kernel, "BackendSelect", with_keyset=True)
+class _Kernels:
+    """One kernel in front of each operator, for all observers. The dispatcher takes only one for each key."""
+
+    def __init__(self) -> None:
+        self._observers: tuple[Observer, ...] = ()
+        self._library: Any = None  # a registration lasts as long as its library
+
+    def intercept(self, observer: Observer) -> patch.Undo:
+        """Call `observer` before each collective. If it returns a function, that is given the collective's Work."""
+        if not self._observers:
+            self._library = torch.library.Library("c10d", "IMPL")
+            for name, operator in _operators():
+                kernel = self._kernel(getattr(torch.ops.c10d, name).default, operator)
+                self._library.impl(name, kernel, "BackendSelect", with_keyset=True)
+        self._observers += (observer,)
+        return partial(self._remove, observer)
+
+    def _remove(self, observer: Observer) -> None:
+        at = self._observers.index(observer)
+        self._observers = self._observers[:at] + self._observers[at + 1 :]
+        if not self._observers:
+            self._library._destroy()
+
+    def _kernel(self, overload: Any, operator: Operator) -> Callable[..., Any]:
+        below = torch._C._dispatch_keyset_full_after(torch._C.DispatchKey.BackendSelect)
+        redispatch, meta = overload._handle.redispatch_boxed, torch._C.DispatchKey.Meta
+
+        @dynamo.never_compile
+        def kernel(keys: Any, *args: Any, **kwargs: Any) -> Any:
+            waiting: tuple[Callable[[Any], None], ...] = ()
+            for observer in () if keys.has(meta) else self._observers:
+                if take_work := observer(operator, args, sys._getframe().f_back):
+                    waiting += (take_work,)
+            try:
+                result = redispatch(keys & below, *args, **kwargs)
+            except BaseException as error:
+                patch.hide_own_frames(error)
+                raise
+            for take_work in waiting:
+                take_work(result[-1] if isinstance(result, tuple) else result)
+            return result
+
+        return kernel
 
 
-def _kernel(overload: Any, operator: Operator, observer: Observer) -> Callable[..., Any]:
-    below = torch._C._dispatch_keyset_full_after(torch._C.DispatchKey.BackendSelect)
-    redispatch, meta = overload._handle.redispatch_boxed, torch._C.DispatchKey.Meta
-
-    @dynamo.never_compile
-    def kernel(keys: Any, *args: Any, **kwargs: Any) -> Any:
-        take_work = None if keys.has(meta) else observer(operator, args, sys._getframe().f_back)
-        try:
-            result = redispatch(keys & below, *args, **kwargs)
-        except BaseException as error:
-            patch.hide_own_frames(error)
-            raise
-        if take_work:
-            take_work(result[-1] if isinstance(result, tuple) else result)
-        return result
-
-    return kernel
-
+intercept = _Kernels().intercept
 
 unbox_group: Callable[[Any], dist.ProcessGroup] = dist.ProcessGroup.unbox
 unbox_work: Callable[[Any], dist.Work | None] = dist.Work.unbox

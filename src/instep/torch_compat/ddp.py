@@ -1,12 +1,13 @@
 """What DDP and the sharding wrappers keep about their parameters."""
 
 import re
-import sys
 from collections.abc import Iterator
 from typing import Any
 
 import torch
 from torch.nn.parallel import DistributedDataParallel
+
+from instep.torch_compat.sharding import local_part
 
 WRAP_SEAM = DistributedDataParallel, "__init__"
 FORWARD_SEAM = DistributedDataParallel, "_pre_forward"
@@ -66,20 +67,8 @@ def is_flat_shard(parameter: torch.Tensor) -> bool:
     return any(hasattr(parameter, mark) for mark in ("_fsdp_flattened", "_is_flat_param", "ds_id"))
 
 
-def replica_ranks(tensor: Any) -> tuple[int, ...] | None:
-    """The ranks that hold the same piece of a DTensor as this one does; None for another tensor."""
-    module = sys.modules.get("torch.distributed.tensor")
-    if not module or not isinstance(tensor, module.DTensor):
-        return None
-    here = tensor.device_mesh.get_coordinate()
-    if here is None:
-        return ()
-    index = tuple(slice(None) if each.is_replicate() else at for each, at in zip(tensor.placements, here, strict=True))
-    return tuple(sorted(tensor.device_mesh.mesh[index].flatten().tolist()))
-
-
 def local(tensor: Any) -> torch.Tensor | None:
     """The plain dense tensor that holds this rank's bits, if there is one."""
-    if type(tensor) not in _PLAIN and type(tensor := getattr(tensor, "_local_tensor", None)) not in _PLAIN:
+    if type(tensor) not in _PLAIN and type(tensor := local_part(tensor)) not in _PLAIN:
         return None
     return tensor if tensor.layout is torch.strided and tensor.data_ptr() else None  # a meta tensor's is 0

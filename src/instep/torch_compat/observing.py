@@ -6,7 +6,7 @@ for all would be simpler, but torch fails an assertion when that meets a tensor 
 """
 
 import re
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from functools import cache, partial
 from typing import Any, NamedTuple
 
@@ -14,18 +14,17 @@ import torch
 from torch import _C
 from torch._guards import CompileContext
 
-from instep.record.events import IMPORT
+from instep.torch_compat import modes, sharding
 
 _KEY_NAME = "DeferredInit"  # above autograd and autocast; torch reserves it for torchdistx, and registers nothing on it
 _KEY: Any = _C._parse_dispatch_key(_KEY_NAME)
-_PYTHON_KEYS = _C.DispatchKeySet(_C.DispatchKey.Python).add(_C.DispatchKey.PythonTLSSnapshot)
 _FUNCTORCH_KEYS = _C.DispatchKeySet(_C.DispatchKey.FuncTorchDynamicLayerFrontMode).add(
     _C.DispatchKey.FuncTorchDynamicLayerBackMode
 )
 
 set_observing = partial(_C._dispatch_tls_set_dispatch_key_included, _KEY)  # for this thread and its backward passes
 no_torch_function = _C.DisableTorchFunction
-no_dispatch_hooks = partial(_C._ExcludeDispatchKeyGuard, (_PYTHON_KEYS | _FUNCTORCH_KEYS).add(_KEY))
+no_dispatch_hooks = partial(_C._ExcludeDispatchKeyGuard, (modes.PYTHON_KEYS | _FUNCTORCH_KEYS).add(_KEY))
 is_transformed = _C._functorch.is_functorch_wrapped_tensor  # by grad, vmap or another function of torch.func
 running_node = _C._current_autograd_node
 is_jit_tracing = _C._is_tracing
@@ -40,7 +39,7 @@ _UNSEEN = re.compile(
     r"|stride$|result_type|_has_|_unsafe_view|_fw_|_make_dual|_unpack_dual|_version|_backward$|retain|requires_grad_)"
 )
 _ALLOCATES = re.compile(r"(new_)?empty(_like|_strided|_permuted)?")
-_IMPORTS = "lift_fresh"  # torch.tensor, as_tensor and from_numpy pass their result through this view
+IMPORTS = "lift_fresh"  # torch.tensor, as_tensor and from_numpy pass their result through this view
 _OVERWRITES = re.compile(
     r"\w+_like|new_\w+|(_foreach_)?(copy|zero)_|(fill|normal|uniform|bernoulli|random|exponential|geometric|cauchy)_"
 )
@@ -78,7 +77,7 @@ def describe(qualified: str) -> Operator:
     schema = op._schema
     written = [each for each in schema.arguments if each.alias_info and each.alias_info.is_write]
     return Operator(
-        IMPORT if name == _IMPORTS else name if namespace == "aten" else f"{namespace}.{name}",
+        name if namespace == "aten" else f"{namespace}.{name}",
         op._op if namespace == "aten" else lambda *args, **kwargs: find()._op(*args, **kwargs),  # it may be redefined
         "c10d" in namespace or namespace == "symm_mem",
         bool(_ALLOCATES.fullmatch(name)),
@@ -117,7 +116,7 @@ def _library(namespace: str) -> Any:
 
 def _is_view(schema: Any) -> bool:
     aliases = any(result.alias_info and not result.alias_info.is_write for result in schema.returns)
-    return aliases and schema.name != f"aten::{_IMPORTS}"
+    return aliases and schema.name != f"aten::{IMPORTS}"
 
 
 def ends_in_stock_code(optimizer: torch.optim.Optimizer) -> bool:
@@ -129,15 +128,6 @@ def ends_in_stock_code(optimizer: torch.optim.Optimizer) -> bool:
 def is_part(tensor: torch.Tensor) -> bool:
     """Whether it is a view that leaves some of its base out."""
     return tensor._base is not None and tensor._base.numel() > tensor.numel()
-
-
-def persistent_state(model: torch.nn.Module) -> Iterator[tuple[str, torch.Tensor]]:
-    """The parameters and buffers of its `state_dict`, which itself would run hooks, and perhaps collectives."""
-    yield from model.named_parameters()
-    for prefix, module in model.named_modules():
-        for name, buffer in module.named_buffers(prefix, recurse=False):
-            if name.rpartition(".")[2] not in module._non_persistent_buffers_set:
-                yield name, buffer
 
 
 def version_of(tensor: torch.Tensor) -> int:
@@ -159,10 +149,7 @@ def parts_of(tensor: Any) -> list[torch.Tensor]:
             return [shard.tensor for shard in tensor.local_shards()] or [torch.empty(0)]
         if type(tensor).__name__ == "AsyncCollectiveTensor" and not tensor.completed:
             return []
-        if not hasattr(tensor, "__tensor_flatten__"):
-            return []
-        inner = (getattr(tensor, name) for name in tensor.__tensor_flatten__()[0])
-        return [each for each in inner if isinstance(each, torch.Tensor)]
+        return sharding.inner_tensors(tensor)
     if tensor.is_sparse:
         return [tensor._indices(), tensor._values()]
     if tensor.is_sparse_csr:

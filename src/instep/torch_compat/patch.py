@@ -2,6 +2,7 @@
 
 import functools
 import inspect
+import operator
 from collections.abc import Callable
 from types import CodeType, FunctionType
 from typing import Any, TypeVar
@@ -24,6 +25,7 @@ def wrap(owner: Any, name: str, around: Callable[..., Any]) -> Undo:
     """Route calls of a function or method through `around(original, *args, **kwargs)`.
 
     The wrapper pickles by name like the original, and its frames are in no traceback and count in no `stacklevel`.
+    If it is undone while a later patch lies over it, it stays and passes calls on.
     """
     original = getattr(owner, name)
     skipped_by_warnings(around)
@@ -37,7 +39,15 @@ def wrap(owner: Any, name: str, around: Callable[..., Any]) -> Undo:
             hide_own_frames(error)
             raise
 
-    return replace(owner, name, wrapper)
+    restore = replace(owner, name, wrapper)
+
+    def undo() -> None:
+        nonlocal around
+        around = operator.call
+        if vars(owner).get(name) is wrapper:
+            restore()
+
+    return undo
 
 
 def skipped_by_warnings(function: F) -> F:

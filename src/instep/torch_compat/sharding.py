@@ -1,4 +1,4 @@
-"""Where a rank's part of a DTensor lies in the whole."""
+"""A rank's part of a DTensor, where it lies in the whole, and which ranks FSDP shards over."""
 
 import math
 import sys
@@ -13,9 +13,36 @@ class Shard(NamedTuple):
     shares: int  # how many ranks' parts add up to the whole
 
 
-def shard_of(tensor: Any) -> Shard:
+def is_dtensor(tensor: Any) -> bool:
     module = sys.modules.get("torch.distributed.tensor")
-    if module is None or not isinstance(tensor, module.DTensor):
+    return module is not None and isinstance(tensor, module.DTensor)
+
+
+def local_part(tensor: Any) -> Any:
+    """This rank's part of a DTensor, read without any operation; anything else as it is."""
+    return getattr(tensor, "_local_tensor", tensor)
+
+
+def inner_tensors(tensor: Any) -> list[torch.Tensor]:
+    """Those that a tensor subclass says it is made of."""
+    names = tensor.__tensor_flatten__()[0] if hasattr(tensor, "__tensor_flatten__") else ()
+    return [each for name in names if isinstance(each := getattr(tensor, name), torch.Tensor)]
+
+
+def replica_ranks(tensor: Any) -> tuple[int, ...] | None:
+    """The ranks that hold the same piece of a DTensor as this one does; None for another tensor."""
+    if not is_dtensor(tensor):
+        return None
+    here = tensor.device_mesh.get_coordinate()
+    if here is None:
+        return ()
+    index = tuple(slice(None) if each.is_replicate() else at for each, at in zip(tensor.placements, here, strict=True))
+    return tuple(sorted(tensor.device_mesh.mesh[index].flatten().tolist()))
+
+
+def shard_of(tensor: Any) -> Shard:
+    """As `local_part`, with its place in the whole."""
+    if not is_dtensor(tensor):
         return Shard(tensor, None, 1)
     from torch.distributed.tensor._utils import compute_local_shape_and_global_offset
 
@@ -23,9 +50,9 @@ def shard_of(tensor: Any) -> Shard:
     adding = [axis for axis, each in enumerate(placements) if not each.is_replicate() and not each.is_partial("avg")]
     shares = math.prod(mesh.size(axis) for axis in adding)
     if shares == 1:
-        return Shard(tensor._local_tensor, None, 1)
+        return Shard(local_part(tensor), None, 1)
     _, start = compute_local_shape_and_global_offset(tensor.shape, mesh, placements)
-    return Shard(tensor._local_tensor, tuple(start), shares)
+    return Shard(local_part(tensor), tuple(start), shares)
 
 
 def window(start: tuple[int, ...], shape: tuple[int, ...]) -> tuple[slice, ...]:

@@ -161,11 +161,6 @@ def before_next_batch(listener: Callable[[Any, int], None]) -> None:
     patch.wrap(_BaseDataLoaderIter, "__next__", call)
 
 
-def own_buffers(module: torch.nn.Module) -> dict[str, Any]:
-    """The live table, so that reading it again shows buffers that were replaced or added."""
-    return module._buffers
-
-
 def steady_compilation() -> tuple[Any, dict[str, bool]]:
     """Dynamo's settings, and values that make the kernel for an input independent of the inputs seen before."""
     from torch._dynamo import config

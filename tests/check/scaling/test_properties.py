@@ -8,9 +8,9 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from instep.check.scaling.analysis import precision
 from instep.check.scaling.events import Sizes
-from instep.check.scaling.probes import constants, joining, sketches
+from instep.check.scaling.probes import constants, joining
+from instep.instrument import precision, sketches
 
 LENGTHS, SEEDS = st.integers(1, 100_000), st.integers(0, 1000)
 

@@ -5,13 +5,15 @@ from dataclasses import dataclass
 
 from instep.check import answer as answers
 from instep.check.scaling import controls, events
-from instep.check.scaling.analysis import NoVerdict, blame, differences, forward, pairing, precision, settings, wording
+from instep.check.scaling.analysis import NoVerdict, blame, differences, forward, pairing, settings, wording
 from instep.check.scaling.analysis.differences import Difference
-from instep.check.scaling.analysis.evidence import Evidence, line, stretch_of
+from instep.check.scaling.analysis.evidence import Evidence, stretch_of
 from instep.check.scaling.launch_events import Run
 from instep.check.scaling.launches import Launcher
 from instep.check.scaling.references import References
+from instep.instrument import precision
 from instep.report import Finding, phrases
+from instep.report.places import line
 
 _VANISHED = 1e-4  # a gradient that shrinks this much in float64 was nothing but rounding
 

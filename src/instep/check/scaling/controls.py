@@ -2,9 +2,10 @@
 
 from instep.check.scaling import events
 from instep.check.scaling.analysis import NoVerdict, differences, forward
-from instep.check.scaling.analysis.evidence import Evidence, line
+from instep.check.scaling.analysis.evidence import Evidence
 from instep.check.scaling.launch_events import Run
 from instep.check.scaling.launches import Broke, Launcher
+from instep.report.places import line
 
 _SAME = 1e-9  # a control sums the same float64 numbers in another order
 

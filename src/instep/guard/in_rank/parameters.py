@@ -17,7 +17,7 @@ from instep.guard.in_rank.channels import Channels
 from instep.guard.in_rank.sampling import Digests, Samples, Slice, captures, digest_slice, digest_whole
 from instep.instrument import steps, user_code
 from instep.instrument.digest import digest_memory
-from instep.torch_compat import ddp
+from instep.torch_compat import ddp, sharding
 
 # Most faults show at once, and short jobs should be seen whole. So the first steps take more than the later ones.
 _THOROUGH_STEPS, _THOROUGH_ELEMENTS = 3, 1 << 16  # from each tensor
@@ -194,7 +194,7 @@ def samplers_for(optimizer: Optimizer, samples: Samples, world: int) -> list[Par
 
 def _replicas(tensor: torch.Tensor, suspected: Sequence[int]) -> tuple[tuple[int, ...], int]:
     """The ranks on which a parameter should be equal, and the id of the DDP that sees to it (-1: a DTensor)."""
-    if (ranks := ddp.replica_ranks(tensor)) is not None:
+    if (ranks := sharding.replica_ranks(tensor)) is not None:
         return ranks, -1
     wrapper = wrappers.wrapper_of(tensor)
     if wrapper and (model := wrapper.model()):

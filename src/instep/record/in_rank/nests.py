@@ -11,7 +11,7 @@ from torch import nn
 
 from instep.instrument import user_code
 from instep.record.in_rank.reading import DEEPEST
-from instep.torch_compat import observing
+from instep.torch_compat import modules
 
 _MOST_IN_A_VARIABLE = 1 << 15  # more items than any model has tensors; the rest of a data set is not visited
 
@@ -52,7 +52,7 @@ def shape_of(value: Any) -> tuple[int, ...] | None:
 
 def _saved_items(value: Any) -> Iterable[tuple[object, Any]]:
     if isinstance(value, nn.Module):
-        return observing.persistent_state(value)
+        return modules.persistent_state(value)
     if isinstance(value, Mapping):
         return value.items()
     if type(value).__name__ == "ExportedProgram":  # its module is not imported with torch in every version
@@ -63,7 +63,7 @@ def _saved_items(value: Any) -> Iterable[tuple[object, Any]]:
 def _kept_items(value: Any) -> Iterable[tuple[object, Any]]:
     kind = type(value)
     if issubclass(kind, nn.Module):
-        return observing.persistent_state(value) if vars(value) else ()
+        return modules.persistent_state(value) if vars(value) else ()
     if issubclass(kind, dict):
         return list(islice(dict.items(value), _MOST_IN_A_VARIABLE))
     if kind is list or kind is tuple:

@@ -114,9 +114,9 @@ class Operations:
                 self._unwritten.add(storage)
                 return
             # An import returns its operand, which may be a whole data set on disk.
-            outputs = inputs if operator.name == fp.IMPORT else _read_result(result, inputs, non_blocking)
+            outputs = inputs if operator.name == observing.IMPORTS else _read_result(result, inputs, non_blocking)
             drew_from = state if state and _generator_state(own) != state else 0
-            unwritten = operator.name != fp.IMPORT and not self._unwritten.isdisjoint(inputs.storages)
+            unwritten = operator.name != observing.IMPORTS and not self._unwritten.isdisjoint(inputs.storages)
             caveat: fp.Caveat = "unwritten" if unwritten else "unread" if inputs.unread else ""
             made = range(first_node, autograd.sequence_number())
             site = self._site(operator, user_frame(caller), bool(made), caveat, own is not None)
@@ -147,7 +147,7 @@ class Operations:
         return self.recorder.stepping and self.recorder.phase == "other" and not torch.is_grad_enabled()
 
     def _site(self, operator: Operator, frame: FrameType | None, in_graph: bool, caveat: fp.Caveat, own: bool) -> int:
-        recorder, name = self.recorder, operator.name
+        recorder, name = self.recorder, fp.IMPORT if operator.name == observing.IMPORTS else operator.name
         defined = not operator.fills_part and caveat != "unwritten"
         if (node := observing.running_node()) is None:
             phase: fp.Phase = "optimizer" if self._updating() else recorder.phase

@@ -3,10 +3,12 @@
 import math
 
 from instep.check.scaling import events
-from instep.check.scaling.analysis import NoVerdict, differences, forward, precision
+from instep.check.scaling.analysis import NoVerdict, differences, forward
 from instep.check.scaling.analysis.differences import Ranks
-from instep.check.scaling.analysis.evidence import Cause, Evidence, line, place_of
+from instep.check.scaling.analysis.evidence import Cause, Evidence, place_of
 from instep.check.scaling.analysis.graphs import Graph, Node
+from instep.instrument import precision
+from instep.report.places import line
 
 _NEVER_BINDS = 1e6
 

@@ -1,6 +1,5 @@
 """What is known of a step at which the ranks and the reference really differ."""
 
-import os
 from dataclasses import dataclass, field
 from functools import cached_property
 
@@ -61,10 +60,6 @@ class Evidence:
 def stretch_of(reference: Run) -> events.Sizes | None:
     """Set where the reference was given other batches than the script would load for one process."""
     return next((each for each in reference.of(events.Sizes) if each.own != each.joined), None)
-
-
-def line(place: Place | None) -> str:
-    return f"{place.file.removeprefix(os.getcwd() + os.sep)}:{place.line}" if place else "an unknown line"
 
 
 def place_of(op: events.Op) -> Place | None:

@@ -7,8 +7,9 @@ import numpy as np
 
 from instep.check.scaling import events
 from instep.check.scaling.analysis import NoVerdict
-from instep.check.scaling.analysis.evidence import Cause, Evidence, line, place_of
+from instep.check.scaling.analysis.evidence import Cause, Evidence, place_of
 from instep.check.scaling.analysis.graphs import Graph, Node
+from instep.report.places import line
 
 _MEAN = re.compile(r"(nan)?mean|.*_loss|.*cross_entropy.*|kl_div")
 _STATISTIC = re.compile(

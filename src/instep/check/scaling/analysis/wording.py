@@ -4,9 +4,9 @@ import math
 import os
 
 from instep.check.scaling import events
-from instep.check.scaling.analysis import precision
 from instep.check.scaling.analysis.differences import Difference
 from instep.check.scaling.analysis.evidence import Cause
+from instep.instrument import precision
 from instep.report import Finding, LayerError, Location, sources
 from instep.report.catalogue import finding
 

@@ -14,11 +14,12 @@ from torch.optim.optimizer import Optimizer, register_optimizer_step_pre_hook
 from instep.check.events import BatchKey
 from instep.check.probes import contents, position
 from instep.check.scaling import events
-from instep.check.scaling.probes import clipping, journal, models, schedules, sketches, tape
+from instep.check.scaling.probes import clipping, journal, models, schedules
 from instep.check.shorten import loaders
-from instep.instrument import steps
+from instep.instrument import sketches, steps
+from instep.instrument.tensors import array_of
 from instep.report.places import Place
-from instep.torch_compat import patch, promotion, sharding
+from instep.torch_compat import modes, patch, sharding
 
 _BUCKETS = 512
 _LARGE = 2_000_000  # parameters, from which a replay saves the time and memory of updates that it would overwrite
@@ -57,7 +58,7 @@ def install() -> None:
 
 def held() -> list[torch.Tensor]:
     """The gradients of all optimizers' parameters, at the end of a backward pass."""
-    with promotion.unseen():
+    with modes.without_modes():
         kept = [each.grad for optimizer in list(models.optimizers) for _, each in models.parameters_of(optimizer)]
     return [sharding.shard_of(each).local for each in (*kept, *position.returned.values()) if each is not None]
 
@@ -74,7 +75,7 @@ def _forward(module: nn.Module, args: Any, kwargs: Any) -> None:
         if first is not None and first.grad_fn is None:
             current.inputs_read = current.backwards
             current.sizes += first.shape[:1]
-            current.inputs += sketches.checksum(tape.array_of(sharding.shard_of(first).local))
+            current.inputs += sketches.checksum(array_of(sharding.shard_of(first).local))
 
 
 def _backward() -> None:
@@ -173,7 +174,7 @@ def _sketch(parameter: torch.Tensor) -> Sketch | None:
     if (gradient := position.returned.get(id(parameter), parameter.grad)) is None:
         return None
     local, start, shares = sharding.shard_of(gradient)
-    array = tape.array_of(local)
+    array = array_of(local)
     if start is not None:
         part, array = array, np.zeros(tuple(gradient.shape), array.dtype)
         array[sharding.window(start, part.shape)] = part

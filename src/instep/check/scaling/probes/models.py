@@ -7,13 +7,14 @@ from typing import Any
 
 import torch
 from torch import nn
-from torch.nn.parallel import DataParallel, DistributedDataParallel
+from torch.nn.parallel import DataParallel
 from torch.utils.weak import WeakIdKeyDictionary
 from xxhash import xxh3_64_hexdigest
 
 from instep.check.probes import position
 from instep.check.scaling.probes import journal, sites
 from instep.instrument import user_code
+from instep.instrument.models import modules_of, unwrapped
 from instep.report.places import Place
 from instep.torch_compat import patch
 
@@ -46,7 +47,7 @@ def root_of(called: nn.Module) -> tuple[str, nn.Module] | None:
     for frame in user_code.frames():
         if frame.f_code.co_varnames[:1] == ("self",) and isinstance(owner := frame.f_locals.get("self"), nn.Module):
             root = owner
-    root = _unwrapped(root)
+    root = unwrapped(root)
     if root not in _roots:
         # Modules of one kind are told apart by what they hold, and then by the order in which they first run.
         held = sorted((name, tuple(tensor.shape)) for name, tensor, _ in tensors_of(root) if "_flat_param" not in name)
@@ -77,23 +78,6 @@ def parameters_of(optimizer: torch.optim.Optimizer) -> Iterator[tuple[str, torch
     for index, group in enumerate(optimizer.param_groups):
         for slot, parameter in enumerate(group["params"]):
             yield _names.get(parameter) or f"optimizer#{number}/param_groups[{index}][{slot}]", parameter
-
-
-def modules_of(module: nn.Module, path: str = "") -> Iterator[tuple[str, nn.Module]]:
-    module = _unwrapped(module)
-    yield path, module
-    for name, child in module.named_children():
-        yield from modules_of(child, f"{path}{name}.")
-
-
-def _unwrapped(module: nn.Module) -> nn.Module:
-    while True:
-        if isinstance(module, DistributedDataParallel | DataParallel):
-            module = module.module
-        elif inner := [name for name in ("_orig_mod", "_fsdp_wrapped_module") if name in module._modules]:
-            module = getattr(module, inner[0])
-        else:
-            return module
 
 
 def _made(original: Callable[..., None], optimizer: torch.optim.Optimizer, /, *args: Any, **kwargs: Any) -> None:

@@ -8,14 +8,14 @@ from typing import Any
 
 import numpy as np
 import torch
-from torch.nn import functional
 
 from instep.check.probes import draws, position
 from instep.check.scaling import events
 from instep.check.scaling.probes import batches, gradients, joining, journal, models, sites, tape
-from instep.instrument import steps
+from instep.instrument import dropout, steps
+from instep.instrument.tensors import array_of, fill
 from instep.report.places import Place
-from instep.torch_compat import patch, promotion
+from instep.torch_compat import modes, patch
 
 _MOST_DRAWS = 4096  # from one line, for one batch
 _MOST_ELEMENTS = 1 << 25
@@ -46,9 +46,7 @@ def install() -> None:
     gradients.on_written.append(_check_dealt)
     for owner, name in ((torch, "bernoulli"), (torch.Tensor, "bernoulli"), (torch.Tensor, "bernoulli_")):
         patch.wrap(owner, name, _asked_for)
-    # On a GPU these make their masks inside one kernel.
-    patch.wrap(functional, "scaled_dot_product_attention", _attend)
-    patch.wrap(torch.nn.RNNBase, "check_input", _recur)
+    dropout.NoFusedDropout().install()
 
 
 def _asked_for(original: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
@@ -59,17 +57,6 @@ def _asked_for(original: Callable[..., Any], /, *args: Any, **kwargs: Any) -> An
         _thread.asked = False
 
 
-def _attend(original: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
-    if len(args) > 4:
-        return original(*args[:4], 0.0, *args[5:], **kwargs)
-    return original(*args, **kwargs | {"dropout_p": 0.0})
-
-
-def _recur(original: Callable[..., None], module: torch.nn.RNNBase, /, *args: Any, **kwargs: Any) -> None:
-    module.dropout = 0.0
-    original(module, *args, **kwargs)
-
-
 def _is_wanted() -> bool:
     if position.is_loading():
         return position.thread.collating
@@ -78,10 +65,9 @@ def _is_wanted() -> bool:
 
 def _draw(call: draws.Call, proceed: Callable[[], Any]) -> Any:
     if call.library == "torch" and not _thread.asked and (position.thread.collating or not position.is_loading()):
-        if call.name == "bernoulli_" and not isinstance(keep := (*call.args, 0.5)[1], torch.Tensor):
-            return call.args[0].fill_(keep)  # dropout goes on to divide by it
-        if call.name == "native_dropout" and call.args[2] is not False and call.args[1] < 1:
-            return call.args[0] / (1 - call.args[1]), torch.ones_like(call.args[0], dtype=torch.bool)
+        kept = dropout.without_mask(call.name, call.args)
+        if kept is not None:
+            return kept
     result = proceed()
     if not _is_wanted() or sites.caller().f_globals.get("__name__") == "torch.nn.init":
         return result
@@ -105,7 +91,7 @@ def _exchange(site: str, name: str, result: Any) -> tuple[Any] | None:
         return None
     if is_tensor and type(result) is not torch.Tensor:
         return None
-    own = tape.array_of(result) if is_tensor else result
+    own = array_of(result) if is_tensor else result
     if journal.orders.role == "record":
         tape.store(f"{scope} {site}", own, models.replica())
         return None
@@ -120,8 +106,8 @@ def _exchange(site: str, name: str, result: Any) -> tuple[Any] | None:
     if value is _OWN:
         return None
     if is_tensor:
-        with promotion.unseen():
-            tape.fill(result if result.shape == value.shape else result.resize_(value.shape), value)
+        with modes.without_modes():
+            fill(result if result.shape == value.shape else result.resize_(value.shape), value)
     return (result if is_tensor else value,)
 
 

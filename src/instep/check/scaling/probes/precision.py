@@ -10,7 +10,8 @@ from instep.check.probes import position
 from instep.check.scaling import events
 from instep.check.scaling.probes import journal, models
 from instep.check.shorten import hooks
-from instep.torch_compat import patch, promotion
+from instep.instrument.float64 import WIDER, Float64
+from instep.torch_compat import patch
 
 
 def install() -> None:
@@ -25,8 +26,8 @@ def install() -> None:
 def widen(tensors: Iterable[torch.Tensor]) -> None:
     """For those that came from a file, and so through no operation."""
     for tensor in tensors:
-        if tensor.dtype in promotion.WIDER and type(tensor) in (torch.Tensor, nn.Parameter):
-            tensor.data = tensor.data.to(promotion.WIDER[tensor.dtype])
+        if tensor.dtype in WIDER and type(tensor) in (torch.Tensor, nn.Parameter):
+            tensor.data = tensor.data.to(WIDER[tensor.dtype])
 
 
 def _wrap(original: Callable[..., None], wrapper: Any, module: nn.Module, *args: Any, **kwargs: Any) -> None:
@@ -46,4 +47,4 @@ def _narrow() -> None:
 
 
 # Held here, since torch 2.9 frees a mode that only its stack holds as soon as a tensor is printed.
-_mode = promotion.Float64(_narrow)
+_mode = Float64(_narrow)

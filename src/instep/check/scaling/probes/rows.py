@@ -19,7 +19,8 @@ from instep.check.probes import position
 from instep.check.scaling import events
 from instep.check.scaling.probes import batches, gradients, joining, journal, models, sites, tape
 from instep.instrument import user_code
-from instep.torch_compat import fake_device, patch, promotion
+from instep.instrument.tensors import array_of, fill
+from instep.torch_compat import fake_device, modes, patch
 
 _CHOICES = {"__getitem__", "index_select", "narrow", "take"}
 _PIECES = {"split", "chunk", "tensor_split"}
@@ -86,7 +87,7 @@ def _is_fetching() -> bool:
 def _is_data(value: Any) -> TypeGuard[torch.Tensor]:
     if type(value) is not torch.Tensor:
         return False
-    with promotion.unseen():
+    with modes.without_modes():
         plain = value.layout == torch.strided and not (value.requires_grad or value.is_meta or value.is_nested)
         return plain and value.ndim > 0 and value.numel() <= _MOST_ELEMENTS
 
@@ -126,7 +127,7 @@ def _exchange(site: str, result: Any, replays: bool) -> Any:
         if _recent[site, position.backwards] == _MOST_CALLS + 1:
             tape.store(f"often {site}", None)
         elif _recent[site, position.backwards] <= _MOST_CALLS:
-            tape.store(site, [*map(tape.array_of, result)] if is_several else tape.array_of(result))
+            tape.store(site, [*map(array_of, result)] if is_several else array_of(result))
         return None
     if not replays or any(tape.first(rank, f"often {site}") for rank in range(tape.recording.world)):
         return None
@@ -200,5 +201,5 @@ def _joined(parts: list[np.ndarray], shape: tuple[int, ...]) -> np.ndarray | Non
 
 def _like(model: torch.Tensor, array: np.ndarray) -> torch.Tensor:
     tensor = model.new_empty(array.shape)
-    tape.fill(tensor, array)
+    fill(tensor, array)
     return tensor

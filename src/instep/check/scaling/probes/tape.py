@@ -19,7 +19,8 @@ import torch
 from instep.check.scaling import events
 from instep.check.scaling.launch_events import Run
 from instep.check.scaling.probes import journal
-from instep.torch_compat import fake_device, promotion
+from instep.instrument.tensors import array_of
+from instep.torch_compat import fake_device
 
 MOST_BYTES = 1 << 30  # of samples and noise, for one process
 
@@ -74,22 +75,6 @@ def first(rank: int, key: str) -> Entry | None:
 
 def keys(rank: int) -> list[str]:
     return [key for owner, key in _index if owner == rank]
-
-
-def array_of(tensor: torch.Tensor) -> np.ndarray:
-    """A copy of a plain tensor's values. Memory that numpy has seen can never be resized, which FSDP counts on."""
-    with promotion.unseen():
-        tensor = tensor.detach().to("cpu", copy=True)
-        tensor = tensor if tensor.layout == torch.strided else tensor.to_dense()
-        if tensor.is_floating_point() and tensor.dtype not in (torch.float16, torch.float32, torch.float64):
-            tensor = tensor.float()
-        return tensor.resolve_conj().resolve_neg().numpy()
-
-
-def fill(tensor: torch.Tensor, array: np.ndarray) -> None:
-    """Write without autograd knowing, so that a graph that holds the tensor stays valid."""
-    with promotion.unseen():
-        tensor.data.copy_(torch.from_numpy(array))
 
 
 class _Pickler(pickle.Pickler):

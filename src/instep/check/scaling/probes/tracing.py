@@ -12,8 +12,8 @@ from torch.overrides import TorchFunctionMode
 
 from instep.check.probes import position
 from instep.check.scaling import events
-from instep.check.scaling.probes import gradients, journal, models, operations, sites
-from instep.instrument import steps, user_code
+from instep.check.scaling.probes import gradients, journal, models, sites
+from instep.instrument import operations, steps, user_code
 from instep.report.places import Place
 from instep.torch_compat import fake_device, patch
 
@@ -50,7 +50,7 @@ def _site(name: str) -> str:
 
 
 @journal.guarded
-def _write(result: operations.Result) -> None:
+def _write(result: operations.Operation) -> None:
     name, number = result.name, follower.count - 1
     site = name if name in ("backward", "gradients") else f"{_site(name)}:{result.slot}"
     lane = site, gradients.current.backwards, models.replica()
@@ -100,7 +100,7 @@ def _library() -> Place | None:
     return None
 
 
-def _facts(result: operations.Result) -> list[str]:
+def _facts(result: operations.Operation) -> list[str]:
     facts = ["carried"] if result.kwargs.get("carried") else []
     home = sites.caller().f_globals.get("__name__", "")
     if home == "torch.nn.utils.clip_grad":
@@ -136,7 +136,7 @@ def _frameworks() -> list[str]:
     return sorted(facts)
 
 
-follower = operations.Follower(_write, _is_wanted)
+follower = operations.OperationTracer(_write, _is_wanted)
 
 
 @journal.guarded
@@ -145,13 +145,13 @@ def _backward() -> None:
     if _is_wanted() and losses:
         inputs = [maker for each in losses if (maker := follower.maker_of(each)) is not None]
         readable = type(losses[0]) is torch.Tensor
-        follower.add(operations.Result("backward", 0, losses[0] if readable else None, inputs, (), {}), [])
+        follower.add(operations.Operation("backward", 0, losses[0] if readable else None, inputs, (), {}), [])
 
 
 @journal.guarded
 def _finished_backward() -> None:
     if _is_wanted():
-        follower.add(operations.Result("gradients", 0, None, [], (), {}), gradients.held())
+        follower.add(operations.Operation("gradients", 0, None, [], (), {}), gradients.held())
 
 
 def _call(original: Callable[..., Any], module: nn.Module, /, *args: Any, **kwargs: Any) -> Any:

@@ -16,6 +16,7 @@ from instep.check.probes import position
 from instep.check.scaling import events as scaling_events
 from instep.check.scaling.probes import journal, models, tape
 from instep.instrument import steps
+from instep.instrument.tensors import array_of, fill
 from instep.torch_compat import observing, sharding
 
 Named = Iterable[tuple[str, torch.Tensor, bool]]
@@ -64,7 +65,7 @@ def _sync(step: int, moment: str, named: Named, required: bool = False) -> None:
     for name, tensor, shard, trained in plain:
         array = _recorded(step, moment, name, tuple(tensor.shape))
         if array is not None and array.shape == tuple(shard.local.shape):
-            tape.fill(shard.local, array)
+            fill(shard.local, array)
         elif trained and required and (journal.orders.reference or id(tensor) in held):
             journal.once(
                 scaling_events.Failed(f"the script builds another model for one process: `{name}` is not the same")
@@ -79,7 +80,7 @@ def _is_readable(tensor: torch.Tensor) -> bool:
 
 
 def _record(name: str, shard: sharding.Shard, trained: bool) -> scaling_events.Piece:
-    array = tape.array_of(shard.local)
+    array = array_of(shard.local)
     hasher = xxh3_64(repr(array.shape).encode())
     hasher.update(np.ascontiguousarray(array).reshape(-1).view(np.uint8).data)
     digest = hasher.intdigest()

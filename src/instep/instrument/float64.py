@@ -1,56 +1,23 @@
-"""Runs a program in float64, whatever precision it asks for, and reads tensors without any mode seeing it."""
+"""Runs a program in float64, whatever precision it asks for."""
 
-from collections.abc import Callable, Iterator
-from contextlib import contextmanager
-from functools import cache
-from typing import Any, NamedTuple
+from collections.abc import Callable
+from typing import Any
 
 import torch
-from torch.utils._python_dispatch import TorchDispatchMode
+
+from instep.torch_compat import modes
 
 WIDER = dict.fromkeys((torch.float32, torch.float16, torch.bfloat16), torch.float64) | {
     torch.complex64: torch.complex128
 }
 
 _aten = torch.ops.aten
-_PYTHON_KEYS = torch._C.DispatchKeySet(torch._C.DispatchKey.Python).add(torch._C.DispatchKey.PythonTLSSnapshot)
 # These give other values in float64 from the same generator state, so they draw in float32.
 _MAKES_NOISE = {_aten.rand, _aten.randn, _aten.rand_like, _aten.randn_like}
 _FILLS_WITH_NOISE = {_aten.normal_, _aten.uniform_, _aten.exponential_}
 
 
-@contextmanager
-def unseen() -> Iterator[None]:
-    with torch._C.DisableTorchFunction(), torch._C._ExcludeDispatchKeyGuard(_PYTHON_KEYS), torch.no_grad():
-        yield
-
-
-class Effects(NamedTuple):
-    is_view: bool
-    written: frozenset[int | str]  # positions and names of arguments
-    random: bool
-
-
-@cache
-def effects(op: Any) -> Effects:
-    schema = op._schema
-    written = [(index, each.name) for index, each in enumerate(schema.arguments) if _is_written(each)]
-    is_view = any(each.alias_info and not each.alias_info.is_write for each in schema.returns)
-    random = torch.Tag.nondeterministic_seeded in op.tags
-    return Effects(is_view, frozenset(key for pair in written for key in pair), random)
-
-
-def _is_written(argument: Any) -> bool:
-    return bool(argument.alias_info and argument.alias_info.is_write)
-
-
-class DispatchMode(TorchDispatchMode):
-    @classmethod
-    def _should_skip_dynamo(cls) -> bool:
-        return False  # nothing is compiled under these modes, and the wrapper would import dynamo
-
-
-class Float64(DispatchMode):
+class Float64(modes.DispatchMode):
     """Widens every dtype argument and input. `on_narrow()` hears when a result is still rounded to fewer bits.
 
     The default dtype must be float64 too: it decides what a division of integers gives.
@@ -63,11 +30,11 @@ class Float64(DispatchMode):
     def __torch_dispatch__(self, op: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         kwargs = kwargs or {}
         if op is _aten.lift_fresh.default:
-            with torch._C.DisableTorchFunction():  # `torch.FloatTensor(...)` comes here with those modes still on
+            with modes.without_overrides():  # `torch.FloatTensor(...)` comes here with those modes still on
                 return _widen(args[0])
         if op is _aten.view.dtype and args[0].dtype == WIDER.get(args[1]):
             return op(args[0], args[0].dtype)
-        is_view, written, random = effects(op)
+        is_view, written, random = modes.effects(op)
         # An empty tensor is how an unpickled one begins, and it must keep the type of the bytes that it is given.
         if is_view or op.namespace != "aten" or (op is _aten.empty.memory_format and list(args[0]) == [0]):
             return op(*args, **kwargs)

@@ -7,8 +7,9 @@ from typing import Any, NamedTuple
 import torch
 from torch.overrides import TorchFunctionMode
 
-from instep.check.scaling.probes import sketches, tape
-from instep.torch_compat import fake_device, observing, promotion
+from instep.instrument import sketches
+from instep.instrument.tensors import array_of
+from instep.torch_compat import fake_device, modes, observing
 
 GATHERS = {"all_gather", "all_gather_into_tensor", "all_gather_single", "gather"}
 COLLECTIVES = GATHERS | {"all_reduce", "reduce", "broadcast", "reduce_scatter_tensor", "all_to_all_single"}
@@ -20,7 +21,7 @@ _UNWRITTEN = ("empty", "new_empty")
 _CHANGE_NOTHING = {"requires_grad_", "share_memory_", "detach_", "rename_"}
 
 
-class Result(NamedTuple):
+class Operation(NamedTuple):
     name: str
     slot: int  # among the results of its call
     tensor: torch.Tensor | None  # None if its values are not there to read
@@ -29,10 +30,10 @@ class Result(NamedTuple):
     kwargs: dict[str, Any]
 
 
-class Follower(TorchFunctionMode):
+class OperationTracer(TorchFunctionMode):
     """Tells `listener` of each result, and numbers them from zero. A view belongs to the result that it views."""
 
-    def __init__(self, listener: Callable[[Result], None], is_wanted: Callable[[], bool] = lambda: True) -> None:
+    def __init__(self, listener: Callable[[Operation], None], is_wanted: Callable[[], bool] = lambda: True) -> None:
         super().__init__()
         self._listener, self._is_wanted = listener, is_wanted
         self._makers: weakref.WeakKeyDictionary[torch.UntypedStorage, int] = weakref.WeakKeyDictionary()
@@ -49,7 +50,7 @@ class Follower(TorchFunctionMode):
         storage = fake_device.storage_of(tensor)
         return None if storage is None else self._makers.get(storage)
 
-    def add(self, result: Result, tensors: list[torch.Tensor]) -> None:
+    def add(self, result: Operation, tensors: list[torch.Tensor]) -> None:
         for storage in map(fake_device.storage_of, tensors):
             if storage is not None:
                 self._makers[storage] = self.count
@@ -69,20 +70,20 @@ class Follower(TorchFunctionMode):
         inputs = list(dict.fromkeys(maker for each in given if (maker := self.maker_of(each)) is not None))
         if is_collective:
             facts = {"carried": any(each.requires_grad for each in given)}
-            return self.add(Result(f"dist.{name}", 0, None, inputs, (), facts), outputs)
+            return self.add(Operation(f"dist.{name}", 0, None, inputs, (), facts), outputs)
         viewed = [] if in_place or "out" in kwargs else [fake_device.storage_of(each) for each in given]
         fresh = [each for each in outputs if not any(fake_device.storage_of(each) is storage for storage in viewed)]
         for index, tensor in enumerate(fresh[:_MOST_RESULTS]):
             readable = _is_readable(tensor) and not name.startswith(_UNWRITTEN)
             owned = fresh[index:] if index == _MOST_RESULTS - 1 else [tensor]
-            self.add(Result(name, index, tensor if readable else None, inputs, args, kwargs), owned)
+            self.add(Operation(name, index, tensor if readable else None, inputs, args, kwargs), owned)
 
 
 def summarise(tensor: torch.Tensor | None, samples: int) -> tuple[bytes, bytes]:
     """A sketch of the values, and a sample of them if they are floating-point numbers."""
     if tensor is None:
         return b"", b""
-    array = tape.array_of(tensor)
+    array = array_of(tensor)
     sample = sketches.sample(array, samples).tobytes() if array.dtype.kind in "fc" else b""
     return sketches.sketch(array, _BUCKETS).tobytes() or bytes(8), sample
 
@@ -92,6 +93,6 @@ def _ends_in_one_underscore(name: str) -> bool:
 
 
 def _is_readable(tensor: torch.Tensor) -> bool:
-    with promotion.unseen():
+    with modes.without_modes():
         odd = observing.is_wrapper(type(tensor)) or tensor.is_meta or tensor.is_nested or tensor.is_quantized
         return not odd and fake_device.storage_of(tensor) is not None

@@ -1,0 +1,41 @@
+"""What modules keep privately: their own tables, and the module inside each of torch's wrappers."""
+
+from collections.abc import Iterator
+from typing import Any
+
+import torch
+from torch import nn
+
+COMPILED_CHILD = "_orig_mod"  # of what torch.compile returns
+_INNER_CHILDREN = COMPILED_CHILD, "_fsdp_wrapped_module"
+
+
+def inner_module(module: nn.Module) -> nn.Module | None:
+    """The module that DDP, DataParallel, FSDP1 or torch.compile wraps; None for any other."""
+    if isinstance(module, nn.parallel.DistributedDataParallel | nn.DataParallel):
+        return module.module
+    return next((module._modules[name] for name in _INNER_CHILDREN if name in module._modules), None)
+
+
+def own_parameters(module: nn.Module) -> dict[str, Any]:
+    """The live table. FSDP may put plain tensors in it, and a name may stand for None."""
+    return module._parameters
+
+
+def own_buffers(module: nn.Module) -> dict[str, Any]:
+    """The live table, so that reading it again shows buffers that were replaced or added."""
+    return module._buffers
+
+
+def is_replica(module: nn.Module) -> bool:
+    """Whether DataParallel made it for one forward pass."""
+    return getattr(module, "_is_replica", False)
+
+
+def persistent_state(model: nn.Module) -> Iterator[tuple[str, torch.Tensor]]:
+    """The parameters and buffers of its `state_dict`, which itself would run hooks, and perhaps collectives."""
+    yield from model.named_parameters()
+    for prefix, module in model.named_modules():
+        for name, buffer in module.named_buffers(prefix, recurse=False):
+            if name.rpartition(".")[2] not in module._non_persistent_buffers_set:
+                yield name, buffer
