@@ -3,18 +3,33 @@ PYTHON ?= python3
 TORCH ?= torch==2.13.0
 BIN := $(VENV)/bin
 export PATH := $(abspath $(BIN)):$(PATH)
+PYTEST := $(BIN)/pytest -q -n 2 --dist worksteal
 
-.PHONY: demo test test-all test-gpu test-gpu-like lint benchmarks
+.PHONY: demo quick test test-ci corpus corpus-renamed test-all test-gpu test-gpu-like lint benchmarks
 
 demo: $(VENV)/.installed
 	$(BIN)/instep demo
 
+# The tests that start no process. Only their files are collected, since importing the others takes seconds.
+quick: $(VENV)/.installed-dev
+	$(BIN)/pytest -q -m "quick and not slow" $$(grep -rlw mark.quick tests --include='test_*.py')
+
 test: lint
-	$(BIN)/pytest -q -n 2
+	$(PYTEST)
+
+# The slow tests that CI runs too.
+test-ci: $(VENV)/.installed-dev
+	$(PYTEST) -m "slow and ci"
+
+corpus: $(VENV)/.installed-dev
+	$(PYTEST) -m slow tests/test_corpus.py::test_as_written
+
+corpus-renamed: $(VENV)/.installed-dev
+	$(PYTEST) -m slow tests/test_corpus.py::test_renamed
 
 # The guard's and the recorder's tests on CPUs that behave as GPUs do.
 test-gpu-like: $(VENV)/.installed-dev
-	$(BIN)/pytest -q -n 2 --gpu-like tests/guard tests/record
+	$(PYTEST) --gpu-like -m "not quick and (not slow or gpu_like)" tests/guard tests/record
 
 # It installs nothing, and runs in the Python that has your torch. That needs instep's dependencies, pytest,
 # pytest-timeout and hypothesis. Each file has a process of its own, since one that has started CUDA cannot fork ranks.
@@ -25,7 +40,7 @@ test-gpu:
 	$(PYTHON) benchmarks/gpu.py
 
 test-all: lint
-	$(BIN)/pytest -q -n 2 -m ""
+	$(PYTEST) -m ""
 
 benchmarks: $(VENV)/.installed-dev
 	set -e; for name in guard cluster check scaling exact record; do $(BIN)/python benchmarks/$$name.py; done

@@ -1,4 +1,5 @@
 import os
+import signal
 from functools import partial
 
 import pytest
@@ -10,6 +11,10 @@ settings.load_profile("instep")
 
 # Each connection to a TCPStore asks the DNS for its own name, and an answer that is lost would stall a test for 5 s.
 os.environ["RES_OPTIONS"] = "attempts:0"
+
+# A shell starts a background job with SIGINT ignored, and the commands that the tests interrupt would inherit that.
+if signal.getsignal(signal.SIGINT) == signal.SIG_IGN:
+    signal.signal(signal.SIGINT, signal.default_int_handler)
 
 collect_ignore = ["corpus"]
 
@@ -27,6 +32,15 @@ def pytest_configure(config):
     # Most tests fork this process, which CUDA and autograd's device threads would not survive.
     if not config.getoption("gpu"):
         os.environ["CUDA_VISIBLE_DEVICES"] = ""
+
+
+def pytest_collection_modifyitems(items):
+    """Warnings are errors in the quick tests. The others run scripts and frameworks, whose warnings are not ours."""
+    # Garbage from any earlier test can give the last two.
+    strict = pytest.mark.filterwarnings("error", "default::ResourceWarning", "default::pytest.PytestWarning")
+    for item in items:
+        if item.get_closest_marker("quick"):
+            item.add_marker(strict, append=False)
 
 
 def pytest_runtest_setup(item):

@@ -11,6 +11,8 @@ from instep.check import driver
 from instep.check.answer import Answer, evidence
 from instep.report import Finding, Report
 
+pytestmark = pytest.mark.ci
+
 # It gives every probe something to observe.
 BUSY = """
 build(nn.Unflatten(1, (1, 8)), nn.Conv1d(1, 1, 1), nn.Flatten())

@@ -15,6 +15,8 @@ from instep.check.launch.plan import Variation
 from instep.check.launch.scratch import Scratch
 from instep.instrument.log import Writer
 
+pytestmark = pytest.mark.ci
+
 FIXED = (Path(__file__).parents[1] / "corpus" / "missing-set-epoch" / "fixed.py").read_text()
 
 

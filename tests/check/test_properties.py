@@ -4,6 +4,7 @@ import ast
 import builtins
 
 import numpy as np
+import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 from torch.utils.data import BatchSampler, DistributedSampler
@@ -14,6 +15,8 @@ from instep.check.data.analysis.rules import DataAnalysis
 from instep.check.launch_events import Run
 from instep.check.shorten import epochs, hooks, limits, loops, rewriting
 from instep.report.places import Place
+
+pytestmark = pytest.mark.quick
 
 WORLDS, BATCHES = st.integers(2, 5), st.integers(1, 9)
 

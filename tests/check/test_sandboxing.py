@@ -15,6 +15,8 @@ from support.sandboxing import driving
 import instep
 from instep.check.sandbox import box, plan, space
 
+pytestmark = pytest.mark.ci
+
 FIXED = (Path(__file__).parents[1] / "corpus" / "missing-set-epoch" / "fixed.py").read_text()
 PREFIXES = {"an overlay": [], "Landlock": IN_A_CONTAINER}
 each_method = pytest.mark.parametrize("method", PREFIXES)

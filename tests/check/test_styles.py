@@ -3,10 +3,35 @@
 import pytest
 from support.check_scripts import FAULTY, HEALTHY, MILD, PRELUDE
 
+pytestmark = pytest.mark.ci
+
+
+# Each script takes over a second, so the default run has one or two for each question and each way of loading data.
+DEFAULT = {
+    "a global batch that each rank slices",
+    "a stream that skips, and shuffles in a buffer",
+    "padding that is cut off after gathering",
+    "weight noise and random projections",
+    "uneven, cut to the shortest",
+    "listings that are sorted, or that do not reach the training",
+    "ranks-overlap: the rank in the sampler's seed",
+    "same-order: no loader",
+    "samples-dropped: sliced and then sampled",
+    "eval-leak: slices that overlap",
+    "eval-padding: a mean of means",
+    "workers-overlap: augmented stream not split by worker",
+    "shared-by-workers: a stream's own generator",
+    "repeated-each-step: one seed for every sample",
+    "seeded-too-late",
+    "set-order: pop",
+    "listing-order: os.listdir(folder)",
+    "uneven-loop: a long loop over slices",
+}
+
 
 def mostly_slow(scripts):
-    """Each takes over a second, so the default run has every fourth."""
-    return [pytest.param(name, marks=[pytest.mark.slow] * bool(index % 4)) for index, name in enumerate(scripts)]
+    assert DEFAULT.issubset(HEALTHY | FAULTY)
+    return [pytest.param(name, marks=[pytest.mark.slow] * (name not in DEFAULT)) for name in scripts]
 
 
 @pytest.mark.parametrize("name", mostly_slow(HEALTHY))

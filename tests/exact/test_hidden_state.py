@@ -421,6 +421,7 @@ def test_the_manuals_first_example_builds_on_one_thread_and_ends_quietly(tmp_pat
     ],
 )
 @pytest.mark.parametrize("uses", ["instep.Exact", "instep.Sampler"])
+@pytest.mark.ci
 def test_only_a_program_with_exact_gets_one_thread(start, threads, uses, tmp_path):
     (tmp_path / "helper.py").write_text("import instep")
     (tmp_path / "other.py").write_text(f"import instep\ndef main():\n    return {uses}")

@@ -1,8 +1,11 @@
+import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
 from instep.exact import tree
 from instep.exact.loader import shard_count
+
+pytestmark = pytest.mark.quick
 
 
 class Term:

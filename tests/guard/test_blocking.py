@@ -8,6 +8,8 @@ import pytest
 
 from instep.guard.in_rank import blocking
 
+pytestmark = pytest.mark.quick
+
 WAITS = [
     "x.item()",
     "x.to(1, 2, other=abs(3))",

@@ -1,27 +1,26 @@
-"""The labelled scripts: each fault is named at its line, and each fixed twin is cleared."""
+"""The corpus's cases for `instep run`, on forked ranks. That is quick, and works under --gpu-like."""
 
 import pytest
 from support import corpus
 
-CASES = {case.folder: vars(case) for case in corpus.CASES.values() if not case.is_project}
 NEED_OWN_PROCESSES = {"metric-set-order"}  # forked ranks share one hash seed
+SLOW = "lightning", "hf-", "slow", "compiled", "accelerate"  # in a case's name
 
 
 def scripts():
-    for folder, case in CASES.items():
-        if case["command"] == "run" and folder.name not in NEED_OWN_PROCESSES:
-            for script in sorted(folder.glob("*.py")):
-                slow = any(word in folder.name for word in ("lightning", "hf-", "slow", "compiled", "accelerate"))
-                yield pytest.param(script, id=f"{folder.name}-{script.stem}", marks=[pytest.mark.slow] * slow)
+    for case in corpus.CASES.values():
+        if case.command == "run" and case.name not in NEED_OWN_PROCESSES:
+            marks = [pytest.mark.slow] * any(word in case.name for word in SLOW)
+            for version in case.versions:
+                yield pytest.param(case, version, id=f"{case.name}-{version}", marks=marks)
 
 
-@pytest.mark.parametrize("script", list(scripts()))
-def test_case(guarded, script):
-    outcome, case = guarded(script.read_text(), prelude=""), CASES[script.parent]
-    if script.stem == "fixed":
-        outcome.assert_clean()
-        assert set(case["kinds"][:1] or ["hang"]) <= set(outcome.report.passed), outcome
+@pytest.mark.parametrize(("case", "version"), list(scripts()))
+def test_case(guarded, case, version):
+    outcome = guarded(case.source(version), *case.args, world=case.nproc, prelude="")
+    if version == "fixed":
+        outcome.assert_clean(passed=["hang", *case.kinds])
     else:
-        assert outcome.finding.kind in case["kinds"]
-        assert outcome.finding.locations[0].line in case["lines"], outcome
+        assert outcome.finding.kind in case.kinds
+        assert outcome.finding.locations[0].line in case.lines, outcome
         assert outcome.halted == (outcome.finding.kind == "hang")

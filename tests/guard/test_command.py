@@ -219,6 +219,7 @@ if rank == 0:
 
 @pytest.mark.slow
 @pytest.mark.not_gpu_like("the mode compiles nothing")
+@pytest.mark.ci
 def test_compiled_code_gets_no_extra_break_or_recompile(tmp_path):
     (tmp_path / "train.py").write_text(PRELUDE + COMPILED + "time.sleep(0.1)")
     stock, guarded = (Launch(tmp_path, *launcher, *TWO, "train.py").wait(0) for launcher in (TORCHRUN, RUN))

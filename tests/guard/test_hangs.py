@@ -188,7 +188,7 @@ def test_a_rank_that_dies_is_named_and_is_no_hang(guarded, death, told):
 @pytest.mark.not_gpu_like("NCCL cannot receive from any source")
 def test_calls_that_cannot_be_counted_are_not_passed(guarded):
     outcome = guarded("dist.send(torch.ones(1), 0) if rank else dist.recv(torch.ones(1))")
-    outcome.assert_clean()
+    outcome.assert_clean(passed=())
     assert "any source" in outcome.report.not_checked[0].reason
 
 

@@ -16,6 +16,8 @@ from instep.guard.launcher.judge import JobJudge
 from instep.guard.launcher.relay import Hub, Uplink
 from instep.guard.messages import FindingMessage, RankProgress, TraceExcerpt, TraceRequest
 
+pytestmark = pytest.mark.quick
+
 REPLICA_SET = 5 << events.REPLICA_SET_SHIFT
 
 

@@ -11,6 +11,8 @@ import pytest
 
 from instep.guard.in_rank import branches, markers
 
+pytestmark = pytest.mark.quick
+
 
 class Writer:
     """Writes random programs. `v(n)` and `items(n)` give values that note every use that is made of them."""

@@ -6,7 +6,7 @@ import pytest
 from support.guarded_jobs import PRELUDE
 from support.launching import INSTEP, TORCHRUN, TWO, Launch
 
-pytestmark = pytest.mark.not_gpu_like("the mode's own frames would show")
+pytestmark = [pytest.mark.not_gpu_like("the mode's own frames would show"), pytest.mark.ci]
 
 HELPER = """
 def clean(text):

@@ -2,6 +2,7 @@
 
 from array import array
 
+import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
@@ -11,6 +12,8 @@ from instep.guard.analysis.replicas import ReplicaComparison
 from instep.guard.events import HOST, Channel
 from instep.guard.messages import CallRun, PendingCall, PendingCalls
 from instep.guard.ring import Ring
+
+pytestmark = pytest.mark.quick
 
 WORLD = 4
 GROUPS = [(0, 1, 2, 3), (0, 1), (2, 3), (1, 2), (0, 2, 3)]

@@ -3,7 +3,7 @@
 import pytest
 from support.launching import INSTEP, TORCHRUN, TWO, Launch
 
-pytestmark = pytest.mark.slow
+pytestmark = [pytest.mark.slow, pytest.mark.gpu_like]
 
 RUN = [*INSTEP, "run", "--json", "report.json"]
 FINE_TUNE = """

@@ -99,6 +99,7 @@ def test_inductors_warm_up_counts_as_a_capture():
 
 
 @pytest.mark.slow
+@pytest.mark.ci
 def test_inductor_still_has_that_warm_up():
     from torch._inductor import cudagraph_trees
 

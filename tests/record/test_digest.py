@@ -14,6 +14,8 @@ from instep.record.in_rank import journal, reading
 from instep.record.in_rank.reading import Reading
 from instep.record.reader import Stream
 
+pytestmark = pytest.mark.quick
+
 DTYPES = [torch.float16, torch.bfloat16, torch.float32, torch.float64, torch.complex128, torch.int8, torch.int64]
 WAYS = [digest.digest, lambda tensor: int(digest.digest_in_place(tensor))]
 

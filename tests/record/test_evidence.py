@@ -9,7 +9,7 @@ from support.recording import SCRIPTS, compare, line_of, record
 
 from instep.report import terminal
 
-pytestmark = pytest.mark.filterwarnings("ignore")
+pytestmark = [pytest.mark.filterwarnings("ignore"), pytest.mark.ci]
 
 STORED = Path(__file__).parent / "format-1"
 

@@ -13,10 +13,8 @@ FEATURES = [
     *["autocast", "closure", "custom operator", "dispatch mode", "double backward", "fsdp", "fx", "inference", "lazy"],
     *["sparse", "tensor parallel", "thread", "vmap", "aot_eager"],
     *[pytest.param(each, marks=pytest.mark.torchscript) for each in ("script", "trace")],
-    *[
-        pytest.param(each, marks=pytest.mark.slow)
-        for each in ("compiled conversions", "compiled optimizer", "inductor")
-    ],
+    pytest.param("compiled conversions", marks=[pytest.mark.slow, pytest.mark.ci]),
+    *[pytest.param(each, marks=pytest.mark.slow) for each in ("compiled optimizer", "inductor")],
 ]
 
 
@@ -44,6 +42,7 @@ def test_features_of_torch(tmp_path, feature):
 
 @pytest.mark.slow
 @pytest.mark.parametrize("framework", ["lightning", "transformers"])
+@pytest.mark.ci
 def test_frameworks(tmp_path, framework):
     module = pytest.importorskip(framework)
     assert module.Trainer  # imported once, and not in every rank

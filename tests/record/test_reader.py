@@ -20,6 +20,8 @@ from instep.record import events as fp
 from instep.report import github, html, terminal
 from instep.report.places import Place
 
+pytestmark = pytest.mark.quick
+
 KINDS = ["batch", "op", "op", "output", "op", "gradient", "setting", "weights"]
 SITES = [fp.Site(kind, f"n{i}", "forward", place=Place("t.py", i + 1, "f", f"line{i}")) for i, kind in enumerate(KINDS)]
 

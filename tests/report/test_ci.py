@@ -128,6 +128,7 @@ def test_the_plugin_imports_no_torch_until_it_is_called():
 
 
 @pytest.mark.parametrize("version", ["broken", pytest.param("fixed", marks=pytest.mark.slow)])
+@pytest.mark.ci
 def test_the_fixture(version):
     shutil.copy(ROOT / "tests" / "corpus" / "missing-set-epoch" / f"{version}.py", "train.py")
     Path("test_training.py").write_text(block("python"))
@@ -139,6 +140,7 @@ def test_the_fixture(version):
 
 
 @pytest.mark.slow
+@pytest.mark.ci
 def test_the_fixture_shows_a_warning_and_fails_on_it_when_strict():
     shutil.copy(ROOT / "tests" / "corpus" / "same-dropout-masks" / "broken.py", "train.py")
     tests = (f"def test_{each}(instep_check):\n    instep_check('train.py', strict={each})\n" for each in (False, True))

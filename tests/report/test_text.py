@@ -14,6 +14,8 @@ from support.sample_reports import MARKUP, everything, saying
 from instep.cli import main
 from instep.report import Finding, Location, NotChecked, Report, catalogue, github, html, phrases, store, terminal
 
+pytestmark = pytest.mark.quick
+
 DOCS = Path(__file__).parents[2] / "docs"
 
 

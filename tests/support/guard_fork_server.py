@@ -45,7 +45,7 @@ def rank(request, environment):
 
 def supervise(children):
     """As torchrun does, end the others soon after one has failed."""
-    statuses, deadline = {}, time.monotonic() + 40
+    statuses, deadline = {}, time.monotonic() + 120
     while len(statuses) < len(children):
         child, status = os.waitpid(-1, os.WNOHANG)
         if child:

@@ -53,9 +53,10 @@ class Outcome(Listener):
         assert (self.finding.slug, self.finding.severity) == (slug, "error"), self
         assert text in self.finding.locations[0].source, self
 
-    def assert_clean(self):
+    def assert_clean(self, passed=("hang",)):
         assert not (self.report.findings or self.notices or self.halted or any(self.statuses)), self
         assert not any("the guard failed" in each.reason for each in self.report.not_checked), self
+        assert set(passed) <= set(self.report.passed), self
 
 
 class Jobs:

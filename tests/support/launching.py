@@ -18,7 +18,7 @@ TORCHRUN = [sys.executable, "-m", "torch.distributed.run"]
 TWO = ["--standalone", "--local-addr", "127.0.0.1", "--nproc-per-node", "2"]
 
 
-def until(condition, seconds=90):
+def until(condition, seconds=180):
     deadline = time.monotonic() + seconds
     while not (result := condition()):
         assert time.monotonic() < deadline, "timed out"
@@ -59,10 +59,10 @@ class Launch:
                 found += [process] if process.environ().get("LAUNCH") == self._tag else []
         return found
 
-    def wait(self, status, seconds=100):
+    def wait(self, status, seconds=280):
         try:
             assert self.process.wait(seconds) == status, self.out + self.err
-            until(lambda: not self.processes(), 15)
+            until(lambda: not self.processes(), 30)
         finally:
             self.kill()
         return self

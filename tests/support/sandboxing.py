@@ -2,53 +2,19 @@
 
 import ctypes
 import os
-import pickle
-import signal
 import stat
 import sys
 import tempfile
-import traceback
-import warnings
 from pathlib import Path
 
 import pytest
+from support.forking import forked
 
 import instep
 from instep.check.sandbox import Sandbox, enter, linux, overlay
 
 USER = 12345  # not 65534, which is how a user namespace shows every user that it has no name for
 _SET_DUMPABLE = 4
-
-
-def forked(work, count=1):
-    """The result of each fork. It comes through a file that is already open, which no sandbox can hide."""
-    answers = [tempfile.TemporaryFile() for _ in range(count)]  # noqa: SIM115
-    for child in [_fork(work, rank, answer) for rank, answer in enumerate(answers)]:
-        os.waitpid(child, 0)
-    results = []
-    for answer in answers:
-        with answer:
-            answer.seek(0)
-            result, failure = pickle.load(answer)
-        assert not failure, failure
-        results.append(result)
-    return results
-
-
-def _fork(work, rank, answer):
-    with warnings.catch_warnings(action="ignore", category=DeprecationWarning):
-        if child := os.fork():
-            return child
-    try:
-        signal.signal(signal.SIGALRM, signal.SIG_DFL)
-        signal.alarm(100)
-        os.environ["RANK"] = str(rank)
-        pickle.dump((work(), None), answer)
-    except BaseException:
-        pickle.dump((None, traceback.format_exc()), answer)
-    finally:
-        answer.flush()
-        os._exit(0)
 
 
 def inside(box, work, *arguments, ranks=1):
@@ -81,7 +47,7 @@ def driving(test, folder, unprivileged=False, memory_at=()):
             os.environ.pop(name, None)
         return test()
 
-    if reason := forked(driver)[0]:
+    if reason := forked(driver, seconds=500)[0]:
         pytest.skip(reason)
 
 

@@ -8,7 +8,8 @@ from pathlib import Path
 
 from hypothesis import given, settings
 from hypothesis import strategies as st
-from support.sandboxing import forked, state_of
+from support.forking import forked
+from support.sandboxing import state_of
 
 from instep.check.sandbox import Sandbox, confinement, redirect
 from instep.check.sandbox.plan import VARIABLE, Plan, decode

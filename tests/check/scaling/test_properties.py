@@ -12,6 +12,8 @@ from instep.check.scaling.events import Sizes
 from instep.check.scaling.probes import constants, joining
 from instep.instrument import precision, sketches
 
+pytestmark = pytest.mark.quick
+
 LENGTHS, SEEDS = st.integers(1, 100_000), st.integers(0, 1000)
 
 

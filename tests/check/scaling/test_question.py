@@ -28,13 +28,14 @@ QUICK = {
     "gradients that are not finite",
     "a constant number of ranks in the loss",
 }
+IN_CI = {"a slice by a bare batch size", "a loss of slices by a bare batch size"}
 ON_THREE = ["fixed batch", "accumulation divided by the world", "sum over the global batch", "rows of a shard"]
 
 
 def trials():
-    assert QUICK.issubset(SCRIPTS)
+    assert (QUICK | IN_CI).issubset(SCRIPTS)
     for name in SCRIPTS:
-        yield pytest.param(name, 2, marks=[pytest.mark.slow] * (name not in QUICK))
+        yield pytest.param(name, 2, marks=[pytest.mark.slow] * (name not in QUICK) + [pytest.mark.ci] * (name in IN_CI))
     for name in ON_THREE:
         yield pytest.param(name, 3, marks=[pytest.mark.slow] * (name != ON_THREE[1]))
     yield pytest.param("token mean with left padding", 4, marks=pytest.mark.slow)
