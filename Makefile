@@ -12,7 +12,7 @@ demo: $(VENV)/.installed
 
 # The tests that start no process. Only their files are collected, since importing the others takes seconds.
 quick: $(VENV)/.installed-dev
-	$(BIN)/pytest -q -m "quick and not slow" $$(grep -rlw mark.quick tests --include='test_*.py')
+	$(BIN)/pytest -q --hypothesis-profile quick -m "quick and not slow" $$(grep -rlw mark.quick tests --include='test_*.py')
 
 test: lint
 	$(PYTEST)

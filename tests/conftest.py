@@ -7,6 +7,7 @@ from hypothesis import settings
 from support import gpu_like
 
 settings.register_profile("instep", derandomize=True, deadline=None, database=None, max_examples=60)
+settings.register_profile("quick", settings.get_profile("instep"), max_examples=15)
 settings.load_profile("instep")
 
 # Each connection to a TCPStore asks the DNS for its own name, and an answer that is lost would stall a test for 5 s.
