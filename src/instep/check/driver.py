@@ -1,4 +1,4 @@
-"""A whole check: run A under the guard, and then each question in turn."""
+"""A whole check: a first launch under the guard, and then each question in turn."""
 
 import importlib
 import threading
@@ -11,7 +11,7 @@ from instep.check import events
 from instep.check.answer import ONE_PROCESS, Answer, evidence
 from instep.check.hang import question as hang
 from instep.check.job import Job
-from instep.check.launch import baseline, crashes
+from instep.check.launch import baseline
 from instep.check.launch.session import Progress, Session
 from instep.check.launch.supervisor import Launch
 from instep.check.shorten import limits
@@ -28,7 +28,7 @@ QUESTIONS: dict[Kind, str] = {
     "scaling": "instep.check.scaling.question",
 }
 _INDEPENDENT = {"scaling"}  # these read no other question's findings
-_QUICK_SECONDS = 3.0
+_QUICK_SECONDS = 3.0  # this chooses only whether launches run side by side, and so changes no verdict
 
 
 def run(job: Job, ignores: Ignores, progress: Progress = lambda text: None) -> Report:
@@ -52,7 +52,7 @@ def run(job: Job, ignores: Ignores, progress: Progress = lambda text: None) -> R
         report = session.report
         report.remarks = _remarks(session)
         if (last := failure.launch if failure else session.first).ending == "crashed":
-            report.traceback = crashes.traceback_in(last.output(last.failed))
+            report.traceback = last.crash.traceback
         if failure:
             for answer in answers.values():
                 answer.gaps.insert(0, failure.reason)
@@ -149,6 +149,6 @@ def _remarks(session: Session) -> list[str]:
         return launch.remarks
     said = launch.run.everywhere(events.Remark)
     substituted = dict.fromkeys(each.text for each in said if each.topic == "substituted")
-    shortened = dict.fromkeys(each.text for each in said if each.topic != "substituted")
-    groups = {"substituted": substituted, "to save time": shortened}
+    shortened = dict.fromkeys(each.text for each in said if each.topic in ("shortened", "cut"))
+    groups = {"substituted": substituted, "to save time": shortened, "by the clock": dict.fromkeys(session.time_limits)}
     return [*(f"{title}: {'; '.join(texts)}" for title, texts in groups.items() if texts), *launch.remarks]

@@ -40,7 +40,7 @@ class Joined(_Event, frozen=True):
 
 
 class Remark(_Event, frozen=True):
-    topic: Literal["substituted", "shortened", "cut"]
+    topic: Literal["substituted", "shortened", "cut", "time limit"]
     text: str
 
 
@@ -52,7 +52,7 @@ class Retry(_Event, frozen=True):
 
 
 class Skipped(_Event, frozen=True):
-    """A loop jumped to its last turn."""
+    """A loop jumped to its last iteration."""
 
     backwards: int  # about how many backward passes that left out
     place: Place | None = None
@@ -60,7 +60,21 @@ class Skipped(_Event, frozen=True):
 
 
 class Stopped(_Event, frozen=True):
-    reason: Literal["steps", "epochs", "time"]
+    reason: Literal["steps", "epochs", "work", "time"]
+
+
+class Work(_Event, frozen=True):
+    """What the forward passes have computed so far."""
+
+    multiply_adds: int
+    forwards: int
+
+
+class Crashed(_Event, frozen=True):
+    """The exception that ended the script."""
+
+    error: str  # its type and message
+    traceback: str
 
 
 class ProbeFailed(_Event, frozen=True):
@@ -232,7 +246,7 @@ class Kernel(_Event, frozen=True):
     place: Place | None
 
 
-# Chance
+# Nondeterminism
 
 
 class Origin(Struct, frozen=True, array_like=True):
@@ -290,6 +304,8 @@ Event = (
     | Retry
     | Skipped
     | Stopped
+    | Work
+    | Crashed
     | ProbeFailed
     | Loader
     | Length

@@ -10,6 +10,9 @@ from instep.check.fake_cuda import precision
 from instep.torch_compat import cuda_seams, patch
 
 Call = Callable[[Any, str, tuple[Any, ...], dict[str, Any]], Any]  # function, its name, args, kwargs
+Observer = Callable[[str, tuple[Any, ...], Any], None]  # a function's name, its args and its result
+
+observers: list[Observer] = []
 
 
 class _Mode(TorchFunctionMode):
@@ -22,7 +25,10 @@ class _Mode(TorchFunctionMode):
         kwargs = kwargs or {}
         if name in precision.widened:
             args, kwargs = precision.widen(name, args, kwargs)
-        return self._call(function, name, args, kwargs)
+        result = self._call(function, name, args, kwargs)
+        for observer in observers:
+            observer(name, args, result)
+        return result
 
 
 def install(call: Call) -> None:

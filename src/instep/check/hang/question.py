@@ -1,20 +1,21 @@
-"""The part of the `hang` question that shortening hides: a loop that has more turns on one rank than on another."""
+"""The part of the `hang` question that shortening hides: a loop that is longer on one rank than on another."""
 
 import ast
 from pathlib import Path
 
 from instep.check.answer import Answer
-from instep.check.hang.analysis.lengths import Uneven, uneven
+from instep.check.hang.analysis.lengths import uneven
 from instep.check.launch.plan import Variation
 from instep.check.launch.session import Session
 from instep.check.launch.supervisor import Launch
-from instep.check.shorten import limits
+from instep.check.shorten import limits, rewriting
 from instep.report import Finding
 from instep.report.places import Place
 
-_MOST_LOOPS = 3
-_MOST_SECONDS = 120  # that the epochs in full may be guessed to take
+_MOST_LOOPS = 3  # each takes up to two launches
+_STEPS_A_BATCH = 2  # a GAN steps two optimizers
 _ENDS_EARLY = (ast.Break, ast.Return, ast.Yield, ast.YieldFrom, ast.Raise)
+# Functions of Python, tqdm, rich and torch that pass on all of their argument.
 _WHOLE = {"enumerate", "tqdm", "track", "range", "len", "iter", "split", "chunk"}
 _LABEL = "trying uneven epochs"
 
@@ -28,9 +29,14 @@ def answer(session: Session) -> Answer:
     for each in loops[:_MOST_LOOPS]:
         launch = session.launch(_LABEL, variation=Variation(longer=each.longer))
         if _hangs(launch) and not _runs_to_its_end(each.place):  # the real job may leave it before any rank runs out
-            if not (whole := _in_full(session, each)):
-                return Answer(gaps=[f"a loop has {each}, and the ranks hang unless the script leaves it before then"])
-            launch = session.launch(_LABEL, variation=whole, steps=limits.LIGHT.epochs * 2 * max(each.lengths.values()))
+            loaders = frozenset(name for name in each.names.values() if isinstance(name, int))
+            longest = max(each.lengths.values())
+            reason = session.why_not_in_full(longest, session.first) if loaders else "it reads no DataLoader"
+            if reason:
+                doubt = f"a loop has {each}, and the ranks hang unless the script leaves it before then"
+                return Answer(gaps=[f"{doubt}; it was not run in full, since {reason}"])
+            steps = limits.LIGHT.epochs * _STEPS_A_BATCH * longest
+            launch = session.launch(_LABEL, variation=Variation(whole_loaders=loaders), steps=steps)
         if hangs := _hangs(launch):
             return Answer(findings=[each.explain(hangs[0])])
         if launch.problem or "hang" not in launch.guard.passed:
@@ -43,21 +49,15 @@ def _hangs(launch: Launch) -> list[Finding]:
     return [each for each in launch.guard.errors if each.kind == "hang"]
 
 
-def _in_full(session: Session, each: Uneven) -> Variation | None:
-    loaders = frozenset(name for name in each.names.values() if isinstance(name, int))
-    seconds = session.first.seconds_for(max(each.lengths.values()))
-    is_light = session.limits.head >= limits.LIGHT.head
-    return Variation(whole_loaders=loaders) if loaders and is_light and seconds < _MOST_SECONDS else None
-
-
 def _runs_to_its_end(place: Place | None) -> bool:
     """Whether this is a `for` statement that only its iterable can end."""
     try:
-        nodes = ast.walk(ast.parse(Path(place.file).read_bytes())) if place else ()
+        tree = ast.parse(Path(place.file).read_bytes() if place else "")
     except (OSError, SyntaxError):
         return False
+    nodes = ast.walk(tree)
     loop = next((node for node in nodes if isinstance(node, ast.For) and place and node.lineno == place.line), None)
     if loop is None or any(isinstance(node, _ENDS_EARLY) for node in ast.walk(loop)):
         return False
     calls = [ast.unparse(node.func).rpartition(".")[2] for node in ast.walk(loop.iter) if isinstance(node, ast.Call)]
-    return _WHOLE.issuperset(calls)
+    return (_WHOLE - rewriting.defined_names(tree)).issuperset(calls)

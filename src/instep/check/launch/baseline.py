@@ -1,4 +1,4 @@
-"""Run A: the launch that the questions begin from, tried until it is set up in a way that suits the script."""
+"""The first launch, which the questions begin from, tried until it is set up in a way that suits the script."""
 
 from collections.abc import Callable
 from typing import Any, NamedTuple
@@ -6,7 +6,6 @@ from typing import Any, NamedTuple
 from msgspec.structs import replace
 
 from instep.check import events
-from instep.check.launch import crashes
 from instep.check.launch.plan import Limits, Variation
 from instep.check.launch.session import Session
 from instep.check.launch.supervisor import Launch
@@ -16,7 +15,6 @@ Plugins = Callable[[], dict[str, dict[str, Any]]]
 
 _UNABRIDGED = 6  # marks of a track; a longer one leaves some out
 _LONG_RUN_STEPS = 2000  # to get past a crash; that many steps of a small model take seconds
-_LONG_RUN_SECONDS = 90  # a run that is expected to take longer than this is not begun
 
 
 class Failure(NamedTuple):
@@ -27,7 +25,7 @@ class Failure(NamedTuple):
 
     @property
     def reason(self) -> str:
-        place = crashes.place_in(self.launch.output(self.launch.failed))
+        place = self.launch.crash.place
         if self.limits.whole is None:
             return f"{self.launch.problem}{place}"
         return (
@@ -37,13 +35,13 @@ class Failure(NamedTuple):
 
 
 def run(session: Session, plugins: Plugins) -> tuple[Launch, Failure | None]:
-    """Run A, and any failure that no run has got past. One that a run has got past was the shortening's doing."""
+    """The first launch, and any failure that no run has got past. Shortening caused those that one has."""
     failure: Failure | None = None
     while True:
         launch = session.launch("first run", plugins=plugins(), audited=True)
         altered: set[str] = {remark.topic for remark in launch.run.everywhere(events.Remark)}
         if launch.ending == "retry":
-            _heed(session, launch.run.everywhere(events.Retry)[0])
+            _set_up_again(session, launch.run.everywhere(events.Retry)[0])
         elif launch.better_methods and not session.methods:
             session.methods = launch.better_methods
         elif launch.ending in ("crashed", "hung") and (gentler := limits.gentler(session.limits, altered)):
@@ -62,12 +60,12 @@ def run(session: Session, plugins: Plugins) -> tuple[Launch, Failure | None]:
         failure = _try_longer_runs(session, failure, launch)
     else:
         failure = None
-    if any(stop.reason == "time" for stop in launch.run.everywhere(events.Stopped)):
+    if launch.was_too_heavy:
         session.limits = replace(session.limits, steps=max(launch.steps, 1))
     return launch, failure
 
 
-def _heed(session: Session, retry: events.Retry) -> None:
+def _set_up_again(session: Session, retry: events.Retry) -> None:
     if retry.reason == "heavy":
         session.limits = limits.tighter(session.limits, retry.parameters)
     else:
@@ -91,7 +89,7 @@ def _got_past(failure: Failure, launch: Launch, bounds: Limits) -> bool:
 
 def _try_longer_runs(session: Session, failure: Failure, first: Launch) -> Failure | None:
     """First with whole epochs in a shortened loop, and then with nothing shortened."""
-    if session.limits.head < limits.LIGHT.head or first.seconds_for(_LONG_RUN_STEPS) > _LONG_RUN_SECONDS:
+    if session.why_not_in_full(_LONG_RUN_STEPS, first):
         return failure
     loaders = frozenset(each.number for each in failure.launch.run.everywhere(events.Loader))
     if loaders:
@@ -119,11 +117,11 @@ def _passes(launch: Launch) -> int:
 
 
 def _is_the_scripts_hang(launch: Launch) -> bool:
-    return launch.ending == "hung" and (_parted_at_a_branch(launch) or _shortened_alike(launch))
+    return launch.ending == "hung" and (_diverged_at_a_branch(launch) or _shortened_alike(launch))
 
 
-def _parted_at_a_branch(launch: Launch) -> bool:
-    """Shortening can only have parted ranks that went through a loop's first turns together, each in its own arm."""
+def _diverged_at_a_branch(launch: Launch) -> bool:
+    """Shortening can only have split ranks that ran a loop's first iterations together, each in its own arm."""
     sides = (track.own for each in launch.guard.errors if each.slug == "split-branch" for track in each.tracks)
     return any(len(own) <= _UNABRIDGED and len({*own}) == len(own) for own in sides)
 
@@ -131,6 +129,7 @@ def _parted_at_a_branch(launch: Launch) -> bool:
 def _shortened_alike(launch: Launch) -> bool:
     """Whether every rank lost the same: otherwise the shortening itself may have put them out of step."""
     remarks = {
-        frozenset(each for each in rank.of(events.Remark) if each.topic != "substituted") for rank in launch.ranks
+        frozenset(each for each in rank.of(events.Remark) if each.topic in ("shortened", "cut"))
+        for rank in launch.ranks
     }
     return len(remarks) == 1

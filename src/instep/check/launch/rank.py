@@ -9,6 +9,7 @@ import threading
 import time
 import traceback
 from contextlib import suppress
+from itertools import dropwhile
 from pathlib import Path
 from typing import NoReturn
 
@@ -122,12 +123,21 @@ def _run(form: str, argv: list[str]) -> int:
         status = leaving.code or 0
         if not isinstance(status, int):
             print(status, file=sys.stderr)
-    except BaseException:
-        traceback.print_exc()
+    except BaseException as error:
+        _report(error)
         return 1
     threading._shutdown()  # type: ignore[attr-defined]
     atexit._run_exitfuncs()
     return status if isinstance(status, int) else 1
+
+
+def _report(error: BaseException) -> None:
+    whole = "".join(traceback.format_exception(error))
+    print(whole, end="", file=sys.stderr)
+    # A SyntaxError begins with its place, which is indented.
+    parts = dropwhile(lambda part: part.startswith(" "), traceback.format_exception_only(error))
+    texts = (text.encode(errors="backslashreplace").decode() for text in ("".join(parts), whole))
+    journal.write(events.Crashed(*texts))
 
 
 def _flush() -> None:

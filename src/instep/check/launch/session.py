@@ -11,11 +11,11 @@ from typing import Any
 
 from msgspec.structs import replace
 
-from instep.check import sandbox
+from instep.check import events, sandbox
 from instep.check.data.analysis.rules import DataAnalysis
 from instep.check.fake_cuda import Stage
 from instep.check.job import CannotCheck, Job
-from instep.check.launch import crashes, environments, fork_requests, launch_config, preloading
+from instep.check.launch import environments, fork_requests, launch_config, preloading
 from instep.check.launch.fork_servers import Parents
 from instep.check.launch.plan import Variation
 from instep.check.launch.scratch import Scratch
@@ -45,6 +45,7 @@ class Session:
         self.speaker: threading.Thread | None = threading.current_thread()  # whose progress is shown; None is any
         self.abandoned = threading.Event()  # ends the launches of other threads
         self.methods: list[Any] = []  # of the sandbox, where its own choice has failed the script
+        self.time_limits: list[str] = []  # what a clock cut short, in any launch
         self._copies_mapped_files = False
         self._cleanup = ExitStack()
         self._numbers = count()
@@ -64,6 +65,16 @@ class Session:
         """A launch that shows more of the iterable datasets than run A, if there is more to see."""
         variation = DataAnalysis(self.first.run).stream_variation()
         return self.launch("reading the streams", variation=variation, audited=True) if variation else None
+
+    def why_not_in_full(self, batches: int, like: Launch) -> str | None:
+        """Why a launch cannot run so many batches, each like those of an audited launch."""
+        if self.limits.head < limits.LIGHT.head or like.work_for(batches) > limits.MOST_WORK_IN_FULL:
+            return f"the model is too large for {batches:,} batches"
+        if batches > limits.MOST_BATCHES_IN_FULL:
+            return f"at most {limits.MOST_BATCHES_IN_FULL:,} batches are run"
+        if like.seconds_for(batches) * limits.LIGHT.epochs > self.job.timeout:
+            return f"a few epochs of {batches:,} batches would take longer than --timeout"
+        return None
 
     def warm_up(self, modules: Iterable[str] = ()) -> None:
         """Start the warm parents, which import these modules too. The first launch waits for them."""
@@ -89,7 +100,7 @@ class Session:
         audited: bool = False,
     ) -> Launch:
         """Run the script in a fresh sandbox, under the guard. Only an audited launch may ask for other limits."""
-        bounds = self.limits if audited else replace(self.limits, parameters=None, elements=None, seconds=None)
+        bounds = self.limits if audited else replace(self.limits, parameters=None, elements=None, work=None)
         config = launch_config.LaunchConfig(
             directory="",
             stage=Stage(devices or world or self.nproc, self.job.device, autocast, grad_scaler, gpus_needed=self.nproc),
@@ -104,6 +115,7 @@ class Session:
         with _naming_a_full_disk():
             while not (launch := self._attempt(label, config, environment, world or self.nproc)):
                 self._copies_mapped_files = True
+        self.time_limits += [each.text for each in launch.run.everywhere(events.Remark) if each.topic == "time limit"]
         if launch.ending == "crashed" and any(finding.kind == "hang" for finding in launch.guard.errors):
             launch.ending = "hung"
         if launch.ending == "crashed" and launch.statuses[launch.failed] == launch_config.REFUSED:
@@ -123,7 +135,7 @@ class Session:
             outputs = [launch.output(process) for process in range(len(launch.statuses))]
             if box.must_copy_mapped_files("\n".join([launch.problem or "", *outputs])):
                 return None
-            last_words = crashes.traceback_in(outputs[launch.failed]) if launch.ending == "crashed" else ""
+            last_words = launch.crash.traceback if launch.ending == "crashed" else ""
             if shortage := box.shortage(last_words):
                 launch.ending, launch.shortage = "no space", shortage
                 return launch

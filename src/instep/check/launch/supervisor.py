@@ -5,6 +5,7 @@ import time
 from collections.abc import Callable
 from contextlib import suppress
 from dataclasses import dataclass, field
+from itertools import chain
 from multiprocessing.connection import wait
 from pathlib import Path
 from threading import Event
@@ -24,6 +25,7 @@ Ending = Literal["finished", "stopped", "retry", "hung", "crashed", "timed out",
 
 _POLL_SECONDS = 0.02
 _IDLE_SECONDS = 2.0  # how long the others may do nothing, once a rank has been stopped
+_IDLE_CPU_SECONDS = 0.1  # what the guard's threads may use in that time
 # A rank that waits for a GPU spins. It is taken to wait once nothing has been recorded for this long,
 _SILENT_SECONDS = 15.0
 _SILENT_TIMES_LONGEST = 2  # and for this many times the longest silence since the first step
@@ -40,6 +42,7 @@ class Launch:
     statuses: list[int | None] = field(default_factory=list)
     failed: int = 0  # the process that crashed first
     seconds: float = 0.0
+    training_seconds: float = 0.0  # from the first forward pass
     better_methods: list[Any] = field(default_factory=list)  # of the sandbox, if it may have caused a crash
     shortage: str | None = None  # what had no space left
     remarks: list[str] = field(default_factory=list)
@@ -58,13 +61,29 @@ class Launch:
         return min((len(rank.of(check_events.Step)) for rank in self.ranks), default=0)
 
     def seconds_for(self, batches: int) -> float:
-        """A generous guess at how long so many more batches would take."""
-        return batches * self.seconds / max(len(self.ranks[-1].of(check_events.Forward)), 1)
+        """A guess at how long so many more batches would take on this machine."""
+        return batches * self.training_seconds / max(len(self.ranks[-1].of(check_events.Forward)), 1)
+
+    def work_for(self, batches: int) -> int:
+        """About how many multiply-adds so many more batches would take. Only an audited launch counts them."""
+        counts = [each for rank in self.ranks for each in rank.of(check_events.Work)[-1:]]
+        return max((batches * each.multiply_adds // max(each.forwards, 1) for each in counts), default=0)
+
+    @property
+    def was_too_heavy(self) -> bool:
+        """Whether it was stopped before its limit of steps, by a limit that only the first launch has."""
+        return any(stop.reason in ("work", "time") for stop in self.run.everywhere(check_events.Stopped))
+
+    @property
+    def crash(self) -> crashes.Crash:
+        """How the process that failed first ended."""
+        recorded = _exception_of(self.failed, self.run)
+        return crashes.Crash(recorded, self.output(self.failed), self.statuses[self.failed] or 0)
 
     @property
     def problem(self) -> str | None:
         if self.ending == "crashed":
-            return f"the script {crashes.summary(self.output(self.failed), self.statuses[self.failed] or 0)}"
+            return f"the script {self.crash.summary}"
         return self.shortage or _PROBLEMS.get(self.ending) or self.run.damage
 
     def output(self, rank: int) -> str:
@@ -79,7 +98,14 @@ _PROBLEMS = {
     "timed out": "the script ran past the time limit; give it a smaller model or fewer steps, or raise --timeout",
     "retry": "the script did not start its ranks as it had before",
 }
-_EFFECT = re.compile(r"Connection (closed|reset) by peer|Broken pipe|Failed to recv")
+# How gloo says that a peer has gone. A rank that fails so is not the one that failed first.
+_LOST_PEER = re.compile(r"Connection (closed|reset) by peer|Broken pipe|Failed to recv")
+
+
+def _exception_of(process: int, run: Run) -> check_events.Crashed | None:
+    """Of a process that the driver started, whose lineage is its number."""
+    found = (each.of(check_events.Crashed) for each in run.processes if each.lineage == str(process))
+    return next(chain.from_iterable(found), None)
 
 
 def output_path(directory: Path, process: int) -> Path:
@@ -95,6 +121,7 @@ class Supervisor:
         self._stopped = self._steps = 0
         self._world = len(forks)
         self._retry = False
+        self._first_forward: float | None = None  # when it was read
         self._busy = (0.0, 0.0)  # CPU seconds, and when they last grew
         self._heard, self._longest_silence = time.monotonic(), 0.0
 
@@ -104,6 +131,7 @@ class Supervisor:
             progress(self._steps // self._world)
             wait([fork.line for fork in self._forks if fork.status is None], _POLL_SECONDS)
         self._launch.ending, self._launch.seconds = ending or "timed out", time.monotonic() - began
+        self._launch.training_seconds = time.monotonic() - (self._first_forward or began)
         self._launch.statuses = [fork.status for fork in self._forks]
 
     def collect(self) -> None:
@@ -120,13 +148,22 @@ class Supervisor:
             return "retry"
         if failed := [index for index, status in enumerate(statuses) if status]:
             self._launch.statuses = statuses
-            self._launch.failed = min(failed, key=lambda index: bool(_EFFECT.search(self._launch.output(index))))
+            self._launch.failed = self._first_to_fail(failed)
             return "hung" if self._halted.wait(_GRACE_SECONDS) else "crashed"
         if None not in statuses:
             return "finished"
         if self._stopped and (self._stopped + statuses.count(0) >= self._world or self._is_idle() or self._is_silent()):
             return "stopped"
         return None
+
+    def _first_to_fail(self, failed: list[int]) -> int:
+        run = Run.sort(events for _, events in self._files.values())
+
+        def lost_a_peer(process: int) -> bool:
+            raised = _exception_of(process, run)
+            return bool(_LOST_PEER.search(raised.traceback if raised else self._launch.output(process)))
+
+        return min(failed, key=lost_a_peer)
 
     def _read(self) -> None:
         for path in self._launch.directory.glob(f"*{check_events.SUFFIX}"):
@@ -139,6 +176,8 @@ class Supervisor:
                 self._steps += isinstance(event, check_events.Step)
                 self._stopped += isinstance(event, check_events.Stopped)
                 self._retry |= isinstance(event, check_events.Retry)
+                if self._first_forward is None and isinstance(event, check_events.Forward):
+                    self._first_forward = self._heard
                 if isinstance(event, check_events.Joined):
                     self._world = max(self._world, event.world)
 
@@ -152,10 +191,12 @@ class Supervisor:
 
     def _is_idle(self) -> bool:
         """Ranks that step at different rates stop apart, and the later one then waits for ever."""
-        seconds = 0.0
+        seconds, is_running = 0.0, False
         for path in self._files:
             with suppress(psutil.Error):
-                seconds += sum(psutil.Process(int(path.name.partition("-")[0])).cpu_times()[:2])
-        if abs(seconds - self._busy[0]) > 0.1:
+                process = psutil.Process(int(path.name.partition("-")[0]))
+                seconds += sum(process.cpu_times()[:2])
+                is_running |= process.status() == psutil.STATUS_RUNNING  # on a busy machine it may get no CPU time
+        if is_running or abs(seconds - self._busy[0]) > _IDLE_CPU_SECONDS:
             self._busy = seconds, time.monotonic()
         return time.monotonic() - self._busy[1] > _IDLE_SECONDS

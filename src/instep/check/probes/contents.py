@@ -43,6 +43,12 @@ def leading_size(nest: Any) -> int:
     return next((len(leaf) for leaf in leaves(nest) if getattr(leaf, "ndim", 0) and not _is_nested(leaf)), 1)
 
 
+def bytes_of(nest: Any) -> int:
+    """Of its dense tensors and arrays."""
+    arrays = (each for each in leaves(nest) if isinstance(each, np.ndarray) or type(each) is torch.Tensor)
+    return sum(each.nbytes for each in arrays if isinstance(each, np.ndarray) or _is_dense(each))
+
+
 def digest_of(nest: Any) -> int:
     return _digest_of(nest) or 0
 

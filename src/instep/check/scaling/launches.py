@@ -7,7 +7,6 @@ import msgspec
 from msgspec.structs import replace
 
 from instep.check import events as check_events
-from instep.check.launch import crashes
 from instep.check.launch.session import Session
 from instep.check.launch.supervisor import Launch
 from instep.check.scaling import events as scaling_events
@@ -90,7 +89,7 @@ def _sound(launch: Launch, when: str) -> Run:
     if failures := run.of(scaling_events.Failed):
         raise NoVerdict(failures[0].reason)
     if launch.ending == "crashed":
-        raise Broke(f"{when}, {launch.problem}{crashes.place_in(launch.output(launch.failed))}", run)
+        raise Broke(f"{when}, {launch.problem}{launch.crash.place}", run)
     if launch.problem:
         raise Broke(f"{when}, {launch.problem}", run)
     return run

@@ -8,12 +8,16 @@ from typing import Any, NoReturn
 from torch import nn
 
 from instep.check import events
+from instep.check.fake_cuda import interception
 from instep.check.launch.plan import Limits
-from instep.check.probes import contents, datasets, position, timeline
+from instep.check.probes import contents, datasets, journal, position, timeline
+from instep.check.probes.work import WorkCounter
 from instep.check.shorten import loaders, trainers
 from instep.instrument import steps
 
 _BACKWARDS_A_STEP = 64  # more than this many without a step, and the script is taken to update its weights by hand
+_BACKWARDS_A_LATER_STEP = 256  # a script that has stepped once does use an optimizer
+_FEWEST_STEPS_OF_HEAVY_JOB = 2  # the second is the first to run on updated weights
 _STEPS_OF_GRACE = 2  # a batch may step several optimizers
 _FEWEST_STEPS = 16  # before the number of epochs ends a run; a batch may be a whole epoch
 
@@ -27,13 +31,16 @@ class Budget:
         self._dispatched: set[int] = set()
         self._trained: set[tuple[int, int]] = set()
         self._epochs: Counter[object] = Counter()
-        self._backwards = 0
+        self._backwards = self._forwards = 0
+        self._work = WorkCounter()
         self._asked_at: int | None = None
 
     def install(self) -> None:
         """Call this last, so that the other listeners have heard of a step before it ends the rank."""
         position.listen(forward=self._forward, after_backward=self._backward)
         steps.listen(after=self._step)
+        if self._limits.work is not None:
+            interception.observers.append(self._work.count)
         loaders.listen(began=self._pass, delivered=self._batch)
 
     def _pass(self, loader: Any, epochs: Any) -> None:
@@ -49,10 +56,11 @@ class Budget:
             return
         if self._began is None:
             self._began = _training_time()
-            self._weigh(module, (args, kwargs))
-        self._mind_the_time()
+            self._limit_size(module, (args, kwargs))
+        self._forwards += 1
+        self._limit_work()
 
-    def _weigh(self, model: nn.Module, inputs: Any) -> None:
+    def _limit_size(self, model: nn.Module, inputs: Any) -> None:
         limits = self._limits
         parameters = sum(each.numel() for each in model.parameters() if not nn.parameter.is_lazy(each))
         elements = sum(each.numel() for each in contents.tensors(inputs))
@@ -61,7 +69,9 @@ class Budget:
 
     def _backward(self) -> None:
         self._backwards += 1
-        if self._backwards > (_BACKWARDS_A_STEP if not steps.finished else 4 * _BACKWARDS_A_STEP):
+        if self._limits.work is not None:
+            journal.write(events.Work(self._work.total, self._forwards))
+        if self._backwards > (_BACKWARDS_A_STEP if not steps.finished else _BACKWARDS_A_LATER_STEP):
             self._end(events.Stopped("steps"))
 
     def _step(self, optimizer: Any) -> None:
@@ -73,7 +83,7 @@ class Budget:
             self._epochs[self._sites[key.loader]] += 1
             if self._epochs[self._sites[key.loader]] > self._limits.epochs and done >= _FEWEST_STEPS:
                 self._finish(events.Stopped("epochs"), done)
-        self._mind_the_time(done)
+        self._limit_work(done)
 
     def _finish(self, reason: events.Stopped, done: int) -> None:
         if self._asked_at is None and self._limits.finishes and trainers.ask_to_finish():
@@ -81,15 +91,22 @@ class Budget:
         if self._asked_at is None or done > self._asked_at + _STEPS_OF_GRACE:
             self._end(reason)
 
-    def _mind_the_time(self, done: int = 0) -> None:
-        seconds = self._limits.seconds
-        if seconds is None or self._began is None or _training_time() - self._began < seconds:
+    def _limit_work(self, done: int = 0) -> None:
+        limits = self._limits
+        if limits.work is None or limits.seconds is None or self._began is None:
             return
-        if not self._limits.tightest:
-            self._end(events.Retry("heavy"))
-        # Ranks stop together only at a step, so an evaluation gets longer.
-        if done >= 2 or (steps.finished >= 2 and _training_time() - self._began > 2 * seconds):
-            self._end(events.Stopped("time"))
+        # Ranks stop together only at a step, so an evaluation gets twice as much.
+        allowance = 2 if limits.tightest and not done else 1
+        is_spent = self._work.total >= allowance * limits.work
+        if not is_spent and _training_time() - self._began < allowance * limits.seconds:
+            return
+        if limits.tightest and (done or steps.finished) < _FEWEST_STEPS_OF_HEAVY_JOB:
+            return
+        if not is_spent:
+            outcome = "it was stopped" if limits.tightest else "it got fewer steps and smaller batches"
+            text = f"training took over {limits.seconds:g} s of CPU time, so {outcome}"
+            journal.write(events.Remark("time limit", text))
+        self._end(events.Stopped("work" if is_spent else "time") if limits.tightest else events.Retry("heavy"))
 
 
 def _training_time() -> float:

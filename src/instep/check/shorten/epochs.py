@@ -10,14 +10,16 @@ from torch.utils.data import BatchSampler, DataLoader, IterableDataset
 
 from instep.check import events
 from instep.check.launch.plan import Limits, Variation
-from instep.check.probes import datasets, journal, position
+from instep.check.probes import contents, datasets, journal, position
 from instep.check.unrepeatable.probes import nondeterminism
 from instep.torch_compat import loading
 
 _EPOCHS_IN_FULL = 2  # of a long loader; of later ones only the first batches are recorded
 MOST_INDICES = 16_000_000  # of one rank's epoch; a longer one is judged by its beginning
 _UNSIZED_INDICES = 100_000  # a sampler with no length that gives more than this is taken to be endless
-_SKIM_BATCHES, _SKIM_CPU_SECONDS, _SKIM_SECONDS = 20_000, 1.0, 4.0
+# A stream is read on until one of these is reached, which takes about a second where its samples are cheap.
+_SKIM_BATCHES, _SKIM_SAMPLES, _SKIM_BYTES = 5_000, 50_000, 128 << 20
+_SKIM_CPU_SECONDS, _SKIM_SECONDS = 3.0, 10.0  # for streams whose samples are slow to make or to fetch
 
 
 @dataclass(slots=True)
@@ -120,15 +122,20 @@ class Epochs:
                 self._skim(chain([following], batches))
 
     def _skim(self, batches: Iterator[Any]) -> None:
-        """How far it gets depends on the machine, so a launch that skims is compared with no other."""
+        """It advances the generators that the stream draws from, so a launch that skims is compared with no other."""
         if self.epoch:
             return
         numbers: list[int] = []
         began, cpu_began, complete = time.monotonic(), time.process_time(), False
+        samples = size = 0
         for fetched in batches:
             numbers.append(fetched.key.batch)
-            late = time.monotonic() - began > _SKIM_SECONDS or time.process_time() - cpu_began > _SKIM_CPU_SECONDS
-            if late or len(numbers) == _SKIM_BATCHES:
+            samples += fetched.samples
+            size += contents.bytes_of(fetched.batch)
+            if len(numbers) >= _SKIM_BATCHES or samples >= _SKIM_SAMPLES or size >= _SKIM_BYTES:
+                break
+            if time.monotonic() - began > _SKIM_SECONDS or time.process_time() - cpu_began > _SKIM_CPU_SECONDS:
+                journal.once(events.Remark("time limit", "an iterable dataset was slow, so less of it was read"))
                 break
         else:
             complete = True

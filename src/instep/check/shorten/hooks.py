@@ -1,4 +1,4 @@
-"""What the rewritten code calls. Each method hands back its argument, unless that is a source of chance."""
+"""What the rewritten code calls. Each method hands back its argument, unless that is a source of nondeterminism."""
 
 import builtins
 import datetime
@@ -7,6 +7,7 @@ import threading
 import time
 from collections.abc import Callable, Iterator
 from concurrent import futures
+from contextlib import suppress
 from enum import Enum
 from itertools import count
 from multiprocessing import pool
@@ -14,6 +15,7 @@ from pathlib import PurePath
 from typing import Any
 
 import numpy as np
+import psutil
 import torch
 
 from instep.check.launch.plan import Limits
@@ -26,7 +28,8 @@ from instep.torch_compat import fake_device, patch
 
 _MOST_ELEMENTS = 1_000_000  # of a set that is put in order
 _MOST_POPPED = 1000  # each pop sorts the set
-_THREAD_DELAY = 0.03
+_HEAD_START_SECONDS = 0.03  # several times the 5 ms after which Python switches threads
+_POLL_SECONDS = 0.002
 _thread_numbers = count()
 
 waives_dtypes = False  # the launch runs in another precision than the script insists on
@@ -60,7 +63,7 @@ class _Hooks:
         return self._loops.goes_on(sys._getframe(1), condition)
 
     def remainder(self, count: Any, interval: Any) -> Any:
-        return self._loops.remainder(count, interval)
+        return self._loops.remainder(sys._getframe(1), count, interval)
 
     def dtype_holds(self, condition: Any) -> Any:
         return waives_dtypes or condition
@@ -185,7 +188,7 @@ def _fill(made: Any) -> None:
 
 
 def _start_thread(original: Callable[..., None], thread: threading.Thread) -> None:
-    """Threads cannot be held still, but holding up every other one brings a race to light."""
+    """The order of threads cannot be fixed, but delaying every other one shows a race."""
     outside = (
         each for each in user_code.frames(sys._getframe(1)) if not user_code.is_own_file(each.f_code.co_filename)
     )
@@ -194,5 +197,22 @@ def _start_thread(original: Callable[..., None], thread: threading.Thread) -> No
         key = nondeterminism.suspect("thread", "a thread", position.stack())
         if nondeterminism.variation.varies(key) and next(_thread_numbers) % 2 == 0:
             run = thread.run
-            thread.run = lambda: (time.sleep(_THREAD_DELAY), run())  # type: ignore[method-assign,assignment,func-returns-value]
+            thread.run = lambda: (_give_a_head_start(), run())  # type: ignore[method-assign,assignment,func-returns-value]
     original(thread)
+
+
+def _give_a_head_start() -> None:
+    """To the other threads. On a busy machine it lasts until they have had that much CPU time, or all wait."""
+    began = time.process_time()
+    time.sleep(_HEAD_START_SECONDS)
+    while time.process_time() - began < _HEAD_START_SECONDS and _another_thread_can_run():
+        time.sleep(_POLL_SECONDS)
+
+
+def _another_thread_can_run() -> bool:
+    for thread in threading.enumerate():
+        with suppress(psutil.Error):
+            is_other = thread.native_id and thread is not threading.current_thread()
+            if is_other and psutil.Process(thread.native_id).status() == psutil.STATUS_RUNNING:
+                return True
+    return False

@@ -4,13 +4,24 @@ from msgspec.structs import replace
 
 from instep.check.launch.plan import Limits
 
+_GIGA = 1_000_000_000
+# One CPU core does about 50 G multiply-adds a second, so the work of these three takes about 4, 10 and 20 seconds.
+# Each time limit is twice that, so that the count decides wherever the work can be counted.
 LIGHT = Limits(
-    whole=24, head=11, samples=256, epochs=3, steps=100, workers=4, parameters=2_000_000, elements=500_000, seconds=4
-)
+    whole=24, head=11, samples=256, epochs=3, steps=100, workers=4,
+    parameters=2_000_000, elements=500_000, work=200 * _GIGA, seconds=8,
+)  # fmt: skip
 MEDIUM = Limits(
-    whole=6, head=3, samples=8, epochs=2, steps=14, workers=2, parameters=15_000_000, elements=2_000_000, seconds=10
-)
-HEAVY = Limits(whole=3, head=2, samples=2, epochs=2, steps=6, workers=2, seconds=20, tightest=True)
+    whole=6, head=3, samples=8, epochs=2, steps=14, workers=2,
+    parameters=15_000_000, elements=2_000_000, work=500 * _GIGA, seconds=20,
+)  # fmt: skip
+HEAVY = Limits(whole=3, head=2, samples=2, epochs=2, steps=6, workers=2, work=1000 * _GIGA, seconds=40, tightest=True)
+
+# A launch that runs epochs or loops in full is begun only within these, which is about two minutes.
+MOST_BATCHES_IN_FULL = 4000
+MOST_WORK_IN_FULL = 6000 * _GIGA
+# With its last batch an epoch then has 16 or 64, the usual numbers of batches to accumulate.
+_LONGER_HEAD, _LONGEST_HEAD = 15, 63
 
 
 def tighter(limits: Limits, parameters: int) -> Limits:
@@ -24,9 +35,9 @@ def tighter(limits: Limits, parameters: int) -> Limits:
 
 def with_longer_epochs(limits: Limits) -> Limits | None:
     """For a script that accumulates more batches in a step than a shortened epoch has."""
-    if limits.whole is None or limits.head >= 63:
+    if limits.whole is None or limits.head >= _LONGEST_HEAD:
         return None
-    head = 15 if limits.head < LIGHT.head else 63
+    head = _LONGER_HEAD if limits.head < LIGHT.head else _LONGEST_HEAD
     return replace(limits, whole=head + 1, head=head)
 
 

@@ -33,6 +33,7 @@ class _Fetched(NamedTuple):
 
     key: BatchKey
     batch: Any
+    samples: int = 0  # that were read from an iterable dataset
 
 
 def listen(**listeners: Callable[..., None]) -> None:
@@ -147,7 +148,7 @@ class _Pass:
 
     def __next__(self) -> Any:
         try:
-            key, batch = next(self._batches)
+            key, batch, _ = next(self._batches)
         except StopIteration:
             journal.once(events.PassEnded(self._epochs.number, self._epoch, self._epochs.altered))
             raise
@@ -189,7 +190,7 @@ def _fetch(fetch: loading.Fetch, order: Order) -> _Fetched:
         return _collate(collate_fn, samples, order.key, fetch.batched, digests)
 
     with _fetching(order.key):
-        return _Fetched(order.key, fetch(order.indices, collate, read))
+        return _Fetched(order.key, fetch(order.indices, collate, read), len(digests))
 
 
 def _collate(collate_fn: Callable[[Any], Any], samples: Any, key: BatchKey, batched: bool, digests: list[int]) -> Any:

@@ -4,6 +4,7 @@ Each choice rests on numbers of turns, and not on how much they did, which may d
 """
 
 from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
 from types import FrameType
 from typing import Any, NamedTuple
 
@@ -29,11 +30,40 @@ class _Work(NamedTuple):
     evaluations: int
 
 
+@dataclass
+class _Counter:
+    """What has been seen of the `count` in one `count % interval == 0`."""
+
+    value: int
+    steps: int  # that had finished when it was last read
+    reached_at: int  # the steps that had finished when it took this value
+    previous: int | None = None  # the value before this one
+    was_nonzero: bool = False  # a remainder, before this value's
+    steps_regardless: bool = False  # the optimizer has stepped while the remainder was not zero
+
+    def advance(self, value: int, interval: int) -> None:
+        if value != self.value:
+            is_nonzero = self.value % interval != 0
+            self.was_nonzero |= is_nonzero
+            self.steps_regardless |= is_nonzero and value > self.value and steps.finished > self.steps
+            self.previous, self.value, self.reached_at = self.value, value, steps.finished
+        self.steps = steps.finished
+
+    @property
+    def counts_iterations(self) -> bool:
+        """And does not decide when the optimizer steps, as the counter of gradient accumulation does."""
+        follows_steps = abs(self.value - self.reached_at) <= 1
+        if not self.was_nonzero:
+            return follows_steps
+        return self.steps_regardless and (follows_steps or self.previous == self.value - 1)
+
+
 class Loops:
     def __init__(self, limits: Limits) -> None:
         self._limits = limits
         self._passes = self._batches = 0
         self._whiles: dict[tuple[int, int], tuple[_Work, int]] = {}
+        self._counters: dict[tuple[Any, int, int], _Counter] = {}
         loaders.listen(began=self._pass, delivered=self._batch)
 
     def shortened(self, values: Any) -> Any:
@@ -55,13 +85,17 @@ class Loops:
             self._whiles[key] = start, done + 1
         return condition
 
-    def remainder(self, count: Any, interval: Any) -> Any:
-        """`step % interval`, where the script compares that with zero."""
-        limits = self._limits
-        is_due = type(count) is int and type(interval) is int and count == limits.head - 1 and steps.finished
-        if is_due and self._may_shorten() and interval > (limits.whole or 0):
-            _remark(f"what the script does every so many steps was also done at step {count}")
-            return 0
+    def remainder(self, frame: FrameType, count: Any, interval: Any) -> Any:
+        """`count % interval`, where the script compares that with zero. A rare event also happens once early."""
+        due, whole = self._limits.head - 1, self._limits.whole or 0
+        is_early = type(count) is int and type(interval) is int and 0 <= count <= due + 1 and interval > whole
+        if is_early and self._may_shorten():
+            key = frame.f_code, frame.f_lasti, interval
+            counter = self._counters.setdefault(key, _Counter(count, steps.finished, steps.finished))
+            counter.advance(count, interval)
+            if count == due and steps.finished and counter.counts_iterations:
+                _remark(f"what the script does every so many steps was also done at step {count}")
+                return 0
         return count % interval
 
     def _may_shorten(self) -> bool:

@@ -1,10 +1,9 @@
-"""The pass that lets `check` shorten the user's loops and hold their sources of chance still.
+"""The pass that lets `check` shorten the user's loops and fix their sources of nondeterminism.
 
 It only wraps expressions in calls of the object named HOOK, which hands most values back untouched.
 """
 
 import ast
-import re
 
 HOOK = "__instep_check__"
 
@@ -24,13 +23,18 @@ CALLS = {
     "hashed": ("hash",),
     "completed": ("as_completed", "imap_unordered"),
 }
-_COUNTER = re.compile(r"step|iter|update|batch|^(i|it|idx)( \+ 1)?$", re.I)
-_ACCUMULATION = re.compile(r"accum|micro", re.I)
 _METHODS = {name: method for method, names in CALLS.items() for name in names}
 
 
 def rewrite(tree: ast.Module, text: str) -> ast.Module:
-    return _Rewriter().visit(tree)
+    return _HookInserter(defined_names(tree)).visit(tree)
+
+
+def defined_names(tree: ast.Module) -> set[str]:
+    """The file's own functions and classes, which may be named like a library's and do something else."""
+    nodes = list(ast.walk(tree))
+    imported = {node.asname or node.name for node in nodes if isinstance(node, ast.alias)}
+    return {node.name for node in nodes if isinstance(node, ast.FunctionDef | ast.ClassDef)} - imported
 
 
 def _hooked(method: str, node: ast.expr, *parts: ast.expr) -> ast.expr:
@@ -53,7 +57,10 @@ def _reads_dtype(test: ast.expr) -> bool:
     return any(isinstance(node, ast.Attribute) and node.attr == "dtype" for node in ast.walk(test))
 
 
-class _Rewriter(ast.NodeTransformer):
+class _HookInserter(ast.NodeTransformer):
+    def __init__(self, defined: set[str]) -> None:
+        self._defined = defined
+
     def visit_For(self, node: ast.For) -> ast.AST:
         self.generic_visit(node)
         node.iter = self._looped(node.iter)
@@ -81,12 +88,11 @@ class _Rewriter(ast.NodeTransformer):
         self.generic_visit(node)
         match node:
             case ast.Compare(ast.BinOp(count, ast.Mod(), interval), [ast.Eq() | ast.NotEq()], [ast.Constant(0)]):
-                if _COUNTER.search(ast.unparse(count)) and not _ACCUMULATION.search(ast.unparse(interval)):
-                    node.left = _hooked("remainder", node.left, count, interval)
+                node.left = _hooked("remainder", node.left, count, interval)
         return node
 
     def _looped(self, node: ast.expr) -> ast.expr:
-        if isinstance(node, ast.Call) and _name(node) in _TRANSPARENT and node.args:
+        if isinstance(node, ast.Call) and _name(node) in _TRANSPARENT - self._defined and node.args:
             if not isinstance(node.args[0], ast.Starred):
                 node.args[0] = self._looped(node.args[0])
             return node

@@ -36,15 +36,11 @@ def answer(session: Session) -> Answer:
     if second.problem or not second.run.everywhere(events.Backward):
         result.gaps.append(f"in a second run, {second.problem or 'the script did not train'}")
         result.findings += [each for each in second.guard.errors if each.kind == "hang"]
-    elif "finished" in (first.ending, second.ending) and first.steps != second.steps and not _was_timed(first):
+    elif "finished" in (first.ending, second.ending) and first.steps != second.steps and not first.was_too_heavy:
         result.gaps.append(f"one run took {first.steps} steps and another {second.steps}, for no cause that was found")
     if all(each.is_nan for each in first.run.everywhere(events.Backward) or [events.Backward(None, 0)]):
         result.gaps.append("every loss was NaN, which hides any difference")
     return result
-
-
-def _was_timed(launch: Launch) -> bool:
-    return any(stop.reason == "time" for stop in launch.run.everywhere(events.Stopped))
 
 
 class _Search:
