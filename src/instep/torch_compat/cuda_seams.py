@@ -29,7 +29,6 @@ UNTOLD_FUNCTIONS = frozenset({"_default_meta_extractor"})
 data_parallel_module = importlib.import_module("torch.nn.parallel.data_parallel")
 spawn_module = importlib.import_module("torch.multiprocessing.spawn")
 
-RUN_BACKWARD = torch.autograd, "_engine_run_backward"
 BUILT_ACCELERATOR = torch._C, "_get_accelerator"
 CUDA_STARTED = torch.cuda, "_initialized"
 IN_BAD_FORK = torch.cuda, "_is_in_bad_fork"

@@ -21,14 +21,14 @@ def index_sampler(loader: DataLoader) -> Any:
     return _STOCK_SAMPLER.fget(loader)
 
 
-def substitute_index_sampler(substitute: Callable[[DataLoader], Any]) -> None:
+def substitute_index_sampler(substitute: Callable[[DataLoader], Any]) -> patch.Undo:
     """Iterators take their indices from `substitute(loader)` where that is not None."""
 
     def choose(loader: DataLoader) -> Any:
         chosen = substitute(loader)
         return index_sampler(loader) if chosen is None else chosen
 
-    patch.replace(DataLoader, "_index_sampler", property(choose))
+    return patch.replace(DataLoader, "_index_sampler", property(choose))
 
 
 class Fetch:
@@ -52,16 +52,15 @@ class Fetch:
             fields.update(stock)
 
 
-def wrap_fetch(around: Callable[[Fetch, Any], Any], applies: Callable[[Any], bool]) -> None:
+def wrap_fetch(around: Callable[[Fetch, Any], Any], applies: Callable[[Any], bool]) -> list[patch.Undo]:
     """Route fetches through `around(fetch, indices)` where `applies(indices)`."""
 
     def route(original: Callable[..., Any], fetcher: Any, indices: Any) -> Any:
         return around(Fetch(original, fetcher), indices) if applies(indices) else original(fetcher, indices)
 
-    patch.wrap(fetch._MapDatasetFetcher, "fetch", route)
-    patch.wrap(fetch._IterableDatasetFetcher, "fetch", route)
+    return [patch.wrap(kind, "fetch", route) for kind in (fetch._MapDatasetFetcher, fetch._IterableDatasetFetcher)]
 
 
-def wrap_stream_opening(around: Callable[..., Any]) -> None:
+def wrap_stream_opening(around: Callable[..., Any]) -> patch.Undo:
     """Route the call in which an iterable dataset's `__iter__` runs."""
-    patch.wrap(fetch._IterableDatasetFetcher, "__init__", around)
+    return patch.wrap(fetch._IterableDatasetFetcher, "__init__", around)

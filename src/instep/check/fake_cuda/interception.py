@@ -7,12 +7,13 @@ from typing import Any
 from torch.overrides import TorchFunctionMode
 
 from instep.check.fake_cuda import precision
-from instep.torch_compat import cuda_seams, patch
+from instep.instrument.probe import Handle
+from instep.torch_compat import autograd, cuda_seams, patch
 
 Call = Callable[[Any, str, tuple[Any, ...], dict[str, Any]], Any]  # function, its name, args, kwargs
 Observer = Callable[[str, tuple[Any, ...], Any], None]  # a function's name, its args and its result
 
-observers: list[Observer] = []
+_observers: list[Observer] = []
 
 
 class _Mode(TorchFunctionMode):
@@ -26,9 +27,14 @@ class _Mode(TorchFunctionMode):
         if name in precision.widened:
             args, kwargs = precision.widen(name, args, kwargs)
         result = self._call(function, name, args, kwargs)
-        for observer in observers:
+        for observer in _observers:
             observer(name, args, result)
         return result
+
+
+def observe(observer: Observer) -> Handle:
+    _observers.append(observer)
+    return Handle(lambda: _observers.remove(observer))
 
 
 def install(call: Call) -> None:
@@ -48,4 +54,4 @@ def install(call: Call) -> None:
 
     # A mode belongs to its thread, and steps aside while it handles a call, which `Tensor.backward` is.
     patch.wrap(threading.Thread, "start", start)
-    patch.wrap(*cuda_seams.RUN_BACKWARD, within_mode)
+    patch.wrap(*autograd.BACKWARD_SEAM, within_mode)

@@ -9,23 +9,23 @@ import torch.distributed as dist
 from instep.check import events
 from instep.check.probes import journal
 from instep.instrument import steps
-from instep.torch_compat import patch
-
-# A gloo group that is freed together with its DDP wrapper can deadlock once torch._dynamo is loaded.
-_kept: list[Any] = []
+from instep.instrument.probe import Probe
 
 
-class Layout:
+class ProcessGroupProbe(Probe):
     def __init__(self, solo: bool, launched: bool, end: Callable[[events.Event], NoReturn]) -> None:
+        super().__init__()
+        # A gloo group that is freed together with its DDP wrapper can deadlock once torch._dynamo is loaded.
+        self._groups: list[Any] = []
         self._solo, self._end = solo, end
         self._launched = os.getpid() if launched else None
 
     def install(self) -> None:
-        patch.wrap(dist.distributed_c10d, "init_process_group", self._join)
+        self.wrap(dist.distributed_c10d, "init_process_group", self._join)
         for owner in (dist, dist.device_mesh):
-            patch.replace(owner, "init_process_group", dist.distributed_c10d.init_process_group)
-        patch.wrap(dist, "new_group", _keep)
-        steps.listen(before=lambda optimizer: self._expect_one_process("one-process"))
+            self.replace(owner, "init_process_group", dist.distributed_c10d.init_process_group)
+        self.wrap(dist, "new_group", self._new_group)
+        self.keep(steps.listen(before=lambda optimizer: self._expect_one_process("one-process")))
 
     def substituted(self, key: str, text: str) -> None:
         journal.once(events.Remark("substituted", text))
@@ -33,18 +33,17 @@ class Layout:
             self._expect_one_process("own-ranks" if key == "spawn" else "one-process")
 
     def _expect_one_process(self, reason: Any) -> None:
-        if not (self._solo or _kept or dist.is_initialized()):
+        if not (self._solo or self._groups or dist.is_initialized()):
             self._end(events.Retry(reason))
 
     def _join(self, original: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
         if os.getpid() != self._launched:
             self._expect_one_process("own-ranks")
         result = original(*args, **kwargs)
-        _kept.append(dist.group.WORLD)
+        self._groups.append(dist.group.WORLD)
         journal.write(events.Joined(dist.get_rank(), dist.get_world_size()))
         return result
 
-
-def _keep(original: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
-    _kept.append(original(*args, **kwargs))
-    return _kept[-1]
+    def _new_group(self, original: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
+        self._groups.append(original(*args, **kwargs))
+        return self._groups[-1]

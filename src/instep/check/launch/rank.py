@@ -57,16 +57,16 @@ def prepare(config: launch_config.LaunchConfig, lineage: str, launched: bool) ->
     os.environ[launch_config.LINEAGE] = lineage
     source_rewriting.cache_folder = directory.parent / "code"
     journal.begin(directory, lineage, int(os.environ.get("RANK", 0)) if launched else None)
-    layout = groups.Layout(config.solo or not config.audited, launched, end)
-    fake_cuda.install(config.stage, layout.substituted)
+    group_probe = groups.ProcessGroupProbe(config.solo or not config.audited, launched, end)
+    fake_cuda.install(config.stage, group_probe.substituted)
     nondeterminism.variation = config.variation
-    position.install()
+    position.PositionProbe().install()
     draws.install()
     for name in config.probes:  # before the timeline, so that what they record of a backward pass precedes its event
         importlib.import_module(name).install(config)
-    timeline.install()
-    layout.install()
-    loaders.install(config.limits, config.variation, config.audited)
+    timeline.TimelineProbe().install()
+    group_probe.install()
+    loaders.LoaderProbe(config.limits, config.variation, config.audited).install()
     hooks.install(config.limits, fixed_hashes=os.environ.get("PYTHONHASHSEED", "random").isdigit())
     for name, settings in config.plugins.items():
         importlib.import_module(name).install(settings, directory)

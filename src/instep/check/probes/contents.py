@@ -1,7 +1,6 @@
-"""Digests of samples, batches and outputs: any nest of tensors, arrays and plain values."""
+"""Digests of samples, batches and outputs: any nested container of tensors, arrays and plain values."""
 
-import dataclasses
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator
 from typing import Any
 
 import numpy as np
@@ -9,54 +8,40 @@ import torch
 from xxhash import xxh3_64, xxh3_64_intdigest
 
 from instep.check.probes import journal
-from instep.instrument import digest
+from instep.instrument import digest, nested
+from instep.instrument.tensors import dense_parts, is_dense
 
-_DEEPEST = 6
+_MOST_VALUES_READ = 4096  # of a tensor, to tell whether it holds measurements
+_FEWEST_FRACTIONS = 4  # different ones; labels, masks and counts have fewer
 _PLAIN = (str, bytes, int, float, bool, np.generic)
 
 
-def leaves(nest: Any, depth: int = 0) -> Iterator[Any]:
-    if isinstance(nest, (torch.Tensor, np.ndarray, *_PLAIN)) or hasattr(type(nest), "__array_interface__"):
-        yield nest
-    elif depth < _DEEPEST:
-        for part in _parts(nest):
-            yield from leaves(part, depth + 1)
+def leaves(batch: Any) -> Iterator[Any]:
+    return (leaf for leaf in nested.leaves(batch, nested.batch_children) if leaf is not None)
 
 
-def _parts(nest: Any) -> Any:
-    if isinstance(nest, Mapping):
-        # Libraries fill dictionaries in set order.
-        return [nest[key] for key in sorted(nest, key=str)]
-    if isinstance(nest, list | tuple):
-        return nest
-    if dataclasses.is_dataclass(nest) and not isinstance(nest, type):
-        return [getattr(nest, field.name, None) for field in dataclasses.fields(nest)]
-    fields = getattr(nest, "__dict__", {}).values()
-    return [value for value in fields if isinstance(value, torch.Tensor | np.ndarray | Mapping)]
+def tensors(batch: Any) -> list[torch.Tensor]:
+    return nested.tensors(batch, nested.batch_children)
 
 
-def tensors(nest: Any) -> list[torch.Tensor]:
-    return [leaf for leaf in leaves(nest) if isinstance(leaf, torch.Tensor)]
+def leading_size(batch: Any) -> int:
+    return next((len(leaf) for leaf in leaves(batch) if getattr(leaf, "ndim", 0) and not _is_nested(leaf)), 1)
 
 
-def leading_size(nest: Any) -> int:
-    return next((len(leaf) for leaf in leaves(nest) if getattr(leaf, "ndim", 0) and not _is_nested(leaf)), 1)
-
-
-def bytes_of(nest: Any) -> int:
+def bytes_of(batch: Any) -> int:
     """Of its dense tensors and arrays."""
-    arrays = (each for each in leaves(nest) if isinstance(each, np.ndarray) or type(each) is torch.Tensor)
-    return sum(each.nbytes for each in arrays if isinstance(each, np.ndarray) or _is_dense(each))
+    arrays = (each for each in leaves(batch) if isinstance(each, np.ndarray) or type(each) is torch.Tensor)
+    return sum(each.nbytes for each in arrays if isinstance(each, np.ndarray) or is_dense(each))
 
 
-def digest_of(nest: Any) -> int:
-    return _digest_of(nest) or 0
+def digest_of(batch: Any) -> int:
+    return _digest_of(batch) or 0
 
 
 @journal.guarded
-def _digest_of(nest: Any) -> int:
+def _digest_of(batch: Any) -> int:
     total = xxh3_64()
-    for leaf in leaves(nest):
+    for leaf in leaves(batch):
         if isinstance(leaf, torch.Tensor):
             total.update(repr([int(digest.digest(part)) for part in dense_parts(leaf)]).encode())
         elif isinstance(leaf, _PLAIN):
@@ -81,7 +66,8 @@ def rows_of(inputs: list[torch.Tensor], most: int) -> list[int]:
 def is_rich(sample: Any) -> bool:
     """Whether it holds measurements, so that another is not equal to it by chance."""
     arrays = (each for each in leaves(sample) if isinstance(each, torch.Tensor | np.ndarray))
-    return any(len({*filter(_is_fraction, each.reshape(-1)[:4096].tolist())}) >= 4 for each in arrays)
+    values = (each.reshape(-1)[:_MOST_VALUES_READ].tolist() for each in arrays)
+    return any(len({*filter(_is_fraction, each)}) >= _FEWEST_FRACTIONS for each in values)
 
 
 def _is_fraction(value: Any) -> bool:
@@ -93,30 +79,7 @@ def first_rows(inputs: list[torch.Tensor]) -> list[torch.Tensor]:
 
 
 def _has_rows(each: torch.Tensor) -> bool:
-    return type(each) is torch.Tensor and _is_dense(each) and bool(each.ndim and each.numel())
-
-
-def dense_parts(tensor: torch.Tensor) -> list[torch.Tensor]:
-    """The plain tensors that hold a tensor's values on this rank."""
-    if hasattr(tensor, "to_local"):
-        tensor = tensor.detach().to_local()  # type: ignore[attr-defined]
-    if hasattr(tensor, "__tensor_flatten__"):
-        inner = [getattr(tensor, name) for name in tensor.__tensor_flatten__()[0]]
-        return [part for each in inner if isinstance(each, torch.Tensor) for part in dense_parts(each)]
-    if tensor.is_meta or torch.nn.parameter.is_lazy(tensor):
-        return []
-    if tensor.is_nested:
-        return list(tensor.unbind())
-    if tensor.is_sparse:
-        return [tensor.detach().coalesce().values()]
-    if not _is_dense(tensor):
-        return [tensor.detach().to_dense()]
-    # FSDP frees a parameter's memory and keeps its shape.
-    return [tensor] if tensor.untyped_storage().nbytes() else []
-
-
-def _is_dense(tensor: torch.Tensor) -> bool:
-    return tensor.layout == torch.strided and not tensor.is_nested and not tensor.is_meta
+    return type(each) is torch.Tensor and is_dense(each) and bool(each.ndim and each.numel())
 
 
 def _is_nested(leaf: Any) -> bool:

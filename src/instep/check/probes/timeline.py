@@ -1,7 +1,6 @@
 """Records forward passes, backward passes and optimizer steps, with digests of what went in and came out."""
 
 import weakref
-from collections.abc import Callable
 from itertools import count
 from typing import Any
 
@@ -11,27 +10,18 @@ from torch import nn
 
 from instep.check import events
 from instep.check.probes import contents, journal, position
-from instep.instrument import steps
-from instep.torch_compat import fake_device, patch, sharding
+from instep.instrument import hooks, steps
+from instep.instrument.probe import Probe
+from instep.instrument.tensors import dense_parts
+from instep.torch_compat import fake_device, sharding
 
-_MOST_ROWS = 256
-_MOST_FORWARDS = 5000
+_MOST_ROWS = 256  # the largest batch that a check runs
+_MOST_FORWARDS = 5000  # a loop that generates tokens would otherwise fill the record
 
 started = False  # whether a model has run
 evaluations = 0  # forward passes without gradients or in eval mode
 
-_forwards = 0
-_awaits_output = False
-_described: "weakref.WeakSet[nn.Module]" = weakref.WeakSet()
 _is_model: "weakref.WeakKeyDictionary[nn.Module, bool]" = weakref.WeakKeyDictionary()
-_optimizers: "weakref.WeakKeyDictionary[Any, int]" = weakref.WeakKeyDictionary()
-_optimizer_numbers = count()
-
-
-def install() -> None:
-    position.listen(forward=_forward, after_forward=_after_forward, backward=_backward)
-    steps.listen(after=_step)
-    patch.wrap(nn.parallel.DistributedDataParallel, "__init__", _replicate)
 
 
 def is_model(module: nn.Module) -> bool:
@@ -41,36 +31,77 @@ def is_model(module: nn.Module) -> bool:
     return _is_model[module]
 
 
-def _replicate(original: Callable[..., None], wrapper: Any, /, *args: Any, **kwargs: Any) -> None:
-    original(wrapper, *args, **kwargs)
-    _note_ddp(wrapper)
+class TimelineProbe(Probe):
+    def __init__(self) -> None:
+        super().__init__()
+        self._forwards = 0
+        self._awaits_output = False
+        self._described: weakref.WeakSet[nn.Module] = weakref.WeakSet()
+        self._optimizers: weakref.WeakKeyDictionary[Any, int] = weakref.WeakKeyDictionary()
+        self._optimizer_numbers = count()
 
+    def install(self) -> None:
+        self.keep(
+            position.listen(forward=self._forward, after_forward=self._after_forward, backward=self._backward),
+            steps.listen(after=self._step),
+            hooks.on_ddp_made(self._note_ddp),
+        )
 
-@journal.guarded
-def _note_ddp(wrapper: Any) -> None:
-    journal.once(events.Wrapper(tuple(dist.get_process_group_ranks(wrapper.process_group))))
+    @journal.guarded
+    def _note_ddp(self, wrapper: Any) -> None:
+        journal.once(events.Wrapper(tuple(dist.get_process_group_ranks(wrapper.process_group))))
 
+    @journal.guarded
+    def _forward(self, module: nn.Module, args: Any, kwargs: Any) -> None:
+        global evaluations, started
+        self._awaits_output = False
+        if not is_model(module):
+            return
+        evaluating = not (torch.is_grad_enabled() and module.training)
+        evaluations += evaluating
+        self._forwards += 1
+        with fake_device.without_overrides():
+            started = True
+            if module not in self._described:
+                self._described.add(module)
+                journal.write(_parts(module))
+                if ranks := {rank for each in module.modules() for rank in sharding.fsdp_ranks(each)}:
+                    journal.once(events.Wrapper(tuple(sorted(ranks)), sharded=True))
+            if self._forwards <= _MOST_FORWARDS:
+                self._awaits_output = evaluating
+                # Written now, so that the draws of this pass come after it.
+                journal.write(_call(contents.tensors((args, kwargs)), evaluating))
 
-@journal.guarded
-def _forward(module: nn.Module, args: Any, kwargs: Any) -> None:
-    global _awaits_output, _forwards, evaluations, started
-    _awaits_output = False
-    if not is_model(module):
-        return
-    evaluating = not (torch.is_grad_enabled() and module.training)
-    evaluations += evaluating
-    _forwards += 1
-    with fake_device.without_overrides():
-        started = True
-        if module not in _described:
-            _described.add(module)
-            journal.write(_parts(module))
-            if ranks := {rank for each in module.modules() for rank in sharding.fsdp_ranks(each)}:
-                journal.once(events.Wrapper(tuple(sorted(ranks)), sharded=True))
-        if _forwards <= _MOST_FORWARDS:
-            _awaits_output = evaluating
-            # Written now, so that the draws of this pass come after it.
-            journal.write(_call(contents.tensors((args, kwargs)), evaluating))
+    @journal.guarded
+    def _after_forward(self, module: nn.Module, output: Any) -> None:
+        if self._awaits_output:
+            with fake_device.without_overrides():
+                outputs = contents.tensors(output)
+                journal.write(events.Output(contents.rows_of(outputs, _MOST_ROWS) or [contents.digest_of(outputs)]))
+
+    @journal.guarded
+    def _backward(self) -> None:
+        with fake_device.without_overrides():
+            parts = [part for loss in contents.tensors(position.losses) for part in dense_parts(loss)]
+            is_nan = any(bool(part.isnan().any()) for part in parts)
+            value = sum(float(part.detach().real.sum()) for part in parts)
+            journal.write(events.Backward(position.place(), contents.digest_of(position.losses), is_nan, value))
+
+    @journal.guarded
+    def _step(self, optimizer: torch.optim.Optimizer) -> None:
+        if is_first := optimizer not in self._optimizers:
+            self._optimizers[optimizer] = next(self._optimizer_numbers)
+        with fake_device.without_overrides():
+            # A parameter without a gradient has had no effect, whatever it holds.
+            trained = [each for group in optimizer.param_groups for each in group["params"] if each.grad is not None]
+            # Sorted, since scripts group their parameters with sets.
+            gradients = sorted(contents.digest_of(each.grad) for each in trained)
+            weights = sorted(contents.digest_of(each) for each in trained)
+            # Under tensor parallelism a bias gets the same gradient on all ranks, whatever their data.
+            grads = [each.grad for each in trained if is_first and each.ndim > 1]
+            nonzero = [contents.digest_of(each) for each in grads if any(part.any() for part in dense_parts(each))]
+        digests = contents.digest_of(gradients), contents.digest_of(weights)
+        journal.write(events.Step(position.place(), self._optimizers[optimizer], *digests, nonzero))
 
 
 def _parts(model: nn.Module) -> events.Parts:
@@ -92,37 +123,3 @@ def _call(inputs: list[torch.Tensor], evaluating: bool) -> events.Forward:
         caller=caller,
         rich=evaluating and contents.is_rich(contents.first_rows(inputs)),
     )
-
-
-@journal.guarded
-def _after_forward(module: nn.Module, output: Any) -> None:
-    if _awaits_output:
-        with fake_device.without_overrides():
-            outputs = contents.tensors(output)
-            journal.write(events.Output(contents.rows_of(outputs, _MOST_ROWS) or [contents.digest_of(outputs)]))
-
-
-@journal.guarded
-def _backward() -> None:
-    with fake_device.without_overrides():
-        parts = [part for loss in contents.tensors(position.losses) for part in contents.dense_parts(loss)]
-        is_nan = any(bool(part.isnan().any()) for part in parts)
-        value = sum(float(part.detach().real.sum()) for part in parts)
-        journal.write(events.Backward(position.place(), contents.digest_of(position.losses), is_nan, value))
-
-
-@journal.guarded
-def _step(optimizer: torch.optim.Optimizer) -> None:
-    if is_first := optimizer not in _optimizers:
-        _optimizers[optimizer] = next(_optimizer_numbers)
-    with fake_device.without_overrides():
-        # A parameter without a gradient has had no effect, whatever it holds.
-        trained = [each for group in optimizer.param_groups for each in group["params"] if each.grad is not None]
-        # Sorted, since scripts group their parameters with sets.
-        gradients = sorted(contents.digest_of(each.grad) for each in trained)
-        weights = sorted(contents.digest_of(each) for each in trained)
-        # Under tensor parallelism a bias gets the same gradient on all ranks, whatever their data.
-        grads = [each.grad for each in trained if is_first and each.ndim > 1]
-        nonzero = [contents.digest_of(each) for each in grads if any(part.any() for part in contents.dense_parts(each))]
-    digests = contents.digest_of(gradients), contents.digest_of(weights)
-    journal.write(events.Step(position.place(), _optimizers[optimizer], *digests, nonzero))

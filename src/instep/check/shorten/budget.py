@@ -14,6 +14,7 @@ from instep.check.probes import contents, datasets, journal, position, timeline
 from instep.check.probes.work import WorkCounter
 from instep.check.shorten import loaders, trainers
 from instep.instrument import steps
+from instep.instrument.probe import Probe
 
 _BACKWARDS_A_STEP = 64  # more than this many without a step, and the script is taken to update its weights by hand
 _BACKWARDS_A_LATER_STEP = 256  # a script that has stepped once does use an optimizer
@@ -22,8 +23,9 @@ _STEPS_OF_GRACE = 2  # a batch may step several optimizers
 _FEWEST_STEPS = 16  # before the number of epochs ends a run; a batch may be a whole epoch
 
 
-class Budget:
+class Budget(Probe):
     def __init__(self, limits: Limits, end: Callable[[events.Event], NoReturn]) -> None:
+        super().__init__()
         self._limits, self._end = limits, end
         self._began: float | None = None
         self._sites: dict[int, object] = {}
@@ -37,11 +39,13 @@ class Budget:
 
     def install(self) -> None:
         """Call this last, so that the other listeners have heard of a step before it ends the rank."""
-        position.listen(forward=self._forward, after_backward=self._backward)
-        steps.listen(after=self._step)
+        self.keep(
+            position.listen(forward=self._forward, after_backward=self._backward),
+            steps.listen(after=self._step),
+            loaders.listen(began=self._pass, delivered=self._batch),
+        )
         if self._limits.work is not None:
-            interception.observers.append(self._work.count)
-        loaders.listen(began=self._pass, delivered=self._batch)
+            self.keep(interception.observe(self._work.count))
 
     def _pass(self, loader: Any, epochs: Any) -> None:
         self._sites[epochs.number] = datasets.made_at(loader)

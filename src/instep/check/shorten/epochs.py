@@ -23,21 +23,21 @@ _SKIM_CPU_SECONDS, _SKIM_SECONDS = 3.0, 10.0  # for streams whose samples are sl
 
 
 @dataclass(slots=True)
-class Order:
+class FetchRequest:
     """What a fetcher is asked for."""
 
     key: events.BatchKey
     indices: Any
 
 
-class _Batches:
+class _BatchSamplerIterator:
     """What torch's BatchSampler gives, with a way to take the rest of an epoch that makes no list for each batch."""
 
     def __init__(self, batcher: BatchSampler) -> None:
         self.size, self._drops_last = batcher.batch_size, batcher.drop_last
         self._indices = chain.from_iterable([batcher.sampler])  # the sampler starts at the first batch, as in torch
 
-    def __iter__(self) -> "_Batches":
+    def __iter__(self) -> "_BatchSamplerIterator":
         return self
 
     def __next__(self) -> list[Any]:
@@ -106,13 +106,13 @@ class Epochs:
     def __len__(self) -> int:
         return self.shortened(len(self._sampler))
 
-    def __iter__(self) -> Iterator[Order]:
+    def __iter__(self) -> Iterator[FetchRequest]:
         is_stock = type(self._sampler) is BatchSampler and not self._iterable
-        batches = _Batches(self._sampler) if is_stock else self._sample(lambda: iter(self._sampler))
+        batches = _BatchSamplerIterator(self._sampler) if is_stock else self._sample(lambda: iter(self._sampler))
         if not self._iterable:
             batches = self._chosen(batches, self.epoch)
         keys = (events.BatchKey(*place, batch) for place in [(self.number, self.epoch)] for batch in count())
-        return (Order(key, self._cut(indices)) for indices, key in zip(batches, keys, strict=False))
+        return (FetchRequest(key, self._cut(indices)) for indices, key in zip(batches, keys, strict=False))
 
     def _ended(self, batches: Iterator[Any], most: int) -> Iterator[Any]:
         yield from islice(batches, most)
@@ -161,7 +161,7 @@ class Epochs:
         if expected * size > MOST_INDICES:
             expected, rest = 1, self._take(batches, 1)
             self._record(epoch, rest, complete=False)
-        elif isinstance(batches, _Batches) and self.length is not None and expected > 1:
+        elif isinstance(batches, _BatchSamplerIterator) and self.length is not None and expected > 1:
             expected, rest = 1, self._skip(batches, epoch, expected)
         else:
             rest = self._take(batches, expected + 1)
@@ -174,7 +174,7 @@ class Epochs:
                 self._note(f"long epochs were shortened to their first {len(seen)} batches and their last")
             yield self._swapped(rest[-1], seen)
 
-    def _skip(self, batches: _Batches, epoch: int, expected: int) -> list[Any]:
+    def _skip(self, batches: _BatchSamplerIterator, epoch: int, expected: int) -> list[Any]:
         """The last batch, and one more if the sampler goes on past its length."""
         indices = self._sample(lambda: batches.remaining(expected))
         more, count = self._take(batches, 1), -(-len(indices) // batches.size)

@@ -24,7 +24,7 @@ from instep.check.shorten import rewriting
 from instep.check.shorten.loops import Loops
 from instep.check.unrepeatable.probes import listings, nondeterminism
 from instep.instrument import source_rewriting, user_code
-from instep.torch_compat import fake_device, patch
+from instep.torch_compat import fake_device, patch, sharding
 
 _MOST_ELEMENTS = 1_000_000  # of a set that is put in order
 _MOST_POPPED = 1000  # each pop sorts the set
@@ -182,17 +182,14 @@ def _fill(made: Any) -> None:
         made.fill((0.25 if made.dtype.kind == "f" else 1) if varied else 0)
     tensors = [*made.parameters(), *made.buffers()] if isinstance(made, torch.nn.Module) else [made]
     with torch.no_grad(), fake_device.without_overrides():
-        for tensor in (each.to_local() if hasattr(each, "to_local") else each for each in tensors):
+        for tensor in map(sharding.local_part, tensors):
             if type(tensor) in (torch.Tensor, torch.nn.Parameter) and tensor.layout == torch.strided:
                 tensor.data.fill_((0.25 if tensor.is_floating_point() else 1) if varied else 0)
 
 
 def _start_thread(original: Callable[..., None], thread: threading.Thread) -> None:
     """The order of threads cannot be fixed, but delaying every other one shows a race."""
-    outside = (
-        each for each in user_code.frames(sys._getframe(1)) if not user_code.is_own_file(each.f_code.co_filename)
-    )
-    caller = next(outside).f_code.co_filename
+    caller = user_code.calling_frame().f_code.co_filename
     if user_code.is_user_file(caller) or (caller.endswith("futures/thread.py") and position.place()):
         key = nondeterminism.suspect("thread", "a thread", position.stack())
         if nondeterminism.variation.varies(key) and next(_thread_numbers) % 2 == 0:

@@ -14,17 +14,17 @@ from instep.check import events
 from instep.check.events import BatchKey
 from instep.check.launch.plan import Limits, Variation
 from instep.check.probes import contents, datasets, journal, position
-from instep.check.shorten.epochs import Epochs, Order
+from instep.check.probes.listeners import Listener, Listeners
+from instep.check.shorten.epochs import Epochs, FetchRequest
 from instep.instrument import user_code
-from instep.torch_compat import loading, patch
+from instep.instrument.probe import Handle, Probe
+from instep.torch_compat import loading
 
 Feed = Callable[[int, int], Iterable[Any] | None]
 
-_listeners: dict[str, list[Callable[..., None]]] = {name: [] for name in ("began", "item", "samples", "delivered")}
+_listeners = Listeners("began", "item", "samples", "delivered")
 _feeds: list[Feed] = []
 _lengths: list[Callable[[int], int | None]] = []
-_known: "weakref.WeakKeyDictionary[DataLoader, Epochs]" = weakref.WeakKeyDictionary()
-_numbers = count()
 _starting: dict[int, Epochs] = {}  # by the id of the loader whose iterator is being made
 
 
@@ -36,14 +36,13 @@ class _Fetched(NamedTuple):
     samples: int = 0  # that were read from an iterable dataset
 
 
-def listen(**listeners: Callable[..., None]) -> None:
+def listen(**listeners: Listener) -> Handle:
     """Listeners must not raise.
 
     In the rank: `began(loader, epochs)` and `delivered(key, batch)`. In the process that loads the batch:
     `item(digest)` after each sample of an iterable dataset, and `samples(key, samples)` before they are collated.
     """
-    for moment, listener in listeners.items():
-        _listeners[moment].append(listener)
+    return _listeners.add(listeners)
 
 
 def replay(feed: Feed, length: Callable[[int], int | None]) -> None:
@@ -52,35 +51,39 @@ def replay(feed: Feed, length: Callable[[int], int | None]) -> None:
     _lengths.append(length)
 
 
-def install(limits: Limits, variation: Variation, audited: bool) -> None:
-    def epochs_of(loader: DataLoader) -> Epochs:
-        if loader not in _known:
-            _known[loader] = Epochs(next(_numbers), loader, limits, variation, audited)
-        return _known[loader]
+class LoaderProbe(Probe):
+    def __init__(self, limits: Limits, variation: Variation, audited: bool) -> None:
+        super().__init__()
+        self._settings = limits, variation, audited
+        self._known: weakref.WeakKeyDictionary[DataLoader, Epochs] = weakref.WeakKeyDictionary()
+        self._numbers = count()
 
-    def length(original: Callable[..., int], loader: DataLoader) -> int:
+    def install(self) -> None:
+        datasets.install()
+        self.wrap(DataLoader, "__len__", self._len)
+        self.wrap(DataLoader, "__iter__", self._iter)
+        self.keep(
+            Handle(loading.substitute_index_sampler(lambda loader: _starting.get(id(loader)))),
+            *map(Handle, loading.wrap_fetch(_fetch, applies=lambda indices: isinstance(indices, FetchRequest))),
+            Handle(loading.wrap_stream_opening(_open_stream)),
+        )
+
+    def _epochs_of(self, loader: DataLoader) -> Epochs:
+        if loader not in self._known:
+            self._known[loader] = Epochs(next(self._numbers), loader, *self._settings)
+        return self._known[loader]
+
+    def _len(self, original: Callable[..., int], loader: DataLoader) -> int:
         true = original(loader)
-        return _length(epochs_of(loader), true) if _is_followed(loader) else true
+        return _length(self._epochs_of(loader), true) if _is_followed(loader) else true
 
-    def iterate(original: Callable[..., Any], loader: DataLoader) -> Any:
-        return _begin(original, loader, epochs_of(loader)) if _is_followed(loader) else original(loader)
-
-    datasets.install()
-    patch.wrap(DataLoader, "__len__", length)
-    patch.wrap(DataLoader, "__iter__", iterate)
-    loading.substitute_index_sampler(lambda loader: _starting.get(id(loader)))
-    loading.wrap_fetch(_fetch, applies=lambda indices: isinstance(indices, Order))
-    loading.wrap_stream_opening(_open_stream)
+    def _iter(self, original: Callable[..., Any], loader: DataLoader) -> Any:
+        return _begin(original, loader, self._epochs_of(loader)) if _is_followed(loader) else original(loader)
 
 
 def _is_followed(loader: DataLoader) -> bool:
     """A loader inside another one's dataset or sampler is part of that one."""
     return loading.has_stock_iterator(loader) and not position.is_loading()
-
-
-def _tell(moment: str, *args: Any) -> None:
-    for listener in _listeners[moment]:
-        listener(*args)
 
 
 def _length(epochs: Epochs, true: int) -> int:
@@ -95,17 +98,19 @@ def _begin(original: Callable[..., Any], loader: DataLoader, epochs: Epochs) -> 
     journal.write(
         events.PassBegan(epochs.number, epochs.epoch, position.place(), _is_cycled(), epochs.length, epochs.stale)
     )
-    _tell("began", loader, epochs)
+    _listeners.tell("began", loader, epochs)
     for feed in _feeds:
         if (batches := feed(epochs.number, epochs.epoch)) is not None:
-            return _Pass(_replayed(loader, epochs.number, epochs.epoch, batches), loader, epochs, is_replay=True)
+            return _LoaderIterator(
+                _replayed(loader, epochs.number, epochs.epoch, batches), loader, epochs, is_replay=True
+            )
     with _steered(loader, epochs):
-        return _Pass(original(loader), loader, epochs)
+        return _LoaderIterator(original(loader), loader, epochs)
 
 
 def _is_cycled() -> bool:
     """Scripts that count steps restart their loader in a generator, or when it raises StopIteration."""
-    caller = next((each for each in user_code.frames() if user_code.is_user_file(each.f_code.co_filename)), None)
+    caller = next(user_code.user_frames(), None)
     return sys.exc_info()[0] is StopIteration or bool(caller and caller.f_code.co_flags & CO_GENERATOR)
 
 
@@ -129,7 +134,7 @@ def _replayed(loader: DataLoader, number: int, epoch: int, batches: Iterable[Any
         yield _Fetched(key, batch)
 
 
-class _Pass:
+class _LoaderIterator:
     """Stands for the loader's iterator."""
 
     def __init__(self, inner: Iterator[_Fetched], loader: DataLoader, epochs: Epochs, is_replay: bool = False) -> None:
@@ -137,7 +142,7 @@ class _Pass:
         self._batches = epochs.arriving(inner, is_replay)
         self._epoch = epochs.epoch
 
-    def __iter__(self) -> "_Pass":
+    def __iter__(self) -> "_LoaderIterator":
         return self
 
     def __len__(self) -> int:
@@ -153,7 +158,7 @@ class _Pass:
             journal.once(events.PassEnded(self._epochs.number, self._epoch, self._epochs.altered))
             raise
         journal.write(events.Delivered(key, contents.digest_of(batch)))
-        _tell("delivered", key, batch)
+        _listeners.tell("delivered", key, batch)
         return batch
 
     next = __next__
@@ -177,13 +182,13 @@ def _open_stream(original: Callable[..., None], *args: Any) -> None:
         original(*args)
 
 
-def _fetch(fetch: loading.Fetch, order: Order) -> _Fetched:
+def _fetch(fetch: loading.Fetch, order: FetchRequest) -> _Fetched:
     digests: list[int] = []
 
     def read(samples: Iterator[Any]) -> Iterator[Any]:
         for sample in map(next, repeat(samples)):  # it may be an iterator with no `__iter__`, or one that restarts it
             digests.append(contents.digest_of(sample))
-            _tell("item", digests[-1])
+            _listeners.tell("item", digests[-1])
             yield sample
 
     def collate(collate_fn: Callable[[Any], Any], samples: Any) -> Any:
@@ -197,6 +202,6 @@ def _collate(collate_fn: Callable[[Any], Any], samples: Any, key: BatchKey, batc
     size = len(samples) if batched and isinstance(samples, list) else contents.leading_size(samples)
     worker = get_worker_info()
     journal.write(events.Loaded(key, worker.id if worker else None, size, digests))
-    _tell("samples", key, samples)
+    _listeners.tell("samples", key, samples)
     position.thread.collating = True
     return collate_fn(samples)
