@@ -27,7 +27,8 @@ for a, b in dealt(data) if {loader} else zip(x[rank::world].split(8), data[rank:
     optimizer.step()
     optimizer.zero_grad()
     schedule.step()
-dist.all_reduce(errors(DataLoader(made(16), 8)).sum())
+dist.all_reduce(total := errors(DataLoader(made(16), 8)).sum())
+total.item()
 """
 BREAK = """
 import importlib, operator

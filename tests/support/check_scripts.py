@@ -199,13 +199,6 @@ for epoch in range(2):
         step(a, soft)
     errors(held)
 """,
-    "knn bank and bn recalibration from a part of the training set": """
-many = made(400)
-train(dealt(many))
-calibration = DataLoader(Subset(many, range(64)), 8)
-errors(calibration)
-errors(DataLoader(made(32), 8))
-""",
     "uneven, cut to the shortest": """
 loader = DataLoader(Subset(made(900), range(400 * rank, 400 + 480 * rank)), 8)
 count = torch.tensor(len(loader))
@@ -370,6 +363,16 @@ class Noisy(TensorDataset):
 torch.manual_seed(rank + 1)
 train(DataLoader(Noisy(x), 8, sampler=RepeatedAugmentation()))
 """,
+    "repeated augmentation, with one copy for each rank": """
+class Twice(Sampler):
+    def __len__(self): return 96 // world
+    def __iter__(self):
+        return iter(torch.arange(48).repeat_interleave(2)[rank::world].tolist())
+class Noisy(TensorDataset):
+    def __getitem__(self, i): return x[i] + torch.randn(8), 0
+torch.manual_seed(rank + 1)
+train(DataLoader(Noisy(x), 8, sampler=Twice()))
+""",
     "samplers that split one dataset": """
 train(DataLoader(data, 4, sampler=SubsetRandomSampler(range(rank, 24, world))))
 errors(DataLoader(data, 4, sampler=SubsetRandomSampler(range(24, 36))))
@@ -451,6 +454,22 @@ held = made(21)
 train(dealt(data))
 loader = DataLoader(held, 4, sampler=DistributedSampler(held, shuffle=False))  # here
 dist.all_reduce(errors(itertools.islice(loader, len(loader))).mean())
+""",
+    "eval-padding: objects that are gathered": """
+held = made(21)
+train(dealt(data))
+parts, mine = [None] * world, errors(DataLoader(held, 4, sampler=DistributedSampler(held, shuffle=False)))  # here
+dist.all_gather_object(parts, mine.numpy())
+result = np.concatenate(parts).mean()
+""",
+    "same-batches: a sampler of one's own that divides nothing, with augmentation": """
+class Whole(Sampler):
+    def __len__(self): return 48
+    def __iter__(self): return iter(range(48))
+class Noisy(TensorDataset):
+    def __getitem__(self, i): return x[i] + torch.randn(8), 0
+torch.manual_seed(rank + 1)
+train(DataLoader(Noisy(x), 8, sampler=Whole()))  # here
 """,
     "eval-padding: a mean of means": """
 held = made(21)
@@ -724,7 +743,6 @@ class Trainer:
         self.val_loader = DataLoader(Subset(data, range(16)), 8)  # here
         train(dealt(data))
         errors(self.val_loader)
-        errors(DataLoader(made(16), 8))
 trained = Trainer().train()
 """,
     "ranks-overlap: a sampler that is called weighted": """

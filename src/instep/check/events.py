@@ -8,6 +8,7 @@ from instep.report.places import Place
 
 SUFFIX = ".check"
 MOST_DRAWS = 32  # from one line of code, between two marks of progress
+MOST_SCALARS = 64  # from one line of code
 GLOBAL_STREAMS = {
     "torch": "torch's global generator",
     "cuda": "torch's CUDA generator",
@@ -103,6 +104,9 @@ class Loader(_Event, frozen=True):
     exact: bool  # it belongs to `instep.Exact`
     stores_arrays: bool = False  # what it holds are the samples' numbers, and not names or seeds for them
     lists_indices: bool = False  # the script gave it the indices themselves, and no sampler that computes them
+    sampler_classes: tuple[str, ...] = ()  # those of its samplers that the user wrote, to match `Place.function`
+    from_random_split: bool = False  # its dataset is one of the parts that `random_split` gave
+    concatenated: bool = False  # its dataset is also one of the parts of a ConcatDataset
 
 
 class Length(_Event, frozen=True):
@@ -116,7 +120,21 @@ class PassBegan(_Event, frozen=True):
     place: Place | None
     cycled: bool = False  # it is read as part of an endless stream
     batches: int | None = None  # that the whole epoch has, by its `len()`
-    stale: str = ""  # an attribute of the dataset that was changed after its persistent workers took their copies
+
+
+class Cycled(_Event, frozen=True):
+    """`itertools.cycle` began this pass, and will keep its batches."""
+
+    loader: int
+    epoch: int
+
+
+class StaleSeed(_Event, frozen=True):
+    """A dataset seeds its samples by an attribute that was changed after its persistent workers took their copies."""
+
+    loader: int
+    epoch: int
+    attribute: str
 
 
 class Indices(_Event, frozen=True):
@@ -158,7 +176,7 @@ class PassEnded(_Event, frozen=True):
 
 
 class SampleDigests(_Event, frozen=True):
-    """Samples of an underlying dataset, loaded with their augmentation held still."""
+    """Samples of an underlying dataset, loaded with the same augmentation for each."""
 
     source: int
     size: int
@@ -239,6 +257,13 @@ class Gathered(_Event, frozen=True):
     place: Place | None
 
 
+class Scalar(_Event, frozen=True):
+    """A number that the script computed or read from a tensor after such a sum or gather, as it would a metric."""
+
+    place: Place | None
+    value: float
+
+
 class Kernel(_Event, frozen=True):
     """An operation that CUDA does not compute in a fixed order."""
 
@@ -268,6 +293,8 @@ class Draw(_Event, frozen=True):
     key: BatchKey | None  # of the batch being loaded, or of the first of the pass being sampled
     fresh: bool  # the stream was seeded while this very batch was loaded
     content: int = 0  # the digest of the sample that it went into, for iterable datasets
+    like_parameter: bool = False  # the call reads a parameter of this shape, or is made by a module that has one
+    factors: tuple[int, ...] = ()  # sizes that the call reads and that divide its length, if it does not read that
 
 
 class Tally(_Event, frozen=True):
@@ -310,6 +337,8 @@ Event = (
     | Loader
     | Length
     | PassBegan
+    | Cycled
+    | StaleSeed
     | Indices
     | Loaded
     | Delivered
@@ -325,6 +354,7 @@ Event = (
     | Parts
     | Summed
     | Gathered
+    | Scalar
     | Kernel
     | Draw
     | Tally

@@ -16,7 +16,7 @@ class MultiTask(nn.Module):
 
 
 dist.init_process_group("gloo")
-torch.manual_seed(0)
+torch.manual_seed(dist.get_rank())
 model = nn.parallel.DistributedDataParallel(MultiTask())
 optimizer = torch.optim.SGD(model.parameters(), lr=0.1)
 tasks = random.Random(dist.get_rank())

@@ -1,6 +1,7 @@
 """The lines that the findings of `data`, `rng` and `unrepeatable` point at."""
 
 from collections.abc import Iterable
+from itertools import combinations
 
 from instep.check import events
 from instep.check.analysis.rank_trace import PERMUTATIONS, LoaderPass, RankTrace
@@ -44,10 +45,11 @@ def unshared(draws: Iterable[events.Draw], others: Iterable[events.Draw]) -> lis
     return [draw for draw in draws if draw.state not in states]
 
 
-def unshared_permutation(trace: RankTrace, other: RankTrace, least: int) -> events.Draw | None:
-    """A shuffle of at least so many things, made before training, that is not the other rank's."""
-    private = unshared(trace.setup_draws, other.setup_draws)
-    return next((each for each in private if each.name in PERMUTATIONS and each.shape[:1] >= (least,)), None)
+def unshared_permutation(traces: Iterable[RankTrace], least: int) -> events.Draw | None:
+    """A shuffle of at least so many things, made before training, that one of these ranks does not share."""
+    pairs = combinations([trace.setup_draws for trace in traces], 2)
+    drawn = (draw for mine, theirs in pairs for draw in unshared(mine, theirs))
+    return next((each for each in drawn if each.name in PERMUTATIONS and each.shape[:1] >= (least,)), None)
 
 
 def share(part: int, whole: int) -> str:

@@ -14,7 +14,9 @@ from instep.report.places import Place
 Role = Literal["train", "eval", "unused"]
 PERMUTATIONS = frozenset({"randperm", "shuffle", "permutation", "permuted"})
 
-_STEPS_OF_A_TRAINING_RUN = 3  # an optimizer that first steps later than this belongs to another training
+_STEPS_OF_A_TRAINING_RUN = 3  # an optimizer that first steps later than this trains the script's next model
+
+_OfAPass = events.BatchKey | events.Indices | events.Skimmed | events.PassEnded | events.Cycled | events.StaleSeed
 
 
 @dataclass(eq=False)
@@ -29,6 +31,8 @@ class LoaderPass:
     role: Role = "unused"
     ended: events.PassEnded | None = None
     skimmed: events.Skimmed | None = None
+    is_cached: bool = False  # by `itertools.cycle`
+    stale_attribute: str = ""  # see `events.StaleSeed`
     chunks: list[events.Indices] = field(default_factory=list)
     delivered: list[events.Delivered] = field(default_factory=list)
     loaded: dict[int, events.Loaded] = field(default_factory=dict)  # by batch
@@ -129,6 +133,11 @@ class TrainIteration:
         return [row for forward in self.forwards for row in forward.rows]
 
     @property
+    def first_rows(self) -> list[int]:
+        """Of its first forward pass, which gets the batch."""
+        return self.forwards[0].rows if self.forwards else []
+
+    @property
     def sizes(self) -> set[int]:
         return {size for forward in self.forwards for size in forward.sizes}
 
@@ -138,12 +147,14 @@ class TrainIteration:
 
 
 class RankTrace:
+    """What one rank loaded, drew and trained on, with the processes that it started."""
+
     def __init__(self, rank: Rank) -> None:
         self.rank, self.number = rank, rank.number
         self._loaders = {each.number: each for each in rank.of(events.Loader)}
         self._passes: dict[tuple[int, int], LoaderPass] = {}
         self.iterations: list[TrainIteration] = []
-        self.free_draws: list[tuple[int, events.Draw]] = []  # outside loaders, each with the iterations before it
+        self.free_draws: list[tuple[int, events.Draw]] = []  # outside loaders, each after so many iterations
         self._collect_passes()
         self._assign_roles()
         self._collect_iterations()
@@ -160,10 +171,17 @@ class RankTrace:
         early = [draw for iterations, draw in self.free_draws if not iterations and draw.during in ("other", "no_grad")]
         return [draw for draw in early if not any(draw is each.seed_draw for each in self._passes.values())]
 
-    def _pass(
-        self, key: events.BatchKey | events.Indices | events.Skimmed | events.PassEnded | None
-    ) -> LoaderPass | None:
+    def _pass(self, key: _OfAPass | None) -> LoaderPass | None:
         return self._passes.get((key.loader, key.epoch)) if key else None
+
+    def means_to_shuffle(self, each: LoaderPass) -> bool:
+        """Its sampler says so, or drew an order: for this pass, or beforehand in a method of the user's sampler."""
+        if each.shuffles or each.loader.shuffles:
+            return True
+        methods = tuple(f"{name}." for name in each.loader.sampler_classes)
+        drawn = (draw.place for draw in self.setup_draws if draw.name in PERMUTATIONS)
+        is_sorted = bool((np.diff(each.indices) >= 0).all())  # the draw only chose which samples it yields
+        return any(place and place.function.startswith(methods) for place in drawn) and not is_sorted
 
     def _collect_passes(self) -> None:
         steps, opening, lengths = 0, None, self.rank.lengths
@@ -178,6 +196,10 @@ class RankTrace:
                 found.ended = event
             elif isinstance(event, events.Skimmed) and (found := self._pass(event)):
                 found.skimmed = event
+            elif isinstance(event, events.Cycled) and (found := self._pass(event)):
+                found.is_cached = True
+            elif isinstance(event, events.StaleSeed) and (found := self._pass(event)):
+                found.stale_attribute = event.attribute
             elif isinstance(event, events.Loaded) and (found := self._pass(event.key)):
                 found.loaded[event.key.batch] = event
             elif isinstance(event, events.Delivered) and (found := self._pass(event.key)):
@@ -189,7 +211,7 @@ class RankTrace:
                 opening.seed_draw, opening = event, None
 
     def _assign_roles(self) -> None:
-        """Each run of batches votes for what came of it. Loaders prefetch, so no single batch can be trusted."""
+        """A pass has the role that most of its batches had. Loaders prefetch, so no single batch can be trusted."""
         votes: defaultdict[LoaderPass, Counter[Role]] = defaultdict(Counter)
         latest: dict[int, LoaderPass] = {}
         work: list[events.Forward | events.Backward | events.Step] = []

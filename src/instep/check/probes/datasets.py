@@ -2,19 +2,28 @@
 
 import inspect
 import os
-import re
 import weakref
 from array import array
 from collections.abc import Callable, Iterator, Sized
 from contextlib import suppress
 from dataclasses import dataclass
-from itertools import chain
+from itertools import chain, islice
 from numbers import Number
 from typing import Any
 
 import numpy as np
 import torch
-from torch.utils.data import DataLoader, Dataset, DistributedSampler, IterableDataset, RandomSampler, Subset
+from torch.utils.data import (
+    BatchSampler,
+    ConcatDataset,
+    DataLoader,
+    Dataset,
+    DistributedSampler,
+    IterableDataset,
+    RandomSampler,
+    Sampler,
+    Subset,
+)
 
 from instep.check import events
 from instep.check.probes import contents, journal, position
@@ -22,10 +31,15 @@ from instep.instrument import user_code
 from instep.report.places import Place
 from instep.torch_compat import loading, patch
 
-_ENDLESS = re.compile(r"while (True|1)\b|\b(cycle|count|repeat)\(")
-_SEEDS = re.compile("epoch|seed", re.I)
 _INDEX_LISTS = (list, tuple, range, np.ndarray, torch.Tensor, torch.utils.data.SubsetRandomSampler)
-_FEWEST_ROWS = 16
+_FEWEST_ROWS = 16  # a shorter array holds constants, such as a mean for each channel
+_MOST_LAYERS = 8  # of wrappers around a dataset or a sampler; more would be a cycle
+_MOST_COLUMNS = 7  # a longer tuple holds samples, and not an array for each of their fields
+_INDICES_COMPARED = 64  # a subset that was given other indices differs within these
+_FRAMES_READ, _FRAMES_KEPT = 6, 4  # of the stack that made an object: enough to pass constructors and helpers
+_RANDOM_SPLIT = torch.utils.data.random_split.__code__
+_split_parts: dict[int, bool] = {}
+_concatenated: dict[int, bool] = {}
 _made: dict[int, tuple[Place, ...]] = {}  # by id, since a dataset may be unhashable
 _makers: dict[int, str] = {}
 _first_loaders: dict[int, tuple[tuple[Place, ...], str]] = {}  # where and by whom, by the id of their dataset
@@ -36,6 +50,7 @@ _source_numbers = iter(range(1 << 62))
 def install() -> None:
     for kind in (DataLoader, DistributedSampler, Subset):
         patch.wrap(kind, "__init__", _remember)
+    patch.wrap(ConcatDataset, "__init__", _remember_parts)
 
 
 def made_at(made: object) -> tuple[Place, ...]:
@@ -45,9 +60,12 @@ def made_at(made: object) -> tuple[Place, ...]:
 def _remember(original: Callable[..., None], made: Any, /, *args: Any, **kwargs: Any) -> None:
     original(made, *args, **kwargs)
     # A subclass's constructor is not where the object was made.
-    stack = tuple(place for place in position.stack(6) if not _constructs(place, made))[:4]
+    stack = tuple(place for place in position.stack(_FRAMES_READ) if not _constructs(place, made))[:_FRAMES_KEPT]
+    caller = user_code.calling_frame()
+    # Before Python 3.12 a comprehension has a frame of its own.
+    if any(each.f_code is _RANDOM_SPLIT for each in islice(user_code.frames(caller), 2)):
+        _keep(_split_parts, made, True)
     if isinstance(made, DataLoader):
-        caller = next(each for each in user_code.frames() if not user_code.is_own_file(each.f_code.co_filename))
         maker = ""
         if not user_code.is_user_file(caller.f_code.co_filename):  # a framework rebuilds the script's loader
             package = caller.f_globals.get("__name__", "").partition(".")[0]
@@ -55,6 +73,13 @@ def _remember(original: Callable[..., None], made: Any, /, *args: Any, **kwargs:
         _keep(_first_loaders, made.dataset, (stack, maker))
         _keep(_makers, made, maker)
     _keep(_made, made, stack)
+
+
+def _remember_parts(original: Callable[..., None], made: Any, /, *args: Any, **kwargs: Any) -> None:
+    original(made, *args, **kwargs)
+    for part in made.datasets:
+        if isinstance(part, Dataset):
+            _keep(_concatenated, part, True)
 
 
 def _constructs(place: Place, made: object) -> bool:
@@ -103,7 +128,7 @@ class UnderlyingDataset:
 def _sign(dataset: Any) -> object:
     if not isinstance(dataset, Subset):
         return id(dataset)
-    return _sign(dataset.dataset), len(dataset), contents.digest_of(dataset.indices[:64])
+    return _sign(dataset.dataset), len(dataset), contents.digest_of(dataset.indices[:_INDICES_COMPARED])
 
 
 def _integers(keys: Any) -> np.ndarray | None:
@@ -119,7 +144,9 @@ def _integers(keys: Any) -> np.ndarray | None:
 
 @journal.guarded
 def describe(number: int, loader: DataLoader, source: UnderlyingDataset) -> None:
-    samplers = list(_chain(loading.index_sampler(loader), ("batch_sampler", "sampler", "_sampler")))
+    samplers = list(_layers(loading.index_sampler(loader), ("batch_sampler", "sampler", "_sampler"), _is_sampler))
+    stock = [each for each in samplers if _has_library_attributes(each)]
+    has_own_batches = _is_users(loader.batch_sampler)  # it may drop the last one
     dealer = next((each for each in samplers if isinstance(each, DistributedSampler)), None)
     iterable = isinstance(loader.dataset, IterableDataset)
     stored = [] if iterable else stored_rows(source.dataset)
@@ -132,9 +159,9 @@ def describe(number: int, loader: DataLoader, source: UnderlyingDataset) -> None
             split_place=next(iter(made_at(loader.dataset)), None),
             stream_place=_stream_place(loader.dataset) if iterable else None,
             iterable=iterable,
-            drops_last=any(getattr(each, "drop_last", False) is True for each in samplers),
-            shuffles=any(getattr(each, "shuffle", False) is True for each in samplers),
-            replacement=any(map(_draws_freely, samplers)) or bool(_has_repeats(source.members)),
+            drops_last=has_own_batches or any(getattr(each, "drop_last", False) is True for each in stock),
+            shuffles=any(getattr(each, "shuffle", False) is True for each in stock),
+            replacement=any(map(_has_replacement, stock)) or bool(_has_repeats(source.members)),
             partitions=dealer is not None and type(dealer).__iter__ is DistributedSampler.__iter__,
             members=0 if source.members is None else contents.digest_of(source.members),
             size=len(loader.dataset) if not iterable and isinstance(loader.dataset, Sized) else None,
@@ -143,36 +170,51 @@ def describe(number: int, loader: DataLoader, source: UnderlyingDataset) -> None
             stores_arrays=any(getattr(rows[0], "ndim", 0) for rows in stored if len(rows)),
             lists_indices=isinstance(samplers[-1], _INDEX_LISTS),
             exact=type(loader.dataset).__module__.startswith(("instep.library.", "instep.exact.")),
+            sampler_classes=tuple(type(each).__qualname__ for each in samplers if _is_users(each)),
+            from_random_split=id(loader.dataset) in _split_parts,
+            concatenated=id(loader.dataset) in _concatenated,
         )
     )
 
 
-def looks_endless(dataset: Any) -> bool:
-    """Whether a stream's code loops for ever. Ending it would make epochs that the real job does not have."""
-    for each in _chain(dataset, ("dataset",)):
-        with suppress(OSError, TypeError, AttributeError):
-            if _ENDLESS.search(inspect.getsource(type(each).__iter__)):
-                return True
-    return False
+def layers(dataset: Any) -> Iterator[Any]:
+    """A dataset, and those that it wraps, from the outside in."""
+    return _layers(dataset, ("dataset",), _is_dataset)
 
 
-def counters(dataset: Any) -> dict[str, int]:
-    """The numbers by which a dataset may seed its samples."""
-    fields = (getattr(each, "__dict__", {}) for each in _chain(dataset, ("dataset",)))
-    return {
-        name: value for each in fields for name, value in each.items() if type(value) is int and _SEEDS.search(name)
-    }
-
-
-def _chain(outer: Any, names: tuple[str, ...]) -> Iterator[Any]:
-    for _ in range(8):
+def _layers(outer: Any, names: tuple[str, ...], is_inner: Callable[[Any], bool]) -> Iterator[Any]:
+    """A library's wrapper is followed by its attributes' names, and the user's by their values."""
+    for _ in range(_MOST_LAYERS):
         yield outer
         fields = getattr(outer, "__dict__", {})
-        if (outer := next((fields[name] for name in names if fields.get(name) is not None), None)) is None:
+        found = [fields[name] for name in names if fields.get(name) is not None and _has_library_attributes(outer)]
+        if _is_users(outer):
+            found += filter(is_inner, fields.values())
+        if not found:
             return
+        outer = found[0]
 
 
-def _draws_freely(sampler: Any) -> bool:
+def _is_users(value: Any) -> bool:
+    methods = (getattr(type(value), name, None) for name in ("__init__", "__iter__", "__getitem__"))
+    return any(inspect.isfunction(each) and user_code.is_user_file(each.__code__.co_filename) for each in methods)
+
+
+def _has_library_attributes(value: Any) -> bool:
+    return isinstance(value, BatchSampler | DistributedSampler | RandomSampler | Subset) or not _is_users(value)
+
+
+def _is_sampler(value: Any) -> bool:
+    return isinstance(value, Sampler) or (_is_users(value) and hasattr(value, "__iter__") and not _is_dataset(value))
+
+
+def _is_dataset(value: Any) -> bool:
+    """Any object with a length and items will do for a DataLoader."""
+    has_items = isinstance(value, Sized) and hasattr(type(value), "__getitem__") and hasattr(value, "__dict__")
+    return isinstance(value, Dataset) or (has_items and not isinstance(value, torch.Tensor | torch.nn.Module | dict))
+
+
+def _has_replacement(sampler: Any) -> bool:
     if isinstance(sampler, RandomSampler) and sampler.num_samples != len(sampler.data_source):
         return True
     return getattr(sampler, "replacement", False) is True
@@ -183,7 +225,7 @@ def _has_repeats(members: np.ndarray | None) -> bool:
 
 
 def _stream_place(dataset: Any) -> Place | None:
-    for each in _chain(dataset, ("dataset",)):
+    for each in layers(dataset):
         code = getattr(getattr(type(each), "__iter__", None), "__code__", None)
         if code and user_code.is_user_file(code.co_filename):
             source = inspect.getsourcelines(code)[0][0].rstrip()
@@ -195,16 +237,16 @@ def stored_rows(dataset: Any) -> list[Any]:
     """The arrays and lists in which a dataset keeps a row for each sample."""
     if not isinstance(dataset, Sized):
         return []
-    fields = [getattr(each, "__dict__", {}) for each in _chain(dataset, ("dataset", "base"))]
+    fields = [getattr(each, "__dict__", {}) for each in layers(dataset)]
     values = [dataset, *(value for each in fields for value in each.values())]
-    values += [part for value in values if type(value) is tuple and len(value) < 8 for part in value]
+    values += [part for value in values if type(value) is tuple and len(value) <= _MOST_COLUMNS for part in value]
     return [value for value in values if _holds_rows(value) and len(value) == len(dataset)]
 
 
 def _has_data(stream: Any) -> bool:
     """Whether a stream has something to read its samples from, and does not just make them up."""
     values = []
-    for each in _chain(stream, ("dataset",)):
+    for each in layers(stream):
         method = getattr(type(each), "__iter__", None)
         if inspect.isfunction(method) and user_code.is_user_file(method.__code__.co_filename):
             values += [method.__globals__.get(name) for name in method.__code__.co_names]

@@ -10,7 +10,7 @@ from torch.utils.data import BatchSampler, DataLoader, IterableDataset
 
 from instep.check import events
 from instep.check.launch.plan import Limits, Variation
-from instep.check.probes import contents, datasets, journal, position
+from instep.check.probes import contents, datasets, endless, journal, position
 from instep.check.unrepeatable.probes import nondeterminism
 from instep.torch_compat import loading
 
@@ -65,8 +65,7 @@ class Epochs:
         self._samples = None if number in variation.whole_loaders else limits.samples
         self._unordered: str | None = None
         self._extra = (position.rank(), number) in variation.longer
-        self._counters = dict[str, int]()
-        if self._iterable and datasets.looks_endless(loader.dataset):
+        if self._iterable and endless.looks_endless(loader.dataset):
             self._whole = None
 
     def begin(self, loader: DataLoader) -> None:
@@ -80,9 +79,6 @@ class Epochs:
             self.length = self.length // size if loader.drop_last else -(-self.length // size)
         if not self.epoch:
             datasets.describe(self.number, loader, self.source)
-        counters = datasets.counters(loader.dataset) if loader.persistent_workers else {}
-        self._counters = self._counters if self.epoch else counters
-        self.stale = next((name for name, value in counters.items() if self._counters.get(name) != value), "")
         if not loader.in_order and loader.num_workers > 1:
             self._unordered = nondeterminism.suspect(
                 "completion", "a DataLoader with in_order=False", datasets.made_at(loader)

@@ -95,9 +95,7 @@ def _length(epochs: Epochs, true: int) -> int:
 
 def _begin(original: Callable[..., Any], loader: DataLoader, epochs: Epochs) -> Iterator[Any]:
     epochs.begin(loader)
-    journal.write(
-        events.PassBegan(epochs.number, epochs.epoch, position.place(), _is_cycled(), epochs.length, epochs.stale)
-    )
+    journal.write(events.PassBegan(epochs.number, epochs.epoch, position.place(), _is_cycled(), epochs.length))
     _listeners.tell("began", loader, epochs)
     for feed in _feeds:
         if (batches := feed(epochs.number, epochs.epoch)) is not None:

@@ -1,6 +1,7 @@
 """Does an evaluation count each of its samples once?"""
 
 import math
+from collections import defaultdict
 from dataclasses import dataclass
 
 import numpy as np
@@ -10,10 +11,12 @@ from instep.check.analysis import blame
 from instep.check.analysis.rank_trace import LoaderPass, RankTrace
 from instep.check.data.analysis import sharding
 from instep.check.data.analysis.sample_identity import SampleIdentity, distinct
-from instep.check.launch_events import Run
+from instep.check.launch_events import Rank, Run
 from instep.report import Finding
 from instep.report.catalogue import finding
 from instep.report.places import Place
+
+_TOLERANCE = 1e-6  # relative; a sum in float32 may be rounded differently by this much
 
 
 def left_out(passes: list[LoaderPass], traces: list[RankTrace], identity: SampleIdentity) -> Finding | None:
@@ -25,7 +28,7 @@ def left_out(passes: list[LoaderPass], traces: list[RankTrace], identity: Sample
     if is_cut and (digests := identity.of(first)):
         size = digests.event.size
     seen = distinct(np.concatenate([each.indices for each in passes]))
-    evaluations, trained = [each for trace in traces for each in trace.of("eval")], traces[0].of("train")
+    evaluations, trained = ([each for trace in traces for each in trace.of(role)] for role in ("eval", "train"))
     tails = [each for each in evaluations if len(each.indices) <= size - len(seen) and identity.same(first, each)]
     missing = size - len(distinct(np.concatenate([seen, *(each.indices for each in tails)])))
     most = len(passes) * (first.batch_size + 1 if first.loader.drops_last else 1)
@@ -62,24 +65,56 @@ class EvalPadding:
     def ran_whole(self) -> bool:
         return all(each.ran_whole for each in self.passes)
 
+    @property
+    def size(self) -> int:
+        return self.total - self.extra
+
     def counted_at(self, run: Run) -> events.Summed | None:
         """A sum over the ranks that is the number of samples with the padding, where none is that without it."""
-        sums = [each for each in run.ranks[0].of(events.Summed) if len(each.numbers) < self.total - self.extra]
-        if any(self.total - self.extra in each.numbers for each in sums):
+        sums = [each for rank in self._others(run) for each in self._sums(rank)]
+        if any(self.size in each.numbers for each in sums):
             return None
         return next((each for each in sums if self.total in each.numbers), None)
 
-    def changed_at(self, run: Run, swapped: Run) -> events.Summed | None:
-        """A sum that changes when the padding is replaced by other samples."""
-        for one, other in zip(*(each.ranks[0].of(events.Summed) for each in (run, swapped)), strict=False):
-            pairs = zip(one.numbers, other.numbers, strict=False)
-            moved = any(not math.isclose(a, b, rel_tol=1e-6) and not math.isnan(a) for a, b in pairs)
-            if moved and len(one.numbers) < self.total - self.extra:  # a longer one may hold a value for each sample
-                return one
-        return None
+    def shows_results(self, run: Run) -> bool:
+        """Whether anything was seen that may be the evaluation's result."""
+        return any(self._sums(rank) or {*self._results(rank)} & _last_lines(rank) for rank in self._others(run))
+
+    def sums_counts(self, run: Run) -> bool:
+        """Whether the ranks sum whole numbers only, or the script counts something in what it gathers."""
+        summed = [number for each in run.everywhere(events.Summed) for number in each.numbers]
+        scalars = [each.value for each in run.everywhere(events.Scalar)]
+        return all(number.is_integer() for number in summed or scalars)
+
+    def changed_at(self, run: Run, swapped: Run) -> list[Place | None]:
+        """The lines whose results differ between the runs."""
+        changed = []
+        for ranks in zip(self._others(run), self._others(swapped), strict=False):
+            mine, theirs = map(self._results, ranks)
+            changed += [place for place, numbers in mine.items() if _differ(numbers, theirs.get(place, []))]
+        return changed
+
+    def _others(self, run: Run) -> list[Rank]:
+        """The padding reaches the other ranks only through a collective."""
+        return [rank for rank in run.ranks if rank.number in {each.rank for each in self.passes[:-1]}]
+
+    def _sums(self, rank: Rank) -> list[events.Summed]:
+        """A longer tensor may hold a value for each sample, from which the script then removes the repeats."""
+        return [each for each in rank.of(events.Summed) if len(each.numbers) < self.size]
+
+    def _results(self, rank: Rank) -> dict[Place | None, list[float]]:
+        """By line. One that computes a number for each sample is left out, like a tensor that holds one for each."""
+        sums: defaultdict[Place | None, list[float]] = defaultdict(list)
+        for summed in self._sums(rank):
+            sums[summed.place] += summed.numbers
+        scalars: defaultdict[Place | None, list[float]] = defaultdict(list)
+        for scalar in rank.of(events.Scalar):
+            scalars[scalar.place].append(scalar.value)
+        most = min(self.size, events.MOST_SCALARS)
+        return sums | {place: each for place, each in scalars.items() if len(each) < most and place not in sums}
 
     def finding(self, evidence: str, place: Place | None = None, proven: bool = True) -> Finding:
-        first, size = self.passes[0], self.total - self.extra
+        first, size = self.passes[0], self.size
         return finding(
             "eval-padding",
             f"evaluation {'counts' if proven else 'runs on'} {self.total:,} samples, where there are {size:,}",
@@ -92,3 +127,20 @@ class EvalPadding:
             ),
             details=[evidence, f"they are {blame.share(self.extra, self.total)} of the result, and more on more ranks"],
         )
+
+
+def _last_lines(rank: Rank) -> set[Place | None]:
+    """That compute a number after an evaluation's last batch. One that is read before it cannot be its result."""
+    lines: set[Place | None] = set()
+    since_forward: set[Place | None] = set()
+    for event in rank.events:
+        if isinstance(event, events.Scalar):
+            since_forward.add(event.place)
+        elif isinstance(event, events.Forward):
+            lines, since_forward = lines if event.evaluating else lines | since_forward, set()
+    return lines | since_forward
+
+
+def _differ(one: list[float], other: list[float]) -> bool:
+    pairs = zip(one, other, strict=False)
+    return any(not math.isclose(a, b, rel_tol=_TOLERANCE) and not math.isnan(a) for a, b in pairs)

@@ -1,6 +1,5 @@
 """Does a loader that shuffles give each epoch a new order?"""
 
-import re
 from collections import defaultdict
 from itertools import pairwise
 
@@ -10,7 +9,6 @@ from instep.check.data.analysis.sample_identity import SampleIdentity, same_star
 from instep.report import Finding
 from instep.report.catalogue import finding
 
-_CYCLE = re.compile(r"\bcycle\(")
 _FEWEST_SAMPLES = 6  # fewer come in the same order by chance
 
 
@@ -22,11 +20,12 @@ def epochs(trace: RankTrace) -> list[list[LoaderPass]]:
     return list(groups.values())
 
 
-def same_order(passes: list[LoaderPass], identity: SampleIdentity, world: list[int]) -> Finding | None:
+def same_order(passes: list[LoaderPass], trace: RankTrace, identity: SampleIdentity) -> Finding | None:
     first = passes[0]
+    # A pass that the script left early may be a peek at the first batch.
     if len(passes) < (2 if first.ended else 3) or len(first.samples) < _FEWEST_SAMPLES:
         return None
-    if not (first.loader.iterable or identity.is_indexed(first)) or not (first.shuffles or first.loader.shuffles):
+    if not (first.loader.iterable or identity.is_indexed(first)) or not trace.means_to_shuffle(first):
         return None
     # A stream that is reseeded at the end of each epoch leaves only the first epoch with an order of its own.
     stuck = passes[1:] if len(passes) > 2 and not _repeats(first, passes[1], identity) and passes[1].ended else passes
@@ -43,7 +42,7 @@ def same_order(passes: list[LoaderPass], identity: SampleIdentity, world: list[i
     return finding(
         "same-order",
         "every epoch has the same batches in the same order" + (", from the second on" if stuck is not passes else ""),
-        ranks=world,
+        ranks=[first.rank],
         step=stuck[1].step,
         locations=blame.locations(
             *noted, (stuck[1].began.place, "each epoch begins here"), (first.place, "the loader")
@@ -53,10 +52,10 @@ def same_order(passes: list[LoaderPass], identity: SampleIdentity, world: list[i
     )
 
 
-def cached(passes: list[LoaderPass], world: list[int]) -> Finding | None:
+def cached(passes: list[LoaderPass]) -> Finding | None:
     """`itertools.cycle` keeps the first epoch's batches, and never asks the loader again."""
     first, place = passes[0], passes[0].began.place
-    if len(passes) > 1 or not place or first.began.cycled or not _CYCLE.search(place.source):
+    if len(passes) > 1 or not first.is_cached:
         return None
     iterations = len({iteration.step for iteration in first.iterations}) + sum(
         iteration.skipped for iteration in first.iterations
@@ -66,7 +65,7 @@ def cached(passes: list[LoaderPass], world: list[int]) -> Finding | None:
     return finding(
         "same-order",
         "every epoch has the same batches in the same order",
-        ranks=world,
+        ranks=[first.rank],
         locations=blame.locations((place, "replays the first epoch from memory"), (first.place, "the loader")),
         details=["the data is shuffled and augmented once only, and all of it stays in memory"],
         fix="restart the loader in a generator: for epoch in count(): sampler.set_epoch(epoch); yield from loader",

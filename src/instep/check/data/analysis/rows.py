@@ -1,118 +1,121 @@
 """The data of a script without a loader that can be followed, judged by the rows that reach its model."""
 
 from collections import defaultdict
-from itertools import chain, pairwise
+from collections.abc import Iterator
+from itertools import combinations, pairwise, permutations, takewhile
+from typing import NamedTuple
 
 from instep.check import events
 from instep.check.analysis import blame
 from instep.check.analysis.rank_trace import PERMUTATIONS, RankTrace, TrainIteration
-from instep.check.data.analysis.sample_identity import shared
-from instep.report import Finding
+from instep.check.data.analysis.sample_identity import NEARLY_ALL, shared
+from instep.report import Finding, phrases
 from instep.report.catalogue import finding
 
-Epoch = tuple[events.Draw, list[TrainIteration]]
+_SMALLEST_OVERLAP = 0.1  # of an epoch's rows; padding stays under it
+# Rows picked at random meet another rank's as often as the rank's own. So many meet the other's first once in 2**16.
+_FEWEST_ROWS_IF_DRAWN = 16
+_FEWEST_BATCHES = 2  # that two ranks have in common; one may be a constant, such as a batch for warming up
 
-_ITERATIONS = 6
+
+class _Epoch(NamedTuple):
+    shuffle: events.Draw
+    iterations: list[TrainIteration]
+
+    @property
+    def rows(self) -> list[int]:
+        return [row for iteration in self.iterations for row in iteration.first_rows]
 
 
-def same_batches(traces: list[RankTrace]) -> Finding | None:
-    first, second = traces[:2]
-    pairs = [(a, b) for a, b in zip(first.iterations, second.iterations, strict=False) if a.forwards and b.forwards]
+def across_ranks(group: list[RankTrace]) -> Finding | None:
+    """`group` is a data-parallel group. Each rule is tried on every pair of its ranks, the most specific rule first."""
+    if pairs := [pair for pair in combinations(group, 2) if _have_same_inputs(*pair)]:
+        iteration = [each for each in pairs[0][0].iterations if each.forwards][-1]
+        drawn = [*(iteration.source.draws if iteration.source else ()), *iteration.draws]
+        draw = next((each for each in drawn if each.during in ("other", "sample", "no_grad")), None)
+        ranks = [pairs[0][0].number, *(other.number for one, other in pairs if one is pairs[0][0])]
+        return _same_batches(ranks, iteration, draw, "", "the batch is no larger than on one")
+    rules = (_same_batches_later, _shuffled_differently, _repeated_before_the_end)
+    return next(filter(None, (rule(*pair, group) for rule in rules for pair in permutations(group, 2))), None)
+
+
+def _have_same_inputs(one: RankTrace, other: RankTrace) -> bool:
+    pairs = [(a, b) for a, b in zip(one.iterations, other.iterations, strict=False) if a.forwards and b.forwards]
     inputs = [[[forward.inputs for forward in iteration.forwards] for iteration in pair] for pair in pairs]
-    if not pairs or any(mine != theirs for mine, theirs in inputs) or len({r for a, _ in pairs for r in a.rows}) < 2:
-        return None
+    if any(mine != theirs for mine, theirs in inputs) or len({row for a, _ in pairs for row in a.rows}) < 2:
+        return False
+    if all(a.backward.loss == b.backward.loss for a, b in pairs):
+        return True
     # Ranks may share the inputs and divide the targets, as on one large graph. Dropout also sets losses apart.
-    if any(a.backward.loss != b.backward.loss for a, b in pairs):
-        changes = len({tuple(mine) for mine, _ in inputs}) > 1
-        if not changes or not blame.unshared(pairs[-1][0].draws, pairs[-1][1].draws):
-            return None
-    iteration = pairs[-1][0]
-    drawn = [*(iteration.source.draws if iteration.source else ()), *iteration.draws]
-    draw = next((each for each in drawn if each.during in ("other", "sample", "no_grad")), None)
-    return _same_batches(traces, iteration, draw, "", "the batch is no larger than on one")
+    changes = len({tuple(mine) for mine, _ in inputs}) > 1
+    return changes and bool(blame.unshared(pairs[-1][0].draws, pairs[-1][1].draws))
 
 
-def lagging_batches(traces: list[RankTrace]) -> Finding | None:
-    """The ranks draw their batches from one stream, and one runs ahead, as rank 0 does once it has evaluated."""
-    first, second = traces[:2]
-    theirs = {iteration.forwards[0].inputs: iteration.step for iteration in second.iterations if iteration.forwards}
-    late = [
-        each
-        for each in first.iterations
-        if each.forwards and theirs.get(each.forwards[0].inputs, each.step) != each.step
-    ]
-    if len(theirs) < 0.9 * len(second.iterations) or len({each.forwards[0].inputs for each in late}) < 2:
+def _same_batches_later(one: RankTrace, other: RankTrace, group: list[RankTrace]) -> Finding | None:
+    """The ranks draw their batches from equal generators, and one runs ahead, as rank 0 does once it has evaluated."""
+    steps = {iteration.forwards[0].inputs: iteration.step for iteration in other.iterations if iteration.forwards}
+    fed = (each for each in one.iterations if each.forwards)
+    late = [each for each in fed if steps.get(each.forwards[0].inputs, each.step) != each.step]
+    repeats_its_own = len(steps) < NEARLY_ALL * len(other.iterations)
+    if repeats_its_own or len({each.forwards[0].inputs for each in late}) < _FEWEST_BATCHES:
         return None
-    states = {draw.state for iteration in second.iterations for draw in iteration.draws}
+    states = {draw.state for iteration in other.iterations for draw in iteration.draws}
     for iteration in late:
         for draw in iteration.draws:
             picks = draw.during == "other" and draw.name not in PERMUTATIONS and {*draw.shape[:1]} & iteration.sizes
             if picks and draw.state in states:
-                return _same_batches(
-                    traces, iteration, draw, ", some steps apart", "each batch is used once by every rank"
-                )
+                ranks = sorted([one.number, other.number])
+                return _same_batches(ranks, iteration, draw, ", some steps apart", "each batch is used by each of them")
     return None
 
 
 def _same_batches(
-    traces: list[RankTrace], iteration: TrainIteration, draw: events.Draw | None, when: str, effect: str
+    ranks: list[int], iteration: TrainIteration, draw: events.Draw | None, when: str, effect: str
 ) -> Finding:
     return finding(
         "same-batches",
-        f"every rank trains on the same batches{when}",
-        ranks=[trace.number for trace in traces],
+        f"{phrases.ranks(ranks)} train on the same batches{when}",
+        ranks=ranks,
         locations=blame.locations(
-            (blame.place(draw), "draws the same on every rank"),
-            (blame.seeding(draw), "the same seed on every rank"),
-            (iteration.place, "the model gets the same inputs on every rank"),
+            (blame.place(draw), "draws the same on each of these ranks"),
+            (blame.seeding(draw), "the same seed on each"),
+            (iteration.place, "the model gets the same inputs on each"),
         ),
-        details=[f"{len(traces)} ranks do the work of one: {effect}"],
+        details=[f"{len(ranks)} ranks do the work of one: {effect}"],
         fix="give each rank its own slice of the data, or draw its batches from a stream that is seeded by the rank",
     )
 
 
-def epochs(trace: RankTrace) -> list[list[Epoch]]:
+def _epochs(trace: RankTrace) -> list[list[_Epoch]]:
     """For each line that shuffles, the iterations that follow each of its shuffles."""
     by_line: defaultdict[object, list[tuple[int, events.Draw]]] = defaultdict(list)
-    for iterations, draw in trace.free_draws:
+    for start, draw in trace.free_draws:
         if draw.name in PERMUTATIONS and draw.during in ("other", "no_grad"):
-            by_line[draw.place].append((iterations, draw))
-    found = [
-        [
-            (draw, trace.iterations[start:stop])
-            for (start, draw), (stop, _) in pairwise([*marks, (len(trace.iterations), None)])
-        ]
-        for marks in by_line.values()
-    ]
-    # A shuffle for every batch is sampling, or mixup.
-    return [
-        walked
-        for each in found
-        if (walked := [(draw, iterations) for draw, iterations in each if draw and len(iterations) > 1])
-    ]
+            by_line[draw.place].append((start, draw))
+    found = []
+    for shuffles in by_line.values():
+        spans = pairwise([*(start for start, _ in shuffles), len(trace.iterations)])
+        epochs = (_Epoch(draw, trace.iterations[slice(*span)]) for (_, draw), span in zip(shuffles, spans, strict=True))
+        found.append([each for each in epochs if len(each.iterations) > 1])  # one for each batch is sampling, or mixup
+    return list(filter(None, found))
 
 
-def _rows(epoch: Epoch) -> list[int]:
-    return [row for iteration in epoch[1] for forward in iteration.forwards[:1] for row in forward.rows]
-
-
-def overlap(traces: list[RankTrace]) -> Finding | None:
-    for mine, theirs in zip(epochs(traces[0]), epochs(traces[1]), strict=False):
-        draw, one, other = mine[0][0], _rows(mine[0]), _rows(theirs[0])
-        if len(mine) < 2 or draw.state == theirs[0][0].state or len({*one}) < len(one):
+def _shuffled_differently(one: RankTrace, other: RankTrace, group: list[RankTrace]) -> Finding | None:
+    """Each rank takes its share of another permutation."""
+    for mine, theirs in zip(_epochs(one), _epochs(other), strict=False):
+        draw, rows = mine[0].shuffle, mine[0].rows
+        if len(mine) < 2 or draw.state == theirs[0].shuffle.state or len({*rows}) < len(rows):
             continue
-        if (common := shared(one, other)) > len(one) // 10:
-            detail = f"{common:,} of {len(one):,} rows of an epoch ({blame.share(common, len(one))}) are on two ranks"
-        elif _takes_a_share(mine[0], traces):
-            detail = (
-                f"each rank walks 1/{len(traces)} of its own order, so some rows are on two ranks, and some on none"
-            )
+        if (common := shared(rows, theirs[0].rows)) > _SMALLEST_OVERLAP * len(rows):
+            detail = f"{common:,} of {len(rows):,} rows of an epoch ({blame.share(common, len(rows))}) are on two ranks"
+        elif _takes_a_share(mine[0], len(group)) and _hold_the_same_data(one, other):
+            detail = f"each rank reads 1/{len(group)} of its own order, so some rows are on two ranks, and some on none"
         else:
             continue
         return finding(
             "ranks-overlap",
             "the ranks' shares of the training data overlap",
-            ranks=[trace.number for trace in traces],
+            ranks=[trace.number for trace in group],
             locations=blame.locations(
                 (draw.place, "each rank draws another order here"), (blame.seeding(draw), "seeded here")
             ),
@@ -121,57 +124,76 @@ def overlap(traces: list[RankTrace]) -> Finding | None:
     return None
 
 
-def trailing(traces: list[RankTrace]) -> Finding | None:
-    """Ranks that walk the data from different places, and move on too little: one reads what another just has."""
-    one, other = (
-        [iteration.forwards[0].rows for iteration in trace.iterations[:_ITERATIONS] if iteration.forwards]
-        for trace in traces[:2]
-    )
-    if min(len(one), len(other)) < _ITERATIONS or any(len({*chain(*own)}) < sum(map(len, own)) for own in (one, other)):
+def _takes_a_share(epoch: _Epoch, world: int) -> bool:
+    """For a shortened epoch, in which the ranks are unlikely to meet: whether it would cover 1/N of the permutation."""
+    shuffle, iterations = epoch
+    skipped, batch = sum(iteration.skipped for iteration in iterations[1:]), max(iterations[0].sizes, default=0)
+    if not skipped or not shuffle.shape:
+        return False
+    return abs((len(iterations) + skipped) * batch - shuffle.shape[0] / world) <= batch
+
+
+def _hold_the_same_data(one: RankTrace, other: RankTrace) -> bool:
+    """A rank that draws other values before training may be making data of its own."""
+    return all(each.name in PERMUTATIONS for each in blame.unshared(one.setup_draws, other.setup_draws))
+
+
+def _repeated_before_the_end(one: RankTrace, other: RankTrace, group: list[RankTrace]) -> Finding | None:
+    """Two ranks get the same rows while there are still rows that no rank has had, so that is no second epoch."""
+    if _epochs(one) and _epochs(other):  # each shuffle marks an epoch, and those have been compared
         return None
-    common, rows = len({*chain(*one)} & {*chain(*other)}), sum(map(len, one))
-    met = sum(bool({*mine} & {*chain(*other[max(at - 2, 0) : at + 3])}) for at, mine in enumerate(one))
-    if met < _ITERATIONS - 2 or 4 * common < rows or one[0] == other[0] or (epochs(traces[0]) and epochs(traces[1])):
+    batches = list(zip(_first_pass(one), _first_pass(other), strict=False))
+    if not batches or batches[0][0] == batches[0][1]:  # ranks may share their inputs and divide the targets
         return None
-    # Picks with replacement from little data meet too, but then a rank also meets its own.
-    if (
-        any(draw.during == "other" for iteration in traces[0].iterations[1:_ITERATIONS] for draw in iteration.draws)
-        and rows < 32
-    ):
+    seen: set[int] = set()
+    repeating: list[int] = []  # the iterations in which one of the two got a row that the other has
+    for index, (mine, theirs) in enumerate(batches):
+        repeating += [index] * (len(seen | {*mine, *theirs}) < len(seen) + len(mine) + len(theirs))
+        seen.update(mine, theirs)
+    rows, others = ([row for pair in batches for row in pair[side]] for side in (0, 1))
+    common = shared(rows, others)
+    draws = any(draw.during == "other" for iteration in one.iterations[1 : len(batches)] for draw in iteration.draws)
+    if len(repeating) < _FEWEST_BATCHES or common < max(_SMALLEST_OVERLAP * len(rows), _FEWEST_ROWS_IF_DRAWN * draws):
+        return None
+    before, after = (_rows_until(group, stop) for stop in (repeating[0] + 1, len(batches)))
+    if len(after) - len(before) < len(group) * len(batches[0][0]):  # `drop_last` keeps fewer for the next epoch
         return None
     return finding(
         "ranks-overlap",
-        "each rank trains on rows that another has just had",
-        ranks=[trace.number for trace in traces],
-        locations=blame.locations(
-            (traces[0].iterations[0].place, "gets the same rows on two ranks, at most two batches apart")
-        ),
-        details=[f"{common:,} of the first {rows:,} rows ({blame.share(common, rows)}) are on two ranks"],
-        fix="start each rank at rank * batch, and move on by world_size * batch",
+        "ranks train on rows that another has had, before the data is used up",
+        ranks=sorted([one.number, other.number]),
+        locations=blame.locations((one.iterations[0].place, "gets the same rows on two ranks")),
+        details=[f"{common:,} of the first {len(rows):,} rows ({blame.share(common, len(rows))}) are on two ranks"],
+        fix="give each rank its own part of the data, such as from rank * batch, in steps of world_size * batch",
     )
 
 
-def _takes_a_share(epoch: Epoch, traces: list[RankTrace]) -> bool:
-    """For a shortened epoch, in which the ranks are unlikely to meet: whether it would cover 1/N of data they share."""
-    draw, iterations = epoch
-    skipped, batch = sum(iteration.skipped for iteration in iterations[1:]), max(iterations[0].sizes, default=0)
-    private = blame.unshared(traces[0].setup_draws, traces[1].setup_draws)
-    if not skipped or not draw.shape or any(each.name not in PERMUTATIONS for each in private):
-        return False
-    return abs((len(iterations) + skipped) * batch - draw.shape[0] / len(traces)) <= batch
+def _first_pass(trace: RankTrace) -> Iterator[list[int]]:
+    """The rows of each iteration, until one is skipped, a loader restarts, or the rank meets a row again."""
+    seen: set[int] = set()
+    for iteration in takewhile(lambda each: not each.skipped, trace.iterations):
+        rows = iteration.first_rows
+        if not rows or len({*rows} - seen) < len(rows) or iteration.source is not trace.iterations[0].source:
+            return
+        seen.update(rows)
+        yield rows
 
 
-def same_order(trace: RankTrace, world: list[int]) -> Finding | None:
-    for walked in epochs(trace):
-        walked = [epoch for epoch in walked if epoch[1][0].training_run == walked[0][1][0].training_run]
-        draw = walked[-1][0]
-        starts = {tuple(iterations[0].rows) for _, iterations in walked}
-        if len(walked) > 1 and len({each.state for each, _ in walked}) == 1 and len(starts) == 1 and () not in starts:
+def _rows_until(group: list[RankTrace], stop: int) -> set[int]:
+    return {row for trace in group for iteration in trace.iterations[:stop] for row in iteration.first_rows}
+
+
+def same_order(trace: RankTrace) -> Finding | None:
+    for epochs in _epochs(trace):
+        epochs = [each for each in epochs if each.iterations[0].training_run == epochs[0].iterations[0].training_run]
+        draw, states = epochs[-1].shuffle, {each.shuffle.state for each in epochs}
+        starts = {tuple(each.iterations[0].rows) for each in epochs}
+        if len(epochs) > 1 and len(states) == 1 and len(starts) == 1 and () not in starts:
             return finding(
                 "same-order",
                 "every epoch has the same batches in the same order",
-                ranks=world,
-                step=walked[1][1][0].step,
+                ranks=[trace.number],
+                step=epochs[1].iterations[0].step,
                 locations=blame.locations(
                     (blame.seeding(draw), "the same seed in every epoch"), (draw.place, "draws the order")
                 ),

@@ -5,30 +5,32 @@ from collections.abc import Iterator
 
 from instep.check import events
 from instep.check.analysis import blame
+from instep.check.analysis.rank_groups import RankGroups
 from instep.check.analysis.rank_trace import LoaderPass, passes_by_epoch, rank_traces
-from instep.check.analysis.replicas import DataParallelGroup
 from instep.check.answer import Answer, evidence
 from instep.check.data.analysis import coverage, evaluation, leaks, order, rows, sharding
-from instep.check.data.analysis.sample_identity import SampleIdentity
+from instep.check.data.analysis.sample_identity import NEARLY_ALL, SampleIdentity
 from instep.check.launch.plan import Variation
 from instep.check.launch_events import Run
 from instep.report import SEVERITIES, Finding, phrases
 
 _EPOCHS_JUDGED = 4  # of the loaders that one line makes
+_STREAM_EPOCHS_JUDGED = 2  # the first may be a peek
+_FEWEST_DRAWS = 4  # from a line that augments; fewer may each choose a file
+_FEWEST_VARIED_ROWS = 16  # fewer may differ by a label alone
 _NOTHING_FOLLOWED = "no DataLoader fed the training, and no module was called with a batch of tensors"
 
 
 class DataAnalysis:
     def __init__(self, run: Run) -> None:
         self.traces = rank_traces(run)
-        self._identity, self._replicas = SampleIdentity(self.traces), DataParallelGroup.of(self.traces)
-        self._group, self._is_divided = self._replicas.group, len(self._replicas.group) > 1
+        self._identity, self._groups = SampleIdentity(self.traces), RankGroups(self.traces)
+        self._group, self._is_divided = self._groups.largest, len(self._groups.largest) > 1
         self._by_rank = {trace.number: trace for trace in self.traces}
-        self._world = [*self._by_rank]
 
     def answer(self) -> Answer:
         findings = _one_for_each_cause(filter(None, self._findings()))
-        if self._replicas.unrelated:  # they may train on what the group leaves out
+        if self._groups.unexplained:  # they may train on what the group leaves out
             findings = [each for each in findings if each.slug != "samples-dropped"]
         examined = self._examined()
         gaps = [*self._gaps()] + [_NOTHING_FOLLOWED] * (not examined)
@@ -38,15 +40,14 @@ class DataAnalysis:
         ranks = len(self.traces)
         followed = [[each for each in trace.of("train") if self._is_followed(each)] for trace in self._group]
         if not any(followed):
-            return evidence(
-                rank=ranks, row=sum(len(iteration.rows) for trace in self._group for iteration in trace.iterations)
-            )
+            seen = sum(len(iteration.rows) for trace in self._group for iteration in trace.iterations)
+            return evidence(rank=ranks, row=seen)
         samples = sum(max((len(each.samples) for each in passes), default=0) for passes in followed)
         return evidence(rank=ranks, epoch=max(map(len, followed)), sample=samples)
 
     def _gaps(self) -> Iterator[str]:
-        if self._replicas.unrelated:
-            yield self._replicas.gap
+        if self._groups.unexplained:
+            yield self._groups.gap
         for trace in self.traces:
             failures = {each.source: each.reason for each in trace.rank.everywhere(events.SampleDigestsFailed)}
             for each in (*trace.of("train"), *trace.of("eval")):
@@ -68,6 +69,16 @@ class DataAnalysis:
                 found.setdefault((passes[0].loader.stack, passes[0].loader.size), evaluation.EvalPadding(passes, extra))
         return list(found.values())
 
+    def repeats_on_every_rank(self) -> bool:
+        """Whether the ranks' equal batches may be repeated augmentation, with one copy for each rank."""
+        return any(map(sharding.may_repeat_on_purpose, self._divided_epochs()))
+
+    def copies_in_a_row(self) -> list[int]:
+        return [sharding.copies_in_a_row(passes) for passes in self._divided_epochs() if not passes[0].loader.iterable]
+
+    def _divided_epochs(self) -> Iterator[list[LoaderPass]]:
+        return filter(self._is_everywhere, _first_of_each_loader(passes_by_epoch(self._group, "train")))
+
     def stream_variation(self) -> Variation | None:
         """A launch that shows more of the iterable datasets: their rest, and their samples without augmentation."""
         passes = [each for trace in self.traces for each in trace.passes if each.loader.iterable]
@@ -82,20 +93,20 @@ class DataAnalysis:
         return None if variation == Variation() else variation
 
     def without_augmentation(self) -> list[Finding]:
-        """What the streams show in a launch that held their draws still."""
+        """What the streams show in a launch that gave all their samples the same augmentation."""
         found = [*self._never_read()]
-        for passes in passes_by_epoch(self._group, "train")[:2]:
+        for passes in passes_by_epoch(self._group, "train")[:_STREAM_EPOCHS_JUDGED]:
             # Samples that are made of their draws alone have all come out the same.
             if passes[0].loader.iterable and all(map(_is_varied, passes)):
-                found.append(sharding.across_workers(passes[0]))
+                found += map(sharding.across_workers, passes)
                 if self._is_everywhere(passes):
                     found.append(sharding.across_ranks(passes, self._by_rank, self._identity))
         for each in filter(None, found):
-            each.details.append("the samples were compared with the draws that are made for each one held still")
+            each.details.append("the samples were compared with the same augmentation for each")
         return _one_for_each_cause(filter(None, found))
 
     def _never_read(self) -> Iterator[Finding | None]:
-        for passes in passes_by_epoch(self._group, "train", "unused")[:2]:
+        for passes in passes_by_epoch(self._group, "train", "unused")[:_STREAM_EPOCHS_JUDGED]:
             if len(passes) > 1 and passes[0].loader.iterable:
                 yield sharding.never_read(passes, self._by_rank)
 
@@ -117,27 +128,28 @@ class DataAnalysis:
         misdivided = [sharding.across_ranks(passes, self._by_rank, identity) for passes in divided]
         yield from misdivided
         if self._is_divided and not any(passes[0].role == "train" for passes in divided):
-            yield rows.same_batches(group) or rows.lagging_batches(group) or rows.overlap(group) or rows.trailing(group)
+            yield rows.across_ranks(group)
         for passes in trainings:
-            yield sharding.across_workers(passes[0])
+            yield from map(sharding.across_workers, passes)
         for passes in () if any(misdivided) else epochs:  # shares that overlap leave samples out too
             if passes[0].role == "train" and len(passes) == len(group):
                 yield coverage.left_out(passes, group, identity)
         yield from self._never_read()
-        yield from leaks.by_loaders(traces, identity)
+        yield from leaks.by_loaders(traces, group, identity)
         if not trainings or not evaluations:
             yield leaks.by_rows(traces)
-        for passes in order.epochs(traces[0]):
-            yield order.same_order(passes, identity, self._world) or order.cached(passes, self._world)
-        if not trainings:
-            yield rows.same_order(traces[0], self._world)
+        for trace in traces:
+            for passes in order.epochs(trace):
+                yield order.same_order(passes, trace, identity) or order.cached(passes)
+            if not trainings:
+                yield rows.same_order(trace)
         for passes in _first_of_each_loader(evaluations):
             if len(passes) == len(traces) or not passes[0].loader.partitions:
                 yield evaluation.left_out(passes, traces, identity)
 
     def _limits(self) -> Iterator[str]:
         """What a pass does not cover."""
-        first = self.traces[0]
+        first = max(self.traces, key=lambda trace: bool(trace.of("train")))
         if len(self._group) < len(self.traces):
             group = phrases.ranks(trace.number for trace in self._group)
             yield f"not all ranks are replicas of one model, so only the division of the data on {group} was judged"
@@ -167,13 +179,13 @@ def _augmenting(each: LoaderPass) -> set[str]:
     if not (each.ended and each.loader.stores_rows):
         return set()
     counts = Counter(draw.place.site for draw in each.draws if draw.place and draw.during == "sample")
-    return {site for site, count in counts.items() if 2 * count >= max(len(each.samples), 8)}
+    return {site for site, count in counts.items() if count >= max(len(each.samples) / 2, _FEWEST_DRAWS)}
 
 
 def _is_varied(each: LoaderPass) -> bool:
-    rows = [row for iteration in each.iterations for forward in iteration.forwards[:1] for row in forward.rows]
+    rows = [row for iteration in each.iterations for row in iteration.first_rows]
     workers = len({batch.worker for batch in each.arrived})  # which may all yield the same
-    return len({*rows}) >= max(0.9 * len(rows) / max(workers, 1), 16)
+    return len({*rows}) >= max(NEARLY_ALL * len(rows) / max(workers, 1), _FEWEST_VARIED_ROWS)
 
 
 def _one_for_each_cause(findings: Iterator[Finding]) -> list[Finding]:
@@ -182,7 +194,9 @@ def _one_for_each_cause(findings: Iterator[Finding]) -> list[Finding]:
     for each in sorted(findings, key=lambda each: SEVERITIES.index(each.severity)):
         line = next(((location.file, location.line) for location in each.locations), None)
         known = by_line.setdefault(line if each.slug != "same-order" else (line, each.slug), each)
-        if known.slug != each.slug and each.severity == "error":
+        if known.message == each.message:
+            known.ranks = sorted({*known.ranks, *each.ranks})
+        elif known.slug != each.slug and each.severity == "error":
             known.details += [detail for detail in each.details if detail not in known.details]
             if each.slug == "eval-leak" and each.message not in known.message:
                 known.message += f", and {each.message}"

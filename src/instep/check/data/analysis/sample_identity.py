@@ -9,8 +9,15 @@ import numpy as np
 from instep.check import events
 from instep.check.analysis.rank_trace import LoaderPass, RankTrace
 
-_FEWEST_COMMON_INDICES = 4
-SMALLEST_SHARE = 0.02  # real corpora hold a few copies
+SMALLEST_SHARE = 0.02  # of samples in common that counts, since real corpora hold a few copies
+NEARLY_ALL = 0.9  # of a dataset, since `drop_last` and uneven shares leave a few samples out
+FEWEST_DISTINCT = 4  # samples, with which two sequences are not equal by chance
+
+_FEWEST_COMMON_INDICES = 4  # on which two datasets must agree to be taken for one
+_CHANCE_MARGIN = 3  # times what chance explains, and so many samples more; a count by chance stays under that
+_MOST_COPIES_BY_CHANCE = 3  # a sample with more copies is a constant, such as padding
+_SAMPLES_FOR_VARIETY = 256  # a sequence that varies does so within these
+_MOST_SPARSE = 64  # marking indices beats sorting them while the largest is under this many times their number
 
 
 @dataclass
@@ -22,7 +29,7 @@ class DatasetDigests:
 
     @property
     def ignores_index(self) -> bool:
-        """With its draws held still it gives the same few samples, so it picks them at random."""
+        """With the same draws for each index it gives the same few samples, so it picks them at random."""
         distinct = len({*self.contents.values()})
         return len(self.contents) > 1 and (distinct == 1 or (self.event.drew and 2 * distinct < len(self.contents)))
 
@@ -79,22 +86,24 @@ def shared(one: Sequence[int], other: Sequence[int], rich: bool = False) -> int:
     """How many samples both have, or 0 if the copies within each explain that."""
     counts = Counter(one), Counter(other)
     common = sum(counts[1][content] == 1 for content, count in counts[0].items() if count == 1)
-    copies = sum(count * (count - 1) // 2 for each in counts for count in each.values() if count < 4)
+    repeated = (count for each in counts for count in each.values() if count <= _MOST_COPIES_BY_CHANCE)
+    copies = sum(count * (count - 1) // 2 for count in repeated)
     pairs = sum(len(each) * (len(each) - 1) // 2 for each in counts)
     chance = (copies + 1) / max(pairs, 1) * len(counts[0]) * len(counts[1])
-    least = 1 if rich and not copies else 3 * chance + 3
+    least = 1 if rich and not copies else _CHANCE_MARGIN * (chance + 1)
     return common if common >= max(least, SMALLEST_SHARE * min(len(one), len(other))) else 0
 
 
 def same_start(one: np.ndarray, other: np.ndarray) -> bool:
     """Whether two sequences begin with the same samples in the same order, and have enough variety to tell."""
     length = min(len(one), len(other))
-    return np.array_equal(one[:length], other[:length]) and len({*one[: min(length, 256)].tolist()}) >= 4
+    is_varied = len({*one[: min(length, _SAMPLES_FOR_VARIETY)].tolist()}) >= FEWEST_DISTINCT
+    return is_varied and np.array_equal(one[:length], other[:length])
 
 
 def distinct(samples: np.ndarray) -> np.ndarray:
     """Sorted. Indices are dense, and marking them is many times faster than sorting them."""
-    if len(samples) and samples.min() >= 0 and samples.max() < 64 * len(samples):
+    if len(samples) and samples.min() >= 0 and samples.max() < _MOST_SPARSE * len(samples):
         marks = np.zeros(samples.max() + 1, bool)
         marks[samples] = True
         return np.flatnonzero(marks)

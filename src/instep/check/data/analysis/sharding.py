@@ -7,11 +7,21 @@ import numpy as np
 
 from instep.check.analysis import blame
 from instep.check.analysis.rank_trace import PERMUTATIONS, LoaderPass, RankTrace
-from instep.check.data.analysis.sample_identity import SampleIdentity, distinct, same_start, shared
+from instep.check.data.analysis.sample_identity import (
+    FEWEST_DISTINCT,
+    NEARLY_ALL,
+    SMALLEST_SHARE,
+    SampleIdentity,
+    distinct,
+    same_start,
+    shared,
+)
 from instep.report import Finding, phrases
 from instep.report.catalogue import finding
 
 _PICKS = frozenset({"choice", "choices", "sample", "integers", "randint", "multinomial", "random_"})
+_SMALLEST_OVERLAP = 0.05  # of the samples compared; padding and copies in the data stay under it
+_SMALLEST_STREAM_OVERLAP = 0.1  # a stream is padded by whole batches, and may be read only in part
 _STREAM_FIX = (
     "have `__iter__` keep only its own share: islice(samples, rank, None, world_size), or a share of the files"
 )
@@ -37,23 +47,23 @@ def across_workers(each: LoaderPass) -> Finding | None:
 
 
 def across_ranks(passes: list[LoaderPass], traces: dict[int, RankTrace], identity: SampleIdentity) -> Finding | None:
-    """`passes` are one epoch of one loader, on each rank."""
+    """`passes` are one epoch of one loader, on each rank of a data-parallel group."""
     first = passes[0]
     if first.loader.iterable:
         return _streams(passes)
     if not all(identity.same(first, other) for other in passes[1:]):
         return _other_datasets(passes, traces, identity)
-    if not first.loader.partitions and _repeats_in_a_row(passes):
+    if not first.loader.partitions and copies_in_a_row(passes) not in (1, len(passes)):
         return None
     if identical := _identical_pair(passes):
         return _same_batches(passes, identical)
     if has_replacement(passes):
-        return _first_laps(passes, traces)
+        return _first_shuffles(passes, traces)
     sets = [distinct(each.indices) for each in passes]
     total, union = sum(map(len, sets)), len(distinct(np.concatenate(sets)))
     if total == union or padding(passes) or union < len(passes):
         return _dropped(passes, union) if first.role == "train" else None
-    if all(each.complete for each in passes) and all(len(each) >= 0.9 * union for each in sets):
+    if all(each.complete for each in passes) and all(len(each) >= NEARLY_ALL * union for each in sets):
         return _each_reads_all(passes, union)
     takes_most = all(each.complete for each in passes) and 2 * total >= (first.loader.size or 0)
     if first.loader.partitions or takes_most:
@@ -61,55 +71,74 @@ def across_ranks(passes: list[LoaderPass], traces: dict[int, RankTrace], identit
     return None
 
 
-def _repeats_in_a_row(passes: list[LoaderPass]) -> bool:
-    """Repeated augmentation deals out each index several times in a row, so that its copies reach different ranks.
+def copies_in_a_row(passes: list[LoaderPass]) -> int:
+    """Repeated augmentation yields each index several times in a row, so that its copies reach different ranks.
 
-    With one copy for each rank it is the same as no division at all, and is reported as that.
+    With one copy for each rank it looks like no division at all. Only another number of ranks tells them apart.
     """
     length = min(len(each.indices) for each in passes)
-    distributed = np.stack([each.indices[:length] for each in passes], 1).ravel()
-    runs = np.diff(np.flatnonzero(np.diff(distributed)))
-    return len(runs) > 1 and bool((runs == runs[0]).all()) and runs[0] not in (1, len(passes))
+    interleaved = np.stack([each.indices[:length] for each in passes], 1).ravel()
+    runs = np.diff(np.flatnonzero(np.diff(interleaved)))
+    return int(runs[0]) if len(runs) > 1 and (runs == runs[0]).all() else 1
 
 
-def _first_laps(passes: list[LoaderPass], traces: dict[int, RankTrace]) -> Finding | None:
-    """An endless sampler that shuffles anew after 1/N of the dataset means that to be this rank's share."""
+def may_repeat_on_purpose(passes: list[LoaderPass]) -> bool:
+    """The user's sampler gives every rank the same indices, and each rank augments them differently."""
+    loader = passes[0].loader
+    if loader.iterable or loader.partitions or not (loader.sampler_classes or loader.lists_indices):
+        return False
+    first_batches = {each.delivered[0].digest for each in passes if each.delivered}
+    return copies_in_a_row(passes) == len(passes) == len(first_batches)
+
+
+def _first_shuffles(passes: list[LoaderPass], traces: dict[int, RankTrace]) -> Finding | None:
+    """A sampler without epochs still divides each permutation of the dataset, so the first is judged as an epoch."""
     size = passes[0].loader.size or 0
-    laps = [each.indices[: size // len(passes)] for each in passes]
-    for each, lap in zip(passes, laps, strict=True):
-        shuffles = [draw for draw in each.shuffles if draw.name in PERMUTATIONS and draw.shape[:1] == (size,)]
-        if each.loader.replacement or len(shuffles) < 2 or len(each.indices) < size or len(distinct(lap)) < len(lap):
-            return None
-        if len(distinct(each.indices[:size])) == size:
-            return None
-    total = sum(map(len, laps))
-    twice = total - len(distinct(np.concatenate(laps)))
-    which = f"{twice:,} of the first {total:,} samples"
-    return _overlap(passes, traces, which, twice, total) if twice > max(total // 20, len(passes)) else None
+    shares = [each.indices[: size // len(passes)] for each in passes]
+    if not all(_yields_a_share(each, share, size) for each, share in zip(passes, shares, strict=True)):
+        return None
+    total = sum(map(len, shares))
+    twice = total - len(distinct(np.concatenate(shares)))
+    if twice <= max(_SMALLEST_OVERLAP * total, len(passes)):
+        return None
+    return _overlap(passes, traces, f"{twice:,} of the first {total:,} samples", twice, total)
+
+
+def _yields_a_share(each: LoaderPass, share: np.ndarray, size: int) -> bool:
+    """It permutes the whole dataset again and again, and yields a rank's share of each permutation, but not all."""
+    permutations = sum(draw.name in PERMUTATIONS and draw.shape[:1] == (size,) for draw in each.shuffles)
+    if each.loader.replacement or permutations < 2 or len(each.indices) < size:
+        return False
+    return len(distinct(share)) == len(share) and len(distinct(each.indices[:size])) < size
 
 
 def never_read(passes: list[LoaderPass], traces: dict[int, RankTrace]) -> Finding | None:
-    """Accelerate and the Trainer deal out rank 0's stream, so whatever only the other ranks' streams hold is lost."""
-    distributed, unread = passes[:2]
-    if distributed.role != "train" or unread.delivered or len({*unread.samples.tolist()}) < 4:
+    """One rank reads its stream for all, as under Accelerate, so what only the other ranks' streams hold is lost."""
+    readers = [each for each in passes if each.delivered]
+    if len(readers) != 1 or (reader := readers[0]).role != "train":
         return None
-    own = (*traces[unread.rank].setup_draws, *unread.draws[:1])
-    if blame.unshared(
-        own, (*traces[distributed.rank].setup_draws, *distributed.draws)
-    ):  # it may be the same data, or invented
-        return None
-    if np.isin(unread.samples[: len(distributed.samples)], distributed.samples).mean() > 0.1:
+    if not any(_holds_other_samples(each, reader, traces) for each in passes if each is not reader):
         return None
     return finding(
         "samples-dropped",
-        f"only rank {distributed.rank}'s share of the stream is trained on",
+        f"only rank {reader.rank}'s share of the stream is trained on",
         ranks=[each.rank for each in passes],
         locations=blame.locations(
-            (distributed.loader.stream_place, "yields other samples on each rank"),
-            (distributed.began.place, f"reads rank {distributed.rank}'s stream alone, and divides its batches"),
+            (reader.loader.stream_place, "yields other samples on each rank"),
+            (reader.began.place, f"reads rank {reader.rank}'s stream alone, and divides its batches"),
         ),
         fix="have `__iter__` yield every sample on every rank, since the framework divides them",
     )
+
+
+def _holds_other_samples(unread: LoaderPass, reader: LoaderPass, traces: dict[int, RankTrace]) -> bool:
+    if len({*unread.samples.tolist()}) < FEWEST_DISTINCT:
+        return False
+    # With other draws it may be the same data in another order, or data that the rank makes up.
+    own = (*traces[unread.rank].setup_draws, *unread.draws[:1])
+    if blame.unshared(own, (*traces[reader.rank].setup_draws, *reader.draws)):
+        return False
+    return bool(np.isin(unread.samples[: len(reader.samples)], reader.samples).mean() <= _SMALLEST_STREAM_OVERLAP)
 
 
 def padding(passes: list[LoaderPass]) -> int:
@@ -152,9 +181,10 @@ def _is_divided_later(one: LoaderPass, other: LoaderPass) -> bool:
     inputs = [
         [*each.draws, *(d for t in each.iterations for d in t.draws if d.during != "forward")] for each in (one, other)
     ]
-    whole = one.arrived and any(size % one.arrived[0].size == 0 for size in pairs[0][0].sizes)
-    every = 3 * len(one.iterations) > 2 * len(one.delivered)
-    return not (blame.unshared(*inputs) and whole and every)  # else augmentation is all that sets them apart
+    gets_whole_batches = one.arrived and any(size % one.arrived[0].size == 0 for size in pairs[0][0].sizes)
+    gets_every_batch = 3 * len(one.iterations) > 2 * len(one.delivered)  # every n-th would be half of them at most
+    only_augmentation_differs = blame.unshared(*inputs) and gets_whole_batches and gets_every_batch
+    return not only_augmentation_differs
 
 
 def _same_batches(passes: list[LoaderPass], identical: tuple[LoaderPass, LoaderPass]) -> Finding | None:
@@ -188,7 +218,7 @@ def _each_reads_all(passes: list[LoaderPass], size: int) -> Finding | None:
     first = passes[0]
     if first.role != "train":
         return None
-    endless = first.began.cycled or any(each.began.cycled for each in passes)
+    endless = any(each.began.cycled for each in passes)
     return finding(
         "same-batches",
         f"every rank reads all {size:,} samples in each epoch, in an order of its own",
@@ -206,37 +236,35 @@ def _each_reads_all(passes: list[LoaderPass], size: int) -> Finding | None:
 def _streams(passes: list[LoaderPass]) -> Finding | None:
     if identical := _identical_pair(passes):
         return _same_batches(passes, identical)
-    one, other = (each.samples.tolist() for each in passes[:2])
-    common = shared(one, other)
-    picks = any(draw.name in _PICKS for draw in passes[0].draws) and not passes[0].shuffles
-    if (
-        common < max(len(one) // 10, 2 * passes[0].batch_size // len(passes), 1)
-        or picks
-        or len({*one}) < 0.98 * len(one)
-    ):
+    return next(filter(None, (_stream_pair(*pair, passes) for pair in combinations(passes, 2))), None)
+
+
+def _stream_pair(first: LoaderPass, second: LoaderPass, passes: list[LoaderPass]) -> Finding | None:
+    one, other, batch = first.samples.tolist(), second.samples.tolist(), first.batch_size
+    picks = any(draw.name in _PICKS for draw in first.draws) and not first.shuffles
+    if picks or len(one) - len({*one}) > SMALLEST_SHARE * len(one):  # it draws with replacement
         return None
-    if passes[0].complete and common >= 0.9 * len(one):
+    common = shared(one, other)
+    if common < max(int(_SMALLEST_STREAM_OVERLAP * len(one)), 2 * batch // len(passes), 1):
+        return None
+    if first.complete and all(shared(one, each.samples.tolist()) >= NEARLY_ALL * len(one) for each in passes):
         return _each_reads_all(passes, len(one))
-    if not passes[0].ended or (
-        passes[0].complete and not shared(one[: -passes[0].batch_size], other[: -passes[0].batch_size])
-    ):
+    if not first.ended or (first.complete and not shared(one[:-batch], other[:-batch])):
         return None  # an endless stream has no epochs, and a padded one repeats only its last batch
-    return _overlap(
-        passes, {}, f"{common:,} of the {len(one):,} samples read on rank {passes[0].rank}", common, len(one)
-    )
+    return _overlap(passes, {}, f"{common:,} of the {len(one):,} samples read on rank {first.rank}", common, len(one))
 
 
 def _overlap(passes: list[LoaderPass], traces: dict[int, RankTrace], which: str, part: int, whole: int) -> Finding:
-    first, second = passes[:2]
+    first, ranks = passes[0], [traces[each.rank] for each in passes if each.rank in traces]
     loader, draw = first.loader, blame.own_shuffle(first)
     note, fix = "cuts each rank's share", {}
     place = blame.place(draw) or loader.sampler_place or loader.stream_place
-    if blame.unshared(first.shuffles, second.shuffles):
+    if any(blame.unshared(first.shuffles, each.shuffles) for each in passes):
         note = "each rank shuffles in its own way, and then takes its share"
-    elif traces and (draw := blame.unshared_permutation(traces[first.rank], traces[second.rank], loader.size or 2)):
+    elif draw := blame.unshared_permutation(ranks, loader.size or 2):
         place, note = draw.place, "each rank draws another order here"
         fix = {"fix": "draw it from a generator with the same seed on every rank: torch.Generator().manual_seed(0)"}
-    elif loader.members != second.loader.members:
+    elif any(loader.members != each.loader.members for each in passes):
         place, note, fix = loader.split_place, "this subset is another on each rank", {"fix": blame.SPLIT_FIX}
     seeded = "seeded here" if draw and draw.origin.seeded else ""
     return finding(
@@ -281,21 +309,33 @@ def _samples_dropped(passes: list[LoaderPass], message: str, **fields: object) -
 
 def _other_datasets(passes: list[LoaderPass], traces: dict[int, RankTrace], identity: SampleIdentity) -> Finding | None:
     """The ranks' datasets differ: each has its own shard, or its own order of the same samples."""
-    first, second = passes[0], next(each for each in passes[1:] if not identity.same(passes[0], each))
     if has_replacement(passes):
         return None
+    pairs = (pair for pair in combinations(passes, 2) if not identity.same(*pair))
+    return next(filter(None, (_dataset_pair(*pair, passes, traces, identity) for pair in pairs)), None)
+
+
+def _dataset_pair(
+    first: LoaderPass,
+    second: LoaderPass,
+    passes: list[LoaderPass],
+    traces: dict[int, RankTrace],
+    identity: SampleIdentity,
+) -> Finding | None:
     one, other = identity.contents(first), identity.contents(second)
-    if (common := shared(one, other, identity.are_rich(first, second))) > max(len(one) // 20, len(passes)):
+    common = shared(one, other, identity.are_rich(first, second))
+    if common > max(_SMALLEST_OVERLAP * len(one), len(passes)):
         which = f"by content, {common:,} of the {len(one):,} samples compared on rank {first.rank}"
         return _overlap([first, second], traces, which, common, len(one))
-    if not first.loader.partitions or first.role != "train" or np.isin(first.indices, second.indices).mean() > 0.5:
+    divides_indices = 2 * np.isin(first.indices, second.indices).sum() <= len(first.indices)
+    if not (first.loader.partitions and first.role == "train" and divides_indices):
         return None
-    rank_traces = traces[first.rank], traces[second.rank]
-    private = blame.unshared(rank_traces[0].setup_draws, rank_traces[1].setup_draws)
+    pair = traces[first.rank], traces[second.rank]
+    private = blame.unshared(pair[0].setup_draws, pair[1].setup_draws)
     invented = not first.loader.stores_rows or any(draw.name not in PERMUTATIONS for draw in private)
     if invented:  # each rank makes up data of its own, of which nothing is lost
         return None
-    if blame.unshared_permutation(*rank_traces, first.loader.size or 2):
+    if blame.unshared_permutation(pair, first.loader.size or 2):
         return _overlap([first, second], traces, "by estimate, some samples of each rank", len(passes) - 1, len(passes))
     held = [digests.contents.values() for each in (first, second) if (digests := identity.of(each))]
     message = f"each rank has a dataset of its own, and reads only 1/{len(passes)} of it in an epoch"

@@ -1,11 +1,12 @@
 """The probes that the `data` question has in every launch."""
 
-from instep.check.data.probes import freeze_augmentation, results, sample_digests
+from instep.check.data.probes import cycling, freeze_augmentation, results, sample_digests
 from instep.check.launch.launch_config import LaunchConfig
 
 
 def install(config: LaunchConfig) -> None:
-    results.install()
+    results.ResultProbe().install()
     freeze_augmentation.install(config.variation.still_draws)
     if config.audited:
-        sample_digests.install()
+        sample_digests.SampleDigestProbe().install()
+        cycling.CyclingProbe().install()

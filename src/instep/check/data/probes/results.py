@@ -1,59 +1,103 @@
-"""Records what the script makes of an evaluation: the numbers that it sums over the ranks, and whether it gathers."""
+"""Records what the script makes of an evaluation: what it sums or gathers, and the numbers that it then computes."""
 
+import builtins
+import functools
+import sys
+from collections import Counter
 from collections.abc import Callable
+from numbers import Real
 from typing import Any
 
+import numpy as np
 import torch
 import torch.distributed as dist
 
 from instep.check import events
 from instep.check.probes import journal, position, timeline
-from instep.torch_compat import fake_device, patch
+from instep.instrument import user_code
+from instep.report.places import Place
+from instep.torch_compat import fake_device, numpy_methods, patch
 
-_MOST_NUMBERS = 1024  # in a tensor that may be a metric
-_MOST_RECORDS = 500
+_MOST_NUMBERS = 1024  # in a tensor that may be a metric, such as a count for each class
+_MOST_SUMS = 500  # a few for each batch of a shortened evaluation
 _GATHERS = ("all_gather", "all_gather_object", "all_gather_into_tensor", "all_gather_single", "gather", "gather_object")
 
-_evaluations_at_backward = 0
-_written = 0
+
+class ResultProbe:
+    def __init__(self) -> None:
+        self._evaluations_at_backward = 0
+        self._sums = 0
+        self._scalars: Counter[Place] = Counter()
+        self._undo_reductions: list[patch.Undo] = []
+
+    def install(self) -> None:
+        position.listen(backward=self._backward)
+        for name in ("all_reduce", "reduce"):
+            patch.wrap(dist, name, self._sum)
+        for name in filter(vars(dist).__contains__, _GATHERS):
+            patch.wrap(dist, name, self._gather)
+
+    def _backward(self) -> None:
+        self._evaluations_at_backward = timeline.evaluations
+        while self._undo_reductions:
+            self._undo_reductions.pop()()
+
+    def _has_evaluated(self) -> bool:
+        return timeline.evaluations > self._evaluations_at_backward
+
+    def _sum(self, original: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
+        work = original(*args, **kwargs)
+        if self._has_evaluated() and not position.is_loading():
+            self._watch_reductions()
+            if work is None and self._sums < _MOST_SUMS:
+                self._record_sum(args[0] if args else kwargs["tensor"])
+        return work
+
+    @journal.guarded
+    def _record_sum(self, tensor: torch.Tensor) -> None:
+        with fake_device.without_overrides():
+            if tensor.numel() <= _MOST_NUMBERS and not tensor.is_complex():
+                self._sums += 1
+                numbers = [float(each) for each in tensor.detach().flatten().tolist()]
+                journal.write(events.Summed(position.place(), numbers))
+
+    def _gather(self, original: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
+        if self._has_evaluated():
+            journal.once(events.Gathered(position.place()))
+            self._watch_reductions()
+        return original(*args, **kwargs)
+
+    def _watch_reductions(self) -> None:
+        """A metric becomes one number through one of these. They are watched only until training goes on."""
+        if not self._undo_reductions:
+            functions = [(torch.Tensor, "item"), (torch.Tensor, "__float__"), (builtins, "sum"), (np, "sum")]
+            for owner, name in (*functions, *numpy_methods.sum_function()):
+                watched = self._watched(owner, getattr(owner, name))
+                self._undo_reductions.append(patch.replace(owner, name, watched))
+
+    def _watched(self, owner: Any, original: Callable[..., Any]) -> Callable[..., Any]:
+        @functools.wraps(original)
+        @patch.skipped_by_warnings
+        def watched(*args: Any, **kwargs: Any) -> Any:
+            result = original(*args, **kwargs)
+            if _may_be_a_metric(result, owner, sys._getframe(1).f_code.co_filename):
+                self._record_scalar(result)
+            return result
+
+        return watched
+
+    @journal.guarded
+    def _record_scalar(self, value: float) -> None:
+        if position.is_loading() or position.thread.depth:
+            return
+        if (place := position.place()) and self._scalars[place] < events.MOST_SCALARS:
+            self._scalars[place] += 1
+            journal.write(events.Scalar(place, float(value)))
 
 
-def install() -> None:
-    position.listen(backward=_backward)
-    for name in ("all_reduce", "reduce"):
-        patch.wrap(dist, name, _sum)
-    for name in filter(vars(dist).__contains__, _GATHERS):
-        patch.wrap(dist, name, _gather)
-
-
-def _backward() -> None:
-    global _evaluations_at_backward
-    _evaluations_at_backward = timeline.evaluations
-
-
-def _is_wanted() -> bool:
-    evaluated = timeline.evaluations > _evaluations_at_backward
-    return evaluated and _written < _MOST_RECORDS and not position.is_loading()
-
-
-def _sum(original: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
-    work = original(*args, **kwargs)
-    if work is None and _is_wanted():
-        _note_sum(args[0] if args else kwargs["tensor"])
-    return work
-
-
-@journal.guarded
-def _note_sum(tensor: torch.Tensor) -> None:
-    global _written
-    with fake_device.without_overrides():
-        if tensor.numel() <= _MOST_NUMBERS and not tensor.is_complex():
-            _written += 1
-            numbers = [float(each) for each in tensor.detach().flatten().tolist()]
-            journal.write(events.Summed(position.place(), numbers))
-
-
-def _gather(original: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
-    if timeline.evaluations > _evaluations_at_backward:
-        journal.once(events.Gathered(position.place()))
-    return original(*args, **kwargs)
+def _may_be_a_metric(value: Any, owner: Any, calling_file: str) -> bool:
+    """Libraries call `sum`, and read integers from tensors, for their own bookkeeping, such as the sizes to gather."""
+    if not isinstance(value, Real) or user_code.is_own_file(calling_file):
+        return False
+    is_bookkeeping = owner is builtins or (owner is torch.Tensor and not isinstance(value, float))
+    return user_code.is_user_file(calling_file) or not is_bookkeeping

@@ -1,128 +1,106 @@
-"""Learns what lies behind a dataset's indices, since the same index may mean another sample on another rank.
+"""Digests some samples of each dataset, since the same index may mean another sample on another rank."""
 
-Samples are loaded in a forked child, so that the script's own dataset and generators are left as they were.
-"""
-
-import fcntl
-import os
-import signal
 import time
 from collections import Counter
 from collections.abc import Callable
-from contextlib import suppress
+from functools import partial
 from typing import Any
 
 import numpy as np
-import psutil
 import torch
 
 from instep.check import events
-from instep.check.probes import contents, datasets, draws, journal, position
+from instep.check.probes import contents, datasets, draws, forking, journal, position
 from instep.check.probes.datasets import UnderlyingDataset
 from instep.check.rng.probes import seeding, streams
 from instep.check.shorten import loaders
 from instep.torch_compat import fake_device
 
-LANDMARKS = 24  # indices that every survey of a dataset loads, by which two datasets are told to be one
-_MOST_SAMPLES = 2048
-_MOST_SURVEYS = 8  # of the loaders that one line makes
+# The budget for one dataset. Loading this much from memory or a local disk takes a fraction of a second.
+_MOST_SAMPLES, _MOST_BYTES = 2048, 32 << 20
+_FEWEST_SAMPLES = 8  # whatever their size, since fewer cannot tell two datasets apart
+_CPU_SECONDS, _SECONDS = 1.0, 10.0  # for samples that are slow to make or to fetch; the report says when these cut
+_COMMON_INDICES = 24  # that are loaded for every subset of a dataset, by which two datasets are told to be one
+_MOST_DATASETS = 8  # of the loaders that one line makes, as for each fold or each epoch
+_RICH_SAMPLES = 4  # if these hold measurements, the rest do
+_STRIDE = 1_000_003  # a prime, so that any first few indices are spread over the whole dataset
+_MOST_CHARACTERS = 200  # of an error's text
 _TENSORS = (torch.Tensor, torch.utils.data.TensorDataset)  # indexing these changes nothing and draws nothing
-_CPU_SECONDS, _SECONDS = 0.25, 2.0
-_GIVE_UP_SECONDS = 20
-
-_done: set[tuple[int, int]] = set()
-_counts: Counter[object] = Counter()
 
 
-def install() -> None:
-    loaders.listen(began=_began)
+class SampleDigestProbe:
+    def __init__(self) -> None:
+        self._done: set[tuple[int, int]] = set()
+        self._counts: Counter[object] = Counter()
+
+    def install(self) -> None:
+        loaders.listen(began=self._began)
+
+    @journal.guarded
+    def _began(self, loader: Any, epochs: Any) -> None:
+        source, made = epochs.source, datasets.made_at(loader)
+        if isinstance(source.dataset, torch.utils.data.IterableDataset) or not hasattr(source.dataset, "__len__"):
+            return
+        key, module = (source.number, contents.digest_of(source.members)), type(source.dataset).__module__
+        if key in self._done or self._counts[made] >= _MOST_DATASETS or module.startswith("instep."):
+            return
+        self._done.add(key)
+        self._counts[made] += 1
+        if type(source.dataset) in _TENSORS:  # these may be on a GPU, which a forked child cannot use
+            began = time.process_time()
+            for event in _digests(source, _SameDraws(is_augmentation=True)):
+                journal.write(event)
+            position.sampler_seconds += time.process_time() - began
+        elif failure := forking.record_in_child(partial(_digests_with_same_draws, source)):
+            journal.write(events.SampleDigestsFailed(source.number, failure))
 
 
-@journal.guarded
-def _began(loader: Any, epochs: Any) -> None:
-    source = epochs.source
-    if isinstance(source.dataset, torch.utils.data.IterableDataset) or not hasattr(source.dataset, "__len__"):
-        return
-    name, made = (source.number, contents.digest_of(source.members)), datasets.made_at(loader)
-    if name in _done or _counts[made] >= _MOST_SURVEYS or type(source.dataset).__module__.startswith("instep."):
-        return
-    _done.add(name)
-    _counts[made] += 1
-    if type(source.dataset) in _TENSORS:  # these may be on a GPU, which a forked child cannot use
-        began = time.process_time()
-        journal.write(_survey(source, _Still(augments=True)))
-        position.sampler_seconds += time.process_time() - began
-    elif status := _in_a_child(source):
-        reasons = {-signal.SIGALRM: f"took over {_GIVE_UP_SECONDS} s"}
-        journal.write(
-            events.SampleDigestsFailed(source.number, reasons.get(status, f"ended its process with status {status}"))
-        )
-
-
-def _in_a_child(source: UnderlyingDataset) -> int:
-    """Returns its exit status, which is 0 if it has recorded how it went."""
-    offsets = {file.fd: os.lseek(file.fd, 0, os.SEEK_CUR) for file in psutil.Process().open_files()}
-    if child := journal.fork_aside():
-        _, status = os.waitpid(child, 0)
-        for descriptor, offset in offsets.items():  # a fork shares them
-            with suppress(OSError):
-                if fcntl.fcntl(descriptor, fcntl.F_GETFL) & os.O_ACCMODE == os.O_RDONLY:
-                    os.lseek(descriptor, offset, os.SEEK_SET)
-        return os.waitstatus_to_exitcode(status)
-    status = 1
+def _digests_with_same_draws(source: UnderlyingDataset) -> list[events.Event]:
     try:
-        signal.signal(signal.SIGALRM, signal.SIG_DFL)
-        signal.alarm(_GIVE_UP_SECONDS)
-        for stream in (1, 2):
-            os.dup2(os.open(os.devnull, os.O_WRONLY), stream)
-        journal.write(journal.silently(_survey_held_still, source))
-        status = 0
-    finally:
-        os._exit(status)
-
-
-def _survey_held_still(source: UnderlyingDataset) -> events.SampleDigests | events.SampleDigestsFailed:
-    try:
-        still = _Still(augments=bool(datasets.stored_rows(source.dataset)))
-        draws.only(still)
+        same_draws = _SameDraws(is_augmentation=bool(datasets.stored_rows(source.dataset)))
+        draws.only(same_draws)
         position.thread.fetching = events.BatchKey(-1, 0, 0)
-        return _survey(source, still)
+        return _digests(source, same_draws)
     except Exception as error:
-        return events.SampleDigestsFailed(source.number, f"raised {error!r}"[:200])
+        return [events.SampleDigestsFailed(source.number, f"raised {error!r}"[:_MOST_CHARACTERS])]
 
 
-def _survey(source: UnderlyingDataset, still: "_Still") -> events.SampleDigests:
-    size = len(source.dataset)
+def _digests(source: UnderlyingDataset, same_draws: "_SameDraws") -> list[events.Event]:
+    size, stored = len(source.dataset), datasets.stored_rows(source.dataset)
     found: dict[int, int] = {}
-    stored, rich = datasets.stored_rows(source.dataset), True
-    began, cpu_began = time.monotonic(), time.process_time()
-    for index in _indices(size, source.members):
-        late = time.monotonic() - began > _SECONDS or time.process_time() - cpu_began > _CPU_SECONDS
-        if late and len(found) >= 8:
+    remarks: list[events.Event] = []
+    rich, loaded_bytes = True, 0
+    deadline, cpu_deadline = time.monotonic() + _SECONDS, time.process_time() + _CPU_SECONDS
+    for index in dict.fromkeys(_indices(size, source.members)):
+        if len(found) >= _FEWEST_SAMPLES and loaded_bytes >= _MOST_BYTES:
             break
-        if index not in found:
-            still.next_sample()
-            sample = source.dataset[index]
-            with fake_device.without_overrides():
-                found[index] = contents.digest_of(sample)
-                rich = rich and (len(found) > 4 or contents.is_rich(sample))
-    rows = contents.digest_of([rows[index] for rows in stored for index in list(found)[:8]]) if stored else 0
-    return events.SampleDigests(source.number, size, list(found), list(found.values()), still.drew, rich, rows)
+        if len(found) >= _FEWEST_SAMPLES and (time.monotonic() > deadline or time.process_time() > cpu_deadline):
+            remarks.append(events.Remark("time limit", "a dataset was slow, so fewer of its samples were compared"))
+            break
+        same_draws.next_sample()
+        sample = source.dataset[index]
+        with fake_device.without_overrides():
+            found[index] = contents.digest_of(sample)
+            loaded_bytes += contents.bytes_of(sample)
+            rich = rich and (len(found) > _RICH_SAMPLES or contents.is_rich(sample))
+    first = list(found)[:_FEWEST_SAMPLES]
+    rows = contents.digest_of([rows[index] for rows in stored for index in first]) if stored else 0
+    digests = events.SampleDigests(source.number, size, [*found], [*found.values()], same_draws.drew, rich, rows)
+    return [digests, *remarks]
 
 
 def _indices(size: int, members: np.ndarray | None) -> list[int]:
-    """Landmarks first. A prime stride then spreads any beginning of the rest over the whole dataset."""
-    landmarks = [index * 1_000_003 % size for index in range(min(size, LANDMARKS))]
+    common = [index * _STRIDE % size for index in range(min(size, _COMMON_INDICES))]
     count = size if members is None else len(members)
-    spread = np.arange(min(count, _MOST_SAMPLES)) * 1_000_003 % max(count, 1)
-    return landmarks + (spread if members is None else members[spread]).tolist()
+    spread = np.arange(min(count, _MOST_SAMPLES)) * _STRIDE % max(count, 1)
+    return common + (spread if members is None else members[spread]).tolist()
 
 
-class _Still:
-    """Gives every sample the same augmentation. A stream that is seeded for a computed sample is part of the sample."""
+class _SameDraws:
+    """Gives every sample the same augmentation. A generator that is seeded to compute a sample is part of it."""
 
-    def __init__(self, augments: bool) -> None:
-        self._augments, self.drew = augments, False
+    def __init__(self, is_augmentation: bool) -> None:
+        self._is_augmentation, self.drew = is_augmentation, False
 
     def next_sample(self) -> None:
         self._serial = streams.serial
@@ -130,7 +108,7 @@ class _Still:
 
     def __call__(self, call: draws.Call, proceed: Callable[[], Any]) -> Any:
         stream = streams.Stream.of(call)
-        if stream.identity not in self._rewound and (self._augments or stream.seeded.serial <= self._serial):
+        if stream.identity not in self._rewound and (self._is_augmentation or stream.seeded.serial <= self._serial):
             stream.rewind(seeding.unobserved)
             self.drew = True
         self._rewound.add(stream.identity)

@@ -2,8 +2,8 @@
 
 from instep.check import events
 from instep.check.analysis import blame
+from instep.check.analysis.rank_groups import RankGroups
 from instep.check.analysis.rank_trace import RankTrace, rank_traces
-from instep.check.analysis.replicas import DataParallelGroup
 from instep.check.answer import Answer, evidence
 from instep.check.launch_events import Run
 from instep.check.rng.analysis import shapes, streams
@@ -33,22 +33,22 @@ _WEIGHT = {
     "dropout masks": "mild: the samples differ, so only the regularisation is a little weaker",
 }
 _FROZEN = "serious: the model sees one fixed draw, and can learn it by heart"
-_MOST_LINES = 3
+_MOST_LINES = 3  # that draw, in one finding
+CALLER_NOTE = "called from here"
 
 
 def answer(run: Run) -> Answer:
     traces = rank_traces(run)
-    replicas = DataParallelGroup.of(traces)
-    repeats = streams.repeats(replicas.group)
-    repeats += [each for trace in traces if trace not in replicas.group for each in streams.repeats([trace])]
+    groups = RankGroups(traces)
+    repeats = [each for group in groups.data_parallel for each in streams.repeats(group)]
     by_cause: dict[object, list[RepeatedDraws]] = {}
     for repeat in repeats:
         cause = _seeding(repeat)
         by_cause.setdefault((cause.file, cause.line) if cause else repeat.across[0], []).append(repeat)
     stale = _stale(traces)
     found = [_finding(each) for each in by_cause.values() if not (stale and each[0].uses[0].is_own)]
-    with_unrelated = streams.repeats([*replicas.group, *replicas.unrelated]) if replicas.unrelated else []
-    gaps = [replicas.gap] if any("ranks" in each.across for each in with_unrelated) else []
+    if_replicas = streams.repeats([*groups.largest, *groups.unexplained]) if groups.unexplained else []
+    gaps = [groups.gap] if any("ranks" in each.across for each in if_replicas) else []
     return Answer(findings=stale + found, examined=_examined(run, traces), gaps=gaps)
 
 
@@ -59,10 +59,10 @@ def _examined(run: Run, traces: list[RankTrace]) -> str:
 
 
 def _stale(traces: list[RankTrace]) -> list[Finding]:
-    """Samples that are seeded by an epoch of which the workers never hear. Long epochs would not show the repeats."""
-    for each in (each for each in traces[0].of("train") if each.began.stale and not each.loader.iterable):
+    """Samples that are seeded by an epoch that the workers never get. Long epochs would not show the repeats."""
+    for each in (each for trace in traces for each in trace.of("train") if each.stale_attribute):
         if draw := next((draw for draw in each.draws if draw.fresh), None):
-            name = each.began.stale
+            name = each.stale_attribute
             found = finding(
                 "repeated-each-epoch",
                 "each sample's augmentation is the same in every epoch",
@@ -101,7 +101,7 @@ def _seeding_stack(repeat: RepeatedDraws) -> tuple[Place, ...]:
 
 
 def _helpers_call(repeat: RepeatedDraws) -> Place | None:
-    """A function that is there to seed only passes on what it was given."""
+    """One more line to show, where the name suggests a function that only passes on the seed that it was given."""
     stack = _seeding_stack(repeat)
     return stack[1] if len(stack) > 1 and "seed" in stack[0].function.lower() else None
 
@@ -123,7 +123,7 @@ def _finding(repeats: list[RepeatedDraws]) -> Finding:
         step=worst.uses[0].step,
         locations=blame.locations(
             (_seeding(worst), seeded),
-            (_helpers_call(worst), "called from here"),
+            (_helpers_call(worst), CALLER_NOTE),
             *drawn,
             (blame.place(source), "starts the workers"),
         ),
@@ -143,6 +143,7 @@ def _stream(draw: events.Draw) -> str:
 
 
 def _fix(repeat: RepeatedDraws) -> dict[str, str]:
+    """The text of the line that seeds chooses only the wording."""
     seeding, use = _seeding(repeat), repeat.uses[0]
     source = seeding.source if seeding else ""
     if use.is_own:

@@ -1,6 +1,5 @@
 """Tells by its shape whether a draw has a value for each sample. Any other draw may be shared on purpose."""
 
-import re
 from collections import Counter, defaultdict
 from collections.abc import Iterator
 from math import prod
@@ -10,21 +9,16 @@ from instep.check.analysis.rank_trace import PERMUTATIONS, RankTrace, TrainItera
 
 MASKS = frozenset({"bernoulli_", "native_dropout"})
 
-_FEWEST_IN_A_LOOP = 4
-_OF_WEIGHTS = re.compile(r"weight|param|grad|bias|\b[pw]\b", re.I)
+_FEWEST_IN_A_LOOP = 4  # a line that draws fewer times for a batch may equal its size by chance
+_SHORTEST_EPOCH = 4  # a line that draws once in more iterations than this draws for an epoch
 
 _Drawn = list[tuple[TrainIteration, events.Draw, bool]]
 
 
 def per_sample(trace: RankTrace, traces: list[RankTrace]) -> Iterator[tuple[TrainIteration, events.Draw]]:
     """Of the draws that led to its backward passes."""
-    elsewhere = {
-        each.inputs
-        for other in traces
-        if other is not trace
-        for iteration in other.iterations
-        for each in iteration.forwards
-    }
+    others = (iteration for other in traces if other is not trace for iteration in other.iterations)
+    elsewhere = {each.inputs for iteration in others for each in iteration.forwards}
     by_line: defaultdict[object, _Drawn] = defaultdict(list)
     for iteration in trace.iterations:
         counts = {**Counter((draw.place, draw.name) for draw in iteration.draws), **iteration.tallies}
@@ -37,9 +31,8 @@ def per_sample(trace: RankTrace, traces: list[RankTrace]) -> Iterator[tuple[Trai
             elif draw.during == "forward":
                 fitting = fits(draw, sizes, count) or (len(draw.shape) > 1 and draw.shape[0] in positions)
             else:
-                fitting = fits(draw, sizes, count) or _has_several_each(
-                    draw, sizes, count, len(traces), has_shared_input
-                )
+                several = _has_several_each(draw, sizes, count, len(traces), has_shared_input)
+                fitting = several or fits(draw, sizes, count)
             by_line[draw.place, draw.name, len(draw.shape)].append((iteration, draw, fitting))
     parts = trace.rank.of(events.Parts)
     for drawn in by_line.values():
@@ -62,7 +55,7 @@ def fits(draw: events.Draw, sizes: set[int], count: int) -> bool:
 def _has_several_each(draw: events.Draw, sizes: set[int], count: int, world: int, has_shared_input: bool) -> bool:
     """It may be a global batch's draw, which the ranks slice, unless they cannot or their models get the same input."""
     length = draw.shape[0] if prod(draw.shape) > 1 else count
-    is_product = bool(draw.place and "*" in draw.place.running)  # and not a constant that the batch size divides
+    is_product = not sizes.isdisjoint(draw.factors)  # and not a constant that the batch size divides
     multiples = [length // size for size in sizes if size > 1 and length % size == 0]
     return any(has_shared_input or (is_product and each % world != 0) for each in multiples)
 
@@ -78,9 +71,8 @@ def _follows_the_batch(drawn: _Drawn, trace: RankTrace) -> bool:
     first, iterations = drawn[0][1], len({iteration for iteration, _, _ in drawn})
     if iterations < 2:  # it makes the data or the weights
         return False
-    if (first.name in PERMUTATIONS or prod(first.shape) <= 1) and 4 * iterations < len(
-        trace.iterations
-    ):  # an epoch's order
+    may_be_an_order = first.name in PERMUTATIONS or prod(first.shape) <= 1
+    if may_be_an_order and _SHORTEST_EPOCH * iterations < len(trace.iterations):
         return False
     varies = len({draw.shape for _, draw, _ in drawn}) > 1
     fitting = sum(fitting for _, _, fitting in drawn)
@@ -94,4 +86,4 @@ def _follows_the_model(drawn: _Drawn, parts: list[events.Parts]) -> bool:
         return first.stream not in ("torch", "cuda") or any(first.shape[0] in each.depths for each in parts)
     if not shapes <= {shape for each in parts for shape in each.shapes} or first.name in MASKS:
         return False
-    return len({shape[1:] for shape in shapes}) > 1 or bool(first.place and _OF_WEIGHTS.search(first.place.source))
+    return len({shape[1:] for shape in shapes}) > 1 or first.like_parameter

@@ -1,9 +1,11 @@
 """The probes that the `rng` question has in every launch."""
 
 from instep.check.launch.launch_config import LaunchConfig
-from instep.check.rng.probes import randomness, seeding
+from instep.check.rng.probes import randomness, seeding, stale_seeds
 
 
 def install(config: LaunchConfig) -> None:
     seeding.install()
     randomness.install()
+    if config.audited:
+        stale_seeds.StaleSeedProbe().install()

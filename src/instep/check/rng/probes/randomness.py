@@ -11,6 +11,7 @@ import torch
 
 from instep.check import events
 from instep.check.probes import draws, journal, position, timeline
+from instep.check.rng.probes import sizes
 from instep.check.rng.probes.streams import Stream
 from instep.check.shorten import loaders
 from instep.check.unrepeatable.probes import nondeterminism
@@ -22,6 +23,7 @@ _counts: Counter[Any] = Counter()
 _written = 0
 _held: dict[object, events.Draw] = {}  # the latest draws of the sample that an iterable dataset is making
 _iterables: set[int] = set()
+_sizes: dict[object, tuple[bool, tuple[int, ...]]] = {}  # by line and shape
 
 
 def install() -> None:
@@ -77,7 +79,10 @@ def _after(call: draws.Call, result: Any, stream: str, place: Any, state: int, s
     key = position.thread.fetching
     fresh = key is not None and seeded.during == key
     shape, key = _shape(call, result), key or position.thread.sampling
-    draw = events.Draw(stream, call.name, place, state, shape, seeded.origin, _phase(), key, fresh)
+    if place and shape and not key and (place, shape) not in _sizes:
+        _sizes[place, shape] = sizes.of_call(place, next(user_code.user_frames()), shape)
+    origin_of_shape = _sizes.get((place, shape), (False, ()))
+    draw = events.Draw(stream, call.name, place, state, shape, seeded.origin, _phase(), key, fresh, 0, *origin_of_shape)
     if streaming:
         _held[place, call.name] = draw
     else:

@@ -1,18 +1,15 @@
 """The stream behind a draw: its state, and how it came by it."""
 
-import random
 from collections.abc import Callable
 from dataclasses import dataclass
 from functools import partial
 from typing import Any
 
-import numpy as np
 import torch
-from xxhash import xxh3_64_intdigest
 
 from instep.check.events import BatchKey, Origin
-from instep.check.probes import contents, draws, position
-from instep.instrument import digest
+from instep.check.probes import draws, position
+from instep.library import generator_state
 from instep.torch_compat import fake_device, kernels
 
 GLOBAL = ("torch", "cuda", "numpy", "random")
@@ -74,33 +71,15 @@ class Stream:
         _by_seed[self.identity, seed % (1 << 64)] = seeded
 
     def state(self) -> int:
-        generator = self.generator
-        if isinstance(generator, random.Random):
-            return hash(generator.getstate()[1]) & digest.MASK
-        if isinstance(generator, np.random.RandomState):
-            return contents.digest_of(generator.get_state(legacy=False))
-        if isinstance(generator, np.random.Generator):
-            return contents.digest_of(generator.bit_generator.state)
-        return xxh3_64_intdigest(generator.get_state().numpy()) & digest.MASK
+        return generator_state.digest(self.generator)
 
     def saved(self) -> Callable[[], Any]:
         """A function that puts the stream back where it is now."""
-        generator = self.generator
-        if isinstance(generator, random.Random):
-            return partial(generator.setstate, generator.getstate())
-        if isinstance(generator, np.random.Generator):
-            return partial(setattr, generator.bit_generator, "state", generator.bit_generator.state)
-        return partial(generator.set_state, generator.get_state())
+        return partial(generator_state.set_state, self.generator, generator_state.get_state(self.generator))
 
     def rewind(self, unobserved: Callable[..., Any], seed: int = 0) -> None:
         """Put the stream in a fixed state. `unobserved` calls a function without it counting as a seeding."""
-        generator = self.generator
-        if isinstance(generator, np.random.Generator):
-            generator.bit_generator.state = type(generator.bit_generator)(seed).state
-        elif self.name.startswith(("numpy", "random")):
-            unobserved(generator.seed, seed)
-        else:
-            unobserved(generator.manual_seed, seed)
+        unobserved(generator_state.seed, self.generator, seed)
 
     @property
     def identity(self) -> object:

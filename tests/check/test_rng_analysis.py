@@ -1,0 +1,54 @@
+"""The rules of the `rng` question, on built records."""
+
+import pytest
+from support.check_records import draw, run_of
+
+from instep.check import events
+from instep.check.rng.analysis import rules
+
+pytestmark = pytest.mark.quick
+
+
+def findings(world, drawn, groups=None):
+    """Each rank trains on batches of 8, after `drawn(rank, step)`. The model has a weight of 8 by 8."""
+
+    def build(rank):
+        rank.add(events.Parts([(8, 8)], [], 0))
+        share = rank.number // len(groups or [0])
+        for step in range(4):
+            start = 100 * share + 8 * step
+            rank.train(range(start, start + 8), drawn(rank.number, step))
+
+    return [(each.slug, each.ranks) for each in rules.answer(run_of(world, build, groups)).findings]
+
+
+@pytest.mark.parametrize(
+    ("shape", "fields", "is_per_sample"),
+    [
+        ((8, 3), {}, True),
+        ((8, 8), {}, True),
+        ((8, 8), {"like_parameter": True}, False),
+        ((), {}, False),
+        ((40,), {"factors": (5, 8)}, True),
+        ((40,), {}, False),
+        ((16,), {"factors": (2, 8)}, False),  # the global batch's
+    ],
+)
+def test_a_shared_draw_is_a_fault_if_it_has_a_value_for_each_sample(shape, fields, is_per_sample):
+    found = findings(2, lambda rank, step: draw(step, shape, **fields))
+    assert found == [("shared-by-ranks", [0, 1])] * is_per_sample
+
+
+def test_a_state_that_each_step_begins_from():
+    assert findings(2, lambda rank, step: draw(rank, (8, 3))) == [("repeated-each-step", [0, 1])]
+
+
+def test_only_the_last_ranks_share_a_state():
+    assert findings(4, lambda rank, step: draw(10 * min(rank, 2) + step, (8, 3))) == [("shared-by-ranks", [2, 3])]
+
+
+@pytest.mark.parametrize(
+    ("seeds", "expected"), [((0, 0, 1, 1), []), ((0, 1, 2, 1), [("shared-by-ranks", [1, 3])])], ids=["across", "within"]
+)
+def test_states_may_be_shared_across_data_parallel_groups_but_not_within_one(seeds, expected):
+    assert findings(4, lambda rank, step: draw(10 * seeds[rank] + step, (8, 3)), [(0, 2), (1, 3)]) == expected
