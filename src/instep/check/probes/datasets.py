@@ -27,9 +27,10 @@ from torch.utils.data import (
 
 from instep.check import events
 from instep.check.probes import contents, journal, position
-from instep.instrument import user_code
+from instep.instrument import hooks, user_code
+from instep.instrument.probe import Probe
 from instep.report.places import Place
-from instep.torch_compat import loading, patch
+from instep.torch_compat import loading
 
 _INDEX_LISTS = (list, tuple, range, np.ndarray, torch.Tensor, torch.utils.data.SubsetRandomSampler)
 _FEWEST_ROWS = 16  # a shorter array holds constants, such as a mean for each channel
@@ -47,18 +48,20 @@ _sources: dict[int, int] = {}
 _source_numbers = iter(range(1 << 62))
 
 
-def install() -> None:
-    for kind in (DataLoader, DistributedSampler, Subset):
-        patch.wrap(kind, "__init__", _remember)
-    patch.wrap(ConcatDataset, "__init__", _remember_parts)
+class DatasetProbe(Probe):
+    """Remembers where loaders, samplers and subsets are made, and how datasets are split and joined."""
+
+    def install(self) -> None:
+        for kind in (DataLoader, DistributedSampler, Subset):
+            self.keep(hooks.on_made(kind, _remember))
+        self.keep(hooks.on_made(ConcatDataset, _remember_parts))
 
 
 def made_at(made: object) -> tuple[Place, ...]:
     return _made.get(id(made), ())
 
 
-def _remember(original: Callable[..., None], made: Any, /, *args: Any, **kwargs: Any) -> None:
-    original(made, *args, **kwargs)
+def _remember(made: Any) -> None:
     # A subclass's constructor is not where the object was made.
     stack = tuple(place for place in position.stack(_FRAMES_READ) if not _constructs(place, made))[:_FRAMES_KEPT]
     caller = user_code.calling_frame()
@@ -75,8 +78,7 @@ def _remember(original: Callable[..., None], made: Any, /, *args: Any, **kwargs:
     _keep(_made, made, stack)
 
 
-def _remember_parts(original: Callable[..., None], made: Any, /, *args: Any, **kwargs: Any) -> None:
-    original(made, *args, **kwargs)
+def _remember_parts(made: Any) -> None:
     for part in made.datasets:
         if isinstance(part, Dataset):
             _keep(_concatenated, part, True)
@@ -147,7 +149,7 @@ def describe(number: int, loader: DataLoader, source: UnderlyingDataset) -> None
     samplers = list(_layers(loading.index_sampler(loader), ("batch_sampler", "sampler", "_sampler"), _is_sampler))
     stock = [each for each in samplers if _has_library_attributes(each)]
     has_own_batches = _is_users(loader.batch_sampler)  # it may drop the last one
-    dealer = next((each for each in samplers if isinstance(each, DistributedSampler)), None)
+    distributed = next((each for each in samplers if isinstance(each, DistributedSampler)), None)
     iterable = isinstance(loader.dataset, IterableDataset)
     stored = [] if iterable else stored_rows(source.dataset)
     journal.write(
@@ -155,14 +157,14 @@ def describe(number: int, loader: DataLoader, source: UnderlyingDataset) -> None
             number=number,
             stack=made_at(loader),
             maker=_makers.get(id(loader), ""),
-            sampler_place=next(iter(made_at(dealer)), None),
+            sampler_place=next(iter(made_at(distributed)), None),
             split_place=next(iter(made_at(loader.dataset)), None),
             stream_place=_stream_place(loader.dataset) if iterable else None,
             iterable=iterable,
             drops_last=has_own_batches or any(getattr(each, "drop_last", False) is True for each in stock),
             shuffles=any(getattr(each, "shuffle", False) is True for each in stock),
             replacement=any(map(_has_replacement, stock)) or bool(_has_repeats(source.members)),
-            partitions=dealer is not None and type(dealer).__iter__ is DistributedSampler.__iter__,
+            partitions=distributed is not None and type(distributed).__iter__ is DistributedSampler.__iter__,
             members=0 if source.members is None else contents.digest_of(source.members),
             size=len(loader.dataset) if not iterable and isinstance(loader.dataset, Sized) else None,
             source=source.number,

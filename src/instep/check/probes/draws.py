@@ -10,6 +10,7 @@ from typing import Any, Literal
 
 import numpy as np
 
+from instep.instrument.probe import Handle
 from instep.torch_compat import kernels, patch
 
 Library = Literal["torch", "numpy", "random"]
@@ -46,9 +47,10 @@ class Call:
     caller: tuple[Any, int] | None = None  # code and instruction, except for torch
 
 
-def intercept(hook: Hook) -> None:
+def intercept(hook: Hook) -> Handle:
     """Run `hook(call, proceed)` in place of each outermost draw. Later hooks are further in."""
     _hooks.append(hook)
+    return Handle(lambda: _hooks.remove(hook))
 
 
 def only(hook: Hook) -> None:

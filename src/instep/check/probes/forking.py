@@ -36,7 +36,9 @@ def _run(observe: Callable[[], list[events.Event]]) -> None:
         signal.alarm(_TIME_LIMIT_SECONDS)
         for stream in (1, 2):
             os.dup2(os.open(os.devnull, os.O_WRONLY), stream)
-        for event in journal.silently(observe):
+        with journal.paused():
+            observed = observe()
+        for event in observed:
             journal.write(event)
         status = 0
     finally:

@@ -1,9 +1,7 @@
 """This process's file of `check` events, and its lineage: its place among the processes that the script starts."""
 
 import os
-from collections.abc import Callable
 from pathlib import Path
-from typing import Any
 
 from instep.check import events
 from instep.instrument.journal import Journal
@@ -27,11 +25,6 @@ def begin(directory: Path, name: str, rank: int | None) -> None:
     )
     _journal.open()
     os.register_at_fork(before=_before_fork, after_in_child=_in_child)
-
-
-def silently(action: Callable[..., Any], *args: Any) -> Any:
-    with paused():
-        return action(*args)
 
 
 def next_child() -> str:

@@ -59,7 +59,8 @@ class LoaderProbe(Probe):
         self._numbers = count()
 
     def install(self) -> None:
-        datasets.install()
+        (dataset_probe := datasets.DatasetProbe()).install()
+        self.keep(dataset_probe)
         self.wrap(DataLoader, "__len__", self._len)
         self.wrap(DataLoader, "__iter__", self._iter)
         self.keep(

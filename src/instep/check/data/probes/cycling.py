@@ -7,11 +7,12 @@ from instep.check import events
 from instep.check.probes import journal, operands
 from instep.check.shorten import loaders
 from instep.instrument import user_code
+from instep.instrument.probe import Probe
 
 
-class CyclingProbe:
+class CyclingProbe(Probe):
     def install(self) -> None:
-        loaders.listen(began=self._began)
+        self.keep(loaders.listen(began=self._began))
 
     @journal.guarded
     def _began(self, loader: Any, epochs: Any) -> None:

@@ -2,34 +2,35 @@
 
 from collections import Counter
 from collections.abc import Callable
-from functools import partial
 from typing import Any
 
 from instep.check.probes import draws, position
-from instep.check.rng.probes import seeding
-from instep.check.rng.probes.streams import Stream
+from instep.check.rng.probes.generators import NamedGenerator
 from instep.check.shorten import loaders
+from instep.instrument.probe import Probe
 
 _TRIES = 64  # a loop that draws until it likes the value gets another after this many
 
-_counts: Counter[str] = Counter()  # for the sample that is being made
 
+class FrozenAugmentation(Probe):
+    def __init__(self, sites: frozenset[str]) -> None:
+        """`sites` are the lines that draw for each sample."""
+        super().__init__()
+        self._sites = sites
+        self._counts: Counter[str] = Counter()  # for the sample that is being made
 
-def install(sites: frozenset[str]) -> None:
-    if sites:
-        draws.intercept(partial(_draw, sites))
-        loaders.listen(item=lambda digest: _counts.clear())
+    def install(self) -> None:
+        self.keep(draws.intercept(self._draw), loaders.listen(item=lambda digest: self._counts.clear()))
 
-
-def _draw(sites: frozenset[str], call: draws.Call, proceed: Callable[[], Any]) -> Any:
-    place = position.place() if position.thread.fetching and not position.thread.collating else None
-    if not place or place.site not in sites:
-        return proceed()
-    stream = Stream.of(call)
-    restore = stream.saved()  # other lines shuffle by the same stream
-    _counts[place.site] += 1
-    stream.rewind(seeding.unobserved, _counts[place.site] // _TRIES)
-    try:
-        return proceed()
-    finally:
-        restore()
+    def _draw(self, call: draws.Call, proceed: Callable[[], Any]) -> Any:
+        place = position.place() if position.thread.fetching and not position.thread.collating else None
+        if not place or place.site not in self._sites:
+            return proceed()
+        generator = NamedGenerator.of(call)
+        restore = generator.saved()  # other lines shuffle with the same generator
+        self._counts[place.site] += 1
+        generator.rewind(self._counts[place.site] // _TRIES)
+        try:
+            return proceed()
+        finally:
+            restore()

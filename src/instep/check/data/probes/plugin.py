@@ -6,7 +6,8 @@ from instep.check.launch.launch_config import LaunchConfig
 
 def install(config: LaunchConfig) -> None:
     results.ResultProbe().install()
-    freeze_augmentation.install(config.variation.still_draws)
+    if config.variation.still_draws:
+        freeze_augmentation.FrozenAugmentation(config.variation.still_draws).install()
     if config.audited:
         sample_digests.SampleDigestProbe().install()
         cycling.CyclingProbe().install()

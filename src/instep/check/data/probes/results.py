@@ -14,58 +14,56 @@ import torch.distributed as dist
 
 from instep.check import events
 from instep.check.probes import journal, position, timeline
-from instep.instrument import user_code
+from instep.instrument import hooks, user_code
+from instep.instrument.probe import Handle, Probe
 from instep.report.places import Place
-from instep.torch_compat import fake_device, numpy_methods, patch
+from instep.torch_compat import modes, numpy_methods, patch
 
 _MOST_NUMBERS = 1024  # in a tensor that may be a metric, such as a count for each class
 _MOST_SUMS = 500  # a few for each batch of a shortened evaluation
 _GATHERS = ("all_gather", "all_gather_object", "all_gather_into_tensor", "all_gather_single", "gather", "gather_object")
 
 
-class ResultProbe:
+class ResultProbe(Probe):
     def __init__(self) -> None:
+        super().__init__()
         self._evaluations_at_backward = 0
         self._sums = 0
         self._scalars: Counter[Place] = Counter()
         self._undo_reductions: list[patch.Undo] = []
 
     def install(self) -> None:
-        position.listen(backward=self._backward)
-        for name in ("all_reduce", "reduce"):
-            patch.wrap(dist, name, self._sum)
-        for name in filter(vars(dist).__contains__, _GATHERS):
-            patch.wrap(dist, name, self._gather)
+        self.keep(position.listen(backward=self._backward), Handle(self._stop_watching_reductions))
+        self.keep(*(hooks.on_call(dist, name, self._before_sum) for name in ("all_reduce", "reduce")))
+        self.keep(*(hooks.on_call(dist, name, self._before_gather) for name in _GATHERS if name in vars(dist)))
 
     def _backward(self) -> None:
         self._evaluations_at_backward = timeline.evaluations
-        while self._undo_reductions:
-            self._undo_reductions.pop()()
+        self._stop_watching_reductions()
 
     def _has_evaluated(self) -> bool:
         return timeline.evaluations > self._evaluations_at_backward
 
-    def _sum(self, original: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
-        work = original(*args, **kwargs)
-        if self._has_evaluated() and not position.is_loading():
-            self._watch_reductions()
-            if work is None and self._sums < _MOST_SUMS:
-                self._record_sum(args[0] if args else kwargs["tensor"])
-        return work
+    def _before_sum(self, /, *args: Any, **kwargs: Any) -> hooks.After | None:
+        if not self._has_evaluated() or position.is_loading():
+            return None
+        self._watch_reductions()
+        return functools.partial(self._record_sum, args[0] if args else kwargs.get("tensor"))
 
     @journal.guarded
-    def _record_sum(self, tensor: torch.Tensor) -> None:
-        with fake_device.without_overrides():
+    def _record_sum(self, tensor: Any, work: Any) -> None:
+        if work is not None or self._sums >= _MOST_SUMS:  # it is asynchronous, or it raised
+            return
+        with modes.without_overrides():
             if tensor.numel() <= _MOST_NUMBERS and not tensor.is_complex():
                 self._sums += 1
                 numbers = [float(each) for each in tensor.detach().flatten().tolist()]
                 journal.write(events.Summed(position.place(), numbers))
 
-    def _gather(self, original: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
+    def _before_gather(self, /, *args: Any, **kwargs: Any) -> None:
         if self._has_evaluated():
             journal.once(events.Gathered(position.place()))
             self._watch_reductions()
-        return original(*args, **kwargs)
 
     def _watch_reductions(self) -> None:
         """A metric becomes one number through one of these. They are watched only until training goes on."""
@@ -74,6 +72,10 @@ class ResultProbe:
             for owner, name in (*functions, *numpy_methods.sum_function()):
                 watched = self._watched(owner, getattr(owner, name))
                 self._undo_reductions.append(patch.replace(owner, name, watched))
+
+    def _stop_watching_reductions(self) -> None:
+        while self._undo_reductions:
+            self._undo_reductions.pop()()
 
     def _watched(self, owner: Any, original: Callable[..., Any]) -> Callable[..., Any]:
         @functools.wraps(original)

@@ -12,9 +12,10 @@ import torch
 from instep.check import events
 from instep.check.probes import contents, datasets, draws, forking, journal, position
 from instep.check.probes.datasets import UnderlyingDataset
-from instep.check.rng.probes import seeding, streams
+from instep.check.rng.probes import generators
 from instep.check.shorten import loaders
-from instep.torch_compat import fake_device
+from instep.instrument.probe import Probe
+from instep.torch_compat import modes
 
 # The budget for one dataset. Loading this much from memory or a local disk takes a fraction of a second.
 _MOST_SAMPLES, _MOST_BYTES = 2048, 32 << 20
@@ -28,13 +29,14 @@ _MOST_CHARACTERS = 200  # of an error's text
 _TENSORS = (torch.Tensor, torch.utils.data.TensorDataset)  # indexing these changes nothing and draws nothing
 
 
-class SampleDigestProbe:
+class SampleDigestProbe(Probe):
     def __init__(self) -> None:
+        super().__init__()
         self._done: set[tuple[int, int]] = set()
         self._counts: Counter[object] = Counter()
 
     def install(self) -> None:
-        loaders.listen(began=self._began)
+        self.keep(loaders.listen(began=self._began))
 
     @journal.guarded
     def _began(self, loader: Any, epochs: Any) -> None:
@@ -79,7 +81,7 @@ def _digests(source: UnderlyingDataset, same_draws: "_SameDraws") -> list[events
             break
         same_draws.next_sample()
         sample = source.dataset[index]
-        with fake_device.without_overrides():
+        with modes.without_overrides():
             found[index] = contents.digest_of(sample)
             loaded_bytes += contents.bytes_of(sample)
             rich = rich and (len(found) > _RICH_SAMPLES or contents.is_rich(sample))
@@ -103,13 +105,15 @@ class _SameDraws:
         self._is_augmentation, self.drew = is_augmentation, False
 
     def next_sample(self) -> None:
-        self._serial = streams.serial
+        self._serial = generators.seedings.count
         self._rewound: set[object] = set()
 
     def __call__(self, call: draws.Call, proceed: Callable[[], Any]) -> Any:
-        stream = streams.Stream.of(call)
-        if stream.identity not in self._rewound and (self._is_augmentation or stream.seeded.serial <= self._serial):
-            stream.rewind(seeding.unobserved)
+        generator = generators.NamedGenerator.of(call)
+        if generator.identity not in self._rewound and (
+            self._is_augmentation or generator.seeded.serial <= self._serial
+        ):
+            generator.rewind()
             self.drew = True
-        self._rewound.add(stream.identity)
+        self._rewound.add(generator.identity)
         return proceed()

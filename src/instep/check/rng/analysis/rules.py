@@ -6,8 +6,8 @@ from instep.check.analysis.rank_groups import RankGroups
 from instep.check.analysis.rank_trace import RankTrace, rank_traces
 from instep.check.answer import Answer, evidence
 from instep.check.launch_events import Run
-from instep.check.rng.analysis import shapes, streams
-from instep.check.rng.analysis.streams import RepeatedDraws
+from instep.check.rng.analysis import shapes
+from instep.check.rng.analysis.repeats import ORDER, RepeatedDraws, find_repeats
 from instep.report import Finding, phrases
 from instep.report.catalogue import finding
 from instep.report.places import Place
@@ -40,14 +40,14 @@ CALLER_NOTE = "called from here"
 def answer(run: Run) -> Answer:
     traces = rank_traces(run)
     groups = RankGroups(traces)
-    repeats = [each for group in groups.data_parallel for each in streams.repeats(group)]
+    repeats = [each for group in groups.data_parallel for each in find_repeats(group)]
     by_cause: dict[object, list[RepeatedDraws]] = {}
     for repeat in repeats:
         cause = _seeding(repeat)
         by_cause.setdefault((cause.file, cause.line) if cause else repeat.across[0], []).append(repeat)
     stale = _stale(traces)
     found = [_finding(each) for each in by_cause.values() if not (stale and each[0].uses[0].is_own)]
-    if_replicas = streams.repeats([*groups.largest, *groups.unexplained]) if groups.unexplained else []
+    if_replicas = find_repeats([*groups.largest, *groups.unexplained]) if groups.unexplained else []
     gaps = [groups.gap] if any("ranks" in each.across for each in if_replicas) else []
     return Answer(findings=stale + found, examined=_examined(run, traces), gaps=gaps)
 
@@ -107,7 +107,7 @@ def _helpers_call(repeat: RepeatedDraws) -> Place | None:
 
 
 def _finding(repeats: list[RepeatedDraws]) -> Finding:
-    repeats.sort(key=lambda each: (streams.ORDER.index(each.across[0]), _USES.index(_use(each.draw))))
+    repeats.sort(key=lambda each: (ORDER.index(each.across[0]), _USES.index(_use(each.draw))))
     worst = repeats[0]
     across, uses = worst.across[0], list(dict.fromkeys(_use(each.draw) for each in repeats))
     where, seeded = " and ".join(_WHERE[each] for each in worst.across), _SEEDED[across]

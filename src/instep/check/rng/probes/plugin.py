@@ -1,11 +1,11 @@
 """The probes that the `rng` question has in every launch."""
 
 from instep.check.launch.launch_config import LaunchConfig
-from instep.check.rng.probes import randomness, seeding, stale_seeds
+from instep.check.rng.probes import draw_events, seeding, stale_seeds
 
 
 def install(config: LaunchConfig) -> None:
-    seeding.install()
-    randomness.install()
+    seeding.SeedingProbe().install()
+    draw_events.DrawEventProbe().install()
     if config.audited:
         stale_seeds.StaleSeedProbe().install()

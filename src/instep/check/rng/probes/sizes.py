@@ -10,14 +10,14 @@ from torch import nn
 
 from instep.check.probes import contents, operands
 from instep.report.places import Place
-from instep.torch_compat import fake_device
+from instep.torch_compat import modes
 
 
 def of_call(place: Place, frame: FrameType, shape: tuple[int, ...]) -> tuple[bool, tuple[int, ...]]:
     """The fields `like_parameter` and `factors` of `events.Draw`, for a draw that is no scalar."""
     values, code = list(operands.read_by(place.running, frame)), frame.f_code
     owner = frame.f_locals.get(code.co_varnames[0]) if code.co_argcount else None
-    with fake_device.without_overrides():
+    with modes.without_overrides():
         own = owner.parameters(recurse=False) if isinstance(owner, nn.Module) else ()
         parameters = [each for each in (*values, *own) if isinstance(each, nn.Parameter)]
         like_parameter = any(not nn.parameter.is_lazy(each) and each.shape == shape for each in parameters)

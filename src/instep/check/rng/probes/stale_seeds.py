@@ -8,18 +8,20 @@ from torch.utils.data import IterableDataset
 
 from instep.check import events
 from instep.check.probes import datasets, draws, forking, journal, position
-from instep.check.rng.probes import streams
+from instep.check.rng.probes import generators
 from instep.check.shorten import loaders
+from instep.instrument.probe import Probe
 
 _Attributes = dict[tuple[int, str], int]  # by the layer of the dataset, and the name
 
 
-class StaleSeedProbe:
+class StaleSeedProbe(Probe):
     def __init__(self) -> None:
+        super().__init__()
         self._in_workers: dict[int, _Attributes] = {}  # by loader, until one of them has been seen to change
 
     def install(self) -> None:
-        loaders.listen(began=self._began)
+        self.keep(loaders.listen(began=self._began))
 
     @journal.guarded
     def _began(self, loader: Any, epochs: Any) -> None:
@@ -52,10 +54,10 @@ def _first_that_seeds(dataset: Any, stale: _Attributes, loader: int, epoch: int)
 
 def _seeded_states(dataset: Any) -> list[int]:
     """Before each draw for the first sample from a generator that was seeded for it."""
-    states, serial = [], streams.serial
+    states, serial = [], generators.seedings.count
 
     def record(call: draws.Call, proceed: Callable[[], Any]) -> Any:
-        if (stream := streams.Stream.of(call)).seeded.serial > serial:
+        if (stream := generators.NamedGenerator.of(call)).seeded.serial > serial:
             states.append(stream.state())
         return proceed()
 

@@ -42,7 +42,7 @@ class RepeatedDraws:
         return self.uses[0].draw
 
 
-def repeats(traces: list[RankTrace]) -> list[RepeatedDraws]:
+def find_repeats(traces: list[RankTrace]) -> list[RepeatedDraws]:
     """These ranks are replicas."""
     by_line: defaultdict[object, list[UsedDraw]] = defaultdict(list)
     for trace in traces:

@@ -1,5 +1,6 @@
-"""The stream behind a draw: its state, and how it came by it."""
+"""The generator that a draw uses: its name, its state, and how it was seeded."""
 
+import threading
 from collections.abc import Callable
 from dataclasses import dataclass
 from functools import partial
@@ -14,32 +15,66 @@ from instep.torch_compat import fake_device, kernels
 
 GLOBAL = ("torch", "cuda", "numpy", "random")
 _TORCH_NAMES = {"cpu": "torch", "cuda": "cuda", "own": "torch generator"}
-_MOST_SEEDS = 4096
+_MOST_SEEDS = 4096  # that are remembered before those of single samples are forgotten
+_SEEDING_FRAMES = 3  # enough to pass a helper that seeds, and its caller
 _ATTRIBUTE = "_instep_seeding"
 
 
 @dataclass(frozen=True)
 class Seeded:
+    """One seeding of a generator."""
+
     origin: Origin
-    during: BatchKey | None = None
-    serial: int = 0
+    during: BatchKey | None = None  # the batch that was being loaded
+    serial: int = 0  # how many seedings the process had made, with this one
 
 
 UNSEEDED = Seeded(Origin((), seeded=False))
 UNKNOWN = Seeded(Origin((), seeded=True))
 
-serial = 0  # counts seedings
-# A torch generator keeps its seed when its state is saved and restored, so `fork_rng` leaves its origin right.
-_by_seed: dict[tuple[object, int], Seeded] = {}
+
+class _Thread(threading.local):
+    is_unobserved = False
+
+
+class SeedRegistry:
+    """How this process's generators were seeded. torch's and the global ones cannot hold that themselves."""
+
+    def __init__(self) -> None:
+        self.count = 0
+        # A torch generator keeps its seed when its state is saved and restored, so `fork_rng` leaves its origin right.
+        self.by_seed: dict[tuple[object, int], Seeded] = {}
+
+    def here(self) -> Seeded:
+        self.count += 1
+        return Seeded(Origin(position.stack(_SEEDING_FRAMES), seeded=True), position.thread.fetching, self.count)
+
+    def add(self, identity: object, seed: int, seeded: Seeded) -> None:
+        if len(self.by_seed) > _MOST_SEEDS:
+            self.by_seed = {key: each for key, each in self.by_seed.items() if not (each.during and key[1])}
+        self.by_seed[identity, seed % (1 << 64)] = seeded
+
+
+seedings = SeedRegistry()
+thread = _Thread()
+
+
+def unobserved(function: Callable[..., Any], *args: Any) -> Any:
+    """Call a function without it counting as a seeding of the script's."""
+    before, thread.is_unobserved = thread.is_unobserved, True
+    try:
+        return function(*args)
+    finally:
+        thread.is_unobserved = before
 
 
 @dataclass(slots=True)
-class Stream:
+class NamedGenerator:
     name: str
     generator: Any
 
     @classmethod
-    def of(cls, call: draws.Call) -> "Stream":
+    def of(cls, call: draws.Call) -> "NamedGenerator":
         if call.library == "torch":
             name, generator = fake_device.stream_of(call.args, call.kwargs)
             return cls(_TORCH_NAMES[name], generator)
@@ -47,8 +82,8 @@ class Stream:
         return cls(call.library if is_global else f"{call.library} generator", call.owner)
 
     @classmethod
-    def named(cls, name: str) -> "Stream":
-        """A global stream. Only torch's need their generator to tell how they were seeded."""
+    def named(cls, name: str) -> "NamedGenerator":
+        """A global generator. Only torch's need their generator to tell how they were seeded."""
         if name == "cuda":
             return cls(name, torch.cuda.default_generators[torch.cuda.current_device()])
         return cls(name, torch.default_generator if name == "torch" else None)
@@ -56,29 +91,25 @@ class Stream:
     @property
     def seeded(self) -> Seeded:
         if self.name in ("numpy", "random"):
-            return _by_seed[self.name, 0]
+            return seedings.by_seed[self.name, 0]
         if self.name.startswith(("numpy", "random")):
             return getattr(self.generator, _ATTRIBUTE, UNKNOWN)
-        return _by_seed.get((self.identity, self.generator.initial_seed()), UNKNOWN)
+        return seedings.by_seed.get((self.identity, self.generator.initial_seed()), UNKNOWN)
 
     def note(self, seeded: Seeded, seed: int = 0) -> None:
         """`seed` is a torch generator's."""
         if self.name in ("numpy generator", "random generator"):
             return setattr(self.generator, _ATTRIBUTE, seeded)
-        if len(_by_seed) > _MOST_SEEDS:
-            for key in [key for key, each in _by_seed.items() if each.during and key[1]]:
-                del _by_seed[key]
-        _by_seed[self.identity, seed % (1 << 64)] = seeded
+        seedings.add(self.identity, seed, seeded)
 
     def state(self) -> int:
         return generator_state.digest(self.generator)
 
     def saved(self) -> Callable[[], Any]:
-        """A function that puts the stream back where it is now."""
+        """A function that puts it back where it is now."""
         return partial(generator_state.set_state, self.generator, generator_state.get_state(self.generator))
 
-    def rewind(self, unobserved: Callable[..., Any], seed: int = 0) -> None:
-        """Put the stream in a fixed state. `unobserved` calls a function without it counting as a seeding."""
+    def rewind(self, seed: int = 0) -> None:
         unobserved(generator_state.seed, self.generator, seed)
 
     @property
@@ -86,9 +117,3 @@ class Stream:
         if self.name in GLOBAL:
             return self.name
         return kernels.identity(self.generator) if self.name == "torch generator" else id(self.generator)
-
-
-def seeded_here() -> Seeded:
-    global serial
-    serial += 1
-    return Seeded(Origin(position.stack(3), seeded=True), position.thread.fetching, serial)
