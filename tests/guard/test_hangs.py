@@ -6,6 +6,7 @@ import sys
 
 import pytest
 from support import gpu_like
+from support.guarded_jobs import JOB
 
 from instep.guard.launcher import Watcher
 
@@ -119,15 +120,14 @@ for epoch in range(2):
         net(x).sum().backward()
     dist.barrier()
 """),
-    "too long ago for the ring": ("split-branch", "if index == 3", """
+    "too long ago for the ring": ("split-branch", "if index == 3", JOB + """
 from instep.guard.ring import Ring
-from instep.guard.in_rank import journal
 for index in range(40):
     if index == 3 and rank == 1:
         continue
     step()
     time.sleep(0.01)
-    [*map(journal.current.ring.append, [5 << 60] * (Ring.CAPACITY // 24), [index] * Ring.CAPACITY)]
+    [*map(job().journal.ring.append, [5 << 60] * (Ring.CAPACITY // 24), [index] * Ring.CAPACITY)]
 dist.barrier()
 """),
 }  # fmt: skip

@@ -39,7 +39,8 @@ for step in range(2):
         show(hashlib.sha256(function.__code__.co_code).hexdigest(), function.__code__.co_names)
     show(inspect.getclosurevars(helper.total), types.FunctionType(helper.total.__code__, {})([1, -1]))
 show([name for name, _ in inspect.getmembers(sys.modules[__name__], inspect.isfunction)], [*vars(helper)], [*globals()])
-show([(os.path.basename(each.filename), each.lineno) for each in (inspect.stack()[0], inspect.stack()[-1])], inspect.getsourcelines(outer))
+show([(os.path.basename(inspect.stack()[at].filename), inspect.stack()[at].lineno) for at in (0, -1)])
+show(inspect.getsourcelines(outer))
 with warnings.catch_warnings(record=True, action="always") as caught:
     DDP(nn.Linear(1, 1), check_reduction=True)
 show([(os.path.basename(each.filename), each.lineno) for each in caught])

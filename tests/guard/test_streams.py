@@ -1,10 +1,11 @@
 """Collectives that return at once, as NCCL's do."""
 
 import pytest
-from support.guarded_jobs import PRELUDE
+from support.guarded_jobs import JOB, PRELUDE
 
 ON_NCCL = (
     PRELUDE.replace('"gloo"', '"nccl"')
+    + JOB
     + """\
 from support.gpu_like.nccl import Options
 stream = torch.cuda.current_stream()
@@ -83,7 +84,7 @@ for step in range(60):
     checkpoint(block, second(x), use_reentrant=False).sum().backward()
     dist.all_reduce(second.weight.grad[0, :2])
     if step == 45:
-        assert len(sys.modules["instep.guard.in_rank.backward"]._recorder._slots) <= 2
+        assert len(job().backward._slots) <= 2
 stream.synchronize()
 """
     outcome = streamed(SYNCED + source)
@@ -168,7 +169,7 @@ def test_a_group_that_is_split_off_needs_the_ranks_that_are_not_in_it(streamed):
     sys.modules["instep.torch_compat.c10d"].splits_for_new_groups = lambda: True
     if rank < 2:
         dist.new_group([0, 1])
-        sys.modules["instep.guard.in_rank.journal"].current.wait_for_watcher(30)  # as NCCL's split does
+        job().journal.wait_for_watcher(30)  # as NCCL's split does
     dist.barrier()
     torch.ones(1).item()
     """,

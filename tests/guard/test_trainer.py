@@ -1,5 +1,9 @@
 """A fine-tune of a pretrained model through the Trainer, under `instep run`. It downloads distilgpt2 once."""
 
+import os
+import subprocess
+import sys
+
 import pytest
 from support.launching import INSTEP, TORCHRUN, TWO, Launch
 
@@ -32,9 +36,18 @@ if arguments.process_index == 0:
 """
 
 
+@pytest.fixture(scope="module", autouse=True)
+def downloaded():
+    """The tests' jobs look up no host names, so the model is fetched first."""
+    files = ["config.json", "generation_config.json", "model.safetensors", "tokenizer*", "vocab.json", "merges.txt"]
+    code = f"import huggingface_hub as hub; hub.snapshot_download('distilbert/distilgpt2', allow_patterns={files})"
+    environment = {name: value for name, value in os.environ.items() if name != "RES_OPTIONS"}
+    subprocess.run([sys.executable, "-c", code], env=environment, check=True, timeout=280)
+
+
 def launch(folder, launcher, *arguments):
     (folder / "train.py").write_text(FINE_TUNE)
-    return Launch(folder, *launcher, *TWO, "train.py", *arguments)
+    return Launch(folder, *launcher, *TWO, "train.py", *arguments, HF_HUB_OFFLINE="1")
 
 
 @pytest.mark.timeout(600)

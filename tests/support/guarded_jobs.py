@@ -27,6 +27,7 @@ dist.init_process_group("gloo")
 rank, world = dist.get_rank(), dist.get_world_size()
 torch.manual_seed(0)
 """
+JOB = "job = lambda: sys.modules['instep.guard.in_rank.attach']._membership._guard.job\n"  # the guard's own state
 
 
 @dataclass

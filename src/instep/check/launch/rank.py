@@ -29,8 +29,7 @@ from instep.torch_compat import warming
 def preload() -> None:
     warming.import_what_training_needs()
     fake_cuda.preload()
-    for name in ("backward", "collectives", "compiled", "membership", "wrappers", "replicas"):
-        importlib.import_module(f"instep.guard.in_rank.{name}")
+    importlib.import_module("instep.guard.in_rank.membership")
 
 
 def main(request: bytes, descriptors: list[int]) -> NoReturn:

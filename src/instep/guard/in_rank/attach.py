@@ -1,16 +1,24 @@
 """Attaches the guard's probes to one of the job's processes."""
 
 import os
+from functools import partial
 from types import ModuleType
+from typing import TYPE_CHECKING
 
 import wrapt
 
 from instep.guard import events
-from instep.guard.in_rank import branches, hints, journal, markers
+from instep.guard.in_rank import branches, hints, markers
+from instep.guard.in_rank.journal import report_failure
 from instep.guard.ring import DIRECTORY_VARIABLE
 from instep.instrument import main_script, source_rewriting
+from instep.instrument.journal import shielded
+
+if TYPE_CHECKING:
+    from instep.guard.in_rank.membership import Membership
 
 _attached = False
+_membership: "Membership | None" = None
 
 
 def attach() -> None:
@@ -27,26 +35,25 @@ def attach() -> None:
 
 def stopping() -> None:
     """instep is about to end this rank early, so its absence is no hang."""
-    if journal.current:
-        from instep.guard.in_rank import membership
-
-        membership.stop()
+    if _membership:
+        _membership.stop()
 
 
-@journal.shielded
+@partial(shielded, on_failure=lambda error, _: report_failure(None, error))
 def _install(torch: ModuleType) -> None:
-    from instep.guard.in_rank import backward, collectives, compiled, membership, replicas, wrappers
+    from instep.guard.in_rank.membership import Membership
+    from instep.guard.in_rank.probe import GuardProbe
 
-    branches.connect()
-    # Membership comes last: if a seam is missing the journal never opens, and the other probes stay idle.
-    for probe in (collectives, backward, compiled, wrappers, replicas, membership):
-        probe.install()
+    global _membership
+    guard = GuardProbe()
+    guard.install()
+    # This comes last: if a seam is missing no job is ever joined, and the guard's hooks stay idle.
+    _membership = Membership(guard)
+    _membership.install()
     main_script.on_error.append(_on_error)
 
 
 def _on_error(error: BaseException) -> None:
     # After a clean end, threads and exit hooks may still issue collectives.
-    if journal.current and not (isinstance(error, SystemExit) and not error.code):
-        from instep.guard.in_rank import membership
-
-        membership.end(error)
+    if _membership and not (isinstance(error, SystemExit) and not error.code):
+        _membership.end(error)

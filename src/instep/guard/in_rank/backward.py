@@ -1,7 +1,6 @@
 """Records what each backward pass reaches. By the time that ranks are seen to disagree, the graph may be gone."""
 
 import time
-from collections.abc import Callable
 from itertools import pairwise
 from threading import get_ident
 from typing import Any
@@ -10,7 +9,8 @@ import msgspec
 
 from instep.guard import events
 from instep.guard.events import BackwardGraph
-from instep.guard.in_rank import hooks, journal, wrappers
+from instep.guard.in_rank.journal import RankJournal
+from instep.guard.in_rank.models import ModelTracker
 from instep.guard.ring import RankFiles
 from instep.torch_compat import autograd
 
@@ -20,16 +20,22 @@ _SHARE = 0.003  # of the job's time that walking graphs may take, after an allow
 _ALLOWANCE = 0.25
 
 
-class _GraphRecorder:
+class BackwardRecorder:
     """A graph is walked only when the markers and node counts since the last pass have not been seen before."""
 
-    def __init__(self, opened: journal.Journal) -> None:
-        self._journal = opened
+    def __init__(self, journal: RankJournal, models: ModelTracker) -> None:
+        self.calling_thread = 0  # the one that began the latest backward pass
+        self._journal, self._models = journal, models
         self._slots: dict[int, int] = {}  # by key, least recently used first
         self._event = self._base = 0
         self._credit, self._credited = _ALLOWANCE, time.perf_counter()
 
-    def record(self, roots: Any) -> None:
+    def begin(self, roots: Any, accumulates: bool) -> None:
+        self.calling_thread = get_ident()
+        if accumulates:
+            self._record(roots)
+
+    def _record(self, roots: Any) -> None:
         ring, now = self._journal.ring, autograd.sequence_number()
         logged = ring.read(max(self._event, ring.count - _MOST_EVENTS), ring.count)[1]
         pairs = zip(logged[::2], logged[1::2], strict=True)
@@ -49,36 +55,13 @@ class _GraphRecorder:
         if self._credit > 0:
             slot = len(self._slots) if len(self._slots) < _KEPT else self._slots.pop(next(iter(self._slots)))
             self._slots[key] = slot
-            RankFiles.replace(self._journal.files.graph(slot), msgspec.msgpack.encode((key, _walk(roots, self._base))))
+            RankFiles.replace(
+                self._journal.files.graph(slot), msgspec.msgpack.encode((key, _walk(roots, self._base, self._models)))
+            )
             self._credit -= time.perf_counter() - start
 
 
-calling_thread = 0  # the one that began the latest backward pass
-on_begin: list[Callable[[], object]] = []
-_recorder: _GraphRecorder | None = None
-
-
-def install() -> None:
-    hooks.before(autograd.BACKWARD_SEAM, _on_backward)
-    journal.on_change.append(_on_journal)
-
-
-def _on_journal(opened: journal.Journal | None) -> None:
-    global _recorder
-    _recorder = _GraphRecorder(opened) if opened else None
-
-
-def _on_backward(roots: Any, *args: Any, accumulate_grad: bool = True, **kwargs: Any) -> None:
-    global calling_thread
-    if not autograd.in_backward():
-        calling_thread = get_ident()
-        for listener in on_begin:
-            listener()
-        if _recorder and accumulate_grad:
-            _recorder.record(roots)
-
-
-def _walk(roots: Any, base: int) -> BackwardGraph:
+def _walk(roots: Any, base: int, models: ModelTracker) -> BackwardGraph:
     graph = BackwardGraph([None], [], {})
     numbers: dict[Any, int] = {}
     queue = [[getattr(root, "grad_fn", None) or getattr(root, "node", None) for root in roots]]
@@ -92,7 +75,7 @@ def _walk(roots: Any, base: int) -> BackwardGraph:
                 graph.targets[number] = f"<{node.name()}>"
             is_leaf = node.name().endswith("AccumulateGrad")
             if is_leaf:
-                graph.targets[number] = wrappers.name_of(node.variable)
+                graph.targets[number] = models.name_of(node.variable)
             graph.sequence.append(None if is_leaf else autograd.node_number(node) - base)
         graph.edges.append([numbers[node] for node in following if node is not None])
     return graph

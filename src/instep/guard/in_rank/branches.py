@@ -1,4 +1,7 @@
-"""What the markers in the user's code call. This loads with the script, so it must not import torch."""
+"""What the markers in the user's code call. This loads with the script, so it must not import torch.
+
+Rewritten code reaches these functions as built-ins, so their state is the process's and belongs to no object.
+"""
 
 import atexit
 import builtins
@@ -7,7 +10,7 @@ import time
 from collections import Counter
 from collections.abc import Callable, ItemsView
 from dataclasses import dataclass, field
-from functools import cached_property
+from functools import cached_property, partial
 from threading import get_ident
 from typing import Any, TypeVar
 
@@ -15,7 +18,9 @@ import msgspec
 
 from instep.guard import events
 from instep.guard.events import LoopOrder, MarkerSite, Muted, SourceFile
-from instep.guard.in_rank import journal, markers
+from instep.guard.in_rank import markers
+from instep.guard.in_rank.journal import RankJournal
+from instep.instrument.journal import OnFailure, shielded
 from instep.instrument.original_code import registry as original_code
 
 T = TypeVar("T")
@@ -47,6 +52,8 @@ _other_thread_hits: Counter[int] = Counter()  # markers hit on other threads
 _orders: set[int] = set()
 _deliberate: set[int] = set()  # loops over lists whose order is not that of a set
 _last_burst_check = 0.0
+_journal: RankJournal | None = None
+_on_failure: OnFailure
 _thread = 0
 _append: Callable[[int, int], int]
 
@@ -54,6 +61,9 @@ _append: Callable[[int, int], int]
 _is_tracing: Callable[[], bool] = bool
 _sequence_number: Callable[[], int] = int
 _in_backward: Callable[[], bool] = bool
+
+
+_shielded = partial(shielded, on_failure=lambda error, function: _on_failure(error, function))
 
 
 def install() -> None:
@@ -68,15 +78,15 @@ def _move_switches_to_modules() -> None:
             module.namespaces.pop().update(module.switches(False))
 
 
-def connect() -> None:
+def connect(on_failure: OnFailure) -> None:
     from instep.torch_compat import autograd, dynamo
 
-    global _is_tracing, _sequence_number, _in_backward
+    global _is_tracing, _sequence_number, _in_backward, _on_failure
+    _on_failure = on_failure
     _is_tracing, _sequence_number, _in_backward = dynamo.is_tracing, autograd.sequence_number, autograd.in_backward
     for function in (mark, back, order, original_code.on_audit):
         dynamo.never_compile(function)
     dynamo.runs_while_tracing(_note_compile)
-    journal.on_change.append(_on_journal)
 
 
 def enter(key: int, regions: tuple[int, ...], sites: bytes) -> None:
@@ -84,7 +94,7 @@ def enter(key: int, regions: tuple[int, ...], sites: bytes) -> None:
     frame = sys._getframe(1)
     module = register(SourceFile(key, frame.f_code.co_filename, sites), regions)
     module.namespaces = [*module.namespaces[-7:], frame.f_globals]
-    vars(builtins).update(module.switches(journal.current is not None))
+    vars(builtins).update(module.switches(_journal is not None))
 
 
 def register(source: SourceFile, regions: tuple[int, ...] = ()) -> _Module:
@@ -136,9 +146,9 @@ def loops_around(file: str, line: int) -> list[int]:
     ]
 
 
-@journal.shielded
+@_shielded
 def _note_order(code: int, items: Any) -> None:
-    if code in _deliberate or not journal.current:
+    if code in _deliberate or not _journal:
         return
     is_list = type(items) is list
     names: list[Any]
@@ -161,13 +171,13 @@ def _note_compile() -> bool:
     return True
 
 
-@journal.shielded
+@_shielded
 def _switch_off_hot_regions() -> None:
     global _last_burst_check
     previous, _last_burst_check = _last_burst_check, time.perf_counter()
-    if _last_burst_check - previous > _BURST_SECONDS or not journal.current:
+    if _last_burst_check - previous > _BURST_SECONDS or not _journal:
         return
-    ring = journal.current.ring
+    ring = _journal.ring
     hits = Counter(ring.read(ring.count - _BURST, ring.count)[1][::2])
     regions: Counter[tuple[int, int]] = Counter()
     for code, times in hits.items():
@@ -178,7 +188,7 @@ def _switch_off_hot_regions() -> None:
             _mute(*region)
 
 
-@journal.shielded
+@_shielded
 def _note_other_thread(code: int) -> None:
     _other_thread_hits[code] += 1
     if _other_thread_hits[code] == 10 * _BURST:
@@ -198,15 +208,15 @@ def _mute(key: int, region: int) -> None:
         vars(builtins).update(module.switches(True))
 
 
-@journal.shielded
+@_shielded
 def _log(entry: events.LogRecord) -> None:
-    if journal.current:
-        journal.current.log(entry)
+    if _journal:
+        _journal.log(entry)
 
 
-def _on_journal(opened: journal.Journal | None) -> None:
-    global _thread, _append
-    _thread = 0
+def record_to(opened: RankJournal | None) -> None:
+    global _journal, _thread, _append
+    _journal, _thread = opened, 0
     if opened:
         original_code.restore()
         _orders.clear()

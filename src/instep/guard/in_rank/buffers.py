@@ -10,9 +10,9 @@ from torch.nn.parallel import DistributedDataParallel
 
 from instep.guard import events
 from instep.guard.events import Parameter, ReplicaSet, Sample
-from instep.guard.in_rank import wrappers
 from instep.guard.in_rank.channels import Channels
-from instep.guard.in_rank.sampling import Samples, captures, digest_slice
+from instep.guard.in_rank.models import DdpActivity
+from instep.guard.in_rank.sampling import Samples, digest_slice
 from instep.instrument import steps, user_code
 from instep.torch_compat import ddp
 
@@ -22,7 +22,7 @@ _BUFFERS_A_PASS = 4  # a model with more is sampled less often, but always whole
 
 class BufferSampler:
     def __init__(
-        self, samples: Samples, wrapper: wrappers.Wrapper, found: dict[str, tuple[torch.nn.Module, str]], scalars: bool
+        self, samples: Samples, wrapper: DdpActivity, found: dict[str, tuple[torch.nn.Module, str]], scalars: bool
     ) -> None:
         self._samples, self._wrapper = samples, wrapper
         self._homes = [(weakref.ref(module), name) for module, name in found.values()]
@@ -30,7 +30,7 @@ class BufferSampler:
             Parameter(path, getattr(module, name).numel(), None, wrapper.place)
             for path, (module, name) in found.items()
         ]
-        key = events.key(wrapper.members, [*found])
+        key = events.key(wrapper.ranks, [*found])
         self._key = samples.new_replica_set(
             ReplicaSet(key, True, True, described, None, "scalars" if scalars else "buffers")
         )
@@ -49,7 +49,7 @@ class BufferSampler:
     def _take(self, position: tuple[int, ...], part: int) -> None:
         buffers = [ddp.local(getattr(module(), name, None)) for module, name in self._homes]
         tensors = [each for each in buffers if each is not None]
-        if len(tensors) < len(buffers) or (not all(each.is_cpu for each in tensors) and captures.any()):
+        if len(tensors) < len(buffers):
             return
         # A cache that has grown with a rank's own inputs is not compared.
         key = events.sample_key(self._key, *position, *(2 * each.numel() + each.is_cpu for each in tensors))
@@ -63,9 +63,9 @@ def _fill(sample: Sample, digests: list[int]) -> None:
     sample.before = digests
 
 
-def samplers_for(model: DistributedDataParallel, wrapper: wrappers.Wrapper, samples: Samples) -> list[BufferSampler]:
+def samplers_for(model: DistributedDataParallel, wrapper: DdpActivity, samples: Samples) -> list[BufferSampler]:
     """Single numbers and integers are kept apart, as they are often counts that each rank keeps for itself."""
-    if len(wrapper.members) < 2 or ddp.uses_local_sgd(model):
+    if len(wrapper.ranks) < 2 or ddp.uses_local_sgd(model):
         return []
     kinds: dict[bool, dict[str, tuple[torch.nn.Module, str]]] = {}
     for path, module, name in ddp.saved_buffers_not_broadcast(model):

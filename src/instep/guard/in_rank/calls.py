@@ -9,8 +9,9 @@ import torch
 
 from instep.guard import events
 from instep.guard.events import HOST, THREAD, Channel, Collective, Origin
-from instep.guard.in_rank import backward, branches
-from instep.guard.in_rank.journal import Journal
+from instep.guard.in_rank import branches
+from instep.guard.in_rank.backward import BackwardRecorder
+from instep.guard.in_rank.journal import RankJournal
 from instep.instrument import user_code
 from instep.torch_compat import autograd, c10d, ddp
 
@@ -29,9 +30,9 @@ class Arguments(NamedTuple):
 
 
 class CallDescriber:
-    def __init__(self, journal: Journal) -> None:
+    def __init__(self, journal: RankJournal, backward: BackwardRecorder) -> None:
         self.script_switches_streams = False
-        self._journal = journal
+        self._journal, self._backward = journal, backward
         self._known: dict[tuple[Any, ...], Collective] = {}
         self._lock = threading.RLock()
         self._backward_stack = -1, 0  # a backward pass, and the hash of the stack that began it
@@ -42,7 +43,7 @@ class CallDescriber:
         if (backward_id := autograd.backward_id()) != -1:
             node = autograd.running_node()
             if self._backward_stack[0] != backward_id:
-                self._backward_stack = backward_id, _hash_of_stack(_caller_of_backward())
+                self._backward_stack = backward_id, _hash_of_stack(self._caller_of_backward())
             stack ^= self._backward_stack[1]
         key = channel.key, arguments, node, stack if len(self._known) < _MOST_CALLS else None
         if call := self._known.get(key):
@@ -55,14 +56,19 @@ class CallDescriber:
             self.script_switches_streams = True
         return call
 
+    def _caller_of_backward(self) -> FrameType | None:
+        """On a GPU, backward has a thread of its own, and the user's call to it is on another."""
+        thread = self._backward.calling_thread
+        return None if thread == threading.get_ident() else sys._current_frames().get(thread)
+
     def _new(
         self, channel: Channel, arguments: Arguments, caller: FrameType | None, node: str | None, with_stack: bool
     ) -> Collective:
         op, dtype, root, reduce, synchronous, lane = arguments
         dtype_name = str(dtype or "").removeprefix("torch.")
-        tops = [caller, _caller_of_backward() if node is not None else None] if with_stack else []
+        tops = [caller, self._caller_of_backward() if node is not None else None] if with_stack else []
         stack = tuple(place for top in tops if top for place in user_code.user_stack(top))
-        library = _library_frames(caller)
+        library = user_code.library_frames(caller)
         origin, via = _origin(op, library, node)
         unseen = not channel.pair and origin != "bucket" and not is_python_api(caller)
         signature = events.key("pair" if channel.pair else op, dtype_name, root, reduce, bits=63 - events.SIZE_BITS)
@@ -96,22 +102,6 @@ def _hash_of_stack(frame: FrameType | None) -> int:
         stack += code.co_filename, code.co_firstlineno, frame.f_lasti
         frame = frame.f_back
     return hash(tuple(stack))
-
-
-def _caller_of_backward() -> FrameType | None:
-    """On a GPU, backward has a thread of its own, and the user's call to it is on another."""
-    thread = backward.calling_thread
-    return None if thread == threading.get_ident() else sys._current_frames().get(thread)
-
-
-def _library_frames(caller: FrameType | None) -> list[FrameType]:
-    """Those between the call and the user's code."""
-    found = []
-    for frame in user_code.frames(caller) if caller else ():
-        if user_code.is_user_file(frame.f_code.co_filename):
-            break
-        found += [] if user_code.is_own_file(frame.f_code.co_filename) else [frame]
-    return found
 
 
 def _origin(op: str, library: list[FrameType], node: str | None) -> tuple[Origin, str]:

@@ -7,7 +7,7 @@ import torch.distributed as dist
 
 from instep.guard import events
 from instep.guard.events import Channel, Unchecked
-from instep.guard.in_rank.journal import Journal
+from instep.guard.in_rank.journal import RankJournal
 from instep.torch_compat import c10d
 
 MOST_PAIRS = 4096  # a script that tags each message with its step would otherwise fill the memory
@@ -20,7 +20,7 @@ class ChannelCounter:
 
 
 class Channels:
-    def __init__(self, journal: Journal) -> None:
+    def __init__(self, journal: RankJournal) -> None:
         self.unchecked: set[int] = set()  # families
         self._journal = journal
         self._groups: dict[str, dict[str, ChannelCounter | None]] = {}  # by group name and kind of device

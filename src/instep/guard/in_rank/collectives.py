@@ -2,22 +2,20 @@
 
 import sys
 import threading
-from collections.abc import Callable, Iterator
-from contextlib import contextmanager
 from functools import partial
-from types import FrameType, ModuleType
+from types import FrameType
 from typing import Any
 
 import torch
-import torch.distributed as dist
-import wrapt
 
 from instep.guard import events
 from instep.guard.events import HOST, THREAD, Collective
-from instep.guard.in_rank import hooks, journal
+from instep.guard.in_rank.backward import BackwardRecorder
 from instep.guard.in_rank.calls import Arguments, CallDescriber, is_python_api
 from instep.guard.in_rank.channels import MOST_PAIRS, ChannelCounter, Channels
+from instep.guard.in_rank.journal import RankJournal
 from instep.guard.in_rank.waits import Issued, WaitRecorder
+from instep.instrument.journal import OnFailure, shielded
 from instep.torch_compat import autograd, c10d
 
 _MISMATCH_SECONDS = 3.0
@@ -30,11 +28,12 @@ _CPU = torch.device("cpu")
 class Collectives:
     """Those of one job."""
 
-    def __init__(self, opened: journal.Journal) -> None:
-        self.channels, self.calls, self.waits = Channels(opened), CallDescriber(opened), WaitRecorder(opened)
+    def __init__(self, journal: RankJournal, backward: BackwardRecorder, on_failure: OnFailure) -> None:
+        self.channels, self.calls = Channels(journal), CallDescriber(journal, backward)
+        self.waits = WaitRecorder(journal, on_failure)
         self.is_estimating = False
-        self._journal = opened
-        self._hold = hooks.probe(self.waits.hold)
+        self._journal = journal
+        self._hold = shielded(self.waits.hold, on_failure)
 
     def note_setup(self, op: str, counter: ChannelCounter) -> None:
         """Making a group is a wait for its members, on the backends that connect at once."""
@@ -101,91 +100,7 @@ class Collectives:
         return body
 
 
-current: Collectives | None = None
-
-
-def install() -> None:
-    c10d.intercept(journal.shielded(_on_collective))
-    hooks.around(c10d.WAIT_SEAM, _around_wait)
-    hooks.around(c10d.ESTIMATE_SEAM, _around_estimate)
-    hooks.before(c10d.START_COALESCING_SEAM, _on_start_coalescing)
-    hooks.around(c10d.END_COALESCING_SEAM, _around_end_coalescing)
-    wrapt.register_post_import_hook(_watch_symmetric_memory, c10d.SYMMETRIC_MEMORY)
-    journal.on_change.append(_on_journal)
-
-
-def _on_journal(opened: journal.Journal | None) -> None:
-    global current
-    current = Collectives(opened) if opened else None
-
-
-def _on_collective(operator: c10d.Operator, args: tuple[Any, ...], caller: FrameType | None) -> Any:
-    return current.note(operator, args, caller) if current else None
-
-
 def _flat(payload: Any) -> list[torch.Tensor]:
     if not isinstance(payload, list):
         return [payload]
     return [tensor for inner in payload for tensor in inner] if payload and isinstance(payload[0], list) else payload
-
-
-def _around_wait(original: Callable[..., Any], work: dist.Work, *args: Any, **kwargs: Any) -> Any:
-    sends = _before_wait(work, bool(args or kwargs))
-    result = original(work, *args, **kwargs)
-    if sends:
-        _after_wait(*sends)
-    return result
-
-
-@hooks.probe
-def _before_wait(work: dist.Work, has_timeout: bool) -> Any:
-    return current and current.waits.before_wait(work, has_timeout)
-
-
-@hooks.probe
-def _after_wait(calls: list[Issued], reached: torch.Event) -> None:
-    if current:
-        current.waits.after_wait(calls, reached)
-
-
-def _on_start_coalescing(*args: Any, **kwargs: Any) -> None:
-    if current:
-        current.waits.coalesced = []
-
-
-def _around_end_coalescing(original: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
-    work = None
-    try:
-        return (work := original(*args, **kwargs))
-    finally:
-        _on_end_coalescing(work)
-
-
-@hooks.probe
-def _on_end_coalescing(work: dist.Work | None) -> None:
-    if current:
-        current.waits.end_coalescing(work)
-
-
-@contextmanager
-def _around_estimate(original: Callable[..., Any], *args: Any, **kwargs: Any) -> Iterator[Any]:
-    """Inductor does this while it compiles, which a rank with a warm cache does not."""
-    with original(*args, **kwargs) as estimate:
-        if job := current:
-            job.is_estimating = True
-        try:
-            yield estimate
-        finally:
-            if job:
-                job.is_estimating = False
-
-
-@journal.shielded
-def _watch_symmetric_memory(module: ModuleType) -> None:
-    for name in c10d.SYMMETRIC_MEMORY_SEAMS:
-        hooks.before((module, name), _on_symmetric_memory)
-
-
-def _on_symmetric_memory(*args: Any, **kwargs: Any) -> None:
-    if current:
-        current.channels.uncheck(1, "kernels that communicate through symmetric memory")

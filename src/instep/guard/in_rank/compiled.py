@@ -1,35 +1,19 @@
 """Sees branches on tensors inside compiled code, from which dynamo has removed the markers."""
 
-import sys
-from collections.abc import Callable
 from functools import lru_cache
 from types import CodeType, FrameType
 
 import msgspec
-import torch
 
 from instep.guard import events
 from instep.guard.events import MarkerSite, SourceFile
-from instep.guard.in_rank import branches, hooks
-from instep.instrument import original_code, user_code
+from instep.guard.in_rank import branches
+from instep.instrument import user_code
 from instep.report.places import Place
 from instep.torch_compat import dynamo
 
 
-def install() -> None:
-    """Jobs that compile nothing are spared the patch."""
-    original_code.registry.on_compile.append(lambda: hooks.around((torch.Tensor, "__bool__"), _around_truth))
-
-
-def _around_truth(original: Callable[[torch.Tensor], bool], tensor: torch.Tensor) -> bool:
-    truth = original(tensor)
-    if not dynamo.is_tracing():
-        _note(sys._getframe(2), truth)
-    return truth
-
-
-@hooks.probe
-def _note(frame: FrameType, truth: bool) -> None:
+def mark_tensor_test(frame: FrameType, truth: bool) -> None:
     if _is_compiled_user_code(frame.f_code):
         branches.mark(_marker(user_code.place_of(frame)) | truth)
 

@@ -1,26 +1,20 @@
 """This process's line to its watcher. It opens when the process joins a process group."""
 
-import functools
 import os
 import sys
 import time
-from collections.abc import Callable
 from contextlib import suppress
 from pathlib import Path
 from threading import get_ident
-from typing import ParamSpec, TypeVar
 
 from instep.guard.events import GuardFailed, LogRecord, RankJoined, key
 from instep.guard.ring import DIRECTORY_VARIABLE, FAILURE_FILE, CallGate, RankFiles, Ring
 from instep.instrument.log import Writer
 
-P = ParamSpec("P")
-R = TypeVar("R")
-
 _ENDED_WITHIN = 120.0  # once the gate has closed; only a watcher that died takes longer
 
 
-class Journal:
+class RankJournal:
     def __init__(self, joined: RankJoined) -> None:
         directory = Path(os.environ[DIRECTORY_VARIABLE])
         self.joined = joined
@@ -46,21 +40,9 @@ class Journal:
             time.sleep(0.005)
 
 
-current: Journal | None = None
-on_change: list[Callable[[Journal | None], None]] = []
-
-
-def switch(journal: Journal | None) -> None:
-    global current
-    current = journal
-    for listener in on_change:
-        listener(journal)
-
-
-def fail(error: BaseException) -> None:
-    """Stop recording. The watcher says so once for all ranks; without a journal this process has to."""
-    journal, reason = current, f"{type(error).__name__}: {error}"
-    switch(None)
+def report_failure(journal: RankJournal | None, error: BaseException) -> None:
+    """The watcher says so once for all ranks; without a journal this process has to."""
+    reason = f"{type(error).__name__}: {error}"
     if journal:
         with suppress(OSError):
             return journal.log(GuardFailed(reason))
@@ -70,31 +52,3 @@ def fail(error: BaseException) -> None:
         Path(os.environ[DIRECTORY_VARIABLE], FAILURE_FILE).write_text(reason, "utf-8")
     if os.environ.get("LOCAL_RANK", "0") == "0":
         print(f"instep: the guard is off and the job goes on: {reason}", file=sys.stderr)
-
-
-def shielded(probe: Callable[P, R]) -> Callable[P, R | None]:
-    """A failure of the probe turns the guard off, and never reaches the job."""
-
-    @functools.wraps(probe)
-    def shield(*args: P.args, **kwargs: P.kwargs) -> R | None:
-        try:
-            return probe(*args, **kwargs)
-        except Exception as error:
-            if _is_from_signal_handler(error):
-                raise
-            fail(error)
-            return None
-
-    return shield
-
-
-def _is_from_signal_handler(error: Exception) -> bool:
-    """Python runs a handler inside whatever frame is current, and what it raises is meant for the job."""
-    import signal
-    import traceback
-
-    handlers = (signal.getsignal(number) for number in signal.valid_signals())
-    codes = (getattr(getattr(handler, "__func__", handler), "__code__", None) for handler in handlers)
-    places = {(code.co_filename, code.co_firstlineno) for code in codes if code}  # the code that ran has markers
-    raised_in = (frame.f_code for frame, _ in traceback.walk_tb(error.__traceback__))
-    return any((code.co_filename, code.co_firstlineno) in places for code in raised_in)

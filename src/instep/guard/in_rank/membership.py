@@ -14,47 +14,104 @@ import torch.distributed as dist
 from torch.nn.parallel import DistributedDataParallel
 
 from instep.guard.events import Fate, RankEnded, RankJoined
-from instep.guard.in_rank import collectives, hooks, journal, replicas, snapshot, wrappers
-from instep.instrument import user_code
+from instep.guard.in_rank import snapshot
+from instep.guard.in_rank.journal import RankJournal
+from instep.guard.in_rank.probe import GuardProbe
+from instep.instrument import hooks, user_code
+from instep.instrument.journal import shielded
+from instep.instrument.probe import Handle, Probe
 from instep.torch_compat import c10d, ddp
 
 _WATCHER_SECONDS = 3.0
 _LOST_PEER = ("Connection closed by peer", "Connection reset by peer", "Broken pipe", "remote process exited")
 
 
-def install() -> None:
-    hooks.around(c10d.GROUP_SEAM, _around_new_group)
-    for seam in c10d.DESTROY_SEAMS:
-        hooks.before(seam, _on_destroy)
-    module, name = c10d.SPAWN_SEAM
-    hooks.around((import_module(module), name), _around_spawned)
-    os.register_at_fork(after_in_child=lambda: journal.switch(None))
-    atexit.register(_at_exit)
+class Membership(Probe):
+    def __init__(self, guard: GuardProbe) -> None:
+        super().__init__(guard.fail)
+        self._guard = guard
 
+    def install(self) -> None:
+        module, name = c10d.SPAWN_SEAM
+        self.keep(hooks.on_call(*c10d.GROUP_SEAM, self._on_new_group))
+        self.keep(*(hooks.on_call(*seam, self._on_destroy) for seam in c10d.DESTROY_SEAMS))
+        self.wrap(import_module(module), name, self._around_spawned)
+        os.register_at_fork(after_in_child=lambda: self._guard.watch(None))
+        atexit.register(self._at_exit)
+        self.keep(Handle(lambda: atexit.unregister(self._at_exit)))
 
-def _around_new_group(original: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
-    _on_new_group(kwargs.get("device_id") is not None, *args[:6])
-    if kwargs.get("enable_reconfigure") and journal.current:
-        journal.fail(NotImplementedError("the members of a group made with `enable_reconfigure` may change"))
-    return original(*args, **kwargs)
+    def end(self, error: BaseException | None, frame: FrameType | None = None) -> None:
+        """The rank will issue no more collectives, because of `error` if there is one."""
+        self._end(_fate(error), error, frame)
 
+    def stop(self) -> None:
+        self._end("stopped", None, None)
 
-@journal.shielded
-def _on_new_group(
-    is_bound: bool, size: int, rank: int | None, members: list[int], backend: str, store: dist.Store, name: str
-) -> None:
-    first = not dist.is_initialized()
-    if first and size > 1 and rank is not None and backend not in c10d.PRETEND_BACKENDS:
-        _join(rank, size, store)
-    if not (job := collectives.current):
-        return
-    if not first and "nccl" in backend and c10d.splits_for_new_groups():
-        job.note_setup("new_group", job.channels.splits)
-    if rank is not None and size > 1:
-        meeting = job.channels.new_group(name, tuple(members or range(size)))
-        gloo_connects = "gloo" in backend and not os.environ.get("TORCH_GLOO_LAZY_INIT")
-        if gloo_connects or (first and is_bound and "nccl" in backend):
-            job.note_setup("init_process_group" if first else "new_group", meeting)
+    @shielded
+    def _on_new_group(self, *args: Any, device_id: object = None, **kwargs: Any) -> None:
+        size, rank, members, backend, store, name = args[:6]
+        first = not dist.is_initialized()
+        if first and size > 1 and rank is not None and backend not in c10d.PRETEND_BACKENDS:
+            self._join(rank, size, store)
+        if not self._guard.job:
+            return
+        if kwargs.get("enable_reconfigure"):
+            raise NotImplementedError("the members of a group made with `enable_reconfigure` may change")
+        collectives = self._guard.job.collectives
+        if not first and "nccl" in backend and c10d.splits_for_new_groups():
+            collectives.note_setup("new_group", collectives.channels.splits)
+        if rank is not None and size > 1:
+            meeting = collectives.channels.new_group(name, tuple(members or range(size)))
+            gloo_connects = "gloo" in backend and not os.environ.get("TORCH_GLOO_LAZY_INIT")
+            if gloo_connects or (first and device_id is not None and "nccl" in backend):
+                collectives.note_setup("init_process_group" if first else "new_group", meeting)
+
+    def _join(self, rank: int, world: int, store: dist.Store) -> None:
+        # The store names the job, so that ranks of two jobs, or of two attempts at one, are never compared.
+        name = store.compare_set("instep/job", "", os.urandom(8).hex()).decode()
+        attempt = attempt_number(store, rank, world, int(os.environ.get("TORCHELASTIC_RESTART_COUNT", 0)))
+        local_world = int(os.environ.get("LOCAL_WORLD_SIZE", 0)) if "TORCHELASTIC_RUN_ID" in os.environ else 0
+        joined = RankJoined(f"{name}.{world}.{attempt}", rank, world, os.getpid(), c10d.tcp_address(store), local_world)
+        self._guard.watch(RankJournal(joined))
+        assert self._guard.job
+        snapshot.serve(self._guard.job)
+
+    @shielded
+    def _on_destroy(self, group: dist.ProcessGroup | None = None) -> None:
+        if dist.is_initialized() and (group is None or group is dist.group.WORLD):
+            self.end(sys.exception(), sys._getframe())
+
+    def _around_spawned(self, original: Callable[..., None], *args: Any) -> None:
+        try:
+            original(*args)
+        except SystemExit as error:
+            self.end(error.__context__ or error)
+            raise
+        self.end(None)  # a child that was forked runs no exit hooks
+
+    def _at_exit(self) -> None:
+        if self._guard.job:
+            self.end(getattr(sys, "last_value", None))
+            # Gloo's threads may be about to free Python objects, which aborts the process once Python is finalizing.
+            time.sleep(0.02)
+
+    @shielded
+    def _end(self, fate: Fate, error: BaseException | None, frame: FrameType | None) -> None:
+        job = self._guard.job
+        if not job or job.journal.ended:
+            return
+        job.journal.ended = True
+        self._guard.ignore_freed_optimizers()
+        if fate in ("left", "stopped"):
+            job.replicas.finish(with_final_weights=fate == "left")
+        snapshot.write(job, stack=False)
+        raised = snapshot.describe(error) if error else None
+        stack = raised.stack if raised else user_code.user_stack(frame) if frame else ()
+        unused = self._guard.models.describe(_unused(error)) if error and fate == "unreduced" else []
+        job.journal.log(RankEnded(fate, stack, raised, unused))
+        # These errors are effects, and must not be printed before their cause.
+        if fate in ("lost_peer", "unreduced") or (fate == "left" and _hosts_the_store(job.journal.joined)):
+            job.journal.wait_for_watcher(_WATCHER_SECONDS)
 
 
 def attempt_number(store: dist.Store, rank: int, world: int, restarts: int) -> int:
@@ -70,48 +127,6 @@ def attempt_number(store: dist.Store, rank: int, world: int, restarts: int) -> i
     return latest
 
 
-def _join(rank: int, world: int, store: dist.Store) -> None:
-    # The store names the job, so that ranks of two jobs, or of two attempts at one, are never compared.
-    name = store.compare_set("instep/job", "", os.urandom(8).hex()).decode()
-    attempt = attempt_number(store, rank, world, int(os.environ.get("TORCHELASTIC_RESTART_COUNT", 0)))
-    local_world = int(os.environ.get("LOCAL_WORLD_SIZE", 0)) if "TORCHELASTIC_RUN_ID" in os.environ else 0
-    opened = journal.Journal(
-        RankJoined(f"{name}.{world}.{attempt}", rank, world, os.getpid(), c10d.tcp_address(store), local_world)
-    )
-    journal.switch(opened)
-    snapshot.serve_snapshots(opened)
-
-
-def _on_destroy(group: dist.ProcessGroup | None = None) -> None:
-    if dist.is_initialized() and (group is None or group is dist.group.WORLD):
-        end(sys.exception(), sys._getframe())
-
-
-def _around_spawned(original: Callable[..., None], *args: Any) -> None:
-    try:
-        original(*args)
-    except SystemExit as error:
-        end(error.__context__ or error)
-        raise
-    end(None)  # a child that was forked runs no exit hooks
-
-
-def _at_exit() -> None:
-    if journal.current:
-        end(getattr(sys, "last_value", None))
-        # Gloo's threads may be about to free Python objects, which aborts the process once Python is finalizing.
-        time.sleep(0.02)
-
-
-def end(error: BaseException | None, frame: FrameType | None = None) -> None:
-    """The rank will issue no more collectives, because of `error` if there is one."""
-    _end(_fate(error), error, frame)
-
-
-def stop() -> None:
-    _end("stopped", None, None)
-
-
 def _fate(error: BaseException | None) -> Fate:
     if error is None or (isinstance(error, SystemExit) and not error.code):
         return "left"
@@ -120,23 +135,6 @@ def _fate(error: BaseException | None) -> Fate:
     return (
         "lost_peer" if isinstance(error, RuntimeError) and any(text in str(error) for text in _LOST_PEER) else "raised"
     )
-
-
-@hooks.probe
-def _end(fate: Fate, error: BaseException | None, frame: FrameType | None) -> None:
-    opened = journal.current
-    if not opened or opened.ended:
-        return
-    opened.ended = True
-    if fate in ("left", "stopped"):
-        replicas.finish(with_final_weights=fate == "left")
-    snapshot.write(opened, stack=False)
-    raised = snapshot.describe(error) if error else None
-    stack = raised.stack if raised else user_code.user_stack(frame) if frame else ()
-    opened.log(RankEnded(fate, stack, raised, _unused(error) if error and fate == "unreduced" else []))
-    # These errors are effects, and must not be printed before their cause.
-    if fate in ("lost_peer", "unreduced") or (fate == "left" and _hosts_the_store(opened.joined)):
-        opened.wait_for_watcher(_WATCHER_SECONDS)
 
 
 def _hosts_the_store(joined: RankJoined) -> bool:
@@ -150,4 +148,4 @@ def _unused(error: BaseException) -> list[Any]:
     if not models:
         return []
     parameters = dict(models[-1].module.named_parameters())
-    return wrappers.describe([parameters[name] for name in ddp.unreduced_parameters(error, models[-1]) or []])
+    return [parameters[name] for name in ddp.unreduced_parameters(error, models[-1]) or []]

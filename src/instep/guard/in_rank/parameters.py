@@ -12,12 +12,14 @@ from torch.optim import Optimizer
 
 from instep.guard import events
 from instep.guard.events import ReplicaSet, Sample
-from instep.guard.in_rank import wrappers
 from instep.guard.in_rank.channels import Channels
-from instep.guard.in_rank.sampling import Digests, Samples, Slice, captures, digest_slice, digest_whole
+from instep.guard.in_rank.models import DdpActivity, ModelTracker
+from instep.guard.in_rank.sampling import Digests, Samples, Slice, digest_slice, digest_whole
 from instep.instrument import steps, user_code
-from instep.instrument.digest import digest_memory
-from instep.torch_compat import ddp, sharding
+from instep.instrument.models import ModelRegistry
+from instep.instrument.topology_probe import layout_of
+from instep.library import generator_state
+from instep.torch_compat import ddp
 
 # Most faults show at once, and short jobs should be seen whole. So the first steps take more than the later ones.
 _THOROUGH_STEPS, _THOROUGH_ELEMENTS = 3, 1 << 16  # from each tensor
@@ -37,7 +39,7 @@ class ParameterSampler:
         places: list[tuple[int, int]],
         first: torch.Tensor,
         largest: int,
-        wrapper: wrappers.Wrapper | None,
+        wrapper: DdpActivity | None,
     ) -> None:
         self._samples, self._key, self._wrapper, self._largest = samples, key, wrapper, largest
         self._places = places  # in the optimizer's groups, since holding the parameters could keep them alive
@@ -52,11 +54,11 @@ class ParameterSampler:
         self._version = 0  # of their tensors, after that step
         self._running: tuple[Sample, list[Slice], Digests] | None = None
 
-    def before_step(self, optimizer: Optimizer, channels: Channels) -> None:
+    def before_step(self, optimizer: Optimizer, channels: Channels, is_capturing: bool) -> None:
         self._running = None
         if self._wrapper and self._wrapper.joining:
             return
-        if not self._is_cpu and captures.any():
+        if not self._is_cpu and is_capturing:
             self._was_captured = True
             return
         # Steps are matched by the collectives before them, since a rank may take one more or one fewer.
@@ -159,21 +161,20 @@ def _settings(group: dict[str, object]) -> dict[str, float]:
 def _generator_state(device: torch.device) -> object:
     """Neither makes the host wait."""
     offset = torch.cuda.default_generators[device.index].get_offset() if device.type == "cuda" else 0
-    state = torch.default_generator.get_state()
-    return digest_memory(state.data_ptr(), len(state)), offset
+    return generator_state.digest(torch.default_generator), offset
 
 
-def samplers_for(optimizer: Optimizer, samples: Samples, world: int) -> list[ParameterSampler]:
+def samplers_for(optimizer: Optimizer, samples: Samples, models: ModelTracker, world: int) -> list[ParameterSampler]:
     places = [(g, i) for g, group in enumerate(optimizer.param_groups) for i in range(len(group["params"]))]
     tensors = [optimizer.param_groups[g]["params"][i] for g, i in places]
-    described = wrappers.describe(tensors)
-    made, early = wrappers.origin_of(optimizer)
-    beside_wrapper = any(wrappers.wrapper_of(tensor) for tensor in tensors)
+    described, registry = models.describe(tensors), models.registry
+    made, early = models.origin_of(optimizer)
+    beside_wrapper = any(registry.wrapper_of(tensor) for tensor in tensors)
     replica_sets: dict[tuple[tuple[int, ...], int, torch.device], list[int]] = {}
     for index, tensor in enumerate(tensors):
         # A bare tensor may be a rank's own: a perturbation of its batch, or its shard of the master weights.
         suspect = early and bool(described[index].name or beside_wrapper or tensor.numel() == 1)
-        members, wrapper = _replicas(tensor, range(world) if suspect else ())
+        members, wrapper = _replicas(tensor, registry, range(world) if suspect else ())
         if len(members) > 1 and ddp.local(tensor) is not None:
             replica_sets.setdefault((members, wrapper, tensor.device), []).append(index)
     samplers = []
@@ -181,24 +182,21 @@ def samplers_for(optimizer: Optimizer, samples: Samples, world: int) -> list[Par
         shapes = [(described[index].name, tuple(tensors[index].shape)) for index in indices]
         parameters = [described[index] for index in indices]
         replica_set = ReplicaSet(
-            events.key(members, shapes, made and made.line), wrapper != 0, bool(wrappers.wrappers), parameters, made
+            events.key(members, shapes, made and made.line), wrapper != 0, bool(registry.wrappers), parameters, made
         )
         largest = max(tensors[index].numel() for index in indices)
         own = [places[index] for index in indices]
+        activity = models.activity_of(registry.wrappers[wrapper]) if wrapper in registry.wrappers else None
         key = samples.new_replica_set(replica_set)
-        samplers.append(
-            ParameterSampler(samples, key, own, tensors[indices[0]], largest, wrappers.wrappers.get(wrapper))
-        )
+        samplers.append(ParameterSampler(samples, key, own, tensors[indices[0]], largest, activity))
     return samplers
 
 
-def _replicas(tensor: torch.Tensor, suspected: Sequence[int]) -> tuple[tuple[int, ...], int]:
+def _replicas(tensor: torch.Tensor, registry: ModelRegistry, suspected: Sequence[int]) -> tuple[tuple[int, ...], int]:
     """The ranks on which a parameter should be equal, and the id of the DDP that sees to it (-1: a DTensor)."""
-    if (ranks := sharding.replica_ranks(tensor)) is not None:
-        return ranks, -1
-    wrapper = wrappers.wrapper_of(tensor)
-    if wrapper and (model := wrapper.model()):
-        on_purpose = id(tensor) in wrapper.ignored or ddp.uses_local_sgd(model)
-        return () if on_purpose else wrapper.members, id(model)
-    trained = tensor.requires_grad or tensor.grad is not None  # a GAN may freeze its network again before the step
-    return tuple(suspected) if trained and not ddp.is_flat_shard(tensor) else (), 0
+    layout = layout_of(tensor, registry)
+    if layout.source == "undeclared":
+        trained = tensor.requires_grad or tensor.grad is not None  # a GAN may freeze its network before the step
+        return tuple(suspected) if trained else (), 0
+    wrapper = registry.wrapper_of(tensor) if layout.source == "ddp" else None
+    return layout.replicas, id(wrapper.model()) if wrapper else -1

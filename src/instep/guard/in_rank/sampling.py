@@ -8,10 +8,9 @@ import torch
 
 from instep.guard import events
 from instep.guard.events import ReplicaSet, Sample
-from instep.guard.in_rank.journal import Journal
+from instep.guard.in_rank.journal import RankJournal
 from instep.instrument.digest import Batch, digest
 from instep.torch_compat import ddp
-from instep.torch_compat.captures import Captures
 
 Digests = list[int | torch.Tensor]
 Slice = tuple[torch.Tensor, int, int]
@@ -19,8 +18,6 @@ Slice = tuple[torch.Tensor, int, int]
 _MOST_REPLICA_SETS = 256
 _KEPT_SAMPLES = 1024
 _DEVICE_SECONDS = 5.0  # for a device to catch up as its rank ends; one that waits for a peer may never do so
-
-captures = Captures()  # nothing is sampled and no event is queried during one
 
 
 def digest_slice(tensor: torch.Tensor | None, start: int, stop: int) -> int | torch.Tensor:
@@ -35,7 +32,7 @@ def digest_whole(tensors: Sequence[torch.Tensor]) -> Digests:
 class Samples:
     """Those on their way from a device, and the latest that have arrived."""
 
-    def __init__(self, journal: Journal) -> None:
+    def __init__(self, journal: RankJournal) -> None:
         self.recent: deque[Sample] = deque(maxlen=_KEPT_SAMPLES)
         self._journal = journal
         self._replica_sets: set[int] = set()

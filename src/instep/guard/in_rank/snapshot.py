@@ -13,9 +13,10 @@ import msgspec
 import torch
 
 from instep.guard.events import Raised, Snapshot
-from instep.guard.in_rank import blocking, collectives, hooks, journal, replicas, sampling
+from instep.guard.in_rank import blocking, journal
+from instep.guard.in_rank.probe import JobState
 from instep.guard.ring import RankFiles
-from instep.instrument import user_code
+from instep.instrument import hooks, user_code
 from instep.torch_compat import c10d, patch
 
 _MODULE_CALL = inspect.unwrap(torch.nn.Module.__call__).__code__  # `check` has wrapped it
@@ -28,30 +29,28 @@ _WAITING_FILES = (
     "/torch/_ops.py",
     c10d.__file__,
     journal.__file__,
-    hooks.__file__,
-    collectives.__file__,
 )
 
 _stalls = blocking.StallDetector()
 
 
-def serve_snapshots(opened: journal.Journal) -> None:
+def serve(job: JobState) -> None:
     # A bare thread, which `threading.enumerate()` does not list and which nothing joins at exit.
-    _thread.start_new_thread(_serve, (opened, os.open(opened.files.snapshot_requests, os.O_RDWR)))
+    _thread.start_new_thread(_answer, (job, os.open(job.journal.files.snapshot_requests, os.O_RDWR)))
 
 
-def _serve(opened: journal.Journal, snapshot_requests: int) -> None:
-    while os.read(snapshot_requests, 256):
+def _answer(job: JobState, requests: int) -> None:
+    while os.read(requests, 256):
         with suppress(Exception):  # the watcher does without a snapshot
-            write(opened)
-            if opened.gate.closed:
+            write(job)
+            if job.journal.gate.closed:
                 sys.stdout.flush()
 
 
-def write(opened: journal.Journal, stack: bool = True) -> None:
-    snapshot = _look(opened.thread) if stack else Snapshot()
-    snapshot.samples = list(replicas.current.samples.recent) if replicas.current else []
-    RankFiles.replace(opened.files.snapshot, msgspec.msgpack.encode(snapshot))
+def write(job: JobState, stack: bool = True) -> None:
+    snapshot = _look(job) if stack else Snapshot()
+    snapshot.samples = list(job.replicas.samples.recent)
+    RankFiles.replace(job.journal.files.snapshot, msgspec.msgpack.encode(snapshot))
 
 
 def describe(error: BaseException) -> Raised:
@@ -59,31 +58,33 @@ def describe(error: BaseException) -> Raised:
     return Raised(summary[:300], user_code.raised_from(error), "".join(traceback.format_exception(error))[-20_000:])
 
 
-def _look(main: int) -> Snapshot:
-    threads = sys._current_frames()
+def _look(job: JobState) -> Snapshot:
+    main, threads = job.journal.thread, sys._current_frames()
     top = threads.pop(main)
     del threads[threading.get_ident()]
     file = top.f_code.co_filename.removesuffix(patch.SKIPPED)
-    job = collectives.current
     stalled = main == threading.main_thread().ident and _stalls.is_stalled()
+    # Which stream the host waits for cannot be seen. It is the default one unless the script switches streams.
+    on_default_stream = not job.collectives.calls.script_switches_streams
+    may_query_events = stalled and not job.captures.begun_through_torch
     handled = sys._current_exceptions().get(main)
     error = handled[1] if isinstance(handled, tuple) else handled  # a tuple before Python 3.12
     return Snapshot(
         stack=user_code.user_stack(top),
         module=_module_name(top),
-        in_collective=file.endswith(_WAITING_FILES),
+        in_collective=file.endswith(_WAITING_FILES) or (file == hooks.__file__ and _is_in_wait(top)),
         stalled=stalled,
         issuing=stalled and file == c10d.__file__,
-        # Which stream the host waits for cannot be seen. It is the default one unless the script switches streams.
-        in_device_sync=stalled
-        and blocking.can_wait_for_device(top)
-        and not (job and job.calls.script_switches_streams),
-        unfinished_sends=job.waits.unfinished_sends()
-        if job and stalled and not sampling.captures.begun_through_torch
-        else [],
+        in_device_sync=stalled and on_default_stream and blocking.can_wait_for_device(top),
+        unfinished_sends=job.collectives.waits.unfinished_sends() if may_query_events else [],
         other_threads=any(user_code.user_place(frame) for frame in threads.values()),
         handling=describe(error) if isinstance(error, Exception) else None,
     )
+
+
+def _is_in_wait(hook: FrameType) -> bool:
+    """The frame of a hook is on top while the native function that it has called runs."""
+    return getattr(hook.f_locals.get("original"), "__name__", "") == "wait"
 
 
 def _module_name(top: FrameType) -> str:

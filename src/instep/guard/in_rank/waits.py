@@ -3,6 +3,7 @@
 import threading
 import weakref
 from collections import deque
+from collections.abc import Callable
 from typing import Any, NamedTuple
 
 import torch
@@ -10,8 +11,8 @@ import torch.distributed as dist
 
 from instep.guard import events
 from instep.guard.events import Collective
-from instep.guard.in_rank import hooks
-from instep.guard.in_rank.journal import Journal
+from instep.guard.in_rank.journal import RankJournal
+from instep.instrument.journal import OnFailure, shielded
 from instep.torch_compat import autograd, c10d
 
 _KEPT_SENDS = 256  # a host is at most about this many waits ahead of its device
@@ -32,7 +33,7 @@ class _Send(NamedTuple):
 
 
 class WaitRecorder:
-    def __init__(self, journal: Journal) -> None:
+    def __init__(self, journal: RankJournal, on_failure: OnFailure) -> None:
         # While Python holds a Work, torch hands the user that same object, which lets `wait` be traced to its call.
         self.latest_work: dist.Work | None = None
         self.coalesced: list[Issued] | None = None  # NCCL gives one Work for all calls since `_start_coalescing`
@@ -41,7 +42,7 @@ class WaitRecorder:
         self._buckets: dict[int, int] = {}  # by channel, the last of this backward pass
         self._buckets_of = -1
         self._sends: deque[_Send] = deque(maxlen=_KEPT_SENDS)
-        self._on_end_of_backward = hooks.probe(self._await_buckets)
+        self._on_end_of_backward = shielded(self._await_buckets, on_failure)
 
     def hold(self, issued: Issued, boxed: Any) -> None:
         if boxed is not None and (work := c10d.unbox_work(boxed)) is not None:
@@ -53,7 +54,7 @@ class WaitRecorder:
         if work is not None and calls:
             self._works[work] = calls
 
-    def before_wait(self, work: dist.Work, has_timeout: bool) -> tuple[list[Issued], torch.Event] | None:
+    def before_wait(self, work: dist.Work, has_timeout: bool) -> Callable[[Any], None] | None:
         """A wait with a timeout of its own is one that the script expects to end."""
         calls = self._works.pop(work, None)
         if work is self.latest_work:
@@ -66,9 +67,12 @@ class WaitRecorder:
         if channel.blocks_host or not all(each.call.op == "send" and each.call.channel == channel for each in calls):
             return None
         # Behind another call that is still open, a send may be late without being stuck.
-        return None if len(self._works) else (calls, _record_event(calls[0].device))
+        if len(self._works):
+            return None
+        reached = _record_event(calls[0].device)
+        return lambda result: self._after_wait(calls, reached)
 
-    def after_wait(self, calls: list[Issued], reached: torch.Event) -> None:
+    def _after_wait(self, calls: list[Issued], reached: torch.Event) -> None:
         entries = [(each.call.channel.key, each.body & events.INDEX) for each in calls]
         self._sends.append(_Send(entries, reached, _record_event(calls[0].device)))
 
