@@ -66,7 +66,7 @@ train(dealt(TensorDataset(x * torch.tensor([*scale]), data[:][1])))
 """
     report = audit(PRELUDE + script, skip=["data", "scaling"])
     assert [error.slug for error in report.errors] == ["source-unknown"]
-    assert "the model's inputs at step 0, and their losses get up to" in report.errors[0].details[0]
+    assert "the model's inputs at step 0, and their losses differ by up to" in report.errors[0].details[0]
 
 
 def test_kernels_that_vary_on_a_gpu_are_a_note(audit):
@@ -125,4 +125,4 @@ dist.barrier()
 """
     report = audit(PRELUDE + script)
     assert not report.errors and "hang" not in report.passed
-    assert "50,000 turns on rank 0 and 60,000 turns on rank 1" in report.not_checked[0].reason
+    assert "50,000 iterations on rank 0 and 60,000 iterations on rank 1" in report.not_checked[0].reason

@@ -76,7 +76,7 @@ def test_a_planted_generator_is_named(seeded_by, slug, words, monkeypatch, tmp_p
 @pytest.mark.usefixtures("no_kernels")
 def test_on_gpus_only_the_devices_with_the_fault_are_named():
     def work():
-        fake_cuda.install(fake_cuda.Stage(3, "cpu"))
+        fake_cuda.install(fake_cuda.DeviceSettings(3, "cpu"))
         sound = doctor.examine(doctor.devices())
         torch.cuda.manual_seed_all = torch.cuda.manual_seed  # reaches the current device alone
         return sound.errors, [finding.message for finding in doctor.examine(doctor.devices()).errors]

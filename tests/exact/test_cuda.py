@@ -30,7 +30,9 @@ def test_the_cuda_path_keeps_the_promise_on_pretend_devices(tmp_path):
 
 
 def test_the_helpers_work_on_pretend_devices(tmp_path):
-    assert on_pretend_devices(3, lambda: fake_cuda.install(fake_cuda.Stage(3, "cpu")), exact_on_gpus.helpers, tmp_path)
+    assert on_pretend_devices(
+        3, lambda: fake_cuda.install(fake_cuda.DeviceSettings(3, "cpu")), exact_on_gpus.helpers, tmp_path
+    )
 
 
 def launch(ranks):

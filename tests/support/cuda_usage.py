@@ -315,7 +315,7 @@ if __name__ == "__main__":
     if sys.argv[1] != "real":
         from instep.check import fake_cuda
 
-        fake_cuda.install(fake_cuda.Stage(2, sys.argv[1]))
+        fake_cuda.install(fake_cuda.DeviceSettings(2, sys.argv[1]))
     join()
     for habit in ALONE + TOGETHER:
         if not (sharing and habit in _NEED_A_GPU_EACH):

@@ -29,7 +29,7 @@ def check(
     timeout: float = TIMEOUT_SECONDS,
     progress: Progress = lambda text: None,
 ) -> Report:
-    """Rehearse a training script on `nproc` ranks, and report what is wrong with it. See `Report.ok` and `.findings`.
+    """Run a few steps of a script on `nproc` ranks, and report what is wrong. See `Report.ok` and `.findings`.
 
     The keywords are the flags of `instep check`, and `[tool.instep]` applies as it does there. With `module`,
     `script` is a module's name. It raises ValueError if the check cannot start; a script that crashes is reported.

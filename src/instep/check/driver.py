@@ -1,4 +1,4 @@
-"""A whole check: a first launch under the guard, and then each question in turn."""
+"""A whole check: a first launch under the guard, and then each question."""
 
 import importlib
 import threading

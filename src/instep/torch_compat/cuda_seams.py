@@ -1,4 +1,4 @@
-"""The private places in torch where a rehearsal steps in. Those given as pairs are `(owner, attribute)`."""
+"""The private places in torch that simulated CUDA replaces. Those given as pairs are `(owner, attribute)`."""
 
 import importlib
 from typing import Any
@@ -9,8 +9,8 @@ from torch.distributed import distributed_c10d as c10d
 from torch.nn.parallel import _functions as parallel_functions
 from torch.utils import _device, _pytree
 
-# Parts of torch that hold no kernel and must take their GPU paths, so they are told what the script is told.
-TOLD_MODULES = frozenset(
+# Parts of torch that hold no kernel and must take their GPU paths, so they see the devices that the script sees.
+MODULES_THAT_SEE_CUDA = frozenset(
     {
         "torch._utils",
         "torch.cuda.amp.common",
@@ -21,9 +21,9 @@ TOLD_MODULES = frozenset(
         "torch.utils.checkpoint",
     }
 )
-TOLD_FUNCTIONS = frozenset({"_check_comm_hook"})
+FUNCTIONS_THAT_SEE_CUDA = frozenset({"_check_comm_hook"})
 # This one compares devices that it read before and after a result was marked.
-UNTOLD_FUNCTIONS = frozenset({"_default_meta_extractor"})
+FUNCTIONS_THAT_SEE_CPU = frozenset({"_default_meta_extractor"})
 
 # `torch.nn.parallel.data_parallel` and `torch.multiprocessing.spawn` are functions that hide their modules.
 data_parallel_module = importlib.import_module("torch.nn.parallel.data_parallel")

@@ -1,11 +1,11 @@
-"""What probes may know of the pretend CUDA device: which tensors are on it, and which generator a draw uses.
+"""What probes may know of the fake CUDA device: which tensors are on it, and which generator a draw uses.
 
-A pretend tensor is a CPU tensor whose storage carries a mark, so views, parameters and saved tensors agree.
-Without a rehearsal nothing is marked, and the answers are those of the real devices.
+A fake tensor is a CPU tensor whose storage carries a mark, so views, parameters and saved tensors agree.
+Without simulated devices nothing is marked, and the answers are those of the real devices.
 """
 
 import threading
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from numbers import Integral
 from typing import Any
 
@@ -15,26 +15,23 @@ MAX_DEVICES = 64
 _MARK = "_instep_device"
 _WRAPPERS = frozenset({"DTensor", "AsyncCollectiveTensor"})  # they have no storage of their own to mark
 
-# What torch's own code is told of a pretend tensor's device. Each equals the CPU, and is recognised by identity
+# What torch's own code sees as a fake tensor's device. Each equals the CPU, and is recognised by identity
 # when torch hands it back, as in `torch.rand(shape, device=self.loc.device)`.
 STAND_INS = tuple(torch.device("cpu") for _ in range(MAX_DEVICES))
 _STAND_IN_INDEX = {id(device): index for index, device in enumerate(STAND_INS)}
 
-# Each is given a host tensor on its way to the pretend device, and returns the tensor to copy in its place.
-uploads: list[Callable[[torch.Tensor], torch.Tensor]] = []
-
 installed = False
-in_use = False  # whether anything has been put on the pretend device
+in_use = False  # whether anything has been put on the fake device
 
 without_overrides = torch._C.DisableTorchFunction
 
 
-class _Thread(threading.local):
+class _ThreadDevice(threading.local):
     device = 0
-    drawing = False  # the pretend device's state is in torch.default_generator
+    drawing = False  # the fake device's state is in torch.default_generator
 
 
-thread = _Thread()
+thread = _ThreadDevice()
 
 
 def storage_of(tensor: torch.Tensor) -> torch.UntypedStorage | None:
@@ -47,7 +44,7 @@ def storage_of(tensor: torch.Tensor) -> torch.UntypedStorage | None:
 
 
 def index_of(tensor: torch.Tensor) -> int | None:
-    """The pretend device that holds this tensor."""
+    """The fake device that holds this tensor."""
     if not in_use:
         return None
     index = getattr(storage_of(tensor), _MARK, None)
@@ -85,7 +82,7 @@ def index_named(device: Any) -> int | None:
     return int(device) if isinstance(device, Integral) and not isinstance(device, bool) and int(device) >= 0 else None
 
 
-def as_told(device: Any) -> Any:
+def as_cuda_device(device: Any) -> Any:
     """The CUDA device for which this stands in, or else the same."""
     index = index_named(device)
     with without_overrides():

@@ -14,7 +14,7 @@ fake_cuda.preload()
 @pytest.mark.parametrize("habit", cuda_usage.ALONE + cuda_usage.TOGETHER, ids=lambda habit: habit.__name__)
 def test_a_habit_holds_on_the_pretend_device(habit, tmp_path):
     def play():
-        fake_cuda.install(fake_cuda.Stage(2, "cpu"))
+        fake_cuda.install(fake_cuda.DeviceSettings(2, "cpu"))
         if together:
             cuda_usage.join(f"file://{tmp_path}/store")
         habit()

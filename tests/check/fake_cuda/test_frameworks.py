@@ -22,7 +22,7 @@ def on_pretend_gpus(work, folder):
         os.chdir(folder)
         os.environ.update(MASTER_ADDR="127.0.0.1", MASTER_PORT="0", LOCAL_WORLD_SIZE="2", TORCHELASTIC_RUN_ID="test")
         lightning.fabric.utilities.rank_zero.rank_zero_only.rank = rank = int(os.environ["RANK"])
-        fake_cuda.install(fake_cuda.Stage(2, "cpu"))
+        fake_cuda.install(fake_cuda.DeviceSettings(2, "cpu"))
         torch.distributed.init_process_group("nccl", init_method=f"file://{folder}/store", rank=rank, world_size=2)
         result = work()
         torch.distributed.barrier()

@@ -22,7 +22,7 @@ def played(work, devices=2, **settings):
 
     def play():
         told = []
-        fake_cuda.install(fake_cuda.Stage(devices, "cpu", **settings), lambda key, text: told.append(key))
+        fake_cuda.install(fake_cuda.DeviceSettings(devices, "cpu", **settings), lambda key, text: told.append(key))
         return work(), told
 
     return on_ranks(1, play, join=False)[0]
@@ -117,8 +117,8 @@ def test_flex_attention_has_gradients():
 
 @pytest.mark.skipif(torch.cuda.device_count() > 0, reason="needs a machine with no GPU")
 def test_asking_for_real_gpus_where_there_are_none():
-    with pytest.raises(AssertionError, match="--device cpu plays CUDA"):
-        on_ranks(1, lambda: fake_cuda.install(fake_cuda.Stage(2, "cuda")), join=False)
+    with pytest.raises(AssertionError, match="--device cpu simulates CUDA"):
+        on_ranks(1, lambda: fake_cuda.install(fake_cuda.DeviceSettings(2, "cuda")), join=False)
 
 
 @pytest.mark.parametrize(
@@ -127,7 +127,7 @@ def test_asking_for_real_gpus_where_there_are_none():
 def test_auto_takes_gpus_only_with_one_for_each_rank(monkeypatch, gpus, devices, is_pretended):
     def play():
         told = []
-        fake_cuda.install(fake_cuda.Stage(devices, "auto", gpus_needed=2), lambda key, text: told.append(key))
+        fake_cuda.install(fake_cuda.DeviceSettings(devices, "auto", gpus_needed=2), lambda key, text: told.append(key))
         return fake_device.installed, "too-few-gpus" in told
 
     monkeypatch.setattr(torch.cuda, "device_count", lambda: gpus)

@@ -12,7 +12,7 @@ from support.forking import forked
 from support.sandboxing import state_of
 
 from instep.check.sandbox import Sandbox, confinement, redirect
-from instep.check.sandbox.plan import VARIABLE, Plan, decode
+from instep.check.sandbox.plan import VARIABLE, SandboxPlan, decode
 
 PATHS = st.sampled_from(["a", "d", "d/b", "d/e", "d/e/c", "new", "d/new", "link/b", "d/../a"])
 ACTIONS = {
@@ -57,7 +57,7 @@ STEPS = st.lists(st.tuples(st.sampled_from(sorted(ACTIONS)), PATHS, PATHS), max_
 @given(STEPS)
 def test_any_series_of_changes(steps):
     def redirected(root):
-        plan = Plan(f"{root}/scratch", [], [], False, f"{root}/downloads", time.time(), 0)
+        plan = SandboxPlan(f"{root}/scratch", [], [], False, f"{root}/downloads", time.time(), 0)
         os.makedirs(plan.upper)
         redirect.install(plan)
         return _act(root / "real", steps)

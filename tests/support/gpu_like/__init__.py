@@ -47,6 +47,6 @@ def install(devices=8):
     from instep.check import fake_cuda
 
     tensors.before_simulated_device()
-    fake_cuda.install(fake_cuda.Stage(devices, "cpu", autocast=True))
+    fake_cuda.install(fake_cuda.DeviceSettings(devices, "cpu", autocast=True))
     for part in streams, tensors, nccl, engine:
         part.install()

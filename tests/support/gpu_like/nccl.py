@@ -174,7 +174,7 @@ def _end_coalescing(group, device):
 
 def _new_group(original, *args, **kwargs):
     """Beside a default group of NCCL's, one that asks for gloo gets it."""
-    asks_for_gloo = dist.is_initialized() and groups.plays_nccl(None) and "nccl" not in args[3]
+    asks_for_gloo = dist.is_initialized() and groups.replaces_nccl(None) and "nccl" not in args[3]
     group, store = original(*args, **kwargs)
     if isinstance(group, dist.ProcessGroup):
         _communicators.pop(group.group_name, None)

@@ -92,7 +92,7 @@ def _tell_probes(name, on_host):
         frame = sys._getframe(1)
         if frame.f_globals.get("__name__", "").startswith(_PROBES) and not tensor.is_meta:
             return is_on_host(tensor) == on_host
-        return others(tensor) if fake_device.index_of(tensor) is None else callers.is_told(frame) != on_host
+        return others(tensor) if fake_device.index_of(tensor) is None else callers.sees_cuda(frame) != on_host
 
     setattr(torch.Tensor, name, property(read))
 

@@ -1,10 +1,10 @@
-"""Plays CUDA on a CPU, or several GPUs on fewer. It alters the job, so `instep run` never loads it."""
+"""Simulates CUDA on a CPU, or several GPUs on fewer. It alters the job, so `instep run` never loads it."""
 
 import importlib
 
-from instep.check.fake_cuda.settings import NoGpu, Notify, Stage
+from instep.check.fake_cuda.settings import DeviceSettings, NoGpu, Notify
 
-__all__ = ["NoGpu", "Stage", "install", "preload"]
+__all__ = ["DeviceSettings", "NoGpu", "install", "preload"]
 
 
 def preload() -> None:
@@ -12,11 +12,11 @@ def preload() -> None:
     importlib.import_module("instep.check.fake_cuda.installation")
 
 
-def install(stage: Stage, notify: Notify = lambda key, text: None) -> None:
-    """Set the stage in this process, for good. `notify` hears of each substitution when it is first used.
+def install(settings: DeviceSettings, notify: Notify = lambda key, text: None) -> None:
+    """Simulate the devices in this process, for good. `notify` hears of each substitution when it is first used.
 
-    A forked child may call it again, to change all but `stage.device` and to draw fresh seeds for the devices.
+    A forked child may call it again, to change all but `settings.device` and to draw fresh seeds for the devices.
     """
     from instep.check.fake_cuda import installation
 
-    installation.install(stage, notify)
+    installation.install(settings, notify)

@@ -8,7 +8,7 @@ import torch.distributed as dist
 
 from instep.check.fake_cuda import callers
 from instep.check.fake_cuda.arguments import edit_arguments
-from instep.check.fake_cuda.groups import plays_nccl
+from instep.check.fake_cuda.groups import replaces_nccl
 from instep.torch_compat import patch
 from instep.torch_compat.cuda_seams import c10d
 
@@ -63,7 +63,7 @@ def _flatten(given: dict[str, Any]) -> None:
     """NCCL counts elements only, while gloo wants the large tensor to be the small ones joined along dimension 0."""
     names = list(given)[:2]
     small, large = sorted(names, key=lambda name: given[name].numel())
-    if plays_nccl(given["group"]) and given[large].is_contiguous():
+    if replaces_nccl(given["group"]) and given[large].is_contiguous():
         shape = given[small].shape
         if not shape:
             given[small] = given[small].view(1)
@@ -73,7 +73,7 @@ def _flatten(given: dict[str, Any]) -> None:
 
 def _with_future(original: Callable[..., Any], output: torch.Tensor, *args: Any, **kwargs: Any) -> Any:
     work = original(output, *args, **kwargs)
-    return _Pending(work, [output]) if work is not None and callers.caller_is_told() else work
+    return _Pending(work, [output]) if work is not None and callers.caller_sees_cuda() else work
 
 
 def _all_reduce(
@@ -84,7 +84,7 @@ def _all_reduce(
     async_op: bool = False,
 ) -> Any:
     """NCCL averages integers too, as a sum and a division that truncates. Lightning's logging relies on it."""
-    if op != dist.ReduceOp.AVG or tensor.is_floating_point() or tensor.is_complex() or not plays_nccl(group):
+    if op != dist.ReduceOp.AVG or tensor.is_floating_point() or tensor.is_complex() or not replaces_nccl(group):
         return original(tensor, op, group, async_op)
     work = original(tensor, dist.ReduceOp.SUM, group, True)
     pending = _Pending(work, [tensor], lambda: tensor.div_(dist.get_world_size(group), rounding_mode="trunc"))
@@ -95,7 +95,7 @@ def _all_gather(
     original: Callable[..., Any], tensor_list: Any, tensor: torch.Tensor, group: Any = None, async_op: bool = False
 ) -> Any:
     """NCCL gathers tensors of different sizes, by a broadcast from each rank; gloo refuses them."""
-    if not plays_nccl(group) or all(each.shape == tensor.shape for each in tensor_list):
+    if not replaces_nccl(group) or all(each.shape == tensor.shape for each in tensor_list):
         return original(tensor_list, tensor, group=group, async_op=async_op)
     own = tensor_list[dist.get_rank(group)]
     own.detach().copy_(tensor.detach().reshape(own.shape))
@@ -113,7 +113,7 @@ def _all_to_all(
     async_op: bool = False,
 ) -> Any:
     """NCCL exchanges tensors of different sizes; gloo does so only as parts of one."""
-    if not plays_nccl(group):
+    if not replaces_nccl(group):
         return original(output_tensor_list, input_tensor_list, group=group, async_op=async_op)
     wanted, given = ([each.numel() for each in tensors] for tensors in (output_tensor_list, input_tensor_list))
     sent = torch.cat([each.detach().reshape(-1) for each in input_tensor_list])

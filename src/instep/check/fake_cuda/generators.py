@@ -1,4 +1,4 @@
-"""The pretend devices' generators, which are to the CPU's as CUDA's are: seeded with it, and drawn apart from it."""
+"""The fake devices' generators, which are to the CPU's as CUDA's are: seeded with it, and drawn apart from it."""
 
 import ctypes
 import os
@@ -40,8 +40,8 @@ class _CudaGenerator(_Real):
 
     @property
     def device(self) -> torch.device:  # type: ignore[override]
-        told = callers.is_told(sys._getframe(1))
-        return torch.device("cuda", self.index) if told else fake_device.STAND_INS[self.index]
+        sees_cuda = callers.sees_cuda(sys._getframe(1))
+        return torch.device("cuda", self.index) if sees_cuda else fake_device.STAND_INS[self.index]
 
     def manual_seed(self, seed: int) -> "_CudaGenerator":
         stated = super().manual_seed(seed).initial_seed().to_bytes(_SEED_BYTES, sys.byteorder)

@@ -1,4 +1,4 @@
-"""NCCL, played by gloo."""
+"""Replaces NCCL by gloo."""
 
 import warnings
 from collections.abc import Callable
@@ -24,8 +24,8 @@ def install(gpus: int) -> None:
     edit_arguments(c10d, "init_process_group", where_needed(_unbind))
     edit_arguments(c10d, "new_group", _inherit_backend)
     edit_arguments(c10d, "barrier", where_needed(lambda given: given.update(device_ids=None)))
-    callers.two_faced(c10d, "get_backend", _asked_backend(c10d.get_backend))
-    callers.two_faced(c10d, "is_nccl_available", callers.constant(True))
+    callers.replace_per_caller(c10d, "get_backend", _asked_backend(c10d.get_backend))
+    callers.replace_per_caller(c10d, "is_nccl_available", callers.constant(True))
     for name in "init_process_group", "new_group", "barrier", "get_backend", "is_nccl_available":
         patch.replace(dist, name, getattr(c10d, name))
     warnings.filterwarnings("ignore", message="Attempted to get default timeout for nccl")
@@ -72,5 +72,5 @@ def _asked_backend(original: Callable[..., Any]) -> Callable[..., Any]:
     return get_backend
 
 
-def plays_nccl(group: Any) -> bool:
+def replaces_nccl(group: Any) -> bool:
     return getattr(group or dist.group.WORLD, "group_name", None) in _asked

@@ -1,4 +1,4 @@
-"""Chooses the stand-ins that this machine needs, and puts them in place."""
+"""Chooses the substitutes that this machine needs, and puts them in place."""
 
 import torch
 
@@ -25,7 +25,7 @@ from instep.torch_compat import fake_device
 _installed = False
 
 
-def install(asked: settings.Stage, notify: settings.Notify) -> None:
+def install(asked: settings.DeviceSettings, notify: settings.Notify) -> None:
     global _installed
     settings.current = asked
     substitutions.report_to(notify)
@@ -36,10 +36,10 @@ def install(asked: settings.Stage, notify: settings.Notify) -> None:
         generators.start_afresh()
 
 
-def _put_in_place(asked: settings.Stage) -> None:
+def _put_in_place(asked: settings.DeviceSettings) -> None:
     gpus = 0 if asked.device == "cpu" else torch.cuda.device_count()
     if asked.device == "cuda" and not gpus:
-        raise settings.NoGpu("--device cuda needs a GPU, and torch sees none; --device cpu plays CUDA on the CPU")
+        raise settings.NoGpu("--device cuda needs a GPU, and torch sees none; --device cpu simulates CUDA on the CPU")
     if asked.device == "auto" and 0 < gpus < max(asked.devices, asked.gpus_needed):
         # Ranks that share a GPU need gloo, which lacks sends and several collectives for CUDA tensors.
         substitutions.used("too-few-gpus")
@@ -47,7 +47,7 @@ def _put_in_place(asked: settings.Stage) -> None:
     if gpus:
         interception.install(shared_gpus.install(gpus))
     else:
-        _pretend()
+        _simulate_cuda()
     groups.install(gpus)
     collectives.install()
     precision.install()
@@ -55,7 +55,7 @@ def _put_in_place(asked: settings.Stage) -> None:
     frameworks.install()
 
 
-def _pretend() -> None:
+def _simulate_cuda() -> None:
     fake_device.installed = True
     runtime.install()
     generators.install()

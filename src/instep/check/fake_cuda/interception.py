@@ -10,14 +10,14 @@ from instep.check.fake_cuda import precision
 from instep.instrument.probe import Handle
 from instep.torch_compat import autograd, cuda_seams, patch
 
-Call = Callable[[Any, str, tuple[Any, ...], dict[str, Any]], Any]  # function, its name, args, kwargs
+CallHandler = Callable[[Any, str, tuple[Any, ...], dict[str, Any]], Any]  # function, its name, args, kwargs
 Observer = Callable[[str, tuple[Any, ...], Any], None]  # a function's name, its args and its result
 
 _observers: list[Observer] = []
 
 
-class _Mode(TorchFunctionMode):
-    def __init__(self, call: Call) -> None:
+class _InterceptingMode(TorchFunctionMode):
+    def __init__(self, call: CallHandler) -> None:
         self._call = call
 
     def __torch_function__(self, function: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
@@ -37,8 +37,8 @@ def observe(observer: Observer) -> Handle:
     return Handle(lambda: _observers.remove(observer))
 
 
-def install(call: Call) -> None:
-    mode = _Mode(call)
+def install(call: CallHandler) -> None:
+    mode = _InterceptingMode(call)
     mode.__enter__()
 
     def within_mode(function: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:

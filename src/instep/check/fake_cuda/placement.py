@@ -32,12 +32,10 @@ def call(function: Any, name: str, args: Args, kwargs: Kwargs) -> Any:
 
 
 def _move(tensor: torch.Tensor, index: int | None, **conversion: Any) -> torch.Tensor:
-    """`Tensor.to` for a pretend device, or for the host if `index` is None: a copy, unless it is there already."""
+    """`Tensor.to` for a fake device, or for the host if `index` is None: a copy, unless it is there already."""
     source = fake_device.index_of(tensor)
     if source is None and index is not None:
         substitutions.used("cuda")
-        for upload in fake_device.uploads:
-            tensor = upload(tensor)
     if source != index:
         conversion["copy"] = True
     result = cuda_seams.TensorBase.to(tensor, "cpu", **conversion)
@@ -54,7 +52,7 @@ def _device_asked(function: Any, kwargs: Kwargs) -> Any:
 def _mark_results(result: Any, index: int, inputs: list[torch.Tensor]) -> None:
     if isinstance(result, torch.Tensor):
         if fake_device.index_of(result) is None:
-            # `host.copy_(pretend)` and `host.view_as(pretend)` return the host's memory, which stays the host's.
+            # `host.copy_(on_device)` and `host.view_as(on_device)` return the host's memory, which stays the host's.
             storage = fake_device.storage_of(result)
             if not any(fake_device.storage_of(tensor) is storage for tensor in inputs):
                 fake_device.mark(result, index)
@@ -85,7 +83,7 @@ def _leaves_device(tensor: torch.Tensor, target: Any) -> bool:
     """To torch the tensor is on the CPU all along, and it counts on a move there being no copy."""
     if target is None or fake_device.index_of(tensor) is None:
         return False
-    return torch.device(target).type == "cpu" and callers.caller_is_told()
+    return torch.device(target).type == "cpu" and callers.caller_sees_cuda()
 
 
 def _stay(function: Any, args: Args, kwargs: Kwargs) -> Any:
@@ -113,7 +111,7 @@ def _type_as(function: Any, args: Args, kwargs: Kwargs) -> torch.Tensor:
 
 def _type(function: Any, args: Args, kwargs: Kwargs) -> Any:
     wanted: Any = args[1] if len(args) > 1 else kwargs.get("dtype")
-    if wanted is None and fake_device.index_of(args[0]) is not None and callers.caller_is_told():
+    if wanted is None and fake_device.index_of(args[0]) is not None and callers.caller_sees_cuda():
         return function(*args, **kwargs).replace("torch.", "torch.cuda.")
     if isinstance(wanted, str) and wanted.startswith("torch.cuda."):
         wanted = getattr(torch.cuda, wanted.rpartition(".")[2])

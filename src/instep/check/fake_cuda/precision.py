@@ -54,8 +54,6 @@ def _autocast(given: dict[str, Any]) -> None:
             widened.update(_STRICT, _WRITERS)
         given["enabled"] = False
     elif fake_device.installed and given["device_type"] == "cuda":
-        if given["enabled"]:
-            substitutions.used("autocast-cpu")
         given.update(device_type="cpu", dtype=given["dtype"] or torch.get_autocast_dtype("cuda"))
 
 

@@ -9,10 +9,10 @@ from typing import Any
 import torch
 
 from instep.check.fake_cuda import settings, substitutions
-from instep.check.fake_cuda.callers import constant, two_faced
+from instep.check.fake_cuda.callers import constant, replace_per_caller
 from instep.torch_compat import cuda_seams, fake_device, patch
 
-_NAME = "instep pretend GPU"
+_NAME = "instep fake GPU"
 _MEMORY = 80 * 2**30
 _CAPABILITY = 8, 0  # bfloat16 and TF32, and none of the later kernels that libraries would reach for
 _CUDNN = 91000
@@ -82,18 +82,18 @@ class Stream(torch.Stream):
 
 def install() -> None:
     for owner in torch.cuda, torch.accelerator:
-        two_faced(owner, "is_available", constant(True), constant(False))
-        two_faced(owner, "device_count", lambda: settings.current.devices, constant(0))
-    two_faced(torch.cuda, "is_initialized", lambda: fake_device.in_use, constant(False))
-    two_faced(torch.accelerator, "current_accelerator", constant(torch.device("cuda")), constant(None))
-    two_faced(torch, "get_device_module", _device_module(torch.get_device_module))
-    two_faced(torch, "get_default_device", _default_device(torch.get_default_device))
-    two_faced(torch.backends.cuda, "is_built", constant(True))
-    two_faced(cuda_seams.CUDNN, "is_available", constant(True))
-    two_faced(cuda_seams.CUDNN, "version", constant(_CUDNN))
+        replace_per_caller(owner, "is_available", constant(True), constant(False))
+        replace_per_caller(owner, "device_count", lambda: settings.current.devices, constant(0))
+    replace_per_caller(torch.cuda, "is_initialized", lambda: fake_device.in_use, constant(False))
+    replace_per_caller(torch.accelerator, "current_accelerator", constant(torch.device("cuda")), constant(None))
+    replace_per_caller(torch, "get_device_module", _device_module(torch.get_device_module))
+    replace_per_caller(torch, "get_default_device", _default_device(torch.get_default_device))
+    replace_per_caller(torch.backends.cuda, "is_built", constant(True))
+    replace_per_caller(cuda_seams.CUDNN, "is_available", constant(True))
+    replace_per_caller(cuda_seams.CUDNN, "version", constant(_CUDNN))
     patch.replace(*cuda_seams.BUILT_ACCELERATOR, constant(torch.device("cpu")))
     patch.replace(*cuda_seams.CUDA_STARTED, True)  # or checkpointing would not restore the device's generator
-    two_faced(torch.backends.mps, "is_available", constant(False), constant(False))
+    replace_per_caller(torch.backends.mps, "is_available", constant(False), constant(False))
     patch.replace(torch.version, "cuda", torch.version.cuda or "12.8")
     patch.replace(torch.cuda.nccl, "version", constant((2, 27, 0)))
     for name in "range_push", "range_pop", "range_start", "range_end", "mark":
@@ -156,7 +156,7 @@ def _on_stream(stream: Any) -> AbstractContextManager[None]:
 
 
 def _default_device(original: Any) -> Any:
-    return lambda: fake_device.as_told(original())
+    return lambda: fake_device.as_cuda_device(original())
 
 
 def _device_module(original: Any) -> Any:

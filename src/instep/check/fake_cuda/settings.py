@@ -1,4 +1,4 @@
-"""What a rehearsal is asked to play."""
+"""The devices that a script is to see."""
 
 from collections.abc import Callable
 from typing import Literal
@@ -8,15 +8,15 @@ from msgspec import Struct
 Notify = Callable[[str, str], None]  # a substitution's key, and its sentence for the report
 
 
-class Stage(Struct, frozen=True):
-    devices: int  # how many GPUs the script is told of
+class DeviceSettings(Struct, frozen=True):
+    devices: int  # how many GPUs the script sees
     device: Literal["auto", "cpu", "cuda"] = "auto"
-    autocast: bool = False  # off, autocast regions compute in the precision of their inputs
+    autocast: bool = False  # `check` leaves it off, so that autocast regions compute in the precision of their inputs
     grad_scaler: bool = True
     gpus_needed: int = 0  # for "auto" to take them, if more than `devices`: all launches of a check must choose alike
 
 
-current = Stage(devices=1)  # read at each use, since a rank may change it after its fork
+current = DeviceSettings(devices=1)  # read at each use, since a rank may change it after its fork
 
 
 class NoGpu(Exception):

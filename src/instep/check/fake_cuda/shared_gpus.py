@@ -1,4 +1,4 @@
-"""Real GPUs, as many as the script is told of: device i is the real device i modulo their number."""
+"""Real GPUs, as many as the script is to see: device i is the real device i modulo their number."""
 
 from collections.abc import Callable
 from typing import Any
@@ -9,7 +9,7 @@ from torch.nn.parallel import DistributedDataParallel
 
 from instep.check.fake_cuda import callers, groups, settings, substitutions
 from instep.check.fake_cuda.arguments import edit_arguments
-from instep.check.fake_cuda.interception import Call
+from instep.check.fake_cuda.interception import CallHandler
 from instep.torch_compat import cuda_seams, fake_device, patch
 
 _TAKE_A_DEVICE = """
@@ -33,7 +33,7 @@ def real_device(device: Any, gpus: int) -> Any:
     return device
 
 
-def install(gpus: int) -> Call:
+def install(gpus: int) -> CallHandler:
     """Returns the function through which torch's calls must go."""
 
     def fold(given: dict[str, Any]) -> None:
@@ -54,7 +54,7 @@ def install(gpus: int) -> Call:
         return None if real == location else torch.serialization.default_restore_location(storage, real)
 
     for owner in torch.cuda, torch.accelerator:
-        callers.two_faced(owner, "device_count", lambda: settings.current.devices)
+        callers.replace_per_caller(owner, "device_count", lambda: settings.current.devices)
     for name in _TAKE_A_DEVICE:
         edit_arguments(torch.cuda, name, fold)
     for kind in torch.cuda.device, DistributedDataParallel:
@@ -81,4 +81,4 @@ def _receive(receive: Callable[..., int], tensor: torch.Tensor, *args: Any, **kw
 
 
 def _is_for_gloo(peer: Any = None, group: Any = None, *_: Any, **__: Any) -> bool:
-    return groups.plays_nccl(group)
+    return groups.replaces_nccl(group)

@@ -1,18 +1,17 @@
-"""The list of what a rehearsal can substitute, and the telling of what it did."""
+"""What `check` can substitute in a job, and the reporting of what it did."""
 
 from instep.check.fake_cuda.settings import Notify
 
 TEXTS = {
-    "cuda": "CUDA devices were played by the CPU, each with a generator of its own",
+    "cuda": "CUDA devices were simulated on the CPU, each with a generator of its own",
     "shared-gpus": "ranks shared GPUs, since there are fewer GPUs than ranks",
     "too-few-gpus": "the GPUs were not used, since there are fewer than ranks; --device cuda shares them",
-    "nccl": "NCCL was played by gloo",
+    "nccl": "gloo replaced NCCL",
     "autocast-off": "autocast was off, so its regions ran in full precision",
-    "autocast-cpu": "CUDA autocast was played by CPU autocast",
     "grad-scaler-off": "GradScaler was off",
-    "sync-batch-norm": "SyncBatchNorm ran its own collectives around CPU stand-ins for its kernels",
+    "sync-batch-norm": "SyncBatchNorm ran its own collectives around CPU versions of its kernels",
     "data-parallel": "DataParallel scattered, replicated and gathered, and ran its replicas in turn",
-    "mesh": "a CUDA device mesh was played by a CPU mesh",
+    "mesh": "a CPU mesh replaced a CUDA device mesh",
     "streams": "CUDA streams and events did nothing, so races between streams cannot show",
     "attention": "attention could use the plain kernel, which the script had turned off",
     "hub-kernels": "Transformers kept its own layers in place of kernels from the Hub",
@@ -23,16 +22,16 @@ TEXTS = {
 }
 
 _notify: list[Notify] = []
-_told: set[str] = set()
+_reported: set[str] = set()
 
 
 def report_to(notify: Notify) -> None:
     _notify[:] = [notify]
-    _told.clear()
+    _reported.clear()
 
 
 def used(key: str) -> None:
-    if key not in _told:
-        _told.add(key)
+    if key not in _reported:
+        _reported.add(key)
         for notify in _notify:
             notify(key, TEXTS[key])

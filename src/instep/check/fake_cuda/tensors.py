@@ -19,7 +19,7 @@ def install() -> None:
     _answer("device", devices.__getitem__, fake_device.STAND_INS.__getitem__)
     _answer("is_cuda", callers.constant(True), callers.constant(False))
     _answer("is_cpu", callers.constant(False), callers.constant(True))
-    callers.two_faced(torch.Tensor, "get_device", _get_device)
+    callers.replace_per_caller(torch.Tensor, "get_device", _get_device)
     patch.replace(torch.Tensor, "record_stream", callers.constant(None))
     for name in _LEGACY_TYPES:
         patch.replace(torch.cuda, f"{name}Tensor", _LegacyType(f"{name}Tensor", (), {"__module__": "torch.cuda"}))
@@ -29,7 +29,7 @@ def install() -> None:
     warnings.filterwarnings("ignore", message=".*'pin_memory' argument is set as true")
 
 
-def _answer(name: str, told: Callable[[int], Any], untold: Callable[[int], Any]) -> None:
+def _answer(name: str, on_cuda: Callable[[int], Any], on_cpu: Callable[[int], Any]) -> None:
     real = getattr(cuda_seams.TensorBase, name).__get__
 
     def read(tensor: torch.Tensor) -> Any:
@@ -37,7 +37,7 @@ def _answer(name: str, told: Callable[[int], Any], untold: Callable[[int], Any])
         if index is None:
             with fake_device.without_overrides():
                 return real(tensor)
-        return told(index) if callers.is_told(sys._getframe(1)) else untold(index)
+        return on_cuda(index) if callers.sees_cuda(sys._getframe(1)) else on_cpu(index)
 
     patch.replace(torch.Tensor, name, property(read))
 

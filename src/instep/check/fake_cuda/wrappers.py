@@ -1,4 +1,4 @@
-"""DDP, FSDP1 and device meshes (and so FSDP2 and tensor parallelism) on the pretend device."""
+"""DDP, FSDP1 and device meshes (and so FSDP2 and tensor parallelism) on the fake device."""
 
 import os
 import sys
@@ -23,10 +23,12 @@ def install() -> None:
     edit_arguments(DistributedDataParallel, "__init__", _drop_device_ids)
     patch.wrap(DistributedDataParallel, "forward", _move_inputs)
     patch.replace(*cuda_seams.REFUSE_SYNC_BATCH_NORM, callers.constant(None))
-    callers.two_faced_attribute(DistributedDataParallel, "device", lambda model, device: fake_device.as_told(device))
-    callers.two_faced_attribute(DistributedDataParallel, "device_ids", _device_ids)
+    callers.replace_attribute_per_caller(
+        DistributedDataParallel, "device", lambda model, device: fake_device.as_cuda_device(device)
+    )
+    callers.replace_attribute_per_caller(DistributedDataParallel, "device_ids", _device_ids)
     edit_arguments(DeviceMesh, "__init__", _mesh_on_cpu)
-    callers.two_faced_attribute(DeviceMesh, "device_type", lambda mesh, kind: _mesh_types.get(kind, kind))
+    callers.replace_attribute_per_caller(DeviceMesh, "device_type", lambda mesh, kind: _mesh_types.get(kind, kind))
     wrapt.register_post_import_hook(_patch_fsdp, "torch.distributed.fsdp")
 
 

@@ -75,23 +75,23 @@ def _forbid_writing(event: str, args: tuple[Any, ...]) -> None:
 
 def _serve(control: socket.socket, become: Any) -> None:
     lines: dict[int, Connection] = {}  # by pid
-    forsaken: set[int] = set()
+    killed: set[int] = set()
     woken, waker = os.pipe()
     os.set_blocking(waker, False)
     signal.set_wakeup_fd(waker)
     signal.signal(signal.SIGCHLD, lambda *_: None)
     while True:
-        watched: list[Any] = [0, control, woken, *(lines[pid] for pid in lines.keys() - forsaken)]
+        watched: list[Any] = [0, control, woken, *(lines[pid] for pid in lines.keys() - killed)]
         ready = select.select(watched, [], [])[0]
         for pid in [pid for pid, line in lines.items() if line in ready]:
-            forsaken.add(pid)
+            killed.add(pid)
             with suppress(OSError):
                 os.killpg(pid, signal.SIGKILL)
         if 0 in ready:
             return
         if woken in ready:
             os.read(woken, 4096)
-            _reap(lines, forsaken)
+            _reap(lines, killed)
         if control in ready:
             _fork(control, lines, become, (woken, waker))
 
@@ -117,12 +117,12 @@ def _fork(control: socket.socket, lines: dict[int, Connection], become: Any, own
         os.close(descriptor)
 
 
-def _reap(lines: dict[int, Connection], forsaken: set[int]) -> None:
+def _reap(lines: dict[int, Connection], killed: set[int]) -> None:
     with suppress(ChildProcessError):
         while (ended := os.waitpid(-1, os.WNOHANG))[0]:
             pid, status = ended
             if pid in lines:  # and not an orphan
-                forsaken.discard(pid)
+                killed.discard(pid)
                 with suppress(OSError), lines.pop(pid) as line:
                     line.send_bytes(str(os.waitstatus_to_exitcode(status)).encode())
                 with suppress(OSError):  # its workers

@@ -6,7 +6,7 @@ from typing import Any
 
 import msgspec
 
-from instep.check.fake_cuda import Stage
+from instep.check.fake_cuda import DeviceSettings
 from instep.check.launch.plan import Limits, Variation
 
 VARIABLE = "INSTEP_CHECK"  # the launch's directory
@@ -17,7 +17,7 @@ _FILE_NAME = "config.json"
 
 class LaunchConfig(msgspec.Struct, frozen=True, kw_only=True):
     directory: str
-    stage: Stage
+    devices: DeviceSettings
     limits: Limits
     variation: Variation
     audited: bool  # record whole epochs, survey datasets and list operations

@@ -57,7 +57,7 @@ def prepare(config: launch_config.LaunchConfig, lineage: str, launched: bool) ->
     source_rewriting.cache_folder = directory.parent / "code"
     journal.begin(directory, lineage, int(os.environ.get("RANK", 0)) if launched else None)
     group_probe = groups.ProcessGroupProbe(config.solo or not config.audited, launched, end)
-    fake_cuda.install(config.stage, group_probe.substituted)
+    fake_cuda.install(config.devices, group_probe.substituted)
     nondeterminism.variation = config.variation
     position.PositionProbe().install()
     draws.install()

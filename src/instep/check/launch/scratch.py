@@ -1,18 +1,16 @@
 """The folder that lasts for one check, with the caches that its launches share."""
 
-import os
 import secrets
-import shutil
-import subprocess
 import tempfile
 import threading
 from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
 
+from instep.guard.launcher.temporary_folder import FolderRemover
+
 _EXTENSIONS = "TORCH_EXTENSIONS_DIR"
 _CACHES = ("TRITON_CACHE_DIR", "TORCHINDUCTOR_CACHE_DIR", "CUDA_CACHE_PATH", _EXTENSIONS)
-_REMOVE_AT_END_OF_INPUT = 'trap "" HUP INT TERM; read _; rm -rf -- "$0"'
 
 
 class Scratch:
@@ -21,10 +19,8 @@ class Scratch:
     def __init__(self) -> None:
         self.directory = Path(tempfile.gettempdir(), f"instep-check-{secrets.token_hex(8)}").resolve()
         self._launches, self._lock = 0, threading.Lock()
-        waiting, self.hold = os.pipe()
-        command = ["/bin/sh", "-c", _REMOVE_AT_END_OF_INPUT, str(self.directory)]
-        self._remover = subprocess.Popen(command, stdin=waiting, start_new_session=True)
-        os.close(waiting)
+        self._remover = FolderRemover(self.directory)
+        self.hold = self._remover.hold
         try:
             self.directory.mkdir(0o700)
         except OSError:
@@ -32,10 +28,7 @@ class Scratch:
             raise
 
     def close(self) -> None:
-        shutil.rmtree(self.directory, ignore_errors=True)
-        self._remover.kill()
-        self._remover.wait()
-        os.close(self.hold)
+        self._remover.close()
 
     @contextmanager
     def compiled_caches(self) -> Iterator[dict[str, str]]:

@@ -13,7 +13,7 @@ from msgspec.structs import replace
 
 from instep.check import events, sandbox
 from instep.check.data.analysis.rules import DataAnalysis
-from instep.check.fake_cuda import Stage
+from instep.check.fake_cuda import DeviceSettings
 from instep.check.job import CannotCheck, Job
 from instep.check.launch import environments, fork_requests, launch_config, preloading
 from instep.check.launch.fork_servers import Parents
@@ -33,7 +33,7 @@ _PARENT_DESCRIPTORS = (100, 101)
 
 
 class Session:
-    first: Launch  # run A
+    first: Launch  # the launch that the questions begin from
 
     def __init__(self, job: Job, probes: Iterable[str], progress: Progress = lambda text: None) -> None:
         """`probes` are modules that every launch installs."""
@@ -62,7 +62,7 @@ class Session:
 
     @cached_property
     def closer(self) -> Launch | None:
-        """A launch that shows more of the iterable datasets than run A, if there is more to see."""
+        """A launch that shows more of the iterable datasets than the first, if there is more to see."""
         variation = DataAnalysis(self.first.run).stream_variation()
         return self.launch("reading the streams", variation=variation, audited=True) if variation else None
 
@@ -90,10 +90,9 @@ class Session:
         label: str,
         *,
         world: int | None = None,
-        devices: int | None = None,  # how many the script is told of, if not one for each rank
+        devices: int | None = None,  # how many the script sees, if not one for each rank
         plugins: Mapping[str, dict[str, Any]] = {},
         steps: int | None = None,
-        autocast: bool = False,
         grad_scaler: bool = True,
         environment: Mapping[str, str] = {},
         variation: Variation = Variation(),  # noqa: B008
@@ -103,7 +102,9 @@ class Session:
         bounds = self.limits if audited else replace(self.limits, parameters=None, elements=None, work=None)
         config = launch_config.LaunchConfig(
             directory="",
-            stage=Stage(devices or world or self.nproc, self.job.device, autocast, grad_scaler, gpus_needed=self.nproc),
+            devices=DeviceSettings(
+                devices or world or self.nproc, self.job.device, grad_scaler=grad_scaler, gpus_needed=self.nproc
+            ),
             limits=bounds if steps is None else replace(bounds, steps=steps, finishes=False),
             variation=variation,
             audited=audited,
@@ -135,12 +136,12 @@ class Session:
             outputs = [launch.output(process) for process in range(len(launch.statuses))]
             if box.must_copy_mapped_files("\n".join([launch.problem or "", *outputs])):
                 return None
-            last_words = launch.crash.traceback if launch.ending == "crashed" else ""
-            if shortage := box.shortage(last_words):
+            crash_text = launch.crash.traceback if launch.ending == "crashed" else ""
+            if shortage := box.shortage(crash_text):
                 launch.ending, launch.shortage = "no space", shortage
                 return launch
-            launch.remarks = _sandbox_remarks(launch, box, last_words)
-            launch.better_methods = box.better_methods(last_words)
+            launch.remarks = _sandbox_remarks(launch, box, crash_text)
+            launch.better_methods = box.better_methods(crash_text)
         launch.guard = watcher.report
         return launch
 
@@ -204,12 +205,12 @@ def _naming_a_full_disk() -> Iterator[None]:
         raise CannotCheck(space.disk_is_full()) from None
 
 
-def _sandbox_remarks(launch: Launch, box: sandbox.Sandbox, last_words: str) -> list[str]:
+def _sandbox_remarks(launch: Launch, box: sandbox.Sandbox, crash_text: str) -> list[str]:
     remarks = []
     if refused := box.refused():
         remarks.append(f"under {box.method}, the script could not {', nor '.join(refused[:3])}, which it had made")
     if launch.ending == "crashed":
-        return [*remarks, *filter(None, [box.advice(last_words)])]
+        return [*remarks, *filter(None, [box.advice(crash_text)])]
     box.keep_downloads()
     remarks.append(f"the script's writes went to scratch space ({box.method})")
     for resumed in box.resumed():

@@ -30,11 +30,11 @@ on_generator: list[Callable[[Any], None]] = []
 _hooks: list[Hook] = []
 
 
-class _Thread(threading.local):
+class _DrawingThread(threading.local):
     drawing = False
 
 
-_thread = _Thread()
+_thread = _DrawingThread()
 
 
 @dataclass(slots=True)

@@ -1,6 +1,6 @@
 """Keeps a launch away from the user's files and from the network.
 
-Names load on first use: each launch waits for a keeper to start, and the keeper needs none of them.
+Names load on first use: each launch waits for its namespace holder to start, which needs none of them.
 """
 
 from importlib import import_module

@@ -17,8 +17,8 @@ from pathlib import Path
 
 from instep.check.sandbox import downloads, landlock, mappings, notes, space, trackers
 from instep.check.sandbox import plan as plans
-from instep.check.sandbox.gate import Gate
-from instep.check.sandbox.plan import Method, Plan
+from instep.check.sandbox.gate import SyscallSupervisor
+from instep.check.sandbox.plan import Method, SandboxPlan
 
 _PHRASES = {
     "overlay": "an overlay",
@@ -28,7 +28,9 @@ _PHRASES = {
     "none": "redirecting Python's writes, with nothing to stop other writes",
 }
 # Run without `site`, which is most of the time that Python takes to start.
-_KEEPER = "import sys; sys.path.append(sys.argv.pop(1)); from instep.check.sandbox.namespace_holder import main; main()"
+_NAMESPACE_HOLDER = (
+    "import sys; sys.path.append(sys.argv.pop(1)); from instep.check.sandbox.namespace_holder import main; main()"
+)
 _NETWORK_TROUBLE = re.compile(
     r"Network is unreachable|name resolution|Could not resolve host|OfflineModeIsEnabled|LocalEntryNotFoundError"
     r"|offline mode|[Cc]ouldn't (connect to|reach) |urlopen error|ConnectError|ConnectionRefusedError"
@@ -66,9 +68,9 @@ class Sandbox:
 
     def __enter__(self) -> "Sandbox":
         with contextlib.ExitStack() as cleanup:
-            self._plan = self._start_keeper(cleanup)
+            self._plan = self._start_namespace_holder(cleanup)
             if self._plan.has_gate:
-                gate = cleanup.enter_context(contextlib.closing(Gate(self._plan)))
+                gate = cleanup.enter_context(contextlib.closing(SyscallSupervisor(self._plan)))
                 self._refused = gate.files.refused
             self._cleanup = cleanup.pop_all()
         return self
@@ -104,13 +106,13 @@ class Sandbox:
         """If so the launch is void, and must be made again with `copies_mapped_files`."""
         return mappings.were_written(self._plan, output)
 
-    def shortage(self, last_words: str) -> str | None:
+    def shortage(self, crash_text: str) -> str | None:
         """What to tell the user, if the launch ran out of scratch space. Then nothing that it did can be trusted."""
         is_full = self._was_full or space.is_full(self._plan.scratch)
-        return space.disk_is_full() if is_full else space.shortage_in(last_words)
+        return space.disk_is_full() if is_full else space.shortage_in(crash_text)
 
     def better_methods(self, output: str) -> list[Method]:
-        """Those to launch again with, if the last words of a script show a write that only they can let succeed.
+        """Those to launch again with, if the traceback of a script shows a write that only they can let succeed.
 
         Without root, an overlay cannot write beneath a folder of another user that it was not told of in advance.
         """
@@ -118,7 +120,7 @@ class Sandbox:
         return ["landlock"] if blamed and landlock.version() else []
 
     def advice(self, output: str) -> str | None:
-        """What to tell the user, if the last words of a script that failed suggest that the sandbox is why."""
+        """What to tell the user, if the traceback of a script suggests that the sandbox is why."""
         if not self._network and _NETWORK_TROUBLE.search(output):
             hosts = [note.host for note in notes.read(self._plan.notes) if isinstance(note, notes.Refused)]
             wanted = f"reach {', '.join(hosts[:3])}" if hosts else "use the network"
@@ -137,15 +139,25 @@ class Sandbox:
             with contextlib.suppress(OSError):  # a full or read-only cache costs only another download
                 downloads.keep(self._plan, fetched)
 
-    def _start_keeper(self, cleanup: contextlib.ExitStack) -> Plan:
+    def _start_namespace_holder(self, cleanup: contextlib.ExitStack) -> SandboxPlan:
         scratch = os.path.join(os.path.realpath(tempfile.gettempdir()), f"instep-{secrets.token_hex(4)}")
-        plan = Plan(scratch, self._shared, self._likely, self._network, downloads.location(), time.time(), free_port())
+        plan = SandboxPlan(
+            scratch, self._shared, self._likely, self._network, downloads.location(), time.time(), free_port()
+        )
         plan.copies_mapped_files = self._copies_mapped_files
-        command = [sys.executable, "-ISB", "-c", _KEEPER, str(Path(__file__).parents[3]), plan.encode(), *self._methods]
+        command = [
+            sys.executable,
+            "-ISB",
+            "-c",
+            _NAMESPACE_HOLDER,
+            str(Path(__file__).parents[3]),
+            plan.encode(),
+            *self._methods,
+        ]
         # In a session of its own, so that Ctrl-C leaves it to clear up.
-        keeper = subprocess.Popen(command, stdin=subprocess.PIPE, stdout=subprocess.PIPE, start_new_session=True)
-        cleanup.enter_context(keeper)
-        answer = json.loads(keeper.stdout.readline() or '{"reasons": {}}')  # type: ignore[union-attr]
+        holder = subprocess.Popen(command, stdin=subprocess.PIPE, stdout=subprocess.PIPE, start_new_session=True)
+        cleanup.enter_context(holder)
+        answer = json.loads(holder.stdout.readline() or '{"reasons": {}}')  # type: ignore[union-attr]
         if "plan" in answer:
             return plans.decode(answer["plan"])
         reasons = "".join(f"\n  {method}: {reason}" for method, reason in answer["reasons"].items())

@@ -8,14 +8,14 @@ import stat
 from collections.abc import Iterator
 
 from instep.check.sandbox import landlock, seccomp
-from instep.check.sandbox.plan import Plan
+from instep.check.sandbox.plan import SandboxPlan
 
 # Devices, terminals, and the thread names that CUDA's driver sets. Not all of /dev, where root could reach the disks.
 _SPECIAL_FILES = ["/proc", "/dev/pts", "/dev/dri", "/dev/nvidia-caps", "/dev/infiniband"]
 
 
 @contextlib.contextmanager
-def gated(plan: Plan) -> Iterator[None]:
+def gated(plan: SandboxPlan) -> Iterator[None]:
     """Once the block has confined this process, its calls go through the gate, if the method has one."""
     if not plan.has_gate:
         yield
@@ -30,7 +30,7 @@ def gated(plan: Plan) -> Iterator[None]:
         os.close(listener)
 
 
-def try_out(plan: Plan) -> None:
+def try_out(plan: SandboxPlan) -> None:
     """Confine this process, and raise OSError unless that works."""
     if plan.has_gate:
         _try_reading_a_child()
@@ -39,11 +39,11 @@ def try_out(plan: Plan) -> None:
         os.close(_filter_calls(plan))
 
 
-def _filter_calls(plan: Plan) -> int:
+def _filter_calls(plan: SandboxPlan) -> int:
     return seccomp.restrict(files=not plan.is_overlay, connections=not plan.network)
 
 
-def _try_landlock(plan: Plan) -> None:
+def _try_landlock(plan: SandboxPlan) -> None:
     canary = os.path.join(plan.scratch, "canary")
     open(canary, "w").close()
     restrict_writes(plan)
@@ -70,7 +70,7 @@ def _try_reading_a_child() -> None:
         os.waitpid(child, 0)
 
 
-def restrict_writes(plan: Plan) -> None:
+def restrict_writes(plan: SandboxPlan) -> None:
     if not landlock.version():
         raise OSError("the kernel has no Landlock, or a container forbids it")
     devices = [entry.path for entry in os.scandir("/dev") if stat.S_ISCHR(entry.stat(follow_symlinks=False).st_mode)]

@@ -8,14 +8,14 @@ import os
 import shutil
 from collections.abc import Iterable, Iterator
 
-from instep.check.sandbox.plan import Plan, is_within
+from instep.check.sandbox.plan import SandboxPlan, is_within
 
 
 def location() -> str:
     return os.path.realpath(os.path.join(_caches(), "instep", "downloads-1"))
 
 
-def restore(plan: Plan, folder: str = "/") -> None:
+def restore(plan: SandboxPlan, folder: str = "/") -> None:
     if not os.path.isdir(plan.downloads + folder):
         return
     for name in os.listdir(plan.downloads + folder):
@@ -27,7 +27,7 @@ def restore(plan: Plan, folder: str = "/") -> None:
             restore(plan, path)
 
 
-def keep(plan: Plan, fetched: Iterable[str]) -> None:
+def keep(plan: SandboxPlan, fetched: Iterable[str]) -> None:
     """Copy the hubs' new files, and the `fetched` ones, out of the layer."""
     for wanted in {path.removeprefix(plan.downloads) for path in (*hubs(), *fetched)}:
         for prefix in "", plan.downloads:  # the second is for what was written through one of our links

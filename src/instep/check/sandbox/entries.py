@@ -6,7 +6,7 @@ import stat
 from collections.abc import Callable, Iterator
 
 
-class Entry:
+class LayerDirEntry:
     """`os.DirEntry`, which cannot be made from Python."""
 
     def __init__(self, path: str, absolute: str) -> None:
@@ -40,14 +40,14 @@ class Entry:
             return False
 
 
-class Entries(contextlib.AbstractContextManager["Entries"]):
-    def __init__(self, entries: Iterator[Entry]) -> None:
+class LayerScandir(contextlib.AbstractContextManager["LayerScandir"]):
+    def __init__(self, entries: Iterator[LayerDirEntry]) -> None:
         self._entries = entries
 
-    def __iter__(self) -> "Entries":
+    def __iter__(self) -> "LayerScandir":
         return self
 
-    def __next__(self) -> Entry:
+    def __next__(self) -> LayerDirEntry:
         return next(self._entries)
 
     def close(self, *error: object) -> None:

@@ -14,17 +14,17 @@ import sys
 import threading
 
 from instep.check.sandbox.native import NativeCalls
-from instep.check.sandbox.plan import Plan, is_within
+from instep.check.sandbox.plan import SandboxPlan, is_within
 from instep.check.sandbox.seccomp import MODE_AND_TIMES, HeldCall, Unreadable
 
 _LONGEST_ADDRESS = 128
 _LISTENING = "0A"
 
 
-class Gate:
+class SyscallSupervisor:
     """Answers the calls that `seccomp.restrict` holds up. Once it is closed, they all fail."""
 
-    def __init__(self, plan: Plan) -> None:
+    def __init__(self, plan: SandboxPlan) -> None:
         self.files = NativeCalls(plan)
         self._plan = plan
         self._server = socket.socket(socket.AF_UNIX)

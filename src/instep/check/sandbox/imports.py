@@ -9,12 +9,12 @@ from collections.abc import Callable
 from importlib.machinery import SourceFileLoader
 from typing import Any
 
-from instep.check.sandbox.plan import Plan
+from instep.check.sandbox.plan import SandboxPlan
 from instep.check.sandbox.seccomp import RESOLVED
 from instep.torch_compat import patch
 
 
-def install(plan: Plan) -> None:
+def install(plan: SandboxPlan) -> None:
     folders = [*site.getsitepackages(), site.getusersitepackages(), sysconfig.get_path("stdlib")]
     twins = {f"{folder}/": plan.in_layer(os.path.realpath(folder)) for folder in folders}
 

@@ -48,7 +48,7 @@ def attach() -> None:
     wrapt.register_post_import_hook(lambda numpy: patch.wrap(numpy.memmap, "__new__", mapping), "numpy")
 
 
-def _meet_on_loopback(plan: plans.Plan) -> None:
+def _meet_on_loopback(plan: plans.SandboxPlan) -> None:
     """The script's own address and interface may be a cluster's, and its port that of a real job on this machine."""
     from instep.torch_compat import cuda_seams
 

@@ -15,14 +15,14 @@ from typing import NamedTuple
 
 import xxhash
 
-from instep.check.sandbox.plan import LARGEST_COPY, SHARED_MEMORY, Plan, is_within
+from instep.check.sandbox.plan import LARGEST_COPY, SHARED_MEMORY, SandboxPlan, is_within
 from instep.check.sandbox.seccomp import RESOLVED
 
 _open = io.open  # `posix` and this name keep the real functions once `redirect` has replaced the others
 _MAX_LINKS = 40
 
 
-class Spot(NamedTuple):
+class ResolvedPath(NamedTuple):
     path: str  # as the script knows it: absolute, and free of links
     where: str  # where it is now, or where it would be made
     hidden: bool  # whether the real file of that name has been deleted
@@ -38,7 +38,7 @@ def _mode(path: str) -> int:
 
 
 class Layer:
-    def __init__(self, plan: Plan) -> None:
+    def __init__(self, plan: SandboxPlan) -> None:
         self._plan = plan
         self._uppers = {plan.upper, plan.upper_for(SHARED_MEMORY)}
         self._deleted = os.path.join(plan.layer, "deleted")
@@ -59,39 +59,39 @@ class Layer:
         is_device = is_within(path, "/dev") and not is_within(path, SHARED_MEMORY)
         return is_device or f"{path}/".startswith(self._real)
 
-    def find(self, path: str, follow: bool = True) -> Spot:
+    def find(self, path: str, follow: bool = True) -> ResolvedPath:
         path = path if path.startswith("/") else os.path.join(self.cwd(), path)
         pending = self.shown(path).split("/")[::-1]
-        trail, links, altered = [Spot("", "/", False)], 0, False
+        trail, links, altered = [ResolvedPath("", "/", False)], 0, False
         while pending:
             name = pending.pop()
             if name == ".." and len(trail) > 1:
                 trail.pop()
             elif name not in ("", ".", ".."):
-                spot = self.child(trail[-1], name)
-                if self.is_real(spot.path) and spot.path != "/dev":
-                    whole = "/".join([spot.path, *pending[::-1]])
-                    return Spot(whole, whole, False, altered)
-                altered = altered or spot.altered
-                if not ((follow or pending) and stat.S_ISLNK(_mode(spot.where))):
-                    trail.append(spot)
+                resolved = self.child(trail[-1], name)
+                if self.is_real(resolved.path) and resolved.path != "/dev":
+                    whole = "/".join([resolved.path, *pending[::-1]])
+                    return ResolvedPath(whole, whole, False, altered)
+                altered = altered or resolved.altered
+                if not ((follow or pending) and stat.S_ISLNK(_mode(resolved.where))):
+                    trail.append(resolved)
                 elif (links := links + 1) > _MAX_LINKS:
                     raise OSError(errno.ELOOP, os.strerror(errno.ELOOP), path)
                 else:
-                    target = posix.readlink(spot.where, dir_fd=RESOLVED)
+                    target = posix.readlink(resolved.where, dir_fd=RESOLVED)
                     pending += target.split("/")[::-1]
                     trail = trail[:1] if target.startswith("/") else trail
         return trail[-1]._replace(altered=altered)
 
-    def child(self, parent: Spot, name: str) -> Spot:
+    def child(self, parent: ResolvedPath, name: str) -> ResolvedPath:
         path = f"{parent.path}/{name}"
         hidden = parent.hidden or _exists(self._marker(path))
         in_layer = _mode(twin := self._plan.in_layer(path))
         # A folder in both is the real one, so that the programs which the script starts in it see its files.
         real = not hidden and _exists(path) and (not in_layer or stat.S_ISDIR(in_layer))
-        return Spot(path, path if real else twin, hidden, not real and (hidden or bool(in_layer)))
+        return ResolvedPath(path, path if real else twin, hidden, not real and (hidden or bool(in_layer)))
 
-    def names(self, folder: Spot) -> list[str]:
+    def names(self, folder: ResolvedPath) -> list[str]:
         names = posix.listdir(folder.where)
         if self.is_untouched(folder):
             return names
@@ -100,38 +100,42 @@ class Layer:
             names = [name for name in names if not self.is_real(f"{folder.path}/{name}")]
         return [name for name in dict.fromkeys(names) if _exists(self.child(folder, name).where)]
 
-    def is_untouched(self, folder: Spot) -> bool:
+    def is_untouched(self, folder: ResolvedPath) -> bool:
         """Any change in a folder, a deletion too, makes its twin in the layer."""
         return self.is_real(folder.path) or not _exists(self._plan.in_layer(folder.path))
 
-    def writable(self, spot: Spot, keep: bool = True) -> str:
+    def writable(self, resolved: ResolvedPath, keep: bool = True) -> str:
         """Its place in the layer. A real file is copied there first; without `keep`, as an empty one."""
-        if self.is_real(spot.path):
-            return spot.where
-        target = self._plan.in_layer(spot.path)
+        if self.is_real(resolved.path):
+            return resolved.where
+        target = self._plan.in_layer(resolved.path)
         # Also where the parent is missing: the `mkdir` that the script ran as a program was refused.
         self._make_folders(os.path.dirname(target))
-        if spot.where != target:
-            self._copy(spot.where, target, keep)
+        if resolved.where != target:
+            self._copy(resolved.where, target, keep)
         return target
 
-    def for_attributes(self, spot: Spot) -> str | None:
+    def for_attributes(self, resolved: ResolvedPath) -> str | None:
         """`writable`, for a change of mode or times. A real folder or a large file is not worth copying for that."""
-        status = posix.lstat(spot.where, dir_fd=RESOLVED)
+        status = posix.lstat(resolved.where, dir_fd=RESOLVED)
         is_small = stat.S_ISREG(status.st_mode) and status.st_size <= LARGEST_COPY
-        return self.writable(spot) if is_small or spot.where != spot.path or self.is_real(spot.path) else None
+        return (
+            self.writable(resolved)
+            if is_small or resolved.where != resolved.path or self.is_real(resolved.path)
+            else None
+        )
 
-    def take_whole(self, spot: Spot) -> str:
+    def take_whole(self, resolved: ResolvedPath) -> str:
         """`writable`, with all that a folder holds."""
-        target = self.writable(spot)
-        if spot.where != target and stat.S_ISDIR(_mode(target)):
-            for name in self.names(spot):
-                self.take_whole(self.child(spot, name))
+        target = self.writable(resolved)
+        if resolved.where != target and stat.S_ISDIR(_mode(target)):
+            for name in self.names(resolved):
+                self.take_whole(self.child(resolved, name))
         return target
 
-    def hide(self, spot: Spot) -> None:
-        if not self.is_real(spot.path) and _exists(spot.path):
-            _open(self._marker(spot.path), "wb").close()
+    def hide(self, resolved: ResolvedPath) -> None:
+        if not self.is_real(resolved.path) and _exists(resolved.path):
+            _open(self._marker(resolved.path), "wb").close()
 
     def _marker(self, path: str) -> str:
         return f"{self._deleted}/{xxhash.xxh3_128_hexdigest(os.fsencode(path))}"

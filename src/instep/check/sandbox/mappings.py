@@ -1,7 +1,8 @@
 """Large files that numpy maps for writing, as it does unless told not to. A layer would copy all of a data set.
 
 So the real file is mapped, in a way that ends the process at the first write. The driver then launches again with
-`Plan.copies_mapped_files`. A script that only reads pays nothing, and one that writes never goes on with wrong values.
+`SandboxPlan.copies_mapped_files`. A script that only reads pays nothing, and one that writes never goes on with
+wrong values.
 """
 
 import faulthandler
@@ -13,14 +14,14 @@ from collections.abc import Callable
 from typing import Any
 
 from instep.check.sandbox import linux, notes
-from instep.check.sandbox.plan import LARGEST_COPY, Plan
+from instep.check.sandbox.plan import LARGEST_COPY, SandboxPlan
 
 # A DataLoader's worker has a handler of its own, and a system call that is to write there fails.
 _WRITTEN = re.compile(r"segmentation fault|SIGSEGV|Bad address", re.IGNORECASE)
 
 
 def map_without_copying(
-    plan: Plan,
+    plan: SandboxPlan,
     original: Callable[..., Any],
     kind: type,
     filename: Any,
@@ -45,18 +46,18 @@ def map_without_copying(
     return array
 
 
-def has_faulted(plan: Plan) -> bool:
+def has_faulted(plan: SandboxPlan) -> bool:
     return os.path.exists(plan.faults) and os.path.getsize(plan.faults) > 0
 
 
-def were_written(plan: Plan, output: str) -> bool:
+def were_written(plan: SandboxPlan, output: str) -> bool:
     """Whether a launch that printed `output` tried to change a file that it had mapped so, by any means."""
     paths = [note.path for note in notes.read(plan.notes) if isinstance(note, notes.Mapped)]
     is_copied = any(os.path.isfile(plan.view + plan.in_layer(path)) for path in paths)
     return is_copied or bool(paths and (has_faulted(plan) or _WRITTEN.search(output)))
 
 
-def _is_old_and_large(plan: Plan, path: Any) -> bool:
+def _is_old_and_large(plan: SandboxPlan, path: Any) -> bool:
     if not (isinstance(path, str | os.PathLike) and os.path.isfile(path)):
         return False
     status = os.stat(path)

@@ -13,7 +13,7 @@ import time
 
 from instep.check.sandbox import confinement, downloads, overlay
 from instep.check.sandbox import plan as plans
-from instep.check.sandbox.plan import SHARED_MEMORY, Plan
+from instep.check.sandbox.plan import SHARED_MEMORY, SandboxPlan
 
 _READY = "ready"
 _REMOVAL_SECONDS = 10.0  # processes that are being killed may still add files for a moment
@@ -38,7 +38,7 @@ def main() -> None:
             _remove(folder)
 
 
-def _try_methods(plan: Plan, methods: list[str], in_shared_memory: str) -> None:
+def _try_methods(plan: SandboxPlan, methods: list[str], in_shared_memory: str) -> None:
     reasons = {}
     for method in methods:
         plan.method = method  # type: ignore[assignment]
@@ -58,7 +58,7 @@ def _tell(answer: dict[str, object]) -> None:
         print(json.dumps(answer), file=driver)
 
 
-def _hold(plan: Plan) -> str:
+def _hold(plan: SandboxPlan) -> str:
     """Only the child enters the namespaces: deleting the layer from inside them would go through the mounts."""
     os.mkdir(plan.layer)
     answer, tell = os.pipe()
@@ -76,7 +76,7 @@ def _hold(plan: Plan) -> str:
         os._exit(0)
 
 
-def _prepare(plan: Plan) -> str:
+def _prepare(plan: SandboxPlan) -> str:
     try:
         if plan.is_overlay:
             overlay.build(plan)

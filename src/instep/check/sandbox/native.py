@@ -16,9 +16,9 @@ from concurrent.futures import ThreadPoolExecutor
 from typing import Any
 
 from instep.check.sandbox import landlock, linux, seccomp
-from instep.check.sandbox.layer import Layer, Spot
+from instep.check.sandbox.layer import Layer, ResolvedPath
 from instep.check.sandbox.linux import AT_CWD
-from instep.check.sandbox.plan import Plan, is_within
+from instep.check.sandbox.plan import SandboxPlan, is_within
 from instep.check.sandbox.redirect import WRITING, Files
 from instep.check.sandbox.seccomp import HeldCall
 
@@ -52,7 +52,7 @@ _SUPERSEDED: dict[str, Callable[..., tuple[Any, ...]]] = {
 class NativeCalls:
     """Each method that is named after a system call takes its arguments, and returns what `answer` does."""
 
-    def __init__(self, plan: Plan) -> None:
+    def __init__(self, plan: SandboxPlan) -> None:
         self.refused: list[str] = []  # what could not be done, as in "run /path"
         self._layer, self._writable = Layer(plan), plan.writable
         self._files = Files(self._layer)
@@ -73,71 +73,71 @@ class NativeCalls:
     def openat(self, call: HeldCall, folder: int, path: int, flags: int, mode: int, *_: int) -> int | None:
         if flags & os.O_DIRECTORY:
             self._forget_closed_folders()
-        spot = self._find(call, folder, path, follow=not flags & os.O_NOFOLLOW)
-        if not (spot.altered or (flags & WRITING and not self._layer.is_real(spot.path))):
+        resolved = self._find(call, folder, path, follow=not flags & os.O_NOFOLLOW)
+        if not (resolved.altered or (flags & WRITING and not self._layer.is_real(resolved.path))):
             return None
         with contextlib.suppress(FileNotFoundError):
-            if stat.S_ISFIFO(posix.lstat(spot.where).st_mode):  # opening it would wait for a call that waits for us
-                self._refuse(f"open the named pipe {spot.path}")
+            if stat.S_ISFIFO(posix.lstat(resolved.where).st_mode):  # opening it would wait for a call that waits for us
+                self._refuse(f"open the named pipe {resolved.path}")
         flags = ctypes.c_int(flags & ~os.O_PATH).value  # such a descriptor cannot be handed over
-        handle = self._change(self._files.open_descriptor, posix.open, spot.path, flags, _permissions(mode))
+        handle = self._change(self._files.open_descriptor, posix.open, resolved.path, flags, _permissions(mode))
         try:
             return call.give(handle, close_on_exec=bool(flags & os.O_CLOEXEC))
         finally:
             os.close(handle)
 
     def newfstatat(self, call: HeldCall, folder: int, path: int, into: int, flags: int, *_: int) -> int | None:
-        if not (spot := self._find(call, folder, path, follow=not flags & _NO_FOLLOW)).altered:
+        if not (resolved := self._find(call, folder, path, follow=not flags & _NO_FOLLOW)).altered:
             return None
         status = ctypes.create_string_buffer(seccomp.calls().stat_bytes)
-        _system_call("newfstatat", spot, status, flags)
+        _system_call("newfstatat", resolved, status, flags)
         call.write(into, status.raw)
         return 0
 
     def statx(self, call: HeldCall, folder: int, path: int, flags: int, mask: int, into: int, *_: int) -> int | None:
-        if not (spot := self._find(call, folder, path, follow=not flags & _NO_FOLLOW)).altered:
+        if not (resolved := self._find(call, folder, path, follow=not flags & _NO_FOLLOW)).altered:
             return None
         status = ctypes.create_string_buffer(_STATX_BYTES)
-        _system_call("statx", spot, flags, mask, status)
+        _system_call("statx", resolved, flags, mask, status)
         call.write(into, status.raw)
         return 0
 
     def faccessat2(self, call: HeldCall, folder: int, path: int, mode: int, flags: int, *_: int) -> int | None:
-        spot = self._find(call, folder, path, follow=not flags & _NO_FOLLOW)
-        return _system_call("faccessat2", spot, mode, flags) if spot.altered else None
+        resolved = self._find(call, folder, path, follow=not flags & _NO_FOLLOW)
+        return _system_call("faccessat2", resolved, mode, flags) if resolved.altered else None
 
     def readlinkat(self, call: HeldCall, folder: int, path: int, into: int, size: int, *_: int) -> int | None:
-        if not (spot := self._find(call, folder, path, follow=False)).altered:
+        if not (resolved := self._find(call, folder, path, follow=False)).altered:
             return None
-        return call.write(into, posix.readlink(os.fsencode(spot.where))[:size])
+        return call.write(into, posix.readlink(os.fsencode(resolved.where))[:size])
 
     def mkdirat(self, call: HeldCall, folder: int, path: int, mode: int, *_: int) -> int | None:
-        spot = self._find(call, folder, path, follow=False)
-        return self._change_names(lambda path: self._files.make(posix.mkdir, path, _permissions(mode)), spot)
+        resolved = self._find(call, folder, path, follow=False)
+        return self._change_names(lambda path: self._files.make(posix.mkdir, path, _permissions(mode)), resolved)
 
     def unlinkat(self, call: HeldCall, folder: int, path: int, flags: int, *_: int) -> int | None:
         remove = posix.rmdir if flags & _REMOVE_FOLDER else posix.unlink
-        spot = self._find(call, folder, path, follow=False)
-        return self._change_names(lambda path: self._files.remove(remove, path), spot)
+        resolved = self._find(call, folder, path, follow=False)
+        return self._change_names(lambda path: self._files.remove(remove, path), resolved)
 
     def symlinkat(self, call: HeldCall, text: int, folder: int, path: int, *_: int) -> int | None:
-        target, spot = call.text(text), self._find(call, folder, path, follow=False)
-        return self._change_names(lambda path: self._files.symlink(posix.symlink, target, path), spot)
+        target, resolved = call.text(text), self._find(call, folder, path, follow=False)
+        return self._change_names(lambda path: self._files.symlink(posix.symlink, target, path), resolved)
 
     def linkat(self, call: HeldCall, folder: int, old: int, to: int, new: int, flags: int, *_: int) -> int | None:
-        spots = self._find(call, folder, old, follow=bool(flags & _FOLLOW)), self._find(call, to, new, follow=False)
-        return self._change_names(lambda *paths: self._files.link(posix.link, *paths), *spots)
+        paths = self._find(call, folder, old, follow=bool(flags & _FOLLOW)), self._find(call, to, new, follow=False)
+        return self._change_names(lambda *names: self._files.link(posix.link, *names), *paths)
 
     def renameat2(self, call: HeldCall, folder: int, old: int, to: int, new: int, flags: int, *_: int) -> int | None:
         def rename(source: str, target: str) -> None:
             if ctypes.c_int(flags).value & ~_NO_REPLACE:
                 raise OSError(errno.EINVAL, "as on a file system that cannot exchange files")
-            if flags & _NO_REPLACE and os.path.lexists(spots[1].where):
+            if flags & _NO_REPLACE and os.path.lexists(paths[1].where):
                 raise OSError(errno.EEXIST, target)
             self._files.rename(posix.rename, source, target)
 
-        spots = self._find(call, folder, old, follow=False), self._find(call, to, new, follow=False)
-        return self._change_names(rename, *spots)
+        paths = self._find(call, folder, old, follow=False), self._find(call, to, new, follow=False)
+        return self._change_names(rename, *paths)
 
     def fchmodat(self, call: HeldCall, folder: int, path: int, mode: int, *_: int) -> int:
         return self._change_attributes(call, folder, path, True, lambda own: os.chmod(own, _permissions(mode)))
@@ -168,26 +168,26 @@ class NativeCalls:
     def execve(self, call: HeldCall, path: int, *_: int) -> None:
         self._only_if_unaltered("run", self._find(call, AT_CWD, path))
 
-    def _find(self, call: HeldCall, folder: int, address: int, follow: bool = True) -> Spot:
+    def _find(self, call: HeldCall, folder: int, address: int, follow: bool = True) -> ResolvedPath:
         path = call.text(address)
         if not path or (path.startswith("/") and "/../" not in path and self._layer.is_real(path)):
-            return Spot(path or _OWN_VIEW, path, False)
+            return ResolvedPath(path or _OWN_VIEW, path, False)
         if path.startswith("/"):
             return self._layer.find(path, follow)
         base = os.readlink(call.descriptor(folder))
-        spot = self._layer.find(f"{base}/{path}", follow)
+        resolved = self._layer.find(f"{base}/{path}", follow)
         # From a folder of the layer, the kernel would take ".." to another.
-        return spot._replace(altered=True) if self._layer.shown(base) != base else spot
+        return resolved._replace(altered=True) if self._layer.shown(base) != base else resolved
 
     def _change(self, action: Callable[..., Any], *args: Any) -> Any:
         return self._confined.submit(action, *args).result()
 
-    def _change_names(self, action: Callable[..., None], *spots: Spot) -> int | None:
-        if all(self._layer.is_real(spot.path) and not spot.altered for spot in spots):
+    def _change_names(self, action: Callable[..., None], *paths: ResolvedPath) -> int | None:
+        if all(self._layer.is_real(resolved.path) and not resolved.altered for resolved in paths):
             return None
-        if any(is_within(spot.path, _OWN_VIEW) for spot in spots):
+        if any(is_within(resolved.path, _OWN_VIEW) for resolved in paths):
             return None
-        self._change(action, *(spot.path or "/" for spot in spots))
+        self._change(action, *(resolved.path or "/" for resolved in paths))
         return 0
 
     def _change_attributes(
@@ -196,8 +196,8 @@ class NativeCalls:
         """Landlock would not stop this, so the file is opened first, and changed only if it is the launch's."""
         where = call.descriptor(folder)
         if path:
-            spot = self._find(call, folder, path, follow)
-            where = "" if is_within(spot.path, _OWN_VIEW) else self._change(self._layer.for_attributes, spot)
+            resolved = self._find(call, folder, path, follow)
+            where = "" if is_within(resolved.path, _OWN_VIEW) else self._change(self._layer.for_attributes, resolved)
         if where:
             handle = os.open(where, os.O_PATH | (0 if follow else os.O_NOFOLLOW))
             try:
@@ -208,17 +208,17 @@ class NativeCalls:
                 os.close(handle)
         return 0
 
-    def _only_if_unaltered(self, action: str, spot: Spot) -> None:
+    def _only_if_unaltered(self, action: str, resolved: ResolvedPath) -> None:
         """No other process can make these calls for the caller."""
-        if spot.altered:
-            posix.lstat(spot.where)
-            self._refuse(f"{action} {spot.path}")
+        if resolved.altered:
+            posix.lstat(resolved.where)
+            self._refuse(f"{action} {resolved.path}")
 
     def _refuse(self, what: str) -> None:
         self.refused.append(what)
         raise OSError(errno.EACCES, what)
 
-    def _entries(self, folder: Spot) -> list[bytes]:
+    def _entries(self, folder: ResolvedPath) -> list[bytes]:
         """The last comes first. Their type is left unknown, which has the reader ask `stat`."""
         entries = []
         for number, name in enumerate([".", "..", *self._layer.names(folder)], 1):
@@ -239,5 +239,5 @@ def _permissions(argument: int) -> int:
     return argument & 0o7777
 
 
-def _system_call(name: str, spot: Spot, *arguments: Any) -> int:
-    return linux.call("syscall", seccomp.calls().files[name], AT_CWD, os.fsencode(spot.where), *arguments)
+def _system_call(name: str, resolved: ResolvedPath, *arguments: Any) -> int:
+    return linux.call("syscall", seccomp.calls().files[name], AT_CWD, os.fsencode(resolved.where), *arguments)

@@ -12,13 +12,13 @@ import shutil
 import stat
 
 from instep.check.sandbox import downloads, landlock, linux
-from instep.check.sandbox.plan import LARGEST_COPY, SHARED_MEMORY, Plan, is_within
+from instep.check.sandbox.plan import LARGEST_COPY, SHARED_MEMORY, SandboxPlan, is_within
 
 _NOT_FILES = {"autofs", "devpts", "mqueue", "hugetlbfs", "nsfs", "binfmt_misc", "rpc_pipefs", "cgroup", "cgroup2"}
 _ALL_USERS = ["0", "0", str(2**32 - 1)]
 
 
-def build(plan: Plan) -> None:
+def build(plan: SandboxPlan) -> None:
     """Move this process into new namespaces, and mount the view at `plan.root` there."""
     privileged = leave_namespaces(plan.has_own_network)
     linux.mount("none", "/", flags=linux.RECURSIVE | linux.PRIVATE)
@@ -40,7 +40,7 @@ def build(plan: Plan) -> None:
     _try_out(plan)
 
 
-def join(plan: Plan) -> None:
+def join(plan: SandboxPlan) -> None:
     """Move this process, which must have one thread, into the view."""
     folder = os.getcwd()
     kinds = [kind for kind in ("user", "net", "mnt") if not _shares(plan.holder, kind)]
@@ -87,14 +87,14 @@ def _mounts() -> dict[str, str]:
     return found
 
 
-def _mirror(plan: Plan, folder: str) -> None:
+def _mirror(plan: SandboxPlan, folder: str) -> None:
     if not os.path.isdir(twin := plan.in_layer(folder)):
         _mirror(plan, os.path.dirname(folder))
         os.mkdir(twin)
         os.chmod(twin, stat.S_IMODE(os.stat(folder).st_mode) | stat.S_IRWXU)
 
 
-def _try_out(plan: Plan) -> None:
+def _try_out(plan: SandboxPlan) -> None:
     """A folder made in place of a deleted one needs attributes that not every file system can keep."""
     trial = plan.root + plan.temporary
     os.rmdir(trial)
@@ -104,7 +104,7 @@ def _try_out(plan: Plan) -> None:
 
 
 class _View:
-    def __init__(self, plan: Plan, mounts: dict[str, str], privileged: bool) -> None:
+    def __init__(self, plan: SandboxPlan, mounts: dict[str, str], privileged: bool) -> None:
         self._plan, self._mounts = plan, mounts
         self._options = "redirect_dir=on,index=off,metacopy=off" if privileged else "userxattr"
         self._numbers = itertools.count()

@@ -1,4 +1,4 @@
-"""What the driver, the keeper and the ranks of one launch agree on."""
+"""What the driver, the namespace holder and the ranks of one launch agree on."""
 
 import contextlib
 import dataclasses
@@ -25,7 +25,7 @@ Method = Literal["overlay", "overlay-in-memory", "landlock", "overlay-with-gate"
 
 
 @dataclasses.dataclass
-class Plan:
+class SandboxPlan:
     scratch: str
     shared: list[str]  # folders that stay really writable
     likely: list[str]  # folders in which the script is likely to write
@@ -106,8 +106,8 @@ class Plan:
         return json.dumps(dataclasses.asdict(self))
 
 
-def decode(text: str) -> Plan:
-    return Plan(**json.loads(text))
+def decode(text: str) -> SandboxPlan:
+    return SandboxPlan(**json.loads(text))
 
 
 def is_within(path: str, folder: str) -> bool:

@@ -21,9 +21,9 @@ from typing import Any
 
 import wrapt
 
-from instep.check.sandbox.entries import Entries, Entry
-from instep.check.sandbox.layer import Layer, Spot
-from instep.check.sandbox.plan import Plan, is_within
+from instep.check.sandbox.entries import LayerDirEntry, LayerScandir
+from instep.check.sandbox.layer import Layer, ResolvedPath
+from instep.check.sandbox.plan import SandboxPlan, is_within
 from instep.check.sandbox.seccomp import RESOLVED
 from instep.torch_compat import patch
 
@@ -51,7 +51,7 @@ _NATIVE = {
 }
 
 
-def install(plan: Plan) -> None:
+def install(plan: SandboxPlan) -> None:
     files = Files(Layer(plan))
     patch.wrap(io, "open", files.open_file)
     patch.replace(builtins, "open", _NotAMethod("io:open"))
@@ -118,7 +118,7 @@ class Files:
         self.layer = layer
         self._folders: dict[int, str] = {}  # open descriptors, for calls relative to them
 
-    def find(self, path: Any, dir_fd: int | None = None, follow: bool = True) -> Spot:
+    def find(self, path: Any, dir_fd: int | None = None, follow: bool = True) -> ResolvedPath:
         if isinstance(path, int):
             return self.layer.find(self._folders.get(path, f"/dev/fd/{path}"))
         if not os.fspath(path):
@@ -135,29 +135,29 @@ class Files:
     def open_descriptor(
         self, original: Original, path: Any, flags: int, mode: int = 0o777, *, dir_fd: Any = None
     ) -> int:
-        spot = self.find(path, dir_fd, follow=not flags & os.O_NOFOLLOW)
-        where = self.layer.writable(spot, keep=not flags & os.O_TRUNC) if flags & WRITING else spot.where
+        resolved = self.find(path, dir_fd, follow=not flags & os.O_NOFOLLOW)
+        where = self.layer.writable(resolved, keep=not flags & os.O_TRUNC) if flags & WRITING else resolved.where
         with _named(path):
             handle = original(where, flags, mode, dir_fd=RESOLVED)
-        self._folders[handle] = spot.path or "/"
+        self._folders[handle] = resolved.path or "/"
         return handle
 
     def reading(self, follow: bool) -> Original:
         def around(original: Original, path: Any, *args: Any, dir_fd: Any = None, **kwargs: Any) -> Any:
             if isinstance(path, int) or not os.fspath(path):
                 return original(path, *args, **kwargs)
-            spot = self.find(path, dir_fd, follow and kwargs.get("follow_symlinks", True))
+            resolved = self.find(path, dir_fd, follow and kwargs.get("follow_symlinks", True))
             if original is not posix.statvfs:
                 kwargs["dir_fd"] = RESOLVED
             with _named(path):
-                return original(spot.where, *args, **kwargs)
+                return original(resolved.where, *args, **kwargs)
 
         return around
 
     def changing_attributes(self, original: Original, path: Any, *args: Any, dir_fd: Any = None, **kwargs: Any) -> None:
-        spot = self.find(path, dir_fd, kwargs.get("follow_symlinks", True))
+        resolved = self.find(path, dir_fd, kwargs.get("follow_symlinks", True))
         with _named(path):
-            if where := self.layer.for_attributes(spot):
+            if where := self.layer.for_attributes(resolved):
                 original(where, *args, **kwargs)
 
     def truncate(self, original: Original, path: Any, length: int) -> None:
@@ -169,12 +169,12 @@ class Files:
             original(self._vacant(path, dir_fd), mode)
 
     def remove(self, original: Original, path: Any, *, dir_fd: Any = None) -> None:
-        spot = self.find(path, dir_fd, follow=False)
+        resolved = self.find(path, dir_fd, follow=False)
         with _named(path):
-            if original is posix.rmdir and self.layer.names(spot):
+            if original is posix.rmdir and self.layer.names(resolved):
                 raise _error(errno.ENOTEMPTY, path)
-            original(self.layer.writable(spot, keep=False))
-        self.layer.hide(spot)
+            original(self.layer.writable(resolved, keep=False))
+        self.layer.hide(resolved)
 
     def rename(self, original: Original, src: Any, dst: Any, *, src_dir_fd: Any = None, dst_dir_fd: Any = None) -> None:
         source, target = self.find(src, src_dir_fd, follow=False), self.find(dst, dst_dir_fd, follow=False)
@@ -216,7 +216,7 @@ class Files:
         with _named(path):
             names = self.layer.names(folder)
         shown = "" if isinstance(path, int) else os.fsdecode(path)
-        return Entries(Entry(os.path.join(shown, name), f"{folder.path}/{name}") for name in names)
+        return LayerScandir(LayerDirEntry(os.path.join(shown, name), f"{folder.path}/{name}") for name in names)
 
     def chdir(self, original: Original, path: Any) -> None:
         with _named(path):
@@ -244,18 +244,18 @@ class Files:
         def moved(path: Any) -> Any:
             if not isinstance(path, str | os.PathLike) or str(path).startswith((":memory:", "file:")) or not str(path):
                 return path
-            spot = self.find(path)
-            return spot.where if use == "read" else self.layer.writable(spot, keep=use == "change")
+            resolved = self.find(path)
+            return resolved.where if use == "read" else self.layer.writable(resolved, keep=use == "change")
 
         if len(args) > position:
             return original(*args[:position], moved(args[position]), *args[position + 1 :], **kwargs)
         return original(*args, **{key: moved(value) if key == keyword else value for key, value in kwargs.items()})
 
     def _vacant(self, path: Any, dir_fd: int | None) -> str:
-        spot = self.find(path, dir_fd, follow=False)
-        if posix.access(spot.where, os.F_OK, follow_symlinks=False):
+        resolved = self.find(path, dir_fd, follow=False)
+        if posix.access(resolved.where, os.F_OK, follow_symlinks=False):
             raise _error(errno.EEXIST, path)
-        return self.layer.writable(spot)
+        return self.layer.writable(resolved)
 
 
 @contextlib.contextmanager

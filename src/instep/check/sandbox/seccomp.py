@@ -16,7 +16,7 @@ from instep.check.sandbox import linux
 RESOLVED = 2**31 - 1
 
 
-class Calls(NamedTuple):
+class SyscallNumbers(NamedTuple):
     architecture: int
     seccomp: int
     socket: int
@@ -31,7 +31,7 @@ _NEWER_ATTRIBUTES = [452, 463, 466, 469]  # numbered alike on all machines
 _IO_URING_SETUP, _OPENAT2 = 425, 437  # programs do without these, as on an older kernel
 # fmt: off
 _MACHINES = {
-    "x86_64": Calls(
+    "x86_64": SyscallNumbers(
         0xC000003E, 317, 41, 76, [92, 93, 94, 132, 188, 189, 190, 197, 198, 199, 235, 260, 261],
         {"connect": 42, "listen": 50},
         {
@@ -43,7 +43,7 @@ _MACHINES = {
         },
         144,
     ),
-    "aarch64": Calls(
+    "aarch64": SyscallNumbers(
         0xC00000B7, 277, 198, 45, [5, 6, 7, 14, 15, 16, 54, 55],
         {"connect": 203, "listen": 201},
         {
@@ -73,7 +73,7 @@ Instruction = tuple[int, int, int, int]  # operation, jump if true, jump if fals
 
 
 @functools.cache
-def calls() -> Calls:
+def calls() -> SyscallNumbers:
     if platform.machine() not in _MACHINES:
         raise OSError(f"instep has no system call filter for {platform.machine()}")
     return _MACHINES[platform.machine()]
@@ -133,7 +133,7 @@ def _names() -> dict[int, str]:
 
 
 def restrict(files: bool, connections: bool) -> int:
-    """Returns the listener on which calls wait for a `Gate`: those on files, on connections, or both."""
+    """Returns the listener on which calls wait for a `SyscallSupervisor`: those on files, on connections, or both."""
     program = _program(calls(), files, connections)
     code = ctypes.create_string_buffer(b"".join(struct.pack("HBBI", *each) for each in program))
     header = struct.pack("HP", len(program), ctypes.addressof(code))
@@ -145,7 +145,7 @@ def restrict(files: bool, connections: bool) -> int:
         return install(_NEW_LISTENER, header)
 
 
-def _program(numbers: Calls, files: bool, connections: bool) -> list[Instruction]:
+def _program(numbers: SyscallNumbers, files: bool, connections: bool) -> list[Instruction]:
     answers = {_IO_URING_SETUP: _FAIL | errno.ENOSYS}
     if files:
         answers |= dict.fromkeys([*numbers.attributes, *_NEWER_ATTRIBUTES], _FAIL)  # error 0: success, and nothing done
@@ -175,7 +175,7 @@ def _unless_resolved(name: str) -> list[Instruction]:
     return [(_LOAD, 0, 0, _FIRST_ARGUMENT), (_IF_EQUAL, len(steps) - 1, 0, RESOLVED), *steps]
 
 
-def _only_streams(numbers: Calls) -> list[Instruction]:
+def _only_streams(numbers: SyscallNumbers) -> list[Instruction]:
     """Other internet sockets can send without connecting. Each jump out lands just past the end."""
     return [
         (_IF_EQUAL, 0, 7, numbers.socket),

@@ -8,7 +8,7 @@ from typing import Any, NoReturn
 
 import wrapt
 
-from instep.check.sandbox.plan import Plan
+from instep.check.sandbox.plan import SandboxPlan
 from instep.torch_compat import patch
 
 _OFF = {
@@ -35,11 +35,11 @@ def library_environment(network: bool) -> dict[str, str]:
     return _OFF | forkable | ({} if network else {"HF_HUB_OFFLINE": "1"})
 
 
-def environment(plan: Plan) -> dict[str, str]:
+def environment(plan: SandboxPlan) -> dict[str, str]:
     return library_environment(plan.network) | {"MLFLOW_TRACKING_URI": _local_runs(plan)}
 
 
-def install(plan: Plan) -> None:
+def install(plan: SandboxPlan) -> None:
     """Arguments in the script override the environment, so they are overridden in turn."""
 
     def mlflow(module: ModuleType) -> None:
@@ -60,7 +60,7 @@ def install(plan: Plan) -> None:
         wrapt.register_post_import_hook(_tolerant(hook), name)
 
 
-def _local_runs(plan: Plan) -> str:
+def _local_runs(plan: SandboxPlan) -> str:
     return Path(plan.temporary, "mlruns").as_uri()
 
 

@@ -14,14 +14,14 @@ from typing import Any
 import wrapt
 
 from instep.check.sandbox import downloads, notes
-from instep.check.sandbox.plan import SHARED_MEMORY, Plan, is_within
+from instep.check.sandbox.plan import SHARED_MEMORY, SandboxPlan, is_within
 from instep.instrument import user_code
 from instep.torch_compat import patch
 
 _DOWNLOADERS = ("download", "urlretrieve")  # parts of functions' names
 
 
-def install(plan: Plan) -> None:
+def install(plan: SandboxPlan) -> None:
     sys.addaudithook(_downloads(plan) if plan.network else _hosts(plan))
     checkpoints = _Checkpoints(plan)
     wrapt.register_post_import_hook(checkpoints.watch_torch, "torch")
@@ -39,7 +39,7 @@ def is_local(host: Any) -> bool:
     return address.is_loopback or address.is_unspecified
 
 
-def _hosts(plan: Plan) -> Callable[[str, tuple[Any, ...]], None]:
+def _hosts(plan: SandboxPlan) -> Callable[[str, tuple[Any, ...]], None]:
     def hook(event: str, args: tuple[Any, ...]) -> None:
         if event in ("socket.getaddrinfo", "socket.gethostbyname"):
             host = args[0]
@@ -56,7 +56,7 @@ def _hosts(plan: Plan) -> Callable[[str, tuple[Any, ...]], None]:
     return hook
 
 
-def _downloads(plan: Plan) -> Callable[[str, tuple[Any, ...]], None]:
+def _downloads(plan: SandboxPlan) -> Callable[[str, tuple[Any, ...]], None]:
     """A file is a download if a downloader writes it in a process that has connected to something."""
     connected = False
 
@@ -89,7 +89,7 @@ def _is_downloading() -> bool:
 class _Checkpoints:
     """Data is often kept in the same formats, so a file counts only once a state from it is loaded into something."""
 
-    def __init__(self, plan: Plan) -> None:
+    def __init__(self, plan: SandboxPlan) -> None:
         self._plan = plan
         self._pending: notes.Resumed | None = None
 

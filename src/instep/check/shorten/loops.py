@@ -1,6 +1,6 @@
 """Ends the user's long loops early and brings rare events forward, so that the script reaches its evaluation.
 
-Each choice rests on numbers of turns, and not on how much they did, which may differ between ranks.
+Each choice rests on numbers of iterations, and not on how much they did, which may differ between ranks.
 """
 
 from collections.abc import Iterator, Sequence
@@ -19,10 +19,10 @@ from instep.check.unrepeatable.probes import nondeterminism
 from instep.instrument import steps
 
 _SEQUENCES = (range, list, tuple, np.ndarray, torch.Tensor)
-_STEPS_OF_AN_EPOCH = 6  # a turn with more is an epoch; fewer may be one batch's, with several optimizers
+_STEPS_OF_AN_EPOCH = 6  # an iteration with more is an epoch; fewer may be one batch's, with several optimizers
 
 
-class _Work(NamedTuple):
+class _Progress(NamedTuple):
     steps: int
     passes: int
     batches: int
@@ -62,24 +62,24 @@ class Loops:
     def __init__(self, limits: Limits) -> None:
         self._limits = limits
         self._passes = self._batches = 0
-        self._whiles: dict[tuple[int, int], tuple[_Work, int]] = {}
+        self._whiles: dict[tuple[int, int], tuple[_Progress, int]] = {}
         self._counters: dict[tuple[Any, int, int], _Counter] = {}
         loaders.listen(began=self._pass, delivered=self._batch)
 
     def shortened(self, values: Any) -> Any:
-        """What a `for` statement runs over: its first turns, and then its last."""
-        turns: Any = getattr(values, "iterable", None) if type(values).__module__.startswith("tqdm") else values
-        if type(turns) not in _SEQUENCES or getattr(turns, "ndim", 1) == 0 or not self._may_shorten():
+        """What a `for` statement runs over: its first iterations, and then its last."""
+        iterations: Any = getattr(values, "iterable", None) if type(values).__module__.startswith("tqdm") else values
+        if type(iterations) not in _SEQUENCES or getattr(iterations, "ndim", 1) == 0 or not self._may_shorten():
             return values
-        return values if len(turns) <= self._limits.epochs else self._turns(iter(values), turns)
+        return values if len(iterations) <= self._limits.epochs else self._iterations(iter(values), iterations)
 
     def goes_on(self, frame: FrameType, condition: Any) -> Any:
         """The condition of a `while` statement that counts up to a limit."""
         if not steps.finished or not self._may_shorten():
             return condition
-        start, done = self._whiles.pop(key := (id(frame), frame.f_lineno), (self._work(), 0))
-        if condition is True and done and (work := self._since(start)).steps and self._is_enough(work, done):
-            _remark("long loops were shortened to their first turns and their last")
+        start, done = self._whiles.pop(key := (id(frame), frame.f_lineno), (self._progress(), 0))
+        if condition is True and done and (progress := self._since(start)).steps and self._is_enough(progress, done):
+            _remark("long loops were shortened to their first iterations and their last")
             return False
         if condition is True:
             self._whiles[key] = start, done + 1
@@ -107,43 +107,45 @@ class Loops:
     def _batch(self, *_: Any) -> None:
         self._batches += 1
 
-    def _work(self) -> _Work:
-        return _Work(steps.finished, self._passes, self._batches, position.backwards, timeline.evaluations)
+    def _progress(self) -> _Progress:
+        return _Progress(steps.finished, self._passes, self._batches, position.backwards, timeline.evaluations)
 
-    def _since(self, start: _Work) -> _Work:
-        return _Work(*(now - then for now, then in zip(self._work(), start, strict=True)))
+    def _since(self, start: _Progress) -> _Progress:
+        return _Progress(*(now - then for now, then in zip(self._progress(), start, strict=True)))
 
-    def _turns(self, turns: Iterator[Any], values: Sequence[Any]) -> Iterator[Any]:
-        start = self._work()
-        for done, value in enumerate(turns, 1):
+    def _iterations(self, iterations: Iterator[Any], values: Sequence[Any]) -> Iterator[Any]:
+        start = self._progress()
+        for done, value in enumerate(iterations, 1):
             yield value
-            work = self._since(start)
-            if not (work.steps or work.backwards or work.evaluations) and done >= 2:
-                yield from turns
+            progress = self._since(start)
+            if not (progress.steps or progress.backwards or progress.evaluations) and done >= 2:
+                yield from iterations
                 return
-            if done < len(values) - 1 and self._is_enough(work, done, len(values)):
-                _remark("long loops were shortened to their first turns and their last")
+            if done < len(values) - 1 and self._is_enough(progress, done, len(values)):
+                _remark("long loops were shortened to their first iterations and their last")
                 place = position.place()
-                journal.write(events.Skipped((len(values) - done - 1) * work.backwards // done, place, len(values)))
+                journal.write(events.Skipped((len(values) - done - 1) * progress.backwards // done, place, len(values)))
                 if place and (position.rank(), place.site) in nondeterminism.variation.longer:
                     yield values[-2]
                 yield values[-1]
                 return
 
-    def _is_enough(self, work: _Work, done: int, length: int | None = None) -> bool:
-        """Whether one more turn will do."""
+    def _is_enough(self, progress: _Progress, done: int, length: int | None = None) -> bool:
+        """Whether one more iteration will do."""
         limits, whole = self._limits, self._limits.whole or 0
-        if work.steps and (work.passes >= max(done, 2 if work.batches <= done else 1) or _has_many_steps(work, done)):
+        if progress.steps and (
+            progress.passes >= max(done, 2 if progress.batches <= done else 1) or _has_many_steps(progress, done)
+        ):
             return done >= limits.epochs - 1
         # A loop of backward passes with no step accumulates one gradient, and is left whole.
-        if (length is not None and length <= whole) or (work.backwards and not work.steps):
+        if (length is not None and length <= whole) or (progress.backwards and not progress.steps):
             return False
         # Steps that take their batches from a loader go on until it has begun again.
-        return done >= (whole + 1 if work.steps and work.batches >= done else limits.head)
+        return done >= (whole + 1 if progress.steps and progress.batches >= done else limits.head)
 
 
-def _has_many_steps(work: _Work, done: int) -> bool:
-    return work.steps > max(done, 1) * _STEPS_OF_AN_EPOCH
+def _has_many_steps(progress: _Progress, done: int) -> bool:
+    return progress.steps > max(done, 1) * _STEPS_OF_AN_EPOCH
 
 
 def _remark(text: str) -> None:

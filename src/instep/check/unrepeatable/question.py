@@ -1,6 +1,6 @@
-"""The `unrepeatable` question. Run A holds every source of chance still, and a second run varies them all.
+"""The `unrepeatable` question. The first run fixes every source of nondeterminism, and a second varies them all.
 
-Where the two differ, sources are let go in halves until each one that matters stands alone.
+Where the two differ, the sources are bisected until each one that matters is varied alone.
 """
 
 from collections.abc import Iterator
@@ -19,8 +19,10 @@ from instep.report import Finding
 PROBES = "instep.check.unrepeatable.probes.plugin"
 
 _LATER = 3 * 86_400 + 3_723.456  # seconds: another day, hour, minute and second
-_MOST_LAUNCHES = 14
-_MOST_SOURCES = 3
+_MOST_LAUNCHES = 14  # enough to find a few sources among some dozens
+_MOST_SOURCES = 3  # the next check finds the rest
+_MOST_VARIED_ONE_BY_ONE = 4  # for so few, groups would save no launch
+_GROUPS = 3
 _EXTRA_STEPS = 3  # past the first difference, for sources that act a little later
 
 
@@ -30,7 +32,7 @@ def answer(session: Session) -> Answer:
     result = Answer(findings=judge.cuda_kernels(first.run))
     result.examined = evidence(run=2, rank=second.world, iteration=judge.compared(first.run, second.run))
     if not second.run.damage and (at := judge.parting(first.run, second.run)):
-        search = _Search(session, second, at)
+        search = _SourceSearch(session, second, at)
         result.findings[:0] = search.findings()
         result.gaps += search.gaps
     if second.problem or not second.run.everywhere(events.Backward):
@@ -43,67 +45,67 @@ def answer(session: Session) -> Answer:
     return result
 
 
-class _Search:
+class _SourceSearch:
     def __init__(self, session: Session, second: Launch, at: Parting) -> None:
         self._session, self._second, self._at = session, second, at
-        self._suspects = judge.suspects(session.first.run, second.run)
-        self._still = Variation()
+        self._candidates = judge.suspects(session.first.run, second.run)
+        self._fixed = Variation()
         self._launches = 0
         self.gaps: list[str] = []
 
     def findings(self) -> list[Finding]:
-        """Sources that cannot be held still come first, since nothing else can be tested while they act."""
+        """Sources that cannot be fixed come first, since nothing else can be tested while they act."""
         first = self._session.first
         self._base = self._launch(clock=_LATER / 2)
-        if not (at := self._parting(first)):
+        if not (at := self._divergence(first)):
             return self._sources() or [judge.of_unknown(self._at, first.run)]
-        clocks = [each for each in self._suspects.values() if each.kind == "clock"]
+        clocks = [each for each in self._candidates.values() if each.kind == "clock"]
         if seeds := judge.changed_seeds(first.run, self._base.run):
-            self._still = Variation(fixed_seeds=frozenset(each.site for each in seeds))
+            self._fixed = Variation(fixed_seeds=frozenset(each.site for each in seeds))
             self._base = self._launch()
-            if not self._parting(self._launch(clock=_LATER)):
+            if not self._divergence(self._launch(clock=_LATER)):
                 return [judge.of_seeds(seeds, at, clocks), *self._sources()]
-        elif not self._parting(self._second) and self._is_the_audits_doing():
+        elif not self._divergence(self._second) and self._is_the_audits_doing():
             return []
         elif clocks and not judge.parting(first.run, self._launch().run):
             return [judge.of_suspect(clocks[0], at, first.run)]
         return [judge.of_unknown(at, first.run)]
 
     def _is_the_audits_doing(self) -> bool:
-        """Only run A differs. It alone loads samples for the audit, which may leave something behind, as a cache."""
-        if self._parting(self._launch()):
+        """Only the first run differs. It alone loads samples for the audit, which may leave something behind, as a cache."""
+        if self._divergence(self._launch()):
             return False
         again = self._session.launch("finding the source", audited=True)
         return not (again.problem or self.gaps or judge.parting(self._session.first.run, again.run))
 
     def _sources(self) -> list[Finding]:
-        keys = [key for key, each in self._suspects.items() if each.kind != "clock"]
+        keys = [key for key, each in self._candidates.items() if each.kind != "clock"]
         found: list[Finding] = []
-        for key, at in self._culprits([*keys, HASH_SEED]):
+        for key, at in self._bisect([*keys, HASH_SEED]):
             run = self._session.first.run
-            each = judge.of_hash_seed(at) if key == HASH_SEED else judge.of_suspect(self._suspects[key], at, run)
-            if twin := next((other for other in found if _is_one_cause(other, each)), None):
-                twin.details += [f"also, {each.message}"] if key != HASH_SEED else []
+            each = judge.of_hash_seed(at) if key == HASH_SEED else judge.of_suspect(self._candidates[key], at, run)
+            if same_cause := next((other for other in found if _is_one_cause(other, each)), None):
+                same_cause.details += [f"also, {each.message}"] if key != HASH_SEED else []
             else:
                 found.append(each)
             if len(found) == _MOST_SOURCES:
                 break
         return found
 
-    def _culprits(self, keys: list[str]) -> Iterator[tuple[str, Parting]]:
-        size = 1 if len(keys) <= 4 else -(-len(keys) // 3)
+    def _bisect(self, keys: list[str]) -> Iterator[tuple[str, Parting]]:
+        size = 1 if len(keys) <= _MOST_VARIED_ONE_BY_ONE else -(-len(keys) // _GROUPS)
         for group in (keys[start : start + size] for start in range(0, len(keys), size)):
-            if self._launches < _MOST_LAUNCHES and (at := self._parting(self._launch(varied=frozenset(group)))):
-                yield from self._culprits(group) if len(group) > 1 else [(group[0], at)]
+            if self._launches < _MOST_LAUNCHES and (at := self._divergence(self._launch(varied=frozenset(group)))):
+                yield from self._bisect(group) if len(group) > 1 else [(group[0], at)]
 
     def _launch(self, **changes: object) -> Launch:
         self._launches += 1
         steps = min(self._at.step + _EXTRA_STEPS, self._session.limits.steps) if self._at.trains else None
-        launch = self._session.launch("finding the source", variation=replace(self._still, **changes), steps=steps)
+        launch = self._session.launch("finding the source", variation=replace(self._fixed, **changes), steps=steps)
         self.gaps += [f"two runs differ, and in a run to find the source, {launch.problem}"] if launch.problem else []
         return launch
 
-    def _parting(self, launch: Launch) -> Parting | None:
+    def _divergence(self, launch: Launch) -> Parting | None:
         at = judge.parting(self._base.run, launch.run)
         return at if at and (at.trains or not self._at.trains) else None
 

@@ -2,7 +2,6 @@
 
 import os
 import shutil
-import subprocess
 import tempfile
 import threading
 import time
@@ -18,6 +17,7 @@ from instep.guard.launcher.job import KINDS, WatchedJob
 from instep.guard.launcher.judge import JobJudge
 from instep.guard.launcher.rank_reader import RankReader
 from instep.guard.launcher.relay import LOST_SECONDS
+from instep.guard.launcher.temporary_folder import FolderRemover
 from instep.guard.messages import Downward, FindingMessage, Notice
 from instep.guard.ring import DIRECTORY_VARIABLE, FAILURE_FILE, CallGate
 from instep.instrument.log import Reader
@@ -70,25 +70,18 @@ class Watcher:
         has_room = os.access("/dev/shm", os.W_OK) and shutil.disk_usage("/dev/shm").free > _SPARE_SHARED_MEMORY
         self.directory = Path(tempfile.mkdtemp(prefix="instep-", dir="/dev/shm" if has_room else None))
         self.environment = {DIRECTORY_VARIABLE: str(self.directory)}
-        # This removes the folder once its input closes, and so also when this process is killed.
-        janitor = ["/bin/sh", "-c", 'trap "" HUP INT TERM USR1 USR2; read _; rm -rf -- "$0"', str(self.directory)]
-        self.janitor = subprocess.Popen(janitor, stdin=subprocess.PIPE, start_new_session=True)
+        self._remover = FolderRemover(self.directory)
         try:
             self._gate = CallGate(self.directory, create=True)
         except OSError:
-            self._clean_up()
+            self._remover.close()
             raise
         self._thread.start()
         return self
 
     def __exit__(self, kind: object, error: object, traceback: TracebackType | None) -> None:
         self.finish()
-        self._clean_up()
-
-    def _clean_up(self) -> None:
-        shutil.rmtree(self.directory, ignore_errors=True)
-        self.janitor.kill()
-        self.janitor.communicate()
+        self._remover.close()
 
     def _ranks(self) -> list[psutil.Process]:
         return [each.process for job in self._jobs for each in job.rank_readers.values() if each.process]

@@ -27,12 +27,12 @@ class Uneven:
         """The guard saw the shortened loop, so its counts and steps are not the real job's."""
         if not self.place or hang.slug != "uneven-loop":
             return replace(hang, details=[*hang.details, f"in the real job a loop has {self}"])
-        message = "a loop with collectives in it has more turns on some ranks than on others"
+        message = "a loop with collectives in it has more iterations on some ranks than on others"
         return replace(hang, message=message, step=None, locations=[Location.at(self.place, f"has {self}")])
 
     def __str__(self) -> str:
         ends = (pick(self.lengths, key=self.lengths.__getitem__) for pick in (min, max))
-        return " and ".join(f"{self.lengths[rank]:,} turns on rank {rank}" for rank in ends)
+        return " and ".join(f"{self.lengths[rank]:,} iterations on rank {rank}" for rank in ends)
 
 
 def uneven(run: Run) -> list[Uneven]:

@@ -1,4 +1,4 @@
-"""Where two launches part, and the words for each source of chance."""
+"""Where two launches diverge, and the words for each source of nondeterminism."""
 
 import math
 from dataclasses import dataclass, replace
@@ -77,7 +77,7 @@ def _size(one: Rank, other: Rank) -> str:
     pairs = zip(one.of(events.Backward), other.of(events.Backward), strict=False)
     gaps = [abs(a.value - b.value) / max(abs(a.value), abs(b.value)) for a, b in pairs if a.value != b.value]
     largest = max(filter(math.isfinite, gaps), default=0)
-    return f"their losses get up to {largest:.1e} apart, relatively" if largest else "their losses stay equal"
+    return f"their losses differ by up to {largest:.1e}, relatively" if largest else "their losses stay equal"
 
 
 def compared(one: Run, other: Run) -> int:
@@ -115,10 +115,10 @@ def suspects(*runs: Run) -> dict[str, events.Suspect]:
 
 def changed_seeds(one: Run, other: Run) -> list[events.Seeding]:
     """For each line whose seed differs, its first such call."""
-    twins = {process.lineage: process for process in other.processes}
+    others = {process.lineage: process for process in other.processes}
     found: dict[str, events.Seeding] = {}
-    for process in (each for each in one.processes if each.lineage in twins):
-        for a, b in zip(process.of(events.Seeding), twins[process.lineage].of(events.Seeding), strict=False):
+    for process in (each for each in one.processes if each.lineage in others):
+        for a, b in zip(process.of(events.Seeding), others[process.lineage].of(events.Seeding), strict=False):
             if a.site == b.site and a.seed != b.seed:
                 found.setdefault(a.site, a)
     return list(found.values())
@@ -177,7 +177,7 @@ def of_hash_seed(at: Parting) -> Finding:
 
 
 def of_unknown(at: Parting, run: Run) -> Finding:
-    found = _finding("source-unknown", "two runs differ, with every known source of chance held still", at)
+    found = _finding("source-unknown", "two runs differ, with every known source of nondeterminism fixed", at)
     guesses = [each for each in suspects(run).values() if each.kind == "thread" and each.stack]
     found.locations += blame.locations(*((each.stack[0], "a guess: these threads may race") for each in guesses[:1]))
     return found
@@ -186,7 +186,7 @@ def of_unknown(at: Parting, run: Run) -> Finding:
 def _finding(slug: str, message: str, at: Parting, *noted: tuple[Place | None, str]) -> Finding:
     if not at.trains:
         message = message.replace("the training", "the evaluation")
-    proof = "" if slug == "source-unknown" else "with only this left to chance, "
+    proof = "" if slug == "source-unknown" else "with only this varied, "
     return finding(
         slug,
         message,

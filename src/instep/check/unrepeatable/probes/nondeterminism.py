@@ -1,4 +1,4 @@
-"""Sources of chance, held still: each gives the same values in every launch unless that launch varies it.
+"""Fixes the sources of nondeterminism: each gives the same values in every launch unless that launch varies it.
 
 Ranks still differ from one another as they would in the real job.
 """
