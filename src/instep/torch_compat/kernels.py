@@ -48,8 +48,8 @@ FUSED_RANDOM = (
 _libraries: list[torch.library.Library] = []  # a kernel lasts as long as its library
 
 
-def intercept(names: Iterable[str], around: Around) -> None:
-    """Route these ATen overloads through `around(name, kernel, args, kwargs)`."""
+def intercept(names: Iterable[str], around: Around) -> Callable[[], None]:
+    """Route these ATen overloads through `around(name, kernel, args, kwargs)`, until the result is called."""
     library = torch.library.Library("aten", "IMPL")
     _libraries.append(library)
     for key in ("CPU", "CUDA") if torch.backends.cuda.is_built() else ("CPU",):
@@ -58,6 +58,7 @@ def intercept(names: Iterable[str], around: Around) -> None:
                 stock = torch.library.get_kernel(f"aten::{name}", key)
                 with warnings.catch_warnings(action="ignore"):  # that a kernel is overridden
                     library.impl(name, _kernel(name, stock, around), key, with_keyset=True)
+    return library._destroy
 
 
 def drops_out(args: tuple[Any, ...], kwargs: dict[str, Any]) -> bool:

@@ -60,7 +60,7 @@ def prepare(config: launch_config.LaunchConfig, lineage: str, launched: bool) ->
     fake_cuda.install(config.devices, group_probe.substituted)
     nondeterminism.variation = config.variation
     position.PositionProbe().install()
-    draws.install()
+    draws.DrawProbe().install()
     for name in config.probes:  # before the timeline, so that what they record of a backward pass precedes its event
         importlib.import_module(name).install(config)
     timeline.TimelineProbe().install()

@@ -10,7 +10,7 @@ from typing import Any, Literal
 
 import numpy as np
 
-from instep.instrument.probe import Handle
+from instep.instrument.probe import Handle, Probe
 from instep.torch_compat import kernels, patch
 
 Library = Literal["torch", "numpy", "random"]
@@ -59,10 +59,34 @@ def only(hook: Hook) -> None:
     muted.clear()
 
 
-def install() -> None:
-    kernels.intercept(kernels.RANDOM + kernels.FUSED_RANDOM, _torch_draw)
-    _watch_random()
-    _watch_numpy()
+class DrawProbe(Probe):
+    def install(self) -> None:
+        self.keep(Handle(kernels.intercept(kernels.RANDOM + kernels.FUSED_RANDOM, _torch_draw)))
+        self._watch_random()
+        self._watch_numpy()
+
+    def _watch_random(self) -> None:
+        for name in _RANDOM_DRAWS:
+            # The other draws call `getrandbits` for each element, and would be slowed most by a wrapper on it.
+            watched = _watched("random", getattr(random.Random, name))
+            if name != "getrandbits":
+                self.replace(random.Random, name, watched)
+            self.replace(random, name, watched.__get__(GLOBAL_RANDOM))
+
+    def _watch_numpy(self) -> None:
+        legacy = _watched_class(np.random.RandomState)
+        for name in np.random.__all__:
+            if name in vars(legacy):
+                self.replace(np.random, name, _as_function(name, vars(legacy)[name]))
+        modern = _watched_class(np.random.Generator)
+        self.replace(np.random, "RandomState", legacy)
+        self.replace(np.random, "Generator", modern)
+
+        def default_rng(original: Callable[..., Any], seed: Any = None) -> Any:
+            made = original(seed)
+            return made if made is seed else modern(made.bit_generator)
+
+        self.wrap(np.random, "default_rng", default_rng)
 
 
 def _draw(call: Call, proceed: Callable[[], Any]) -> Any:
@@ -97,31 +121,6 @@ def _watched(library: Library, method: Callable[..., Any]) -> Callable[..., Any]
         return _draw(call, lambda: method(owner, *args, **kwargs))
 
     return watched
-
-
-def _watch_random() -> None:
-    for name in _RANDOM_DRAWS:
-        # The other draws call `getrandbits` for each element, and would be slowed most by a wrapper on it.
-        watched = _watched("random", getattr(random.Random, name))
-        if name != "getrandbits":
-            patch.replace(random.Random, name, watched)
-        patch.replace(random, name, watched.__get__(GLOBAL_RANDOM))
-
-
-def _watch_numpy() -> None:
-    legacy = _watched_class(np.random.RandomState)
-    for name in np.random.__all__:
-        if name in vars(legacy):
-            patch.replace(np.random, name, _as_function(name, vars(legacy)[name]))
-    modern = _watched_class(np.random.Generator)
-    patch.replace(np.random, "RandomState", legacy)
-    patch.replace(np.random, "Generator", modern)
-
-    def default_rng(original: Callable[..., Any], seed: Any = None) -> Any:
-        made = original(seed)
-        return made if made is seed else modern(made.bit_generator)
-
-    patch.wrap(np.random, "default_rng", default_rng)
 
 
 def _as_function(name: str, method: Callable[..., Any]) -> Callable[..., Any]:

@@ -3,19 +3,15 @@
 import builtins
 import datetime
 import sys
-import threading
 import time
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from concurrent import futures
-from contextlib import suppress
 from enum import Enum
-from itertools import count
 from multiprocessing import pool
 from pathlib import PurePath
 from typing import Any
 
 import numpy as np
-import psutil
 import torch
 
 from instep.check.launch.plan import Limits
@@ -23,14 +19,11 @@ from instep.check.probes import journal, position
 from instep.check.shorten import rewriting
 from instep.check.shorten.loops import Loops
 from instep.check.unrepeatable.probes import listings, nondeterminism
-from instep.instrument import source_rewriting, user_code
-from instep.torch_compat import fake_device, patch, sharding
+from instep.instrument import source_rewriting
+from instep.torch_compat import fake_device, sharding
 
 _MOST_ELEMENTS = 1_000_000  # of a set that is put in order
 _MOST_POPPED = 1000  # each pop sorts the set
-_HEAD_START_SECONDS = 0.03  # several times the 5 ms after which Python switches threads
-_POLL_SECONDS = 0.002
-_thread_numbers = count()
 
 waives_dtypes = False  # the launch runs in another precision than the script insists on
 
@@ -38,7 +31,6 @@ waives_dtypes = False  # the launch runs in another precision than the script in
 def install(limits: Limits, fixed_hashes: bool) -> None:
     setattr(builtins, rewriting.HOOK, _Hooks(Loops(limits), fixed_hashes))
     source_rewriting.add_pass("check", rewriting.rewrite)
-    patch.wrap(threading.Thread, "start", _start_thread)
 
 
 class _InOrder(set):
@@ -185,31 +177,3 @@ def _fill(made: Any) -> None:
         for tensor in map(sharding.local_part, tensors):
             if type(tensor) in (torch.Tensor, torch.nn.Parameter) and tensor.layout == torch.strided:
                 tensor.data.fill_((0.25 if tensor.is_floating_point() else 1) if varied else 0)
-
-
-def _start_thread(original: Callable[..., None], thread: threading.Thread) -> None:
-    """The order of threads cannot be fixed, but delaying every other one shows a race."""
-    caller = user_code.calling_frame().f_code.co_filename
-    if user_code.is_user_file(caller) or (caller.endswith("futures/thread.py") and position.place()):
-        key = nondeterminism.suspect("thread", "a thread", position.stack())
-        if nondeterminism.variation.varies(key) and next(_thread_numbers) % 2 == 0:
-            run = thread.run
-            thread.run = lambda: (_give_a_head_start(), run())  # type: ignore[method-assign,assignment,func-returns-value]
-    original(thread)
-
-
-def _give_a_head_start() -> None:
-    """To the other threads. On a busy machine it lasts until they have had that much CPU time, or all wait."""
-    began = time.process_time()
-    time.sleep(_HEAD_START_SECONDS)
-    while time.process_time() - began < _HEAD_START_SECONDS and _another_thread_can_run():
-        time.sleep(_POLL_SECONDS)
-
-
-def _another_thread_can_run() -> bool:
-    for thread in threading.enumerate():
-        with suppress(psutil.Error):
-            is_other = thread.native_id and thread is not threading.current_thread()
-            if is_other and psutil.Process(thread.native_id).status() == psutil.STATUS_RUNNING:
-                return True
-    return False

@@ -72,7 +72,7 @@ class _SourceSearch:
         return [judge.of_unknown(at, first.run)]
 
     def _is_the_audits_doing(self) -> bool:
-        """Only the first run differs. It alone loads samples for the audit, which may leave something behind, as a cache."""
+        """Only the first run differs. It alone loads samples for `data`, which may fill a cache."""
         if self._divergence(self._launch()):
             return False
         again = self._session.launch("finding the source", audited=True)

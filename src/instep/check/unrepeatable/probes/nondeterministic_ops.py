@@ -10,6 +10,7 @@ import torch
 
 from instep.check import events
 from instep.check.probes import journal, position
+from instep.instrument.probe import Handle, Probe
 from instep.torch_compat import kernels
 
 _FORWARD = {
@@ -51,8 +52,9 @@ _BACKWARD = {
 }
 
 
-def install() -> None:
-    kernels.intercept([*_FORWARD, *_BACKWARD], _around)
+class NondeterministicOpsProbe(Probe):
+    def install(self) -> None:
+        self.keep(Handle(kernels.intercept([*_FORWARD, *_BACKWARD], _around)))
 
 
 def _around(name: str, kernel: Callable[..., Any], args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
