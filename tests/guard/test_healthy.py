@@ -266,6 +266,16 @@ train(model, optimizer := torch.optim.SGD(model.parameters(), lr=0.1), steps=70)
 if rank == 0:
     model.module[7].weight.data.mul_(2)
 """,
+    "weights broadcast after each step, and then loaded on rank 0": """
+model = DDP(net())
+optimizer = torch.optim.SGD(model.parameters(), lr=0.1 * (rank == 0))
+for _ in range(4):
+    train(model, optimizer, 1)
+    for p in model.parameters():
+        dist.broadcast(p.data, 0)
+if rank == 0:
+    model.module.load_state_dict(net().state_dict())
+""",
     "rank 0 trains on by itself": """
 train(model := DDP(net()), optimizer := torch.optim.SGD(model.parameters(), lr=0.1))
 if rank == 0:

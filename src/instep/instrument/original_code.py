@@ -23,7 +23,7 @@ class OriginalCode:
         self.has_swapped = False  # `restore` has something to do
         self.on_compile: list[Callable[[], None]] = []  # called once, when torch.compile first meets the user's code
         self._modules: dict[str, list[tuple[CodeType, CodeType]]] = {}  # by file, until one of its functions is read
-        self._pairs: dict[int, tuple[CodeType, CodeType]] = {}  # rewritten and original code, by the id of the first
+        self._pairs: dict[int, tuple[CodeType, CodeType]] = {}  # rewritten and original code, by the id of either
         self._swapped: WeakKeyDictionary[FunctionType, tuple[CodeType, CodeType]] = WeakKeyDictionary()
         self._busy: set[int] = set()  # threads whose reads are this object's own
         self._is_installed = False
@@ -43,9 +43,10 @@ class OriginalCode:
 
     def restore(self) -> None:
         self.has_swapped = False
-        for function in list(self._swapped):
-            pair = self._swapped.pop(function, None)
-            if pair and self._code_of(function) is pair[1]:
+        for reference in self._swapped.keyrefs():  # a copy made in one go, as another thread may add to it
+            function = reference()
+            pair = function and self._swapped.pop(function, None)
+            if function and pair and self._code_of(function) is pair[1]:
                 function.__code__ = pair[0]
 
     def note_compile(self) -> None:
@@ -65,13 +66,14 @@ class OriginalCode:
         code = self._code_of(function)
         if code.co_filename in self._modules:
             self._pair_functions(code.co_filename)
-        pair = self._pairs.get(id(code)) or (self._swapped.get(function) if self.has_swapped else None)
-        if not pair or not any(code is each for each in pair):
+        if not (pair := self._pairs.get(id(code))):
             return
         reader = sys._getframe(1).f_back
         if reader and reader.f_globals is vars(inspect) and reader.f_code.co_name in _SIGNATURE_READERS:
             return
-        if _is_under_dynamo(reader):  # its guards would take a restored function for a new one
+        if code is pair[1] and function not in self._swapped:
+            pass  # it keeps the original for good
+        elif _is_under_dynamo(reader):  # its guards would take a restored function for a new one
             self._swapped.pop(function, None)
             self.note_compile()
         else:
@@ -84,7 +86,7 @@ class OriginalCode:
             originals = {(each.co_qualname, each.co_firstlineno): each for each in _definitions(original)}
             for each in _definitions(rewritten):
                 if (twin := originals.get((each.co_qualname, each.co_firstlineno))) and twin != each:
-                    self._pairs[id(each)] = each, twin
+                    self._pairs[id(each)] = self._pairs[id(twin)] = each, twin
         self._modules.pop(file, None)
 
 

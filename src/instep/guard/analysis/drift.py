@@ -105,6 +105,9 @@ class _DriftSearch:
         self._before = pairs[-2] if len(pairs) > 1 else None
         self._diverged = [replica_set.parameters[index] for index in _differing(self._now, "before")]
         self._alignment = align(sides[0].timeline, sides[1].timeline)
+        # Where weights are made equal after each step, they always differ at its end.
+        differed = [bool(_differing(pair, "after")) for pair in pairs[-3:-1]]
+        self._last_step_diverged = differed in ([True], [False, True])
         self._side = 0
         self._agreed_ago = self._now[0].step - (self._before[0].step if self._before else -1)  # in steps
 
@@ -143,7 +146,7 @@ class _DriftSearch:
             return False
         if cause.slug == "skipped-step":
             return self._now[1 - self._side].sync == "bypassed"
-        if self._before and _differing(self._before, "after"):
+        if self._last_step_diverged:
             return False
         writes = [writers.since_last_step(self._alignment.sites, side.timeline) for side in self._sides[:2]]
         inside, outside = (any(each) for each in zip(*writes, strict=True))
