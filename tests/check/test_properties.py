@@ -92,7 +92,7 @@ def test_distinct(samples):
 @given(st.integers(0, 60), BATCHES, st.booleans(), st.integers(0, 4))
 def test_the_batches_are_torchs(size, batch, drop_last, head):
     stock = list(BatchSampler(range(size), batch, drop_last))
-    ours = epochs._Batches(BatchSampler(range(size), batch, drop_last))
+    ours = epochs._BatchSamplerIterator(BatchSampler(range(size), batch, drop_last))
     assert [each for _, each in zip(range(head), ours, strict=False)] == stock[:head]
     assert ours.remaining(len(stock)) == [index for each in stock[head:] for index in each]
 

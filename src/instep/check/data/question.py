@@ -16,7 +16,7 @@ _STEPS_FOR_REPEATS = 3  # a few batches show how a sampler repeats its indices
 def answer(session: Session) -> Answer:
     failure = session.closer and session.closer.problem
     closer = None if failure else session.closer
-    is_frozen = bool(closer and closer.variation.still_draws)
+    is_frozen = bool(closer and closer.variation.frozen_draws)
     analysis = DataAnalysis((closer if closer and not is_frozen else session.first).run)
     result = analysis.answer()
     result.gaps += [f"when its iterable datasets were read further, {failure}"] if failure else []

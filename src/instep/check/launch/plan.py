@@ -37,7 +37,7 @@ class Variation(Struct, frozen=True, kw_only=True):
     )  # (rank, loader or loop's line): shortened by one iteration less
     skims: bool = False  # a stream that is ended early is read on for a while, out of the script's sight
     unread: frozenset[tuple[int, int]] = frozenset()  # (rank, loader): streams that the script opens and never reads
-    still_draws: frozenset[str] = frozenset()  # lines that draw the same for every sample of a stream
+    frozen_draws: frozenset[str] = frozenset()  # lines that draw the same for every sample of a stream
 
     def varies(self, key: str) -> bool:
         return key in self.varied or EVERYTHING in self.varied

@@ -88,7 +88,7 @@ class DataAnalysis:
         variation = Variation(
             skims=any(each.role != "unused" and each.ended and each.ended.altered for each in passes),
             unread=frozenset(each for each in unread if self._is_divided and each[0] not in ranks),
-            still_draws=frozenset(site for each in trained for site in _augmenting(each)),
+            frozen_draws=frozenset(site for each in trained for site in _augmenting(each)),
         )
         return None if variation == Variation() else variation
 

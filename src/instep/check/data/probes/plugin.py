@@ -6,8 +6,8 @@ from instep.check.launch.launch_config import LaunchConfig
 
 def install(config: LaunchConfig) -> None:
     results.ResultProbe().install()
-    if config.variation.still_draws:
-        freeze_augmentation.FrozenAugmentation(config.variation.still_draws).install()
+    if config.variation.frozen_draws:
+        freeze_augmentation.FrozenAugmentation(config.variation.frozen_draws).install()
     if config.audited:
         sample_digests.SampleDigestProbe().install()
         cycling.CyclingProbe().install()

@@ -21,7 +21,7 @@ from instep.torch_compat import modes
 _MOST_SAMPLES, _MOST_BYTES = 2048, 32 << 20
 _FEWEST_SAMPLES = 8  # whatever their size, since fewer cannot tell two datasets apart
 _CPU_SECONDS, _SECONDS = 1.0, 10.0  # for samples that are slow to make or to fetch; the report says when these cut
-_COMMON_INDICES = 24  # that are loaded for every subset of a dataset, by which two datasets are told to be one
+_COMMON_INDICES = 24  # that are loaded for every subset of a dataset, to tell whether two datasets are one
 _MOST_DATASETS = 8  # of the loaders that one line makes, as for each fold or each epoch
 _RICH_SAMPLES = 4  # if these hold measurements, the rest do
 _STRIDE = 1_000_003  # a prime, so that any first few indices are spread over the whole dataset

@@ -33,7 +33,7 @@ UNSEEDED = Seeded(Origin((), seeded=False))
 UNKNOWN = Seeded(Origin((), seeded=True))
 
 
-class _Thread(threading.local):
+class _SeedingThread(threading.local):
     is_unobserved = False
 
 
@@ -56,7 +56,7 @@ class SeedRegistry:
 
 
 seedings = SeedRegistry()
-thread = _Thread()
+thread = _SeedingThread()
 
 
 def unobserved(function: Callable[..., Any], *args: Any) -> Any:
