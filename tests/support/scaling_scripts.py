@@ -153,6 +153,18 @@ SCRIPTS = {
         "abstain crashed", "loss = F.mse_loss(model(x), torch.ones(4, 3))  #!", batch=FIXED
     ),
     "sum over a literal batch size": script("pass", _SUMMED + " / 4", batch=FIXED),
+    "terms over a literal batch size": script(
+        "pass", 'loss = (F.cross_entropy(model(x), y, reduction="none") / 4).sum()', batch=FIXED
+    ),
+    "a sum over as many accumulated batches as samples": script(
+        "summed-loss", _SUMMED + "  #!\nloss = loss / every", step=_ACCUMULATE, batch=2, before="every = 2"
+    ),
+    "a literal batch size and as many accumulated batches": script(
+        "pass", _SUMMED + " / 2\nloss = loss / every", step=_ACCUMULATE, batch=2, before="every = 2"
+    ),
+    "a view by the size of drawn rows": script(
+        "pass", "loss = model(x).view(B, -1).norm(dim=1).mean()", before=_SHARD, batches=_DRAWN, batch=FIXED
+    ),
     "a view by the batch size": script("pass", "loss = model(x).view(B, -1).norm(dim=1).mean()", batch=FIXED),
     "a slice by a bare batch size": script(
         "abstain as a constant", "loss = model(x)[:4].square().mean()  #!", batch=FIXED
@@ -304,6 +316,14 @@ SCRIPTS = {
         scores = z @ torch.cat(dist_fn.all_gather(z)).T
         loss = F.cross_entropy(scores, torch.arange(len(z)))  #!
         """,
+    ),
+    "gathered labels, and an input that is not recorded": script(
+        "abstain could not be recorded",
+        """
+        z = model(x + rank)
+        loss = F.cross_entropy(z @ torch.cat(dist_fn.all_gather(z)).T, torch.arange(len(z)))
+        """,
+        backward="loss.backward()  #!",
     ),
     "the hardest samples of each rank": script(
         "local-statistic", 'loss = F.cross_entropy(model(x), y, reduction="none").topk(2).values.mean()  #!'

@@ -5,6 +5,9 @@ from typing import Any
 
 import torch
 from torch import nn
+from torch.nn.modules.batchnorm import _BatchNorm
+
+BatchNorm = _BatchNorm  # the base of every kind
 
 COMPILED_CHILD = "_orig_mod"  # of what torch.compile returns
 _INNER_CHILDREN = COMPILED_CHILD, "_fsdp_wrapped_module"

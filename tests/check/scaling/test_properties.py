@@ -1,6 +1,5 @@
-"""The pure parts of the `scaling` question: summaries, joins, verdicts and the rewriting of batch sizes."""
+"""The pure parts of the `scaling` question: summaries, joins and verdicts."""
 
-import ast
 import math
 
 import numpy as np
@@ -8,8 +7,7 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from instep.check.scaling.events import Sizes
-from instep.check.scaling.probes import constants, joining
+from instep.check.scaling.probes import joining
 from instep.instrument import precision, sketches
 
 pytestmark = pytest.mark.quick
@@ -56,21 +54,3 @@ def test_the_verdict_does_not_go_by_size(fault, rounding):
     assert precision.nature(fault + rounding, fault) == "fault"
     assert precision.nature(rounding, rounding * 2.0**-29) == "rounding"
     assert precision.nature(rounding, math.nan) == "fault"
-
-
-@pytest.mark.parametrize(
-    ("text", "result"),
-    [
-        ("result = args.batch_size, {'train_bs': 4}['train_bs'], args.layers", (8, 8, 4)),
-        ("def half(batch_size): return batch_size // 2\nresult = half(args.batch_size)", 4),
-        ("rows = 4\nresult = DataLoader(None, rows), rows * 2", (8, 16)),
-        ("eval_batch_size, batch_size = 16, 4.0\nresult = eval_batch_size, batch_size", (16, 4.0)),
-        ("def size(x):\n    B = len(x)\n    return B\nB = 4\nresult = size('abcd'), B", (4, 8)),
-        ("batch_idx = num_batches = 4\nresult = batch_idx, num_batches", (4, 4)),
-        ("match 4:\n    case args.batch_size:\n        result = f'{args.batch_size}'", "8"),
-    ],
-)
-def test_only_reads_of_the_batch_size_change(text, result):
-    names = {"args": type("Args", (), {"batch_size": 4, "layers": 4}), "DataLoader": lambda data, size: size}
-    exec(compile(constants.rewrite(Sizes(4, 4, 8), ast.parse(text)), "train.py", "exec"), names)
-    assert names["result"] == result

@@ -1,37 +1,60 @@
 """What the launches of the `scaling` question are asked to do, and the events that they write."""
 
+import ast
 from typing import Literal
 
 from msgspec import Struct
+from xxhash import xxh3_64_hexdigest
 
 from instep.check.events import BatchKey
 from instep.report.places import Place
 
 SUFFIX = ".scaling"
-TAPE_SUFFIX = ".tape"
+VALUES_SUFFIX = ".values"
 
-Seam = Literal["loader", "rows", "none"]
+BatchSource = Literal["loader", "rows", "none"]
 Stage = Literal["backward", "unclipped", "final"]
+Span = tuple[int, int, int, int]  # of an expression: its first line and column, and its last
 
 
-class Orders(Struct, frozen=True, kw_only=True):
+def span_of(node: ast.expr) -> Span:
+    """All zeros for one that another pass has made."""
+    line, column, end_line, end_column = (
+        getattr(node, name, None) or 0 for name in ("lineno", "col_offset", "end_lineno", "end_col_offset")
+    )
+    return line, column, end_line, end_column
+
+
+def text_key(text: str) -> str:
+    return xxh3_64_hexdigest(text.encode(errors="replace"))
+
+
+class Override(Struct, frozen=True):
+    """These expressions of the user's give `new` whenever they would give `old`."""
+
+    old: int
+    new: int
+    spans: dict[str, list[Span]]  # by the `text_key` of a file
+
+
+class ReplayConfig(Struct, frozen=True, kw_only=True):
     role: Literal["watch", "record", "replay"] = "watch"
-    seam: Seam = "none"  # where the data is recorded
+    batch_source: BatchSource = "none"  # where the data is recorded
     steps: int = 0
     source: str = ""  # the recording's directory
     lineages: tuple[str, ...] = ()  # of the recording's ranks
-    reference: bool = False  # one process plays all ranks
-    own_ranks: int = 0  # the script starts this many ranks whatever it is told, and must be made to start one
-    turns: int = 1  # the reference takes the ranks' batches in this many turns, and joins those of one turn
+    reference: bool = False  # one process takes the data of all ranks
+    micro_batches: int = 1  # the reference accumulates the ranks' batches in this many, each joined from some ranks
     shift: int = 0  # each rank replays the rank this much further on; the reference joins them from that one
     float64: bool = False
     traced: int | None = None  # the step whose operations are recorded
     redrawn: frozenset[str] = frozenset()  # sites whose values are not replayed, and are drawn anew
-    flattened: frozenset[str] = frozenset()  # sites whose draws all get the first value that was recorded there
+    constant_draws: frozenset[str] = frozenset()  # sites whose draws all get the first value that was recorded there
     forecast: bool = False  # loaders give their real lengths, and schedules are run on past the last step
-    told: "Sizes | None" = None  # the script reads the joined batch size wherever it reads its own
+    world_size_override: Override | None = None  # for a script that starts a constant number of ranks
+    batch_size_override: Override | None = None  # the script reads the joined batch size wherever it reads its own
     rescaled: dict[str, float] = {}  # by site, what the result of a division is multiplied by
-    pinned: dict[str, float] = {}  # by site, the Python number that a product or division is given in every step
+    fixed_factors: dict[str, float] = {}  # by site, the Python number that a product or division gets in every step
     fixed_norms: bool = False  # BatchNorm ignores the statistics of its batch
 
 
@@ -39,27 +62,26 @@ class _Event(Struct, tag=True, array_like=True, frozen=True):
     pass
 
 
-class Born(_Event, frozen=True):
+class ProcessHeader(_Event, frozen=True):
     lineage: str
 
 
-class Failed(_Event, frozen=True):
+class LaunchUnusable(_Event, frozen=True):
     """Nothing that this launch measured can be trusted."""
 
     reason: str
 
 
-class Pace(_Event, frozen=True):
-    """What one step of the first run cost."""
+class OptimizerSize(_Event, frozen=True):
+    """Of an optimizer that stepped in the first run."""
 
-    seconds: float
     weight_bytes: int
 
 
 class Feature(_Event, frozen=True):
     """Something that the script uses, and where."""
 
-    name: Literal["data-parallel", "scaled-clip", "comm-hook", "narrow", "told-its-batch"]
+    name: Literal["data-parallel", "scaled-clip", "comm-hook", "lower-precision", "batch-size-override"]
     place: Place | None
     detail: str = ""
 
@@ -67,16 +89,21 @@ class Feature(_Event, frozen=True):
 # The recording
 
 
-class Stored(_Event, frozen=True):
-    """A value on this process's tape."""
+class UserFiles(_Event, frozen=True):
+    """The user's code that had been loaded by the first step."""
+
+    paths: list[str]
+
+
+class StoredValue(_Event, frozen=True):
+    """A value in this process's file of values."""
 
     key: str
     replica: int
     start: int
-    size: int
 
 
-class Pass(_Event, frozen=True):
+class LoaderPass(_Event, frozen=True):
     name: str  # the same in every launch, which the loader's number is not
     loader: int
     epoch: int
@@ -84,7 +111,7 @@ class Pass(_Event, frozen=True):
     length: int | None  # in batches, before it is shortened or replayed
 
 
-class Length(_Event, frozen=True):
+class LoaderLength(_Event, frozen=True):
     name: str
     loader: int
     shown: int
@@ -92,7 +119,7 @@ class Length(_Event, frozen=True):
     batch_size: int | None
 
 
-class Piece(Struct, frozen=True, array_like=True):
+class TensorPart(Struct, frozen=True, array_like=True):
     """One rank's part of a parameter or buffer."""
 
     name: str
@@ -104,13 +131,13 @@ class Piece(Struct, frozen=True, array_like=True):
 class Weights(_Event, frozen=True):
     step: int
     moment: str
-    pieces: list[Piece]
+    pieces: list[TensorPart]
 
 
 # The replay
 
 
-class Loose(_Event, frozen=True):
+class Unjoinable(_Event, frozen=True):
     """The reference found no way to join what the ranks had here."""
 
     site: str
@@ -118,7 +145,7 @@ class Loose(_Event, frozen=True):
     what: str
 
 
-class Noise(_Event, frozen=True):
+class JoinedDraw(_Event, frozen=True):
     """The reference joined the ranks' draws here, which is right if its batch is theirs in the same order."""
 
     site: str
@@ -126,38 +153,39 @@ class Noise(_Event, frozen=True):
     is_normal: bool  # such noise is added to the data, and decides no mask or count
 
 
-class Assumed(_Event, frozen=True):
+class AssumedJoin(_Event, frozen=True):
     """The reference joined something in a way that suits most scripts."""
 
     place: Place | None
     what: str
 
 
-class Sizes(_Event, frozen=True):
+class BatchSizes(_Event, frozen=True):
     """The script's batch size on a rank and in the reference, and what the reference was given."""
 
     rank: int
     own: int
     joined: int
+    place: Place | None = None  # the call that made the batch, unless a loader did
 
 
 # Training
 
 
-class Gradient(Struct, frozen=True, array_like=True):
+class GradientSketch(Struct, frozen=True, array_like=True):
     name: str
     sketch: bytes  # float64. The mean over the ranks is the sketch of the whole gradient
     sharded: bool
 
 
-class Group(Struct, frozen=True):
+class ParamGroup(Struct, frozen=True):
     settings: dict[str, float]
     set_at: Place | None  # where its learning rate was last written
 
 
-class Step(_Event, frozen=True):
+class OptimizerStep(_Event, frozen=True):
     place: Place | None
-    optimizer: str  # its class
+    is_plain_sgd: bool
     number: int  # of the optimizer, in the order in which they were made
     made_at: Place | None
     backward_at: Place | None
@@ -167,19 +195,20 @@ class Step(_Event, frozen=True):
     batches: list[BatchKey]  # delivered since the last step
     inputs: int  # a checksum of the model's inputs that adds up over ranks and batches
     sizes: list[int]  # their leading dimensions
-    groups: list[Group]
-    gradients: dict[Stage, list[Gradient]]
+    groups: list[ParamGroup]
+    gradients: dict[Stage, list[GradientSketch]]
     ticks: int  # steps of this optimizer's scheduler so far
 
 
-class Schedule(_Event, frozen=True):
+class ScheduleForecast(_Event, frozen=True):
     made_at: Place | None
     stepped_at: Place | None
     ticks: int  # that really happened
     rates: list[float]  # of the first group after each tick, and on into the future
+    error: str = ""  # that the scheduler raised before its own end, and so ended `rates`
 
 
-class Op(_Event, frozen=True):
+class TracedOp(_Event, frozen=True):
     """A call of torch that computed a tensor. Its number is its position among a process's ops."""
 
     name: str
@@ -201,5 +230,18 @@ class Op(_Event, frozen=True):
     lengths: tuple[int, ...] = ()  # the leading dimension of each tensor that it was given, which may be a view
 
 
-Recorded = Stored | Pass | Length | Weights
-Event = Born | Failed | Pace | Feature | Recorded | Loose | Noise | Assumed | Sizes | Step | Schedule | Op
+Recorded = UserFiles | StoredValue | LoaderPass | LoaderLength | Weights
+ScalingEvent = (
+    ProcessHeader
+    | LaunchUnusable
+    | OptimizerSize
+    | Feature
+    | Recorded
+    | Unjoinable
+    | JoinedDraw
+    | AssumedJoin
+    | BatchSizes
+    | OptimizerStep
+    | ScheduleForecast
+    | TracedOp
+)

@@ -12,25 +12,25 @@ E = TypeVar("E")
 
 
 @dataclass
-class Process:
+class ScalingProcess:
     rank: int
     path: Path
-    events: list[scaling_events.Event]
+    events: list[scaling_events.ScalingEvent]
 
 
 @dataclass
-class Run:
+class ScalingRecords:
     world: int
-    processes: list[Process]  # ranks and their workers
+    processes: list[ScalingProcess]  # ranks and their workers
 
     @classmethod
-    def read(cls, directory: Path, lineages: Sequence[str]) -> "Run":
+    def read(cls, directory: Path, lineages: Sequence[str]) -> "ScalingRecords":
         processes = []
         for path in sorted(directory.glob(f"*{scaling_events.SUFFIX}")):
-            events = list(Reader(path, scaling_events.Event))
+            events = list(Reader(path, scaling_events.ScalingEvent))
             name = f"{events[0].lineage}/" if events else ""
             processes += [
-                Process(rank, path, events) for rank, own in enumerate(lineages) if name.startswith(f"{own}/")
+                ScalingProcess(rank, path, events) for rank, own in enumerate(lineages) if name.startswith(f"{own}/")
             ]
         return cls(len(lineages), processes)
 
@@ -45,6 +45,6 @@ class Run:
         return next((each for each in self.of(scaling_events.Feature) if each.name == name), None)
 
     @property
-    def steps(self) -> list[tuple[scaling_events.Step, ...]]:
+    def steps(self) -> list[tuple[scaling_events.OptimizerStep, ...]]:
         """For each step that every rank took, what each recorded of it."""
-        return list(zip(*self.by_rank(scaling_events.Step), strict=False))
+        return list(zip(*self.by_rank(scaling_events.OptimizerStep), strict=False))

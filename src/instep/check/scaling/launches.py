@@ -1,6 +1,7 @@
 """The launches of the comparison: one that records, and any number that replay it."""
 
 from concurrent.futures import ThreadPoolExecutor
+from functools import cached_property
 from typing import Any
 
 import msgspec
@@ -10,51 +11,61 @@ from instep.check import events as check_events
 from instep.check.launch.session import Session
 from instep.check.launch.supervisor import Launch
 from instep.check.scaling import events as scaling_events
-from instep.check.scaling.analysis import NoVerdict
-from instep.check.scaling.launch_events import Run
+from instep.check.scaling.analysis import NoVerdict, size_reads
+from instep.check.scaling.analysis.data_flow import DataFlow
+from instep.check.scaling.launch_events import ScalingRecords
 
 PLUGIN = "instep.check.scaling.probes.plugin"
 
 
-class Broke(NoVerdict):
-    """The script did not bear a replay."""
+class ReplayFailed(NoVerdict):
+    """The script failed in a replay."""
 
-    def __init__(self, reason: str, run: Run) -> None:
+    def __init__(self, reason: str, run: ScalingRecords) -> None:
         super().__init__(reason)
         self.run = run
 
 
-def events_of(launch: Launch) -> Run:
-    return Run.read(launch.directory, [rank.lineage for rank in launch.ranks])
+def events_of(launch: Launch) -> ScalingRecords:
+    return ScalingRecords.read(launch.directory, [rank.lineage for rank in launch.ranks])
 
 
-class Launcher:
-    def __init__(self, session: Session, seam: scaling_events.Seam, steps: int, is_light: bool) -> None:
+class ReplayLauncher:
+    def __init__(self, session: Session, batch_source: scaling_events.BatchSource, steps: int, is_light: bool) -> None:
         self.session, self._is_light = session, is_light
-        self._own_ranks = 0
+        self._one_rank: scaling_events.Override | None = None
+        self._user_files: list[str] = []
         self._devices: int | None = None
-        self.orders = scaling_events.Orders(seam=seam, steps=steps)
+        self.config = scaling_events.ReplayConfig(batch_source=batch_source, steps=steps)
 
     def change(self, **changes: Any) -> None:
         """For all later launches."""
-        self.orders = replace(self.orders, **changes)
+        self.config = replace(self.config, **changes)
 
-    def record(self) -> Run:
-        launch = self._launch("recording", replace(self.orders, role="record"))
+    def record(self) -> ScalingRecords:
+        launch = self._launch("recording", replace(self.config, role="record"))
         self.change(role="replay", source=str(launch.directory), lineages=tuple(rank.lineage for rank in launch.ranks))
-        return _sound(launch, "when it was recorded")
+        recording = _usable_records(launch, "when it was recorded")
+        self._user_files = sorted({path for each in recording.of(scaling_events.UserFiles) for path in each.paths})
+        return recording
 
-    def ranks(self, **changes: Any) -> Run:
-        orders = replace(self.orders, turns=1, rescaled={}, told=None, **changes)
-        launch = self._launch("swap control" if orders.shift else "replay", orders)
-        return _sound(launch, "in float64" if orders.float64 else "in a replay")
+    @cached_property
+    def data_flow(self) -> DataFlow:
+        """Of the code that the recording ran."""
+        return size_reads.read_files(self._user_files)
 
-    def reference(self, **changes: Any) -> Run:
-        orders = replace(self.orders, reference=True, own_ranks=self._own_ranks, **changes)
-        launch = self._launch("one process", orders)
-        if launch.world > 1 and not self._own_ranks:
-            self._own_ranks = launch.world
-            return self.reference(**changes)
+    def ranks(self, **changes: Any) -> ScalingRecords:
+        config = replace(self.config, micro_batches=1, rescaled={}, batch_size_override=None, **changes)
+        launch = self._launch("swap control" if config.shift else "replay", config)
+        return _usable_records(launch, "in float64" if config.float64 else "in a replay")
+
+    def reference(self, **changes: Any) -> ScalingRecords:
+        config = replace(self.config, reference=True, world_size_override=self._one_rank, **changes)
+        launch = self._launch("one process", config)
+        if launch.world > 1 and not self._one_rank:
+            self._one_rank = size_reads.one_rank(self.data_flow, launch.world)
+            if self._one_rank:
+                return self.reference(**changes)
         if launch.world > 1:
             raise NoVerdict(f"the script starts {launch.world} ranks even where it has one device")
         if not launch.run.everywhere(check_events.Forward):
@@ -63,9 +74,11 @@ class Launcher:
                 return self.reference(**changes)
             if not launch.problem:
                 raise NoVerdict("the script ends without training when it is run as one process")
-        return _sound(launch, "on one process in float64" if orders.float64 else "on one process with all samples")
+        return _usable_records(
+            launch, "on one process in float64" if config.float64 else "on one process with all samples"
+        )
 
-    def both(self, shift: int = 0, **changes: Any) -> tuple[Run, Run]:
+    def both(self, shift: int = 0, **changes: Any) -> tuple[ScalingRecords, ScalingRecords]:
         """The ranks and the reference, side by side where there is memory for that."""
         if not self._is_light:
             return self.ranks(shift=shift, **changes), self.reference(**changes)
@@ -73,23 +86,23 @@ class Launcher:
             reference = pool.submit(self.reference, **changes)
             return self.ranks(shift=shift, **changes), reference.result()
 
-    def _launch(self, label: str, orders: scaling_events.Orders) -> Launch:
+    def _launch(self, label: str, config: scaling_events.ReplayConfig) -> Launch:
         return self.session.launch(
-            f"{label}, float64" if orders.float64 else label,
-            world=1 if orders.reference else None,
-            devices=self._devices if orders.reference else None,
-            plugins={PLUGIN: msgspec.to_builtins(orders)},
-            steps=orders.steps,
+            f"{label}, float64" if config.float64 else label,
+            world=1 if config.reference else None,
+            devices=self._devices if config.reference else None,
+            plugins={PLUGIN: msgspec.to_builtins(config)},
+            steps=config.steps,
             grad_scaler=False,
         )
 
 
-def _sound(launch: Launch, when: str) -> Run:
+def _usable_records(launch: Launch, when: str) -> ScalingRecords:
     run = events_of(launch)
-    if failures := run.of(scaling_events.Failed):
+    if failures := run.of(scaling_events.LaunchUnusable):
         raise NoVerdict(failures[0].reason)
     if launch.ending == "crashed":
-        raise Broke(f"{when}, {launch.problem}{launch.crash.place}", run)
+        raise ReplayFailed(f"{when}, {launch.problem}{launch.crash.place}", run)
     if launch.problem:
-        raise Broke(f"{when}, {launch.problem}", run)
+        raise ReplayFailed(f"{when}, {launch.problem}", run)
     return run

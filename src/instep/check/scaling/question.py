@@ -1,5 +1,7 @@
 """The `scaling` question: do N ranks compute what one process would on the same samples?"""
 
+import statistics
+from itertools import pairwise
 from typing import Any
 
 from instep.check import events as check_events
@@ -7,14 +9,14 @@ from instep.check.answer import ONE_PROCESS, Answer
 from instep.check.launch.session import Session
 from instep.check.scaling import events as scaling_events
 from instep.check.scaling.analysis import NoVerdict, pairing, wording
-from instep.check.scaling.comparison import Comparison
-from instep.check.scaling.launch_events import Run
-from instep.check.scaling.launches import PLUGIN, Launcher, events_of
+from instep.check.scaling.comparison import ScalingComparison
+from instep.check.scaling.launches import PLUGIN, ReplayLauncher, events_of
 
 _MOST_STEPS = 32  # past the end of the first epoch, with its uneven batch
 _FEWEST_STEPS = 2  # the first may begin from zeros that hide a fault
-_SECONDS = 0.75  # of training in one launch, as the first run timed it
-_WEIGHT_BYTES = 256 << 20  # of all steps' weights on the tape
+_WEIGHT_BYTES = 256 << 20  # of all steps' recorded weights
+_WORK = 20_000_000_000  # multiply-adds in one launch, which one core does in under a second
+_WORK_OF_A_WEIGHT_BYTE = 20  # updating a weight takes as long as this many for each of its bytes
 _LIGHT_BYTES = 40 << 20  # of weights, up to which two launches run at once
 
 
@@ -30,14 +32,18 @@ def answer(session: Session) -> Answer:
         ]
     )
     try:
-        if failures := watched.of(scaling_events.Failed):
+        if failures := watched.of(scaling_events.LaunchUnusable):
             raise NoVerdict(failures[0].reason)
         if session.first.world == 1 and not (session.nproc > 1 and watched.feature("data-parallel")):
             result.not_applicable = ONE_PROCESS
             return result
-        devices, steps = _devices(session), _steps(watched, session.first.steps)
-        is_light = all(each.weight_bytes < _LIGHT_BYTES for each in watched.of(scaling_events.Pace))
-        Comparison(Launcher(session, pairing.seam_of(session.first.ranks[0]), steps, is_light), devices, result).run()
+        devices = _devices(session)
+        work = [each.multiply_adds for each in session.first.ranks[0].of(check_events.Work)]
+        sizes = [each.weight_bytes for each in watched.of(scaling_events.OptimizerSize, 0)]
+        steps = steps_to_compare(session.first.steps, work, sizes)
+        is_light = all(each.weight_bytes < _LIGHT_BYTES for each in watched.of(scaling_events.OptimizerSize))
+        launcher = ReplayLauncher(session, pairing.batch_source_of(session.first.ranks[0]), steps, is_light)
+        ScalingComparison(launcher, devices, result).run()
     except NoVerdict as reason:
         result.gaps.append(str(reason))
     return result
@@ -57,11 +63,16 @@ def _devices(session: Session) -> int:
     return first.world
 
 
-def _steps(watched: Run, taken: int) -> int:
-    paces = watched.of(scaling_events.Pace, 0)
-    if not paces:
+def steps_to_compare(taken: int, work: list[int], optimizer_bytes: list[int]) -> int:
+    """From counts alone, so that a busy machine compares as many as an idle one.
+
+    The first run took `taken` steps. `work` is what it had computed by each of its backward passes.
+    """
+    if not optimizer_bytes:
         return taken
-    seconds = sorted(each.seconds for each in paces)[(len(paces) - 1) // 2]
-    affordable = min(_SECONDS / max(seconds, 1e-6), _WEIGHT_BYTES / max(1, *(each.weight_bytes for each in paces)))
-    optimizers = len({each.weight_bytes for each in paces})
-    return min(taken, _MOST_STEPS, max(int(affordable), _FEWEST_STEPS * optimizers))
+    weight_bytes = max(1, *optimizer_bytes)
+    passes = [after - before for before, after in pairwise([0, *work])]
+    typical = statistics.median_low(passes or [0])  # some follow an evaluation, which the comparison may not reach
+    step = typical * max(round(len(passes) / taken), 1) + weight_bytes * _WORK_OF_A_WEIGHT_BYTE
+    affordable = min(_WORK // step, _WEIGHT_BYTES // weight_bytes)
+    return min(taken, _MOST_STEPS, max(affordable, _FEWEST_STEPS * len(optimizer_bytes)))

@@ -45,10 +45,16 @@ def listen(**listeners: Listener) -> Handle:
     return _listeners.add(listeners)
 
 
-def replay(feed: Feed, length: Callable[[int], int | None]) -> None:
+def replay(feed: Feed, length: Callable[[int], int | None]) -> Handle:
     """Where `feed(loader, epoch)` gives lists of samples, the pass yields those, collated, in place of its own."""
     _feeds.append(feed)
     _lengths.append(length)
+
+    def remove() -> None:
+        _feeds.remove(feed)
+        _lengths.remove(length)
+
+    return Handle(remove)
 
 
 class LoaderProbe(Probe):

@@ -1,4 +1,4 @@
-"""Judges whether N ranks computed what one process did, and finds the line at which they parted."""
+"""Judges whether N ranks computed what one process did, and finds the line at which they diverged."""
 
 
 class NoVerdict(Exception):

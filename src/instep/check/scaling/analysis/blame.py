@@ -4,35 +4,36 @@ import math
 
 from instep.check.scaling import events
 from instep.check.scaling.analysis import NoVerdict, differences, forward
-from instep.check.scaling.analysis.differences import Ranks
-from instep.check.scaling.analysis.evidence import Cause, Evidence, place_of
-from instep.check.scaling.analysis.graphs import Graph, Node
+from instep.check.scaling.analysis.differences import RankSteps
+from instep.check.scaling.analysis.graphs import MatchedGraph, MatchedOp
+from instep.check.scaling.analysis.traced_step import ScalingCause, TracedStep, place_of
 from instep.instrument import precision
 from instep.report.places import line
 
-_NEVER_BINDS = 1e6
+_NEVER_BINDS = 1e6  # scripts clip to such a norm only to measure it
+_ACCUMULATED_NOISE = 100 * precision.FLOAT64_NOISE  # a part of a gradient has more rounding than the whole
 
 
-def cause_of(evidence: Evidence) -> Cause:
-    if cause := local_clip(evidence.ours):
+def cause_of(traced: TracedStep) -> ScalingCause:
+    if cause := local_clip(traced.ours):
         return cause
-    if differences.between(evidence.ours, evidence.theirs, "backward").size <= precision.FLOAT64_NOISE * 100:
-        return _after_backward(evidence) or _unexplained(evidence, "after the backward pass")
-    losses = [(graph, graph.loss) for graph in evidence.graphs if graph.loss and graph.loss.reference]
+    if differences.between(traced.ours, traced.theirs, "backward").size <= _ACCUMULATED_NOISE:
+        return _after_backward(traced) or _unexplained(traced, "after the backward pass")
+    losses = [(graph, graph.loss) for graph in traced.graphs if graph.loss and graph.loss.reference]
     for graph, loss in losses:
         if not loss.fit.holds:
-            return forward.misfit(graph, loss, evidence)
-    scaled = [(graph, loss) for graph, loss in losses if loss.fit.factor not in (None, evidence.turns)]
-    factor = evidence.difference.factor
-    if scaled and factor and math.isclose(factor * evidence.turns, scaled[0][1].fit.factor or 0):
-        return forward.multiple(*scaled[0], evidence)
+            return forward.mismatch(graph, loss, traced)
+    scaled = [(graph, loss) for graph, loss in losses if loss.fit.factor not in (None, traced.micro_batches)]
+    factor = traced.difference.factor
+    if scaled and factor and math.isclose(factor * traced.micro_batches, scaled[0][1].fit.factor or 0):
+        return forward.multiple(*scaled[0], traced)
     gathers = (cause for graph, loss in losses if (cause := _gather(graph, loss)))
-    if cause := next(gathers, None) or _hook(evidence) or (_after_backward(evidence) if factor else None):
+    if cause := next(gathers, None) or _hook(traced) or (_after_backward(traced) if factor else None):
         return cause
-    return forward.multiple(*scaled[0], evidence) if scaled else _unexplained(evidence, "in the backward pass")
+    return forward.multiple(*scaled[0], traced) if scaled else _unexplained(traced, "in the backward pass")
 
 
-def local_clip(ranks: Ranks) -> Cause | None:
+def local_clip(ranks: RankSteps) -> ScalingCause | None:
     """This is a fault whether or not the limit is reached in the steps that were run."""
     step = ranks[0]
     if (
@@ -42,10 +43,10 @@ def local_clip(ranks: Ranks) -> Cause | None:
     ):
         return None
     message = "each rank clips its own gradient, before the ranks have averaged theirs"
-    return Cause("clip-before-reduce", message, [(step.clipped_at, "the ranks' gradients still differ here")])
+    return ScalingCause("clip-before-reduce", message, [(step.clipped_at, "the ranks' gradients still differ here")])
 
 
-def _gather(graph: Graph, loss: Node) -> Cause | None:
+def _gather(graph: MatchedGraph, loss: MatchedOp) -> ScalingCause | None:
     for node in graph.ancestors(loss):
         op = node.op
         is_differentiable = "differentiable" in op.facts
@@ -53,20 +54,22 @@ def _gather(graph: Graph, loss: Node) -> Cause | None:
         if op.name.startswith("dist.") and op.name != "dist.broadcast" and carries and not is_differentiable:
             message = f"`{op.name}` passes no gradient back, so a rank's samples get none from the other ranks' losses"
             callers = [(place, "called from here") for place in op.stack[1:2]]
-            return Cause("gather-drops-gradient", message, [(place_of(op), "the losses still agree"), *callers], op=op)
+            return ScalingCause(
+                "gather-drops-gradient", message, [(place_of(op), "the losses still agree"), *callers], op=op
+            )
     return None
 
 
-def _hook(evidence: Evidence) -> Cause | None:
-    if (hook := evidence.ranks.feature("comm-hook")) is None:
+def _hook(traced: TracedStep) -> ScalingCause | None:
+    if (hook := traced.ranks.feature("comm-hook")) is None:
         return None
     message = "the communication hook does not give the mean of the ranks' gradients"
     fix = "have the hook divide the ranks' sum by the world size; if it compresses on purpose, accept this finding"
-    return Cause("gradient-differs", message, [(hook.place, "registered here")], fix=fix)
+    return ScalingCause("gradient-differs", message, [(hook.place, "registered here")], fix=fix)
 
 
-def _after_backward(evidence: Evidence) -> Cause | None:
-    ops, touched, changes = evidence.ranks.of(events.Op, 0), set[int](), []
+def _after_backward(traced: TracedStep) -> ScalingCause | None:
+    ops, touched, changes = traced.ranks.of(events.TracedOp, 0), set[int](), []
     for number, op in enumerate(ops):
         if op.name == "gradients" or not touched.isdisjoint(op.inputs):
             touched.add(number)
@@ -75,38 +78,40 @@ def _after_backward(evidence: Evidence) -> Cause | None:
     reductions = [index for index, op in enumerate(changes) if op.name.startswith("dist.")]
     edits = [index for index, op in enumerate(changes) if op.name.endswith("_") and "zero" not in op.name]
     scalings = [index for index, op in enumerate(changes) if "div" in op.name or "mul" in op.name]
-    if factor := evidence.difference.factor:
-        theirs = {op.site: op.numbers for op in evidence.reference.of(events.Op)}
+    if factor := traced.difference.factor:
+        theirs = {op.site: op.numbers for op in traced.reference.of(events.TracedOp)}
         by_world = [index for index in scalings if changes[index].numbers != theirs.get(changes[index].site)]
         if factor > 1 and reductions and not any("mul" in changes[index].name for index in by_world):
             op, message = changes[reductions[0]], "the ranks' gradients are summed, and not averaged"
-            return Cause("gradient-scale", message, [(place_of(op), "a sum")], fix="divide the sum by the world size")
+            return ScalingCause(
+                "gradient-scale", message, [(place_of(op), "a sum")], fix="divide the sum by the world size"
+            )
         if by_world:
             message = "the gradients are scaled by the world size once too often"
             fix = "DDP averages the gradients by itself; without it, sum them and divide once"
-            return Cause("gradient-scale", message, [(place_of(changes[by_world[-1]]), "")], fix=fix)
-    if edits and reductions and edits[0] < reductions[0] and not differences.agree(evidence.ours, "backward"):
+            return ScalingCause("gradient-scale", message, [(place_of(changes[by_world[-1]]), "")], fix=fix)
+    if edits and reductions and edits[0] < reductions[0] and not differences.agree(traced.ours, "backward"):
         message = "each rank changes its own gradient, before the ranks have averaged theirs"
         places = [(place_of(changes[edits[0]]), ""), (place_of(changes[reductions[0]]), "averaged here")]
-        return Cause("clip-before-reduce", message, places)
-    step, limit = evidence.ours[0], evidence.theirs[0].clip_limit
+        return ScalingCause("clip-before-reduce", message, places)
+    step, limit = traced.ours[0], traced.theirs[0].clip_limit
     if step.clip_limit != limit:
         message = f"gradients are clipped to {step.clip_limit} on the ranks, and to {limit} on one process"
-        return Cause("setting-differs", message, [(step.clipped_at, "")])
+        return ScalingCause("setting-differs", message, [(step.clipped_at, "")])
     if edits or reductions:
         op = changes[(edits or reductions)[0]]
         message = "the backward pass is right, but its gradients are then changed in another way than on one process"
-        return Cause("gradient-differs", message, [(place_of(op), "first changed here")], op=op)
+        return ScalingCause("gradient-differs", message, [(place_of(op), "first changed here")], op=op)
     return None
 
 
-def _unexplained(evidence: Evidence, when: str) -> Cause:
-    step = evidence.ours[0]
-    if assumed := evidence.reference.of(events.Assumed):
+def _unexplained(traced: TracedStep, when: str) -> ScalingCause:
+    step = traced.ours[0]
+    if assumed := traced.reference.of(events.AssumedJoin):
         raise NoVerdict(f"the gradients differ, but at {line(assumed[0].place)} {assumed[0].what}, which may be why")
-    layers = [name for name, size in evidence.difference.layers.items() if not size <= precision.FLOAT64_NOISE]
+    layers = [name for name, size in traced.difference.layers.items() if not size <= precision.FLOAT64_NOISE]
     details = [f"the last layer whose gradient differs is `{layers[-1]}`"] if layers else []
     message = (
-        f"the gradients part from one process's {when}" if evidence.graphs else "the gradients are not one process's"
+        f"the gradients diverge from one process's {when}" if traced.graphs else "the gradients are not one process's"
     )
-    return Cause("gradient-differs", message, [(step.backward_at or step.place, "")], details)
+    return ScalingCause("gradient-differs", message, [(step.backward_at or step.place, "")], details)

@@ -8,16 +8,18 @@ from dataclasses import dataclass
 import numpy as np
 
 from instep.check.scaling.analysis import NoVerdict
-from instep.check.scaling.events import Stage, Step
+from instep.check.scaling.events import OptimizerStep, Stage
 
-Ranks = Sequence[Step]  # one step, as each rank recorded it
+RankSteps = Sequence[OptimizerStep]  # one step, as each rank recorded it
 Sketches = dict[str, np.ndarray]
 
 _PURE = 1e-7  # what may be left of a difference once a factor is taken out, for it to be that factor alone
+_MUCH_LARGER = 100  # clipping by one norm scales both sides alike, and cannot grow a difference this much
+_REPLICAS_AGREE = 1e-5  # of the norm; ranks may sum the same float32 numbers in another order
 
 
 @dataclass(frozen=True)
-class Difference:
+class GradientDifference:
     size: float  # relative to the reference's norm; infinite if only the ranks' gradient is not finite
     norm: float  # the reference's
     factor: float | None  # the ranks' gradient is the reference's times this, if it is a multiple at all
@@ -33,7 +35,7 @@ class Difference:
         return self.norm == 0 and self.size == 0
 
 
-def between(ranks: Ranks, reference: Ranks, stage: Stage) -> Difference:
+def between(ranks: RankSteps, reference: RankSteps, stage: Stage) -> GradientDifference:
     ours, theirs = mean_of(ranks, stage), mean_of(reference, stage)
     names = list({**theirs, **ours})
     pairs = [
@@ -55,18 +57,18 @@ def between(ranks: Ranks, reference: Ranks, stage: Stage) -> Difference:
         factor = float(one @ other) / scale / scale
         is_pure = norm > 0 and _norm(one - factor * other) <= _PURE * abs(factor) * norm
     layers = {name: math.sqrt(square) for name, square in squares.items()}
-    return Difference(size if math.isfinite(size) else math.inf, norm, factor if is_pure else None, layers)
+    return GradientDifference(size if math.isfinite(size) else math.inf, norm, factor if is_pure else None, layers)
 
 
-def worst(ranks: Ranks, reference: Ranks) -> Difference:
-    """Before clipping, which would hide a gradient of the wrong length, unless they part only after it."""
+def worst(ranks: RankSteps, reference: RankSteps) -> GradientDifference:
+    """Before clipping, which would hide a gradient of the wrong length, unless they diverge only after it."""
     unclipped, final = between(ranks, reference, "unclipped"), between(ranks, reference, "final")
     if not agree(ranks, "unclipped"):  # not yet reduced, and the script may go on to sum them and not to average them
         return final
-    return final if final.size > 100 * unclipped.size else unclipped
+    return final if final.size > _MUCH_LARGER * unclipped.size else unclipped
 
 
-def mean_of(ranks: Ranks, stage: Stage) -> Sketches:
+def mean_of(ranks: RankSteps, stage: Stage) -> Sketches:
     parts: dict[str, list[np.ndarray]] = defaultdict(list)
     for step in ranks:
         for gradient in step.gradients.get(stage, step.gradients["final"]):
@@ -77,10 +79,10 @@ def mean_of(ranks: Ranks, stage: Stage) -> Sketches:
         return {name: _mean(found, len(ranks)) for name, found in parts.items()}
 
 
-def agree(ranks: Ranks, stage: Stage) -> bool:
+def agree(ranks: RankSteps, stage: Stage) -> bool:
     """Whether all ranks hold the same gradient, or each its shard of one."""
 
-    def whole(step: Step) -> dict[str, np.ndarray]:
+    def whole(step: OptimizerStep) -> dict[str, np.ndarray]:
         gradients = step.gradients.get(stage, step.gradients["final"])
         return {
             each.name: sketch for each in gradients if not each.sharded and (sketch := np.frombuffer(each.sketch)).any()
@@ -94,7 +96,7 @@ def agree(ranks: Ranks, stage: Stage) -> bool:
         return False
     scale = math.hypot(*map(_norm, first.values()))
     with np.errstate(all="ignore"):
-        return not any(_norm(other[name] - first[name]) > 1e-5 * scale for other in others for name in first)
+        return not any(_norm(other[name] - first[name]) > _REPLICAS_AGREE * scale for other in others for name in first)
 
 
 def layer_of(name: str) -> str:

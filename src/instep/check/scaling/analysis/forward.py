@@ -7,8 +7,8 @@ import numpy as np
 
 from instep.check.scaling import events
 from instep.check.scaling.analysis import NoVerdict
-from instep.check.scaling.analysis.evidence import Cause, Evidence, place_of
-from instep.check.scaling.analysis.graphs import Graph, Node
+from instep.check.scaling.analysis.graphs import GATHER, MatchedGraph, MatchedOp
+from instep.check.scaling.analysis.traced_step import ScalingCause, TracedStep, place_of
 from instep.report.places import line
 
 _MEAN = re.compile(r"(nan)?mean|.*_loss|.*cross_entropy.*|kl_div")
@@ -19,71 +19,90 @@ _COUNTING = re.compile(
     r"sum|count_nonzero|clamp.*|clip|max(imum)?|_*r?(add|mul|(true)?div)_*|reciprocal|float|double|to|type.*"
 )
 _MIXING = {"flip", "roll", "flipud"}
-_BATCH_SIZE = re.compile(r"batch|bsz|\bbs\b|\bB\b", re.IGNORECASE)
+_ROUNDING = 1e-9  # of a quotient that is a whole number
+_COMMON_CONSTANT = 2  # a batch size up to this is among a call's numbers by chance, as an exponent or an axis
+_RANKS_LISTED = 4  # in a note, which must fit on a line
 
 
-def misfit(graph: Graph, loss: Node, evidence: Evidence) -> Cause:
+def mismatch(graph: MatchedGraph, loss: MatchedOp, traced: TracedStep) -> ScalingCause:
     """The loss is no multiple of the reference's: find the operation whose inputs fit and whose result does not."""
-    node = _first_misfit(graph, loss)
-    known = (_batch_norm, _unshifted_labels, _negatives, _unfair, _own_count, _summed_term, _statistic, _from_python)
+    node = _first_mismatch(graph, loss)
+    known = (
+        _batch_norm,
+        _unshifted_labels,
+        _negatives,
+        _refuse_unfair_reference,
+        _own_count,
+        _summed_term,
+        _statistic,
+        _from_python,
+    )
     for recognise in known:
-        if cause := recognise(graph, node, evidence):
+        if cause := recognise(graph, node, traced):
             cause.op = cause.op or node.op
             return cause
-    return _unknown(graph, node, evidence)
+    return _unknown(graph, node, traced)
 
 
-def multiple(graph: Graph, loss: Node, evidence: Evidence) -> Cause:
+def multiple(graph: MatchedGraph, loss: MatchedOp, traced: TracedStep) -> ScalingCause:
     """The loss is off by a factor: find the operation that brought it in."""
     chain = [loss]
     while same := [each for each in graph.inputs(chain[-1]) if each.op.grad and each.fit.factor == loss.fit.factor]:
         chain.append(same[0])
-    origin, party, devices = chain[-1], evidence.party, evidence.devices
-    factor = (loss.fit.factor or 1) / evidence.turns
+    origin, unit, devices = chain[-1], traced.unit, traced.devices
+    factor = (loss.fit.factor or 1) / traced.micro_batches
     if loss.fit.factor == 1:
         message = "the loss is not divided by the number of accumulated batches, which depends on the world size"
         scalings = [each for each in chain if _scales(each) and each.op.numbers]
         places = [(place_of(each.op), "the same on any number of ranks") for each in scalings[:1]]
         fix = "divide the loss by the number of batches that this rank accumulates"
-        return Cause("gradient-scale", message, [*places, (place_of(loss.op), "accumulated")], fix=fix)
+        return ScalingCause("gradient-scale", message, [*places, (place_of(loss.op), "accumulated")], fix=fix)
     if factor > 1:
-        message = f"the loss is multiplied by {factor:g} on {devices} {party}s, and their average keeps that factor"
-        return Cause("gradient-scale", message, [(place_of(origin.op), "")], op=origin.op)
-    size = sum(sum(step.sizes[:1]) for step in evidence.ours)
+        message = f"the loss is multiplied by {factor:g} on {devices} {unit}s, and their average keeps that factor"
+        return ScalingCause("gradient-scale", message, [(place_of(origin.op), "")], op=origin.op)
+    size = sum(sum(step.sizes[:1]) for step in traced.ours)
     global_ones = [each for each in chain if _divides_by_all(graph, each, size)]
     if divided := next(iter([origin] if _scales(origin) or origin is loss else global_ones), None):
-        message = f"the loss is divided for all {party}s here, and their gradients are then averaged as well"
-        return Cause("loss-divided-twice", message, [(place_of(divided.op), "")], op=divided.op)
-    for each in chain if evidence.stretch else ():
-        if _scales(each) and each.op.numbers and each.op.stack and _BATCH_SIZE.search(each.op.stack[0].source):
+        message = f"the loss is divided for all {unit}s here, and their gradients are then averaged as well"
+        return ScalingCause("loss-divided-twice", message, [(place_of(divided.op), "")], op=divided.op)
+    for each in chain if traced.batch_growth else ():
+        if _scales(each) and each.op.numbers and traced.reads_batch_size(each.op):
             raise _constant_batch(each.op)
-    return _summed(origin, evidence)
+    return _summed(origin, traced)
 
 
-def constant_divisors(evidence: Evidence) -> dict[str, float]:
-    """Where a sum over a fixed batch is divided by its size: one process with a larger batch would be told so."""
-    if not (sizes := evidence.stretch) or not sizes.rank or not sizes.own:
+def constant_divisors(traced: TracedStep) -> dict[str, float]:
+    """Where a sum over a fixed batch is divided by its size: on one process that size would be larger."""
+    if not (sizes := traced.batch_growth) or not sizes.rank or not sizes.own:
         return {}
     found = {}
-    for graph in evidence.graphs:
-        for node in graph.ancestors(graph.loss) if graph.loss else ():
-            if not (_scales(node) and node.op.grad and node.reference and node.op.stack):
+    for graph in traced.graphs:
+        nodes = graph.ancestors(graph.loss) if graph.loss else []
+        scalings = [each for each in nodes if _scales(each) and each.op.grad]
+        # The last division by the number of backward passes averages over those, even if a batch has as many samples.
+        averaging = [each for each in scalings if _divisor(each.op) == traced.ours[0].backwards][-1:]
+        for node in scalings:
+            if not node.reference or node in averaging or not _is_multiple(_divisor(node.op), sizes.rank):
                 continue
-            ours, theirs = _divisor(node.op), _divisor(node.reference)
-            if not (_is_multiple(ours, sizes.rank) and _is_multiple(theirs, sizes.own)):
-                continue
-            source = node.op.stack[0].source
-            is_sum = any(each.fit.joined or (each.fit.factor or 1) < 1 for each in graph.inputs(node))
-            is_scalar = not node.op.shape
-            if is_sum and (_BATCH_SIZE.search(source) or (is_scalar and "accum" not in source.lower())):
+            is_first = not any(each.op.site in found for each in graph.ancestors(node))
+            if is_first and _is_multiple(_divisor(node.reference), sizes.own) and _divides_a_sum(graph, node, nodes):
                 found[node.op.site] = sizes.own / sizes.joined
     return found
 
 
-def differing_weights(evidence: Evidence) -> dict[str, float]:
+def _divides_a_sum(graph: MatchedGraph, node: MatchedOp, nodes: list[MatchedOp]) -> bool:
+    """It is given a sum over the batch, or the terms that are summed next."""
+    inputs = graph.inputs(node)
+    if any((each.fit.factor or 1) < 1 for each in inputs):
+        return True
+    is_summed = any(each.op.name == "sum" and not each.op.shape and node.number in each.op.inputs for each in nodes)
+    return any(each.fit.joined for each in inputs) and (is_summed or not node.op.shape)
+
+
+def differing_weights(traced: TracedStep) -> dict[str, float]:
     """By site, a fraction that all ranks multiply or divide by, where the reference has another."""
     found = {}
-    for graph in evidence.graphs if evidence.stretch else ():
+    for graph in traced.graphs if traced.batch_growth else ():
         for node in graph.ancestors(graph.loss) if graph.loss else ():
             if not (_scales(node) and node.reference and len(node.op.numbers) == 1):
                 continue
@@ -96,12 +115,7 @@ def differing_weights(evidence: Evidence) -> dict[str, float]:
     return found
 
 
-def has_unshifted_labels(evidence: Evidence) -> bool:
-    wrong = ((graph, graph.loss) for graph in evidence.graphs if graph.loss and not graph.loss.fit.holds)
-    return any(_unshifted_labels(graph, _first_misfit(graph, loss), evidence) for graph, loss in wrong)
-
-
-def _first_misfit(graph: Graph, node: Node) -> Node:
+def _first_mismatch(graph: MatchedGraph, node: MatchedOp) -> MatchedOp:
     while wrong := [each for each in graph.inputs(node) if not each.fit.holds]:
         if _scales(node) and all(_is_count(graph, each) for each in wrong):
             break
@@ -109,16 +123,16 @@ def _first_misfit(graph: Graph, node: Node) -> Node:
     return node
 
 
-def _unshifted_labels(graph: Graph, node: Node, evidence: Evidence) -> Cause | None:
+def _unshifted_labels(graph: MatchedGraph, node: MatchedOp, traced: TracedStep) -> ScalingCause | None:
     if node.op.name not in ("cross_entropy", "nll_loss"):
         return None
-    gathers = any(each.op.name.startswith("dist.all_gather") for each in graph.ancestors(node))
+    gathers = any(each.op.name.startswith(GATHER) for each in graph.ancestors(node))
     for labels in graph.inputs(node) if gathers else ():
         counts = [each for each in (*graph.ancestors(labels), labels) if each.op.name == "arange"]
         is_local = labels.reference and labels.op.shape != labels.reference.shape and not labels.op.sample
         if counts and is_local and len(labels.peers) > 1 and len({peer.sketch for peer in labels.peers}) == 1:
             message = "every rank's labels count from zero, though its scores are against the samples of all ranks"
-            return Cause(
+            return ScalingCause(
                 "unshifted-labels",
                 message,
                 [(place_of(counts[0].op), "the same on all ranks"), (place_of(node.op), "")],
@@ -126,44 +140,46 @@ def _unshifted_labels(graph: Graph, node: Node, evidence: Evidence) -> Cause | N
     return None
 
 
-def _batch_norm(graph: Graph, node: Node, evidence: Evidence) -> Cause | None:
+def _batch_norm(graph: MatchedGraph, node: MatchedOp, traced: TracedStep) -> ScalingCause | None:
     if "batch_norm" not in node.op.name:
         return None
     name = (node.reference or node.op).module or "BatchNorm"
-    message = f"`{name}` normalises with the statistics of each {evidence.party}'s own part of the batch"
+    message = f"`{name}` normalises with the statistics of each {traced.unit}'s own part of the batch"
     made_at = (node.reference or node.op).made_at
     is_own_line = made_at and "Norm" in made_at.source
     places = [(made_at if is_own_line else None, "made here"), (place_of(node.op), "run here")]
     fix = "pass sync_batchnorm=True to the Trainer" if "lightning" in node.op.facts else ""
-    if evidence.party == "replica":
+    if traced.unit == "replica":
         fix = "DataParallel cannot share statistics: use GroupNorm, or DistributedDataParallel with SyncBatchNorm"
-    return Cause("per-rank-batchnorm", message, places, fix=fix)
+    return ScalingCause("per-rank-batchnorm", message, places, fix=fix)
 
 
-def _negatives(graph: Graph, node: Node, evidence: Evidence) -> Cause | None:
+def _negatives(graph: MatchedGraph, node: MatchedOp, traced: TracedStep) -> ScalingCause | None:
     for each in (*graph.ancestors(node), node):
         if each.reference and each.op.grad and len(each.peers) > 1 and _growing_axes(each) >= 2:
-            message = f"each sample is compared only with those on its own {evidence.party}"
-            note = f"{_shape(each.op)} on a {evidence.party}, {_shape(each.reference)} on one process"
-            return Cause("local-negatives", message, [(place_of(each.op), note), (place_of(node.op), "")], op=each.op)
+            message = f"each sample is compared only with those on its own {traced.unit}"
+            note = f"{_shape(each.op)} on a {traced.unit}, {_shape(each.reference)} on one process"
+            return ScalingCause(
+                "local-negatives", message, [(place_of(each.op), note), (place_of(node.op), "")], op=each.op
+            )
     return None
 
 
-def _unfair(graph: Graph, node: Node, evidence: Evidence) -> None:
+def _refuse_unfair_reference(graph: MatchedGraph, node: MatchedOp, traced: TracedStep) -> None:
     for each in graph.ancestors(node):
         along_batch = 0 in each.op.numbers or each.op.name == "flipud"
         if each.op.name in _MIXING and along_batch and not each.op.grad:
             raise NoVerdict(
                 f"{line(place_of(each.op))} pairs each sample with another of its rank's batch, as mixup does"
             )
-    sizes, theirs = evidence.stretch, node.reference.numbers if node.reference else []
-    if sizes and sizes.rank > 2 and sizes.rank in node.op.numbers and sizes.own in theirs:
+    sizes, theirs = traced.batch_growth, node.reference.numbers if node.reference else []
+    if sizes and sizes.rank > _COMMON_CONSTANT and sizes.rank in node.op.numbers and sizes.own in theirs:
         raise _constant_batch(node.op)
     if sizes and _is_cut_to_a_ranks_batch(graph, node, sizes):
         raise _constant_batch(node.op)
 
 
-def _is_cut_to_a_ranks_batch(graph: Graph, node: Node, sizes: events.Sizes) -> bool:
+def _is_cut_to_a_ranks_batch(graph: MatchedGraph, node: MatchedOp, sizes: events.BatchSizes) -> bool:
     """As by `out[:32]`, which gives a rank all its samples, and the reference only those of the first rank."""
     whole = (each.reference.shape[:1] for each in graph.inputs(node) if each.reference and each.fit.joined)
     theirs = node.reference.lengths if node.reference else ()
@@ -171,43 +187,45 @@ def _is_cut_to_a_ranks_batch(graph: Graph, node: Node, sizes: events.Sizes) -> b
     return is_cut and (sizes.joined,) in whole
 
 
-def _own_count(graph: Graph, node: Node, evidence: Evidence) -> Cause | None:
-    op, party, inputs = node.op, evidence.party, graph.inputs(node)
+def _own_count(graph: MatchedGraph, node: MatchedOp, traced: TracedStep) -> ScalingCause | None:
+    op, unit, inputs = node.op, traced.unit, graph.inputs(node)
     if _scales(node):
         counts = [each for each in inputs if _is_count(graph, each) and not each.fit.equal]
         numbers = [_value(peer) for peer in counts[-1].peers] if counts else [_divisor(peer) for peer in node.peers]
         if len(set(numbers)) < 2 or not any(each.op.grad or each.fit.joined for each in inputs):
             return None
-        note = "divided by " + ", ".join(f"{number:.4g} on {party} {index}" for index, number in enumerate(numbers[:4]))
+        note = "divided by " + ", ".join(
+            f"{number:.4g} on {unit} {index}" for index, number in enumerate(numbers[:_RANKS_LISTED])
+        )
     elif _MEAN.fullmatch(op.name) and not op.shape and op.grad:
         counts_itself = op.name in ("cross_entropy", "nll_loss")
         if not counts_itself and all(_is_evenly_split(each) for each in inputs):
             return None
-        note = f"divided by the sum of this {party}'s class weights" if "weighted" in op.facts else "a mean"
+        note = f"divided by the sum of this {unit}'s class weights" if "weighted" in op.facts else "a mean"
     else:
         return None
     what = "class weights" if "weighted" in op.facts else "count of tokens or samples"
-    message = f"each {party} takes the mean over its own {what}, and the {party}s then count equally"
+    message = f"each {unit} takes the mean over its own {what}, and the {unit}s then count equally"
     fix = ""
     if "trainer-local-tokens" in op.facts:
         fix = "set average_tokens_across_devices=True in TrainingArguments"
     elif "trainer" in op.facts:
         fix = "divide the summed loss by `num_items_in_batch`, which the Trainer gives to a forward that takes **kwargs"
-    elif party == "replica":
+    elif unit == "replica":
         fix = "return the summed loss and the count from each replica, and divide after the gather"
-    return Cause("local-mean", message, [(place_of(op), note)], fix=fix)
+    return ScalingCause("local-mean", message, [(place_of(op), note)], fix=fix)
 
 
-def _summed_term(graph: Graph, node: Node, evidence: Evidence) -> Cause | None:
+def _summed_term(graph: MatchedGraph, node: MatchedOp, traced: TracedStep) -> ScalingCause | None:
     terms = [each for each in graph.inputs(node) if each.op.grad]
     if not re.fullmatch(r"_*[ri]?(add|sub)_*|sum|stack", node.op.name) or any(each.fit.joined for each in terms):
         return None
     if len({each.fit.factor for each in terms}) < 2:
         return None
-    return multiple(graph, next(each for each in terms if each.fit.factor != 1), evidence)
+    return multiple(graph, next(each for each in terms if each.fit.factor != 1), traced)
 
 
-def _statistic(graph: Graph, node: Node, evidence: Evidence) -> Cause | None:
+def _statistic(graph: MatchedGraph, node: MatchedOp, traced: TracedStep) -> ScalingCause | None:
     inputs = graph.inputs(node)
     pooled = [each for each in inputs if each.fit.is_pooled]
     reduces = (node.reference and node.op.shape == node.reference.shape) or "softmax" in node.op.name
@@ -218,69 +236,70 @@ def _statistic(graph: Graph, node: Node, evidence: Evidence) -> Cause | None:
     source = pooled[0]
     while earlier := [each for each in graph.inputs(source) if each.fit.is_pooled]:
         source = earlier[0]
-    message = f"the loss depends on a statistic (`{source.op.name}`) of each {evidence.party}'s own part of the batch"
-    places = [(place_of(source.op), f"over one {evidence.party}'s samples"), (place_of(node.op), "used here")]
-    return Cause("local-statistic", message, places, op=source.op)
+    message = f"the loss depends on a statistic (`{source.op.name}`) of each {traced.unit}'s own part of the batch"
+    places = [(place_of(source.op), f"over one {traced.unit}'s samples"), (place_of(node.op), "used here")]
+    return ScalingCause("local-statistic", message, places, op=source.op)
 
 
-def _from_python(graph: Graph, node: Node, evidence: Evidence) -> Cause | None:
+def _from_python(graph: MatchedGraph, node: MatchedOp, traced: TracedStep) -> ScalingCause | None:
     """Such as class weights from counts. A loader's samples were replayed, so the number can only come from those."""
-    if not evidence.ours[0].batches or evidence.reference.of(events.Assumed):
+    if not traced.ours[0].batches or traced.reference.of(events.AssumedJoin):
         return None
     for each in (*graph.ancestors(node), node):
-        op, party = each.op, evidence.party
+        op, unit = each.op, traced.unit
         is_pooled = each.reference and op.shape == each.reference.shape and not each.fit.equal
         if op.name in ("tensor", "as_tensor", "new_tensor") and not op.inputs and is_pooled and each.fit.factor is None:
-            message = f"the loss depends on a number that each {party} computes from its own part of the batch"
-            return Cause("local-statistic", message, [(place_of(op), f"differs between the {party}s")], op=op)
+            message = f"the loss depends on a number that each {unit} computes from its own part of the batch"
+            return ScalingCause("local-statistic", message, [(place_of(op), f"differs between the {unit}s")], op=op)
     return None
 
 
-def _unknown(graph: Graph, node: Node, evidence: Evidence) -> Cause:
-    op, party = node.op, evidence.party
-    if assumed := evidence.reference.of(events.Assumed):
+def _unknown(graph: MatchedGraph, node: MatchedOp, traced: TracedStep) -> ScalingCause:
+    op, unit = node.op, traced.unit
+    if assumed := traced.reference.of(events.AssumedJoin):
         raise NoVerdict(
-            f"the results part at {line(place_of(op))}, perhaps because at {line(assumed[0].place)} {assumed[0].what}"
+            f"the results diverge at {line(place_of(op))}, "
+            f"perhaps because at {line(assumed[0].place)} {assumed[0].what}"
         )
     if not op.grad:
         raise NoVerdict(
-            f"{line(place_of(op))} gives one process other data than the {party}s had, and cannot be replayed"
+            f"{line(place_of(op))} gives one process other data than the {unit}s had, and cannot be replayed"
         )
-    message = f"`{op.name}` gives other results on {evidence.devices} {party}s than on one process"
-    cause = Cause("gradient-differs", message, [(place_of(op), "its inputs are still the same")], op=op)
+    message = f"`{op.name}` gives other results on {traced.devices} {unit}s than on one process"
+    cause = ScalingCause("gradient-differs", message, [(place_of(op), "its inputs are still the same")], op=op)
     if any(each.reference and _is_padded(each) for each in (node, *graph.inputs(node))):
         cause.details.append(
-            f"the {party}s pad their batches to different lengths, and this result depends on the padding"
+            f"the {unit}s pad their batches to different lengths, and this result depends on the padding"
         )
         cause.fix = "mask or pack the padding, so that a sample's result does not depend on the others in its batch"
     return cause
 
 
-def _summed(node: Node, evidence: Evidence) -> Cause:
-    message = f"the loss is summed over each {evidence.party}'s samples, and their gradients are then averaged"
-    return Cause("summed-loss", message, [(place_of(node.op), "a sum")], op=node.op)
+def _summed(node: MatchedOp, traced: TracedStep) -> ScalingCause:
+    message = f"the loss is summed over each {traced.unit}'s samples, and their gradients are then averaged"
+    return ScalingCause("summed-loss", message, [(place_of(node.op), "a sum")], op=node.op)
 
 
-def _constant_batch(op: events.Op) -> NoVerdict:
+def _constant_batch(op: events.TracedOp) -> NoVerdict:
     return NoVerdict(
         f"{line(place_of(op))} uses a rank's batch size as a constant, so one process cannot take all samples"
     )
 
 
-def _scales(node: Node) -> bool:
+def _scales(node: MatchedOp) -> bool:
     return bool(re.fullmatch(r"_*[ri]?(mul|multiply|(true_?)?div(ide)?)_*", node.op.name))
 
 
-def _divisor(op: events.Op) -> float:
+def _divisor(op: events.TracedOp) -> float:
     number = op.numbers[0] if op.numbers else 0.0
     return 1 / number if number and "mul" in op.name else number
 
 
 def _is_multiple(number: float, size: int) -> bool:
-    return size <= number < math.inf and abs(number / size - round(number / size)) < 1e-9
+    return size <= number < math.inf and abs(number / size - round(number / size)) < _ROUNDING
 
 
-def _divides_by_all(graph: Graph, node: Node, size: int) -> bool:
+def _divides_by_all(graph: MatchedGraph, node: MatchedOp, size: int) -> bool:
     if not _scales(node):
         return False
     shared = any(not each.op.grad and each.fit.equal for each in graph.inputs(node))
@@ -290,12 +309,12 @@ def _divides_by_all(graph: Graph, node: Node, size: int) -> bool:
     return (shared and reduced) or (same and bool(node.op.numbers) and is_number_of_all)
 
 
-def _follows_all_reduce(graph: Graph, node: Node) -> bool:
+def _follows_all_reduce(graph: MatchedGraph, node: MatchedOp) -> bool:
     """A Python number among its arguments may then be a count over all ranks."""
     return any(op.name == "dist.all_reduce" for op in graph.ops[: node.number])
 
 
-def _is_count(graph: Graph, node: Node) -> bool:
+def _is_count(graph: MatchedGraph, node: MatchedOp) -> bool:
     """A number without a gradient that comes from a sum, perhaps with a floor or an epsilon."""
     if node.op.grad or math.prod(node.op.shape) != 1 or not _COUNTING.fullmatch(node.op.name):
         return False
@@ -304,11 +323,11 @@ def _is_count(graph: Graph, node: Node) -> bool:
     return any(_is_count(graph, each) for each in graph.inputs(node))
 
 
-def _value(op: events.Op) -> float:
+def _value(op: events.TracedOp) -> float:
     return float(np.frombuffer(op.sketch)[0])
 
 
-def _is_evenly_split(node: Node) -> bool:
+def _is_evenly_split(node: MatchedOp) -> bool:
     sizes = [math.prod(peer.shape) for peer in node.peers]
     return (
         node.reference is not None
@@ -317,7 +336,7 @@ def _is_evenly_split(node: Node) -> bool:
     )
 
 
-def _extents(node: Node) -> list[tuple[int, list[int]]]:
+def _extents(node: MatchedOp) -> list[tuple[int, list[int]]]:
     """For each axis, its size in the reference and on each rank."""
     whole = node.reference.shape if node.reference else ()
     if any(len(peer.shape) != len(whole) for peer in node.peers):
@@ -325,13 +344,13 @@ def _extents(node: Node) -> list[tuple[int, list[int]]]:
     return [(size, [peer.shape[axis] for peer in node.peers]) for axis, size in enumerate(whole)]
 
 
-def _growing_axes(node: Node) -> int:
+def _growing_axes(node: MatchedOp) -> int:
     return sum(sum(parts) == size > max(parts) for size, parts in _extents(node))
 
 
-def _is_padded(node: Node) -> bool:
+def _is_padded(node: MatchedOp) -> bool:
     return any(max(parts) == size > min(parts) > 0 for size, parts in _extents(node))
 
 
-def _shape(op: events.Op) -> str:
+def _shape(op: events.TracedOp) -> str:
     return "x".join(map(str, op.shape))

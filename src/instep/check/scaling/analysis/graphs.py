@@ -12,10 +12,12 @@ from typing import NamedTuple
 
 import numpy as np
 
-from instep.check.scaling.events import Op
-from instep.check.scaling.launch_events import Run
+from instep.check.scaling.events import TracedOp
+from instep.check.scaling.launch_events import ScalingRecords
 
-_CLOSE = 1e-9
+GATHER = "dist.all_gather"  # how the name of each kind of gather begins
+
+_CLOSE = 1e-9  # far above the rounding of one float64 operation
 _SHARED = 0.1  # of a rank's values must be in the reference; padding, and what follows from it, need not be
 
 
@@ -35,45 +37,47 @@ class Fit(NamedTuple):
 
 
 @dataclass(frozen=True, eq=False)
-class Node:
-    op: Op  # on the first of the ranks
-    peers: list[Op]  # on each rank and replica
-    reference: Op | None
+class MatchedOp:
+    op: TracedOp  # on the first of the ranks
+    peers: list[TracedOp]  # on each rank and replica
+    reference: TracedOp | None
     fit: Fit
     number: int
 
 
-class Graph:
-    """What led to the reference's `turn`-th backward pass of the step."""
+class MatchedGraph:
+    """What led to the reference's `micro_batch`-th backward pass of the step."""
 
-    def __init__(self, ranks: Run, reference: Run, turn: int, turns: int, devices: int) -> None:
-        size = ranks.world // turns
-        group = ranks.by_rank(Op)[turn % turns * size :][:size]
-        self.ops, self.backward = group[0], turn // turns
-        self._peers: dict[tuple[str, int, int], list[Op]] = defaultdict(list)
+    def __init__(
+        self, ranks: ScalingRecords, reference: ScalingRecords, micro_batch: int, micro_batches: int, devices: int
+    ) -> None:
+        size = ranks.world // micro_batches
+        group = ranks.by_rank(TracedOp)[micro_batch % micro_batches * size :][:size]
+        self.ops, self.backward = group[0], micro_batch // micro_batches
+        self._peers: dict[tuple[str, int, int], list[TracedOp]] = defaultdict(list)
         for op in (op for ops in group for op in ops):
             self._peers[op.site, op.count, op.backward].append(op)
-        mine = (op for op in reference.of(Op) if op.backward % turns == turn % turns)
-        self._reference = {(op.site, op.count, op.backward // turns): op for op in mine}
+        mine = (op for op in reference.of(TracedOp) if op.backward % micro_batches == micro_batch % micro_batches)
+        self._reference = {(op.site, op.count, op.backward // micro_batches): op for op in mine}
         self._factors = sorted(
-            {devices**i * turns**j for i in range(-2, 3) for j in (-1, 0, 1)}, key=lambda f: abs(math.log(f))
+            {devices**i * micro_batches**j for i in range(-2, 3) for j in (-1, 0, 1)}, key=lambda f: abs(math.log(f))
         )
         self.node = cache(self._node)
 
     @property
-    def loss(self) -> Node | None:
+    def loss(self) -> MatchedOp | None:
         found = (number for number, op in enumerate(self.ops) if op.name == "backward" and op.backward == self.backward)
         return next(map(self.node, found), None)
 
-    def inputs(self, node: Node) -> list[Node]:
+    def inputs(self, node: MatchedOp) -> list[MatchedOp]:
         """The nearest operations before it that the reference has too."""
         return [each for each in self._walk(node, lambda each: each.reference is None) if each.reference is not None]
 
-    def ancestors(self, node: Node) -> list[Node]:
+    def ancestors(self, node: MatchedOp) -> list[MatchedOp]:
         """Earliest first."""
         return sorted(self._walk(node, lambda each: True), key=lambda each: each.number)
 
-    def _walk(self, node: Node, passes: Callable[[Node], bool]) -> Iterator[Node]:
+    def _walk(self, node: MatchedOp, passes: Callable[[MatchedOp], bool]) -> Iterator[MatchedOp]:
         seen: set[int] = set()
         waiting = node.op.inputs[::-1]
         while waiting:
@@ -83,16 +87,16 @@ class Graph:
                 if passes(found):
                     waiting += found.op.inputs[::-1]
 
-    def _node(self, number: int) -> Node:
+    def _node(self, number: int) -> MatchedOp:
         op = self.ops[number]
         peers = self._peers[key := (op.site, op.count, op.backward)]
         reference = self._reference.get(key)
         if reference is None or not reference.sketch or not all(each.sketch for each in peers):
-            return Node(op, peers, None, Fit(), number)
-        return Node(op, peers, reference, fit_of(peers, reference, self._factors), number)
+            return MatchedOp(op, peers, None, Fit(), number)
+        return MatchedOp(op, peers, reference, fit_of(peers, reference, self._factors), number)
 
 
-def fit_of(peers: list[Op], reference: Op, factors: list[float]) -> Fit:
+def fit_of(peers: list[TracedOp], reference: TracedOp, factors: list[float]) -> Fit:
     if all(peer.shape == reference.shape for peer in peers):
         parts, whole = [np.frombuffer(peer.sketch) for peer in peers], np.frombuffer(reference.sketch)
         equal = all(
@@ -107,6 +111,37 @@ def fit_of(peers: list[Op], reference: Op, factors: list[float]) -> Fit:
         if not reference.sample or math.prod(reference.shape) <= 1:
             return Fit(equal=equal)
     return Fit(joined=all(share_in(peer.sample, reference.sample) >= _SHARED for peer in peers))
+
+
+def gathers(ranks: ScalingRecords) -> bool:
+    return any(op.name.startswith(GATHER) for op in ranks.of(TracedOp))
+
+
+def differ_only_by_gathering(plain: ScalingRecords, swapped: ScalingRecords, shift: int) -> bool:
+    """Whether swapping the ranks' recordings changed the loss, and only through the order of what is gathered.
+
+    Each rank must compute what the rank that it replays did, up to the gathers, and use the same numbers after them.
+    """
+    originals, changed = plain.by_rank(TracedOp), False
+    for rank, ops in enumerate(swapped.by_rank(TracedOp)):
+        twins = {(op.site, op.count, op.backward): op for op in originals[(rank + shift) % plain.world]}
+        needed: set[int] = set()
+        for number, op in reversed(list(enumerate(ops))):
+            if op.name == "backward" or number in needed:
+                needed.update((number, *op.inputs))
+        gathered: set[int] = set()
+        for number in sorted(needed):
+            op = ops[number]
+            twin = twins.get((op.site, op.count, op.backward))
+            if twin is None or twin.numbers != op.numbers:
+                return False
+            is_same = op.sketch == twin.sketch or _is_close(np.frombuffer(op.sketch), np.frombuffer(twin.sketch))
+            if op.name.startswith(GATHER) or not gathered.isdisjoint(op.inputs):
+                gathered.add(number)
+                changed |= op.name == "backward" and not is_same
+            elif not is_same:
+                return False
+    return changed
 
 
 def share_in(part: bytes, whole: bytes) -> float:

@@ -6,11 +6,13 @@ from instep.check import events as check_events
 from instep.check.launch_events import Rank
 from instep.check.scaling import events as scaling_events
 from instep.check.scaling.analysis import NoVerdict, differences
-from instep.check.scaling.analysis.differences import Ranks
-from instep.check.scaling.launch_events import Run
+from instep.check.scaling.analysis.differences import RankSteps
+from instep.check.scaling.launch_events import ScalingRecords
+
+_MOST_BACKWARDS_A_BATCH = 5  # as a GAN's critic makes; with more, the loader does not feed the training
 
 
-def seam_of(rank: Rank) -> scaling_events.Seam:
+def batch_source_of(rank: Rank) -> scaling_events.BatchSource:
     if any(loader.exact for loader in rank.of(check_events.Loader)):
         return "none"  # Exact reads the same global batches on any number of ranks
     fed, delivered = [], False
@@ -20,11 +22,11 @@ def seam_of(rank: Rank) -> scaling_events.Seam:
         elif isinstance(event, check_events.Backward):
             fed.append(delivered)
             delivered = False
-    return "loader" if 5 * sum(fed) > len(fed) else "rows"
+    return "loader" if _MOST_BACKWARDS_A_BATCH * sum(fed) > len(fed) else "rows"
 
 
-def steps_together(recording: Run) -> int:
-    """How many steps the ranks took as replicas. After `join()` lets one run dry, they count their steps apart."""
+def steps_together(recording: ScalingRecords) -> int:
+    """How many steps the ranks took as replicas. Once one runs out of data under `join()`, they count apart."""
     weights: dict[int, set[tuple[str, str, int]]] = {}
     for event in recording.of(scaling_events.Weights):
         whole = (piece for piece in event.pieces if piece.trained and piece.start is None)
@@ -33,7 +35,7 @@ def steps_together(recording: Run) -> int:
     for number, ranks in enumerate(recording.steps):
         held = weights.get(number, set())
         if len({each[:2] for each in held}) < len(held):
-            reason = "the ranks hold different weights, so no one process stands for them all"
+            reason = "the ranks hold different weights, so one process cannot be compared with them all"
         elif not differences.agree(ranks, "final"):
             reason = "the ranks step with different gradients, so they do not train one model together"
         elif len({step.backwards for step in ranks}) > 1:
@@ -46,7 +48,7 @@ def steps_together(recording: Run) -> int:
     return len(recording.steps)
 
 
-def turns_wanted(recording: Run, reference: Run) -> int:
+def micro_batches_wanted(recording: ScalingRecords, reference: ScalingRecords) -> int:
     """More than one where the script keeps its global batch by accumulating more on fewer ranks."""
     if not reference.steps:
         return recording.world
@@ -56,26 +58,31 @@ def turns_wanted(recording: Run, reference: Run) -> int:
     wanted = theirs.backwards / max(ours.backwards, 1)
     # An epoch that ended early may have cut the step short.
     return next(
-        (turns for turns in range(2, recording.world + 1) if not recording.world % turns and turns >= wanted), 1
+        (
+            micro_batches
+            for micro_batches in range(2, recording.world + 1)
+            if not recording.world % micro_batches and micro_batches >= wanted
+        ),
+        1,
     )
 
 
-def steps_alike(recording: Run, reference: Run, turns: int, most: int) -> int:
+def steps_alike(recording: ScalingRecords, reference: ScalingRecords, micro_batches: int, most: int) -> int:
     """How many of the first steps the reference built from as many batches as the ranks did."""
     if _cuts_its_batches(recording, reference):
         return min(most, len(reference.steps))
     pairs = list(zip(recording.steps[:most], reference.steps, strict=False))
-    alike = (theirs.backwards == turns * ours[0].backwards for ours, (theirs,) in pairs)
+    alike = (theirs.backwards == micro_batches * ours[0].backwards for ours, (theirs,) in pairs)
     return next((number for number, same in enumerate(alike) if not same), len(pairs))
 
 
-def same_inputs(ranks: Ranks, reference: Ranks) -> bool:
+def same_inputs(ranks: RankSteps, reference: RankSteps) -> bool:
     return sum(step.inputs for step in ranks) % (1 << 64) == reference[0].inputs
 
 
-def _cuts_its_batches(recording: Run, reference: Run) -> bool:
+def _cuts_its_batches(recording: ScalingRecords, reference: ScalingRecords) -> bool:
     """The script loads as many batches either way, and splits each into as many pieces as it needs."""
-    pairs: Sequence[tuple[Ranks, Ranks]] = list(zip(recording.steps, reference.steps, strict=False))
+    pairs: Sequence[tuple[RankSteps, RankSteps]] = list(zip(recording.steps, reference.steps, strict=False))
     same_loads = all(len(ours[0].batches) == len(theirs[0].batches) for ours, theirs in pairs)
     return same_loads and any(
         ours[0].batches and theirs[0].backwards > len(theirs[0].batches) for ours, theirs in pairs[:1]

@@ -1,99 +1,101 @@
-"""Compares what the optimizers are told: learning rates, their schedules, and the other settings."""
+"""Compares the optimizers' learning rates, their schedules, and their other settings."""
 
 import math
-import re
-from collections.abc import Sequence
 
 import numpy as np
 
 from instep.check.scaling import events
-from instep.check.scaling.analysis.evidence import stretch_of
-from instep.check.scaling.launch_events import Run
-from instep.report import Finding, Location, sources
+from instep.check.scaling.analysis.traced_step import batch_growth_of
+from instep.check.scaling.launch_events import ScalingRecords
+from instep.report import Finding, Location
 from instep.report.catalogue import finding
 from instep.report.places import Place
 
-Pair = tuple[events.Step, events.Step]  # on the first rank, and in the reference
+Pair = tuple[events.OptimizerStep, events.OptimizerStep]  # on the first rank, and in the reference
 
 _ACCELERATE_FIX = (
     "a scheduler that Accelerate has prepared advances once for each process: "
     "multiply its lengths by accelerator.num_processes, or do not prepare it"
 )
 _VISIBLE = 0.02  # of the peak rate, on average; rounding an epoch's length moves a schedule by less
-_SIZED_BY_DATASET = re.compile(r"len\((?![^)]*(load|dl\b|dl_))[^()]*\)[^#=]*/")
+_SAME_COURSE = 1e-6  # of the peak rate; interpolation rounds by less
+_CLEARLY_CLOSER = 4  # another speed must fit this many times better than the same speed, to be the explanation
+_SEVERAL_CALLS = 1.5  # scheduler steps on a rank for each one of the reference: nearer to two than to one
+_SAME_SETTING = 1e-6  # a setting may have been through float32
 
 
-def may_differ(ranks: Run, reference: Run, steps: int) -> bool:
+def may_differ(ranks: ScalingRecords, reference: ScalingRecords, steps: int) -> bool:
     """Whether the schedules need a closer look, with the real lengths of the loaders."""
     pairs = _pairs(ranks, reference, steps)
     if any(ours.ticks != theirs.ticks for ours, theirs in pairs):
         return True
-    read = {each.loader for each in ranks.of(events.Pass, 0)}
-    hidden = any(each.shown != each.true and each.loader not in read for each in ranks.of(events.Length, 0))
+    read = {each.loader for each in ranks.of(events.LoaderPass, 0)}
+    hidden = any(each.shown != each.true and each.loader not in read for each in ranks.of(events.LoaderLength, 0))
     ratios = ({_ratio(ours, theirs, "lr") for ours, theirs in own} - {None} for own in _by_optimizer(pairs))
     return (hidden and any(ours.ticks > 0 for ours, _ in pairs)) or any(len(each) > 1 for each in ratios)
 
 
-def may_ignore_the_world(ranks: Run, steps: int) -> bool:
-    """Whether a schedule's length may be the dataset's size over a rank's batch size, which no loader would show."""
+def is_scheduled(ranks: ScalingRecords, steps: int) -> bool:
+    """Whether a learning rate changes, by a scheduler or by hand."""
     records = [each[0] for each in ranks.steps[:steps]]
-    is_scheduled = (
-        records[-1].ticks > 0 or len({(each.number, each.groups[0].settings.get("lr")) for each in records}) > 1
-    )
-    return is_scheduled and _is_sized_by_dataset(records[0].made_at)
+    rates = {(each.number, each.groups[0].settings.get("lr")) for each in records}
+    return records[-1].ticks > 0 or len(rates) > len({each.number for each in records})
 
 
-def has_epochs_alike(ranks: Run, reference: Run) -> bool:
+def has_epochs_alike(ranks: ScalingRecords, reference: ScalingRecords) -> bool:
     """False where each rank makes a dataset of its own, which one process then has too little of."""
-    theirs = {each.name: each.length for each in reference.of(events.Pass)}
+    theirs = {each.name: each.length for each in reference.of(events.LoaderPass)}
     fed = {key.loader for each in ranks.steps for key in each[0].batches}
-    first = next((each for each in ranks.of(events.Pass, 0) if each.loader in fed), None)
+    first = next((each for each in ranks.of(events.LoaderPass, 0) if each.loader in fed), None)
     return bool(first and first.length and abs(first.length - (theirs.get(first.name) or -1)) <= 1)
 
 
-def findings(ranks: Run, reference: Run, steps: int, devices: int) -> list[Finding]:
+def findings(
+    ranks: ScalingRecords, reference: ScalingRecords, steps: int, devices: int, counts_batches: bool = False
+) -> list[Finding]:
+    """`counts_batches`: the script divides a length by its batch size, which in the reference was a rank's."""
     found = []
-    schedules = list(zip(ranks.of(events.Schedule, 0), reference.of(events.Schedule), strict=False))
+    schedules = list(zip(ranks.of(events.ScheduleForecast, 0), reference.of(events.ScheduleForecast), strict=False))
     for ours, theirs in schedules:
-        found += _schedule(ours, theirs, ranks, reference, devices)
+        found += _schedule(ours, theirs, ranks, reference, devices, counts_batches)
     for pairs in _by_optimizer(_pairs(ranks, reference, steps)):
         rates = [[step.groups[0].settings.get("lr", 0.0) for step in side] for side in zip(*pairs, strict=True)]
-        is_scheduled = pairs[-1][0].ticks != 0 or pairs[-1][1].ticks != 0
+        has_scheduler = pairs[-1][0].ticks != 0 or pairs[-1][1].ticks != 0
         varies = len({_ratio(*pair, "lr") for pair in pairs} - {None}) > 1
-        if varies and not is_scheduled:
+        if varies and not has_scheduler:
             place = next((step.groups[0].set_at for step, _ in pairs[::-1] if step.groups[0].set_at), pairs[0][0].place)
-            by_hand = [events.Schedule(None, place, len(side), side) for side in rates]
-            found += _schedule(by_hand[0], by_hand[1], ranks, reference, devices)
+            by_hand = [events.ScheduleForecast(None, place, len(side), side) for side in rates]
+            found += _schedule(by_hand[0], by_hand[1], ranks, reference, devices, counts_batches)
         last = pairs[-1]
-        is_hurried = last[0].ticks != last[1].ticks and _ratio(*last, "initial_lr") == 1
-        if is_hurried and not varies and schedules and not found and (ratio := _ratio(*last, "lr") or 1) > 1:
-            found.append(_hurried_warm_up(ratio, schedules[0][0], devices))
-        found += _constants(pairs, _is_stretched(reference), devices, with_rate=not varies)
+        is_faster = last[0].ticks != last[1].ticks and _ratio(*last, "initial_lr") == 1
+        if is_faster and not varies and schedules and not found and (ratio := _ratio(*last, "lr") or 1) > 1:
+            found.append(_fast_warm_up(ratio, schedules[0][0], devices))
+        found += _constants(pairs, _batch_grows(reference), devices, with_rate=not varies)
     return list({(each.slug, each.message): each for each in found}.values())
 
 
-def compensates(ours: events.Step, theirs: events.Step, factor: float | None) -> bool:
+def compensates(ours: events.OptimizerStep, theirs: events.OptimizerStep, factor: float | None) -> bool:
     """Plain SGD takes the same step with a gradient N times smaller and a learning rate N times larger."""
     if (
         factor is None
-        or ours.optimizer != "SGD"
+        or not ours.is_plain_sgd
         or "unclipped" in ours.gradients
         or len(ours.groups) != len(theirs.groups)
     ):
         return False
     return all(
-        math.isclose(one.settings["lr"] * factor, other.settings["lr"], rel_tol=1e-6)
-        and math.isclose(one.settings["weight_decay"], other.settings["weight_decay"] * factor, rel_tol=1e-6)
+        math.isclose(one.settings["lr"] * factor, other.settings["lr"], rel_tol=_SAME_SETTING)
+        and math.isclose(one.settings["weight_decay"], other.settings["weight_decay"] * factor, rel_tol=_SAME_SETTING)
         for one, other in zip(ours.groups, theirs.groups, strict=True)
     )
 
 
-def _is_stretched(reference: Run) -> bool:
+def _batch_grows(reference: ScalingRecords) -> bool:
     """Whether each rank keeps its batch, so that the global batch grows with their number."""
-    return bool(stretch_of(reference) or reference.feature("told-its-batch"))
+    return bool(batch_growth_of(reference) or reference.feature("batch-size-override"))
 
 
-def _pairs(ranks: Run, reference: Run, steps: int) -> list[Pair]:
+def _pairs(ranks: ScalingRecords, reference: ScalingRecords, steps: int) -> list[Pair]:
     return [(ours[0], theirs[0]) for ours, theirs in zip(ranks.steps[:steps], reference.steps, strict=False)]
 
 
@@ -104,7 +106,7 @@ def _by_optimizer(pairs: list[Pair]) -> list[list[Pair]]:
     return list(groups.values())
 
 
-def _ratio(ours: events.Step, theirs: events.Step, name: str, group: int = 0) -> float | None:
+def _ratio(ours: events.OptimizerStep, theirs: events.OptimizerStep, name: str, group: int = 0) -> float | None:
     """Rounded, so that equal ratios are equal. None where both are zero."""
     one, other = (
         step.groups[group].settings.get(name, 0.0) if group < len(step.groups) else 0.0 for step in (ours, theirs)
@@ -112,7 +114,7 @@ def _ratio(ours: events.Step, theirs: events.Step, name: str, group: int = 0) ->
     return None if one == other == 0 else float(f"{one / other:.5g}") if other else math.inf
 
 
-def _constants(pairs: list[Pair], is_stretched: bool, devices: int, with_rate: bool) -> list[Finding]:
+def _constants(pairs: list[Pair], batch_grows: bool, devices: int, with_rate: bool) -> list[Finding]:
     found = {}
     for number, (ours, theirs) in enumerate(pairs):
         for index, (one, other) in enumerate(zip(ours.groups, theirs.groups, strict=False)):
@@ -122,23 +124,30 @@ def _constants(pairs: list[Pair], is_stretched: bool, devices: int, with_rate: b
                     continue
                 # Rates at different points of a schedule are that schedule's matter.
                 if (name == "lr" and ours.ticks == theirs.ticks) or "lr" not in name:
-                    found[name] = _constant(name, one.settings[name], other.settings[name], ours, is_stretched, devices)
+                    found[name] = _constant(name, one.settings[name], other.settings[name], ours, batch_grows, devices)
     return list(found.values())
 
 
-def _constant(name: str, ours: float, theirs: float, step: events.Step, is_stretched: bool, devices: int) -> Finding:
+def _constant(
+    name: str, ours: float, theirs: float, step: events.OptimizerStep, batch_grows: bool, devices: int
+) -> Finding:
     message = f"`{name}` is {ours:.4g} on {devices} ranks and {theirs:.4g} on one process"
     where = _locations((step.made_at, ""))
     if name == "lr":
         return finding("scaled-learning-rate", message, severity="note", locations=where)
-    details = ["the global batch grows with the number of ranks too, so this may be meant"] if is_stretched else []
+    details = ["the global batch grows with the number of ranks too, so this may be meant"] if batch_grows else []
     return finding(
-        "setting-differs", message, severity="note" if is_stretched else "error", locations=where, details=details
+        "setting-differs", message, severity="note" if batch_grows else "error", locations=where, details=details
     )
 
 
 def _schedule(
-    ours: events.Schedule, theirs: events.Schedule, ranks: Run, reference: Run, devices: int
+    ours: events.ScheduleForecast,
+    theirs: events.ScheduleForecast,
+    ranks: ScalingRecords,
+    reference: ScalingRecords,
+    devices: int,
+    counts_batches: bool,
 ) -> list[Finding]:
     calls = ours.ticks / theirs.ticks
     one, other = np.array(ours.rates), np.array(theirs.rates)
@@ -146,27 +155,32 @@ def _schedule(
         speed: _distance(one, other, calls, speed) for speed in (devices**power for power in (0, 1, -1, 2, -2))
     }
     speed = min(distances, key=lambda each: distances[each])
-    if not 1e-6 < distances[1] < math.inf:
+    if not _SAME_COURSE < distances[1] < math.inf:
         return []
-    is_stretched = _is_stretched(reference)
-    if speed == 1 or distances[speed] > distances[1] / 4:
-        if distances[1] < _VISIBLE or is_stretched:
+    batch_grows = _batch_grows(reference)
+    if speed == 1 or distances[speed] > distances[1] / _CLEARLY_CLOSER:
+        if distances[1] < _VISIBLE or batch_grows:
             return []
         message = f"the learning rate follows another course on {devices} ranks than on one process"
         where = _locations((ours.made_at, ""), (ours.stepped_at, ""))
         return [finding("schedule-speed", message, severity="note", locations=where)]
     # Where each rank keeps its batch, N ranks have N times fewer steps, and a schedule should shrink with them.
-    if is_stretched and speed == devices and (calls < 1.5 or _is_sized_by_dataset(ours.made_at)):
+    if batch_grows and speed == devices and calls < _SEVERAL_CALLS:
         return []
-    if is_stretched and speed == devices and _only_warms_up_alike(one, other):
-        return [_hurried_warm_up(speed, ours, devices)]
+    if batch_grows and speed == devices and _only_warms_up_alike(one, other):
+        return [_fast_warm_up(speed, ours, devices)]
+    if batch_grows and speed == devices and counts_batches:
+        message = f"the learning-rate schedule advances {calls:.0f} times a step on {devices} ranks"
+        detail = "that is right if its length was counted in batches of one rank over the whole dataset, as it may be"
+        where = _locations((ours.made_at, "its length is set here"), (ours.stepped_at, ""))
+        return [finding("schedule-speed", message, severity="note", locations=where, details=[detail])]
     pace = f"{speed:g} times too fast" if speed > 1 else f"{1 / speed:g} times too slowly"
     details, fix = [], {}
     places = [(ours.made_at, "its length is set here"), (ours.stepped_at, "")]
-    if calls >= 1.5:
+    if calls >= _SEVERAL_CALLS:
         places = [(ours.stepped_at, f"advances it {calls:.0f} times"), (ours.made_at, "")]
         fix = {"fix": _ACCELERATE_FIX}
-    step = _first_parting(ranks, reference)
+    step = _first_divergence(ranks, reference)
     if step is not None:
         rates = [run.steps[step][0].groups[0].settings["lr"] for run in (ranks, reference)]
         details = [f"at step {step} it gives {rates[0]:.4g}, where one process has {rates[1]:.4g}"]
@@ -180,7 +194,7 @@ def _only_warms_up_alike(ours: np.ndarray, theirs: np.ndarray) -> bool:
     return bool(ours.argmax() == theirs.argmax() > 0 and ours[end] > theirs[end])
 
 
-def _hurried_warm_up(speed: float, schedule: events.Schedule, devices: int) -> Finding:
+def _fast_warm_up(speed: float, schedule: events.ScheduleForecast, devices: int) -> Finding:
     """A note, as it takes the same number of samples where each rank keeps its batch."""
     message = f"the learning rate warms up {speed:g} times as fast on {devices} ranks as on one process"
     where = _locations((schedule.made_at, "its length is set here"), (schedule.stepped_at, ""))
@@ -188,7 +202,7 @@ def _hurried_warm_up(speed: float, schedule: events.Schedule, devices: int) -> F
 
 
 def _distance(ours: np.ndarray, theirs: np.ndarray, calls: float, speed: float) -> float:
-    """Between the ranks' rates and the reference's played `speed` times as fast, whatever their overall scale."""
+    """Between the ranks' rates and the reference's run `speed` times as fast, whatever their overall scale."""
     times = np.arange(min((len(ours) - 1) / calls, _end_of(theirs) / speed) + 1e-9)
     if len(times) < 2:
         return math.inf
@@ -215,17 +229,10 @@ def _peak_ratio(ours: np.ndarray, theirs: np.ndarray) -> float:
     return ours.max() / theirs.max() if peaked and ours.any() and theirs.any() else 1.0
 
 
-def _first_parting(ranks: Run, reference: Run) -> int | None:
+def _first_divergence(ranks: ScalingRecords, reference: ScalingRecords) -> int | None:
     ratios = [_ratio(*pair, "lr") for pair in _pairs(ranks, reference, len(ranks.steps))]
     usual = 1.0 if ratios[0] is None else ratios[0]
     return next((number for number, ratio in enumerate(ratios) if ratio not in (None, usual)), None)
-
-
-def _is_sized_by_dataset(place: Place | None) -> bool:
-    lines: Sequence[str] = sources.lines_of(Location.at(place)) if place else ()
-    return any(
-        _SIZED_BY_DATASET.search(text) for text in lines if re.search(r"step|iter|total|T_max", text, re.IGNORECASE)
-    )
 
 
 def _locations(*places: tuple[Place | None, str]) -> list[Location]:

@@ -4,16 +4,19 @@ import math
 import os
 
 from instep.check.scaling import events
-from instep.check.scaling.analysis.differences import Difference
-from instep.check.scaling.analysis.evidence import Cause
+from instep.check.scaling.analysis.differences import GradientDifference
+from instep.check.scaling.analysis.traced_step import ScalingCause
 from instep.instrument import precision
-from instep.report import Finding, LayerError, Location, sources
+from instep.report import Finding, LayerError, Location, phrases, sources
 from instep.report.catalogue import finding
+from instep.report.places import line
 
 _SWITCH = "average_tokens_across_devices"
 
 
-def fault(cause: Cause, step: int, world: int, sizes: tuple[Difference, Difference] | None) -> Finding:
+def fault(
+    cause: ScalingCause, step: int, world: int, sizes: tuple[GradientDifference, GradientDifference] | None
+) -> Finding:
     places = {(place.file, place.line): (place, note) for place, note in cause.places[::-1] if place}
     order = dict.fromkeys((place.file, place.line) for place, _ in cause.places if place)
     locations = [Location.at(*places[key]) for key in order]
@@ -31,30 +34,42 @@ def fault(cause: Cause, step: int, world: int, sizes: tuple[Difference, Differen
     return finding(cause.slug, cause.message, severity=severity, **fields, **fix)
 
 
-def rounding(step: int, record: events.Step, devices: int, party: str, narrow: Difference, wide: Difference) -> Finding:
-    message = f"{devices} {party}s and one process differ only by rounding"
+def rounding(
+    step: int,
+    record: events.OptimizerStep,
+    devices: int,
+    unit: str,
+    native: GradientDifference,
+    float64: GradientDifference,
+) -> Finding:
+    message = f"{devices} {unit}s and one process differ only by rounding"
     sizes = (
-        f"their gradients are up to {narrow.size:.1e} apart as the script runs, and {wide.size:.1e} apart in float64"
+        f"their gradients are up to {native.size:.1e} apart as the script runs, and {float64.size:.1e} apart in float64"
     )
     slug = "float-rounding"
-    if precision.nature(narrow.size, wide.size) == "negligible":
+    if precision.nature(native.size, float64.size) == "negligible":
         slug, message = (
             "below-resolution",
-            f"{devices} {party}s and one process differ by less than float32 can resolve",
+            f"{devices} {unit}s and one process differ by less than float32 can resolve",
         )
     locations = [
         Location.at(place) for place in [record.backward_at or record.place] if place and slug != "float-rounding"
     ]
     return finding(
-        slug, message, severity="note", step=step, details=[sizes], locations=locations, layers=_layers(narrow, wide)
+        slug, message, severity="note", step=step, details=[sizes], locations=locations, layers=_layers(native, float64)
     )
 
 
-def compensated(record: events.Step, devices: int) -> Finding:
+def compensated(record: events.OptimizerStep, devices: int) -> Finding:
     message = f"the gradient changes with {devices} ranks, and the learning rate makes up for it"
     details = ["that gives the same update with plain SGD, and would not with Adam or with clipping"]
     locations = [Location.at(record.made_at)] if record.made_at else []
     return finding("scaled-learning-rate", message, severity="note", locations=locations, details=details)
+
+
+def short_forecast(schedule: events.ScheduleForecast) -> str:
+    steps = phrases.count(len(schedule.rates) - 1, "step")
+    return f"the scheduler made at {line(schedule.made_at)} was compared for {steps}, and then raised {schedule.error}"
 
 
 def scaled_clip(feature: events.Feature) -> Finding:
@@ -63,25 +78,25 @@ def scaled_clip(feature: events.Feature) -> Finding:
     return finding("scaled-clip", message, severity="note", locations=locations)
 
 
-def _measured(narrow: Difference, wide: Difference) -> str:
-    if not math.isfinite(wide.size):
+def _measured(native: GradientDifference, float64: GradientDifference) -> str:
+    if not math.isfinite(float64.size):
         return "the ranks' gradient is not finite, and one process's on the same samples is"
-    start = f"is {wide.factor:.4g} times" if wide.factor else f"is {precision.size(wide.size)} away from"
-    both = f"{narrow.size:.1e} apart as the script runs, {wide.size:.1e} in float64"
+    start = f"is {float64.factor:.4g} times" if float64.factor else f"is {precision.size(float64.size)} away from"
+    both = f"{native.size:.1e} apart as the script runs, {float64.size:.1e} in float64"
     return f"the gradient {start} one process's on the same samples, and it is not rounding: {both}"
 
 
-def _origin(op: events.Op | None) -> list[str]:
+def _origin(op: events.TracedOp | None) -> list[str]:
     if op is None:
         return []
     module = f" in `{op.module}`" if op.module else ""
     library = (
         f", called at {op.library.file.rpartition('-packages' + os.sep)[2]}:{op.library.line}" if op.library else ""
     )
-    return [f"they first part at `{op.name}`{module}{library}"]
+    return [f"they first diverge at `{op.name}`{module}{library}"]
 
 
-def _setting_of(switch: str, cause: Cause) -> list[Location]:
+def _setting_of(switch: str, cause: ScalingCause) -> list[Location]:
     for place in cause.op.stack[::-1] if cause.op else ():
         here = Location.at(place)
         for number, text in enumerate(sources.lines_of(here), 1):
@@ -90,8 +105,8 @@ def _setting_of(switch: str, cause: Cause) -> list[Location]:
     return []
 
 
-def _layers(narrow: Difference, wide: Difference) -> list[LayerError]:
+def _layers(native: GradientDifference, float64: GradientDifference) -> list[LayerError]:
     def finite(value: float | None) -> float | None:
         return value if value is not None and math.isfinite(value) else None
 
-    return [LayerError(name, finite(narrow.layers.get(name)), finite(size)) for name, size in wide.layers.items()]
+    return [LayerError(name, finite(native.layers.get(name)), finite(size)) for name, size in float64.layers.items()]

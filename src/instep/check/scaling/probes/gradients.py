@@ -2,8 +2,11 @@
 
 import functools
 import math
+import os
+import sys
 from collections.abc import Callable, Iterable
 from dataclasses import dataclass, field
+from types import ModuleType
 from typing import Any
 
 import numpy as np
@@ -12,23 +15,27 @@ from torch import nn
 from torch.optim.optimizer import Optimizer, register_optimizer_step_pre_hook
 
 from instep.check.events import BatchKey
-from instep.check.probes import contents, position
+from instep.check.probes import position
 from instep.check.scaling import events
-from instep.check.scaling.probes import clipping, journal, models, schedules
+from instep.check.scaling.probes.clipping import ClippingProbe
+from instep.check.scaling.probes.context import ProbeContext, ScalingProbe
+from instep.check.scaling.probes.models import ModelLabels
+from instep.check.scaling.probes.schedules import SchedulerProbe
 from instep.check.shorten import loaders
-from instep.instrument import sketches, steps
+from instep.instrument import hooks, nested, sketches, steps, user_code
+from instep.instrument.journal import shielded
 from instep.instrument.tensors import array_of
 from instep.report.places import Place
-from instep.torch_compat import modes, patch, sharding
+from instep.torch_compat import modes, sharding
 
-_BUCKETS = 512
+_BUCKETS = 512  # of a sketch, which then gives a distance to about 3%
 _LARGE = 2_000_000  # parameters, from which a replay saves the time and memory of updates that it would overwrite
 
 Sketch = tuple[bytes, bool]
 
 
 @dataclass
-class _Step:
+class StepSoFar:
     backwards: int = 0
     backward_at: Place | None = None
     batches: list[BatchKey] = field(default_factory=list)
@@ -38,136 +45,146 @@ class _Step:
     written: bool = False
 
 
-current = _Step()
-on_written: list[Callable[[], None]] = []
+class GradientProbe(ScalingProbe):
+    def __init__(self, context: ProbeContext, models: ModelLabels, schedulers: SchedulerProbe) -> None:
+        super().__init__(context)
+        self.current = StepSoFar()
+        self.before_writing: list[Callable[[], None]] = []
+        self._models, self._schedulers = models, schedulers
+        self._unclipped: dict[int, tuple[Sketch | None, Place | None, float]] = {}  # by the parameter's id
+        self._after_backward: dict[int, Sketch | None] = {}
+        self._hidden: list[tuple[torch.Tensor, torch.Tensor | None]] = []
+        self._stepping: list[Optimizer] = []
 
-_unclipped: dict[int, tuple[Sketch | None, Place | None, float]] = {}  # by the parameter's id
-_after_backward: dict[int, Sketch | None] = {}
-_hidden: list[tuple[torch.Tensor, torch.Tensor | None]] = []
-_stepping: list[Optimizer] = []
-
-
-def install() -> None:
-    position.listen(forward=_forward, backward=_backward, after_backward=_finished_backward)
-    loaders.listen(delivered=lambda key, batch: current.batches.append(key))
-    steps.listen(before=_stepping.append, after=_stepped)
-    register_optimizer_step_pre_hook(_before_step)
-    clipping.listen(_clipping)
-    patch.wrap(nn.parallel.DistributedDataParallel, "register_comm_hook", _hooked)
-
-
-def held() -> list[torch.Tensor]:
-    """The gradients of all optimizers' parameters, at the end of a backward pass."""
-    with modes.without_modes():
-        kept = [each.grad for optimizer in list(models.optimizers) for _, each in models.parameters_of(optimizer)]
-    return [sharding.shard_of(each).local for each in (*kept, *position.returned.values()) if each is not None]
-
-
-def _hooked(original: Callable[..., None], /, *args: Any, **kwargs: Any) -> None:
-    journal.once(events.Feature("comm-hook", position.place()))
-    original(*args, **kwargs)
-
-
-@journal.guarded
-def _forward(module: nn.Module, args: Any, kwargs: Any) -> None:
-    if torch.is_grad_enabled() and current.inputs_read != current.backwards:
-        first = next((each for each in contents.tensors((args, kwargs)) if not each.is_nested), None)
-        if first is not None and first.grad_fn is None:
-            current.inputs_read = current.backwards
-            current.sizes += first.shape[:1]
-            current.inputs += sketches.checksum(array_of(sharding.shard_of(first).local))
-
-
-def _backward() -> None:
-    current.backward_at = position.place()
-
-
-@journal.guarded
-def _finished_backward() -> None:
-    current.backwards += 1
-    _unclipped.clear()
-    if steps.finished == journal.orders.traced:
-        trained = (each for optimizer in list(models.optimizers) for _, each in models.parameters_of(optimizer))
-        _after_backward.update({id(each): _sketch(each) for each in trained})
-
-
-@journal.guarded
-def _clipping(parameters: list[torch.Tensor], limit: float) -> None:
-    place = position.place()
-    if limit < math.inf:  # an infinite limit is how scripts measure the norm
-        _unclipped.update(
-            {id(each): (_sketch(each), place, limit) for each in parameters if id(each) not in _unclipped}
+    def install(self) -> None:
+        self.keep(
+            position.listen(forward=self._forward, backward=self._backward, after_backward=self._finished_backward)
         )
+        self.keep(loaders.listen(delivered=lambda key, batch: self.current.batches.append(key)))
+        self.keep(
+            steps.listen(before=self._stepping.append, after=self._stepped),
+            register_optimizer_step_pre_hook(self._before_step),
+            hooks.on_call(nn.parallel.DistributedDataParallel, "register_comm_hook", self._hooked),
+        )
+        self.include(ClippingProbe(self._clipping))
+
+    def held(self) -> list[torch.Tensor]:
+        """The gradients of all optimizers' parameters, at the end of a backward pass."""
+        with modes.without_modes():
+            kept = [each.grad for _, each in self._models.trained()]
+        return [sharding.local_part(each) for each in (*kept, *position.returned.values()) if each is not None]
+
+    def _hooked(self, /, *args: Any, **kwargs: Any) -> None:
+        self.journal.once(events.Feature("comm-hook", position.place()))
+
+    @shielded
+    def _forward(self, module: nn.Module, args: Any, kwargs: Any) -> None:
+        current = self.current
+        if torch.is_grad_enabled() and current.inputs_read != current.backwards:
+            given = nested.tensors((args, kwargs), nested.batch_children)
+            first = next((each for each in given if not each.is_nested), None)
+            if first is not None and first.grad_fn is None:
+                current.inputs_read = current.backwards
+                current.sizes += first.shape[:1]
+                current.inputs += sketches.checksum(array_of(sharding.local_part(first)))
+
+    def _backward(self) -> None:
+        self.current.backward_at = position.place()
+
+    @shielded
+    def _finished_backward(self) -> None:
+        self.current.backwards += 1
+        self._unclipped.clear()
+        if steps.finished == self.config.traced:
+            self._after_backward.update({id(each): _sketch(each) for _, each in self._models.trained()})
+
+    @shielded
+    def _clipping(self, parameters: list[torch.Tensor], limit: float) -> None:
+        place = position.place()
+        if limit < math.inf:  # an infinite limit is how scripts measure the norm
+            fresh = (each for each in parameters if id(each) not in self._unclipped)
+            self._unclipped.update({id(each): (_sketch(each), place, limit) for each in fresh})
+
+    def _before_step(self, optimizer: Optimizer, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+        """Lightning runs forward, backward and clipping inside the step, in its closure."""
+        if not self._stepping or self._stepping.pop() is not optimizer:
+            return None
+        closure = kwargs.get("closure", args[1] if len(args) > 1 else None)
+        if not callable(closure):
+            return self._write(optimizer)
+
+        @functools.wraps(closure)
+        def observed() -> Any:
+            loss = closure()
+            if not self.current.written:
+                self._write(optimizer)
+            return loss
+
+        if "closure" in kwargs:
+            return args, kwargs | {"closure": observed}
+        return (args[0], observed, *args[2:]), kwargs
+
+    def _stepped(self, optimizer: Optimizer) -> None:
+        if not self.current.written:
+            self._write(optimizer)
+        while self._hidden:
+            parameter, gradient = self._hidden.pop()
+            parameter.grad = gradient
+        self.current = StepSoFar()
+
+    @shielded
+    def _write(self, optimizer: Optimizer) -> None:
+        current = self.current
+        current.written = True
+        for listener in self.before_writing:
+            listener()
+        if self.config.role == "record" and not steps.finished and not position.rank():
+            self.journal.write(events.UserFiles(_user_files()))
+        named = list(self._models.parameters_of(optimizer))
+        final = {id(each): _sketch(each) for _, each in named}
+        clipped = {key: self._unclipped.pop(key) for key in final if key in self._unclipped}
+        stages: dict[events.Stage, dict[int, Sketch | None]] = {"final": final}
+        if clipped:
+            stages["unclipped"] = final | {key: each[0] for key, each in clipped.items()}
+        if self._after_backward:
+            stages["backward"] = self._after_backward
+        _, clipped_at, limit = next(iter(clipped.values()), (None, None, None))
+        number, made_at = self._models.optimizers.get(optimizer, (0, None))
+        step = events.OptimizerStep(
+            place=position.place(),
+            is_plain_sgd=type(getattr(optimizer, "optim", optimizer)) is torch.optim.SGD,  # ZeRO keeps one in `optim`
+            number=number,
+            made_at=made_at,
+            backward_at=current.backward_at,
+            clipped_at=clipped_at,
+            clip_limit=limit,
+            backwards=current.backwards,
+            batches=current.batches,
+            inputs=current.inputs % (1 << 64),
+            sizes=current.sizes,
+            groups=self._schedulers.groups_of(optimizer),
+            gradients={stage: _listed(named, found) for stage, found in stages.items()},
+            ticks=self._schedulers.ticks_of(optimizer),
+        )
+        self.journal.write(step)
+        if self.config.role == "replay" and sum(each.numel() for _, each in named) > _LARGE:
+            self._hidden.extend((each, each.grad) for _, each in named)
+            for _, each in named:
+                each.grad = None
 
 
-def _before_step(optimizer: Optimizer, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
-    """Lightning runs forward, backward and clipping inside the step, in its closure."""
-    if not _stepping or _stepping.pop() is not optimizer:
-        return None
-    closure = kwargs.get("closure", args[1] if len(args) > 1 else None)
-    if not callable(closure):
-        return _write(optimizer)
-
-    @functools.wraps(closure)
-    def observed() -> Any:
-        loss = closure()
-        if not current.written:
-            _write(optimizer)
-        return loss
-
-    return (args, kwargs | {"closure": observed}) if "closure" in kwargs else ((args[0], observed, *args[2:]), kwargs)
+def _user_files() -> list[str]:
+    """A lazy module would be loaded by any plain read of an attribute."""
+    modules = (each for each in list(sys.modules.values()) if issubclass(type(each), ModuleType))
+    paths = {
+        path for each in modules if isinstance(path := object.__getattribute__(each, "__dict__").get("__file__"), str)
+    }
+    paths.update(frame.f_code.co_filename for frame in user_code.user_frames())
+    return sorted(os.path.abspath(path) for path in paths if user_code.is_user_file(path))
 
 
-def _stepped(optimizer: Optimizer) -> None:
-    global current
-    if not current.written:
-        _write(optimizer)
-    while _hidden:
-        parameter, gradient = _hidden.pop()
-        parameter.grad = gradient
-    current = _Step()
-
-
-@journal.guarded
-def _write(optimizer: Optimizer) -> None:
-    current.written = True
-    for listener in on_written:
-        listener()
-    named = list(models.parameters_of(optimizer))
-    final = {id(each): _sketch(each) for _, each in named}
-    clipped = {key: _unclipped.pop(key) for key in final if key in _unclipped}
-    stages: dict[events.Stage, dict[int, Sketch | None]] = {"final": final}
-    if clipped:
-        stages["unclipped"] = final | {key: each[0] for key, each in clipped.items()}
-    if _after_backward:
-        stages["backward"] = _after_backward
-    _, clipped_at, limit = next(iter(clipped.values()), (None, None, None))
-    number, made_at = models.optimizers.get(optimizer, (0, None))
-    step = events.Step(
-        place=position.place(),
-        optimizer=type(getattr(optimizer, "optim", optimizer)).__name__,
-        number=number,
-        made_at=made_at,
-        backward_at=current.backward_at,
-        clipped_at=clipped_at,
-        clip_limit=limit,
-        backwards=current.backwards,
-        batches=current.batches,
-        inputs=current.inputs % (1 << 64),
-        sizes=current.sizes,
-        groups=schedules.groups_of(optimizer),
-        gradients={stage: _listed(named, found) for stage, found in stages.items()},
-        ticks=schedules.ticks_of(optimizer),
-    )
-    journal.write(step)
-    if journal.orders.role == "replay" and sum(each.numel() for _, each in named) > _LARGE:
-        _hidden.extend((each, each.grad) for _, each in named)
-        for _, each in named:
-            each.grad = None
-
-
-def _listed(named: Iterable[tuple[str, torch.Tensor]], found: dict[int, Sketch | None]) -> list[events.Gradient]:
-    return [events.Gradient(name, *sketch) for name, each in named if (sketch := found.get(id(each)))]
+def _listed(named: Iterable[tuple[str, torch.Tensor]], found: dict[int, Sketch | None]) -> list[events.GradientSketch]:
+    return [events.GradientSketch(name, *sketch) for name, each in named if (sketch := found.get(id(each)))]
 
 
 def _sketch(parameter: torch.Tensor) -> Sketch | None:

@@ -1,6 +1,5 @@
-"""Records what N ranks were given and what they made of it, and plays that recording to one process or to N."""
+"""Records what N ranks were given and what they computed, and replays that recording on one process or on N."""
 
-import sys
 import time
 from collections.abc import Callable
 from pathlib import Path
@@ -8,54 +7,53 @@ from typing import Any
 
 import msgspec
 
-from instep.check.scaling.events import Orders
-from instep.check.scaling.probes import (
-    batches,
-    constants,
-    gradients,
-    journal,
-    models,
-    noise,
-    precision,
-    rows,
-    schedules,
-    spawning,
-    tape,
-    tracing,
-    watching,
-    weights,
-)
+from instep.check.scaling.events import ReplayConfig
+from instep.check.scaling.probes import overrides
+from instep.check.scaling.probes.adjustments import Adjustments
+from instep.check.scaling.probes.batches import LoaderReplay
+from instep.check.scaling.probes.context import ProbeContext, ScalingProbe
+from instep.check.scaling.probes.first_run import FirstRunProbe
+from instep.check.scaling.probes.float64 import Float64Script
+from instep.check.scaling.probes.gradients import GradientProbe
+from instep.check.scaling.probes.models import ModelLabels
+from instep.check.scaling.probes.random_draws import DrawReplay
+from instep.check.scaling.probes.rows import RowReplay
+from instep.check.scaling.probes.schedules import SchedulerProbe
+from instep.check.scaling.probes.tracing import StepTracer
+from instep.check.scaling.probes.weights import WeightReplay
 from instep.instrument import steps, user_code
-from instep.torch_compat import patch
 
-_LONGEST_PAUSE = 0.05
+_LONGEST_PAUSE = 0.05  # seconds; a loop that polls still lets other processes run
 
 
 def install(settings: dict[str, Any], directory: Path) -> None:
-    orders = msgspec.convert(settings, Orders)
-    journal.begin(directory, orders)
-    if orders.role == "watch":
-        return watching.install()
-    if orders.role == "replay":
-        tape.load(Path(orders.source), orders.lineages)
-    if orders.own_ranks:
-        spawning.install()
-    if orders.told:
-        constants.install(orders.told)
-    if orders.float64:
-        precision.install()
-    for probe in (models, weights, gradients, schedules):
-        probe.install()
-    if orders.seam != "none":
-        batches.install()
-        noise.install()
-    if orders.seam == "rows":
-        rows.install()
-    tracing.install()
-    patch.wrap(time, "sleep", _sleep)
+    context = ProbeContext(msgspec.convert(settings, ReplayConfig), directory)
+    for override in filter(None, (context.config.world_size_override, context.config.batch_size_override)):
+        overrides.install(override)
+    (FirstRunProbe if context.config.role == "watch" else ReplayProbes)(context).install()
 
 
-def _sleep(original: Callable[[float], None], seconds: float) -> None:
-    """The first run has sat through the script's pauses, such as for an upload; the others need not."""
-    is_pause = steps.finished and user_code.is_user_file(sys._getframe(2).f_code.co_filename)
-    original(min(seconds, _LONGEST_PAUSE) if is_pause else seconds)
+class ReplayProbes(ScalingProbe):
+    """All probes of a launch that records or replays. They hear of a call in the order in which they are installed."""
+
+    def install(self) -> None:
+        context, config = self.context, self.config
+        models, schedulers, batches = ModelLabels(context), SchedulerProbe(context), LoaderReplay(context)
+        gradients = GradientProbe(context, models, schedulers)
+        probes: list[ScalingProbe] = [Float64Script(context, models)] if config.float64 else []
+        probes += models, WeightReplay(context, models), gradients, schedulers
+        if config.batch_source != "none":
+            probes += batches, DrawReplay(context, models, gradients, batches)
+        if config.batch_source == "rows":
+            probes.append(RowReplay(context, models, gradients))
+        probes.append(Adjustments(context))
+        if config.traced is not None:
+            probes.append(StepTracer(context, models, gradients))
+        for probe in probes:
+            self.include(probe)
+        self.wrap(time, "sleep", self._sleep)
+
+    def _sleep(self, original: Callable[[float], None], seconds: float) -> None:
+        """The first run has waited through the script's pauses, such as for an upload; the others need not."""
+        is_pause = steps.finished and user_code.is_user_file(user_code.calling_frame().f_code.co_filename)
+        original(min(seconds, _LONGEST_PAUSE) if is_pause else seconds)

@@ -2,8 +2,6 @@
 
 import warnings
 import weakref
-from collections.abc import Callable
-from contextlib import suppress
 from dataclasses import dataclass
 from typing import Any
 
@@ -12,23 +10,24 @@ from torch.optim import Optimizer, lr_scheduler
 
 from instep.check.probes import position
 from instep.check.scaling import events
-from instep.check.scaling.probes import journal
-from instep.instrument import steps, user_code
+from instep.check.scaling.probes.context import ProbeContext, ScalingProbe
+from instep.instrument import hooks, steps, user_code
+from instep.instrument.journal import shielded
 from instep.report.places import Place
-from instep.torch_compat import patch
+from instep.torch_compat import optimizers
 
-_FORECAST_TICKS = 6000
+_FORECAST_TICKS = 6000  # past the usual warm-ups, in a few hundredths of a second
 _NOT_SETTINGS = {"params", "step"}
 
 
 @dataclass
-class _Course:
+class _RateHistory:
     scheduler: Any
     rates: list[float]
     stepped_at: Place | None = None
 
 
-class _Group(dict):
+class _WatchedGroup(dict):
     """A parameter group that knows who set its learning rate."""
 
     set_at: Place | None = None
@@ -42,35 +41,79 @@ class _Group(dict):
         return dict, (dict(self),)
 
 
-_courses: dict[int, _Course] = {}
-_made_at: "weakref.WeakKeyDictionary[Any, Place | None]" = weakref.WeakKeyDictionary()
-_depth = 0
+class SchedulerProbe(ScalingProbe):
+    def __init__(self, context: ProbeContext) -> None:
+        super().__init__(context)
+        self._histories: dict[int, _RateHistory] = {}
+        self._made_at: weakref.WeakKeyDictionary[Any, Place | None] = weakref.WeakKeyDictionary()
+        self._is_stepping = False
+
+    def install(self) -> None:
+        self.keep(hooks.on_call(lr_scheduler.LRScheduler, "__init__", self._making))
+        for kind in set(filter(lambda each: isinstance(each, type), vars(lr_scheduler).values())):
+            if issubclass(kind, lr_scheduler.LRScheduler) and "step" in vars(kind):
+                self.keep(hooks.on_call(kind, "step", self._stepping))
+        if self.config.forecast:
+            self.keep(steps.listen(after=self._forecast))
+
+    def groups_of(self, optimizer: Optimizer) -> list[events.ParamGroup]:
+        groups = optimizer.param_groups
+        found = [events.ParamGroup(_settings(group), getattr(group, "set_at", None)) for group in groups]
+        if self.config.forecast:
+            groups[:] = [each if type(each) is not dict else _WatchedGroup(each) for each in groups]
+        return found
+
+    def ticks_of(self, optimizer: Optimizer) -> int:
+        """-1 where a scheduler follows a metric, so that its count says nothing."""
+        history = self._histories.get(_key(optimizer))
+        if history and isinstance(history.scheduler, lr_scheduler.ReduceLROnPlateau):
+            return -1
+        return len(history.rates) - 1 if history else 0
+
+    @shielded
+    def _making(self, scheduler: Any, /, *args: Any, **kwargs: Any) -> None:
+        self._made_at[scheduler] = position.place()
+
+    @shielded
+    def _stepping(self, scheduler: Any, /, *args: Any, **kwargs: Any) -> hooks.After | None:
+        if self._is_stepping or optimizers.is_initial_step(user_code.frames()):
+            return None
+        history = self._histories.setdefault(_key(scheduler.optimizer), _RateHistory(scheduler, [_rate(scheduler)]))
+        self._is_stepping = True
+        is_counted = history.scheduler is scheduler and not (args or kwargs)
+        return lambda result: self._stepped(history, is_counted and result is not hooks.RAISED)
+
+    @shielded
+    def _stepped(self, history: _RateHistory, is_counted: bool) -> None:
+        self._is_stepping = False
+        if is_counted:
+            history.rates.append(_rate(history.scheduler))
+            history.stepped_at = position.place()
+
+    @shielded
+    def _forecast(self, optimizer: Optimizer) -> None:
+        if steps.finished + 1 != self.config.steps:
+            return
+        self._is_stepping = True  # for good: the launch ends with this step
+        for history in self._histories.values():
+            if ticks := len(history.rates) - 1:
+                rates, error = run_on(history.scheduler, history.rates)
+                made_at = self._made_at.get(history.scheduler) or next(iter(self._made_at.values()), None)
+                self.journal.write(events.ScheduleForecast(made_at, history.stepped_at, ticks, rates, error))
 
 
-def install() -> None:
-    patch.wrap(lr_scheduler.LRScheduler, "__init__", _made)
-    for kind in vars(lr_scheduler).values():
-        if isinstance(kind, type) and issubclass(kind, lr_scheduler.LRScheduler) and "step" in vars(kind):
-            patch.wrap(kind, "step", _tick)
-    if journal.orders.forecast:
-        steps.listen(after=_forecast)
-
-
-def groups_of(optimizer: Optimizer) -> list[events.Group]:
-    groups = [events.Group(_settings(group), getattr(group, "set_at", None)) for group in optimizer.param_groups]
-    if journal.orders.forecast:
-        optimizer.param_groups[:] = [
-            each if type(each) is not dict else _Group(each) for each in optimizer.param_groups
-        ]
-    return groups
-
-
-def ticks_of(optimizer: Optimizer) -> int:
-    """-1 where a scheduler follows a metric, so that its count says nothing."""
-    course = _courses.get(_key(optimizer))
-    if course and isinstance(course.scheduler, lr_scheduler.ReduceLROnPlateau):
-        return -1
-    return len(course.rates) - 1 if course else 0
+def run_on(scheduler: Any, past: list[float]) -> tuple[list[float], str]:
+    """The rates so far and to come, and the error that ended them, unless OneCycleLR has reached its end."""
+    rates = list(past)
+    try:
+        with warnings.catch_warnings(action="ignore"):
+            while len(rates) < _FORECAST_TICKS:
+                scheduler.step()
+                rates.append(_rate(scheduler))
+    except Exception as error:
+        if not (isinstance(scheduler, lr_scheduler.OneCycleLR) and scheduler.last_epoch >= scheduler.total_steps):
+            return rates, repr(error)
+    return rates, ""
 
 
 def _key(optimizer: Optimizer) -> int:
@@ -99,41 +142,3 @@ def _is_number(value: Any) -> bool:
 
 def _rate(scheduler: Any) -> float:
     return float(scheduler.optimizer.param_groups[0]["lr"])
-
-
-def _made(original: Callable[..., None], scheduler: Any, /, *args: Any, **kwargs: Any) -> None:
-    _made_at[scheduler] = position.place()
-    original(scheduler, *args, **kwargs)
-
-
-def _tick(original: Callable[..., None], scheduler: Any, /, *args: Any, **kwargs: Any) -> None:
-    global _depth
-    if _depth or any(frame.f_code.co_name == "_initial_step" for frame in user_code.frames()):
-        return original(scheduler, *args, **kwargs)
-    course = _courses.setdefault(_key(scheduler.optimizer), _Course(scheduler, [_rate(scheduler)]))
-    _depth += 1
-    try:
-        original(scheduler, *args, **kwargs)
-    finally:
-        _depth -= 1
-    if course.scheduler is scheduler and not (args or kwargs):
-        course.rates.append(_rate(scheduler))
-        course.stepped_at = position.place()
-
-
-@journal.guarded
-def _forecast(optimizer: Optimizer) -> None:
-    global _depth
-    if steps.finished + 1 != journal.orders.steps:
-        return
-    _depth += 1
-    for course in _courses.values():
-        scheduler, rates = course.scheduler, list(course.rates)
-        if len(rates) == 1:
-            continue
-        with suppress(Exception), warnings.catch_warnings(action="ignore"):  # some refuse to run past their end
-            while len(rates) < _FORECAST_TICKS:
-                scheduler.step()
-                rates.append(_rate(scheduler))
-        made_at = _made_at.get(scheduler) or next(iter(_made_at.values()), None)
-        journal.write(events.Schedule(made_at, course.stepped_at, len(course.rates) - 1, rates))

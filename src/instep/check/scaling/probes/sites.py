@@ -7,36 +7,38 @@ from xxhash import xxh3_64_hexdigest
 
 from instep.instrument import user_code
 
-_settled: set[tuple[int, CodeType]] = set()
 
+class CallSites:
+    def __init__(self) -> None:
+        self._setup: set[tuple[int, CodeType]] = set()
 
-def settle() -> None:
-    """Call this where the script sets up. What called that may be `mp.spawn` for N ranks and `main()` for one."""
-    if not _settled:
-        _settled.update((id(frame), frame.f_code) for frame in user_code.frames())
+    def mark_setup(self) -> None:
+        """Call this where the script sets up. What called that may be `mp.spawn` for N ranks and `main()` for one."""
+        if not self._setup:
+            self._setup.update((id(frame), frame.f_code) for frame in user_code.frames())
 
-
-def user_frames() -> list[FrameType]:
-    """Innermost first, as far as the frame that set up the training, or the loader that is collating."""
-    found = []
-    for frame in user_code.frames(sys._getframe(1)):
-        code = frame.f_code
-        if user_code.is_user_file(code.co_filename):
-            found.append(frame)
-            if not _settled or (id(frame), code) in _settled:
+    def user_frames(self) -> list[FrameType]:
+        """Innermost first, as far as the frame that set up the training, or the loader that is collating."""
+        found = []
+        for frame in user_code.frames(sys._getframe(1)):
+            code = frame.f_code
+            if user_code.is_user_file(code.co_filename):
+                found.append(frame)
+                if not self._setup or (id(frame), code) in self._setup:
+                    break
+            elif code.co_name == "_collate" and user_code.is_own_file(code.co_filename):
                 break
-        elif code.co_name == "_collate" and user_code.is_own_file(code.co_filename):
-            break
-    return found
+        return found
+
+    def of_operation(self, operation: str) -> str:
+        return name(operation, [caller(), *self.user_frames()])
 
 
 def caller() -> FrameType:
     """The frame that called torch: the user's or a library's, and not one that only passes the call on to a mode."""
-    frame = sys._getframe(1)
-    while frame.f_back and (
-        user_code.is_own_file(frame.f_code.co_filename) or "torch_function" in frame.f_code.co_name
-    ):
-        frame = frame.f_back
+    frame = user_code.calling_frame()
+    while frame.f_back and "torch_function" in frame.f_code.co_name:
+        frame = user_code.calling_frame(frame.f_back)
     return frame
 
 
