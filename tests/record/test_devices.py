@@ -10,9 +10,9 @@ import torch
 from support.recording import SCRIPTS, compare, line_of, record
 
 from instep.instrument import log
+from instep.instrument.graph_capture import Captures
 from instep.record import events as fp
-from instep.record.in_rank import journal, reading
-from instep.torch_compat.captures import Captures
+from instep.record.in_rank import event_queue, reading
 
 pytestmark = pytest.mark.filterwarnings("ignore")
 
@@ -84,17 +84,18 @@ def test_each_stream_copies_its_own_digests(monkeypatch):
     for number in range(4):
         monkeypatch.setattr(torch.accelerator, "current_stream", lambda device, number=number: streams[number % 2])
         digests.append(reading.OnDevice(torch.tensor(number)))
-    monkeypatch.setattr(journal, "Batch", lambda scalars: (*current, [int(each) for each in scalars]))
-    copies = journal._copy_to_host([(0, 0, digests[:3], 0, 0, digests[3:])])
+    monkeypatch.setattr(event_queue, "Batch", lambda scalars: (*current, [int(each) for each in scalars]))
+    copies = event_queue._copy_to_host([(0, 0, digests[:3], 0, 0, digests[3:])])
     assert [batch for _, batch in copies] == [(streams[0], [0, 2]), (streams[1], [1, 3])]
 
 
 def test_inductors_warm_up_counts_as_a_capture():
     module, captures = SimpleNamespace(_use_cuda_memory_pool_manager=contextlib.nullcontext), Captures()
-    captures._watch_pool(module)
-    with pytest.raises(KeyError), module._use_cuda_memory_pool_manager():
-        assert captures.any()
-        raise KeyError
+    with captures:
+        captures._watch_pool(module)
+        with pytest.raises(KeyError), module._use_cuda_memory_pool_manager():
+            assert captures.any()
+            raise KeyError
     assert not captures.any()
 
 

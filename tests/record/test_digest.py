@@ -10,7 +10,7 @@ from hypothesis import strategies as st
 
 from instep.instrument import digest
 from instep.record import events as fp
-from instep.record.in_rank import journal, reading
+from instep.record.in_rank import event_queue, reading
 from instep.record.in_rank.reading import Reading
 from instep.record.reader import Stream
 
@@ -125,10 +125,10 @@ def test_the_journal_never_waits_for_a_device_before_the_end(tmp_path, monkeypat
             return [7]
 
     scalar = object.__new__(reading.OnDevice)
-    book = journal.Journal(tmp_path, fp.Plan("launch", "op"))
+    book = event_queue.EventQueue(tmp_path, fp.Plan("launch", "op"))
     book.sign_of_training()
     site = book.site(fp.Site("op", "add"))
-    monkeypatch.setattr(journal, "_copy_to_host", lambda rows: [([scalar], Late([]))])
+    monkeypatch.setattr(event_queue, "_copy_to_host", lambda rows: [([scalar], Late([]))])
     book.rows += [(site, 0, 0, 0, 0, [scalar]), (site, 0, 0, 0, 0, [7])]
     book.flush(ends_step=True)
     assert not list(tmp_path.iterdir())

@@ -4,6 +4,7 @@ import sys
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass, field
+from functools import partial
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -11,17 +12,16 @@ import torch
 from torch import nn
 from torch.nn.modules.module import register_module_forward_hook, register_module_forward_pre_hook
 
-from instep.compare import nested
 from instep.compare.float64_copies import Twins
 from instep.compare.state_snapshot import Keeper
-from instep.instrument import dropout, models, operations, sketches, user_code
+from instep.instrument import dropout, models, nested, operations, sketches, user_code
 from instep.instrument.float64 import WIDER, Float64
 from instep.instrument.tensors import array_of
 from instep.library.rng_state import RngState
 from instep.report.places import Place
-from instep.torch_compat import modes, patch, sharding
+from instep.torch_compat import modes, modules, patch, sharding
 
-_SAMPLES = 512
+_SAMPLES = 512  # distinct values of each result, by which the other side's results are matched with it
 
 
 class Computed(NamedTuple):
@@ -49,14 +49,14 @@ class Side:
         self.keeper = Keeper()
         self._twins = Twins([])
         self._running: list[nn.Module] = []
-        self._names: dict[int, str] = {}  # of modules and parameters, by id
+        self._registry = models.ModelRegistry()
 
     @property
     def parameters(self) -> dict[int, torch.Tensor]:
         return {key: each for key, each in self.keeper.read.items() if each.requires_grad and each.is_leaf}
 
-    def name_of(self, held: object) -> str | None:
-        return self._names.get(id(held))
+    def name_of(self, held: nn.Module | torch.Tensor) -> str | None:
+        return self._registry.name_of(held)
 
     def call(self, observed: bool = True, float64: bool = False, still: bool = False) -> Outcome:
         """An observed call must come first: it learns what there is to put back. Modes may change a call's bits."""
@@ -65,14 +65,15 @@ class Side:
             stack.callback(self.keeper.restore)
             stack.callback(RngState.capture().restore)
             leaves: dict[str, torch.Tensor] = {}
-            args, kwargs = nested.copied(self._inputs, lambda path, leaf: self._copy(path, leaf, float64, leaves))
+            args, kwargs = nested.map_leaves(partial(self._copy, float64, leaves), self._inputs, nested.object_children)
             for owner in (self._function, getattr(self._function, "__self__", None)):
                 self._hold(owner)
             with ExitStack() as modes:
                 if self._gradients:
                     modes.enter_context(torch.enable_grad())
                 follower = self._observe(modes, outcome, float64, still) if observed else None
-                results = dict(nested.leaves(self._function(*args, **kwargs)))
+                walked = nested.walk(self._function(*args, **kwargs), nested.object_children, max_depth=None)
+                results = {nested.subscripts(path): leaf for path, leaf in walked}
                 tensors = {path: each for path, each in results.items() if isinstance(each, torch.Tensor)}
                 if self._gradients:
                     self._differentiate(tensors, leaves, outcome)
@@ -81,7 +82,7 @@ class Side:
             outcome.makers = {path: follower.maker_of(each) for path, each in tensors.items()} if follower else {}
         return outcome
 
-    def _copy(self, path: str, leaf: Any, float64: bool, leaves: dict[str, torch.Tensor]) -> Any:
+    def _copy(self, float64: bool, leaves: dict[str, torch.Tensor], path: nested.Path, leaf: Any) -> Any:
         if isinstance(leaf, np.ndarray):
             return leaf.astype(np.float64) if float64 and leaf.dtype.kind == "f" else leaf.copy()
         if not isinstance(leaf, torch.Tensor):
@@ -90,7 +91,7 @@ class Side:
         self.keeper.disown([own])
         if not leaf.requires_grad and not (self._gradients and leaf.is_floating_point()):
             return own
-        leaves["input" + path[3:]] = own.requires_grad_()
+        leaves["input" + nested.subscripts(path[1:])] = own.requires_grad_()
         with torch.enable_grad():
             self.keeper.disown([own := own.clone()])  # which the call may then change in place
         return own
@@ -99,13 +100,12 @@ class Side:
         if isinstance(owner, nn.Module) and id(owner) not in self.keeper.modules:
             if any(map(nn.parameter.is_lazy, owner.parameters())):
                 raise ValueError("a lazy module would be changed by its first call: call it once before comparing")
-            self._names |= {id(each): path.removesuffix(".") for path, each in models.modules_of(owner)}
-            self._names |= {id(each): name for name, each, _ in models.tensors_of(owner)}
+            self._registry.add_model(owner)
         self.keeper.hold(owner)
 
     def _observe(self, modes: ExitStack, outcome: Outcome, float64: bool, still: bool) -> operations.OperationTracer:
         def enter(module: nn.Module, args: Any) -> None:
-            if id(module) not in self.keeper.modules and not getattr(module, "_is_replica", False):
+            if id(module) not in self.keeper.modules and not modules.is_replica(module):
                 self._hold(module)
             self._running.append(module)
 
@@ -198,6 +198,6 @@ def _place() -> Place | None:
 
 def _value(leaf: Any) -> Any:
     if isinstance(leaf, torch.Tensor):
-        whole = leaf.full_tensor() if sharding.shard_of(leaf).local is not leaf else leaf  # type: ignore[attr-defined]
+        whole = leaf.full_tensor() if sharding.is_dtensor(leaf) else leaf  # type: ignore[attr-defined]
         return np.array(array_of(whole))
     return np.array(leaf) if isinstance(leaf, np.ndarray | np.number | float | complex) else leaf

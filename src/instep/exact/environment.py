@@ -13,6 +13,7 @@ import torch
 import torch.utils.deterministic
 
 from instep.library import early_settings
+from instep.library.hardware import processor_name
 from instep.torch_compat import training as internals
 
 _MUST_MATCH = ("torch", "device", "cuda", "cudnn", "threads", "deterministic")
@@ -66,7 +67,7 @@ def describe(device: torch.device, threads: int, deterministic: bool) -> dict[st
         "python": ".".join(platform.python_version_tuple()[:2]),
         "numpy": np.__version__,
         "torch": torch.__version__,
-        "processor": f"{_processor()} ({instructions})",
+        "processor": f"{processor_name()} ({instructions})",
         "device": torch.cuda.get_device_name(device) if device.type == "cuda" else f"cpu ({instructions})",
         "threads": threads,
         "deterministic": deterministic,
@@ -101,10 +102,3 @@ def _gpu_facts() -> dict[str, Any]:
         with suppress(metadata.PackageNotFoundError):
             facts["cublas"] = metadata.version(name)
     return facts
-
-
-def _processor() -> str:
-    with suppress(OSError, StopIteration):
-        lines = Path("/proc/cpuinfo").read_text().splitlines()
-        return next(line.partition(":")[2].strip() for line in lines if line.startswith("model name"))
-    return platform.processor()

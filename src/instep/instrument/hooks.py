@@ -8,7 +8,9 @@ A listener that is told before a call may return a function, which is then given
 """
 
 import functools
+import sys
 from collections.abc import Callable
+from types import FrameType
 from typing import TYPE_CHECKING, Any, NamedTuple
 
 from torch import nn
@@ -78,6 +80,14 @@ def on_collective(listener: "c10d.Observer") -> Handle:
     from instep.torch_compat import c10d  # torch may be built without it
 
     return Handle(c10d.intercept(listener))
+
+
+def caller() -> FrameType | None:
+    """Within a listener of `on_call`: the frame that made the call, which may be instep's own."""
+    frame: FrameType | None = sys._getframe(1)
+    while frame and frame.f_code.co_qualname != "_Patch._wrapping.<locals>.call":
+        frame = frame.f_back
+    return frame and frame.f_back
 
 
 class _Patch:

@@ -85,7 +85,8 @@ class ModelRegistry(Probe):
         prefix += "." * bool(prefix)
         for path, module in reversed(list(modules_of(model, prefix))):  # one that is shared gets its first path
             self.name_module(module, path.removesuffix("."))
-        self.tensor_names |= {id(tensor): prefix + name for name, tensor, _ in tensors_of(model)}
+            members = modules.own_parameters(module) | modules.own_buffers(module)
+            self.tensor_names |= {id(each): path + name for name, each in reversed(members.items()) if each is not None}
 
     def name_module(self, module: nn.Module, name: str) -> None:
         key, known = id(module), self._modules

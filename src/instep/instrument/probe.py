@@ -43,6 +43,11 @@ class Probe(ABC):
     @abstractmethod
     def install(self) -> None: ...
 
+    @property
+    def is_installed(self) -> bool:
+        """For a callback that cannot be taken back, such as a post-import hook."""
+        return bool(self._handles)
+
     def remove(self) -> None:
         while self._handles:
             self._handles.pop().remove()

@@ -1,20 +1,21 @@
 """Seeding: once for a script, and as a function of position for everything that must not depend on the rank."""
 
-import ctypes
 import hashlib
 import operator
 import random
+import struct
 
 import numpy as np
 import torch
 
-from instep.library import early_settings, ranks
+from instep.library import early_settings, generator_state, ranks
 from instep.library.generators import Generator, Named
 from instep.torch_compat import training as internals
 
 Key = tuple[int | str, ...]
 
 _WORD = 1 << 32
+_TWISTER_WORDS = struct.Struct("<624I")
 
 
 def seed(value: int, *, per_rank: bool = False) -> None:
@@ -50,8 +51,8 @@ def reseed(key: Key, others: Named, device: torch.device | None = None) -> None:
     random.seed(int.from_bytes(data[:16], "little"))
     np.random.seed(int.from_bytes(data[16:20], "little"))
     if type(twister := np.random.get_bit_generator()) is np.random.MT19937:  # type: ignore[attr-defined]
-        # Seeding from an array takes five times as long. Its state begins with 624 words: these are torch's, backwards.
-        ctypes.memmove(twister.ctypes.state_address, data[:39:-1], 4 * 624)
+        words = _TWISTER_WORDS.unpack(data[:39:-1])  # torch's, backwards; numpy reads a tuple faster than an array
+        twister.state = {"bit_generator": "MT19937", "state": {"key": words, "pos": len(words)}}  # type: ignore[typeddict-item]
     internals.set_twister(torch.default_generator, data[32:])
     if device and device.type == "cuda":
         internals.seed_gpu(device.index, mix(*key, "device"))
@@ -60,16 +61,12 @@ def reseed(key: Key, others: Named, device: torch.device | None = None) -> None:
 
 
 def _reseed_one(generator: Generator, key: Key) -> None:
-    if isinstance(generator, np.random.Generator):
-        generator.bit_generator.state = type(generator.bit_generator)(mix(*key)).state
-    elif isinstance(generator, np.random.RandomState):
+    if isinstance(generator, np.random.RandomState):
         generator.seed(np.frombuffer(_stream(key, 16), "<u4"))
-    elif isinstance(generator, random.Random):
-        generator.seed(mix(*key))
-    elif generator.device.type == "cpu":
+    elif not isinstance(generator, np.random.Generator | random.Random) and generator.device.type == "cpu":
         internals.set_twister(generator, _stream(key, internals.TWISTER_BYTES))
     else:
-        generator.manual_seed(mix(*key))
+        generator_state.seed(generator, mix(*key))
 
 
 def _stream(key: Key, size: int) -> bytes:

@@ -11,6 +11,8 @@ from instep.torch_compat.patch import skipped_by_warnings
 
 F = TypeVar("F", bound=Callable[..., Any])
 
+GRAPH_POOL_SEAM = "torch._inductor.cudagraph_trees", "_use_cuda_memory_pool_manager"
+
 is_tracing = torch.compiler.is_dynamo_compiling
 
 

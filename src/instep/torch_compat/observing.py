@@ -23,7 +23,6 @@ _FUNCTORCH_KEYS = _C.DispatchKeySet(_C.DispatchKey.FuncTorchDynamicLayerFrontMod
 )
 
 set_observing = partial(_C._dispatch_tls_set_dispatch_key_included, _KEY)  # for this thread and its backward passes
-no_torch_function = _C.DisableTorchFunction
 no_dispatch_hooks = partial(_C._ExcludeDispatchKeyGuard, (modes.PYTHON_KEYS | _FUNCTORCH_KEYS).add(_KEY))
 is_transformed = _C._functorch.is_functorch_wrapped_tensor  # by grad, vmap or another function of torch.func
 running_node = _C._current_autograd_node

@@ -3,29 +3,44 @@
 import sys
 from collections.abc import Iterator, Mapping
 from dataclasses import is_dataclass
+from functools import partial
 from typing import Any
 
+from instep.instrument import hooks
+from instep.instrument.user_code import user_frame
+from instep.record import events as fp
 from instep.record.in_rank import reading
 from instep.record.in_rank.reading import Reading
-from instep.record.in_rank.recorder import Recorder, shielded, user_frame
+from instep.record.in_rank.recorder import Recorder, RecordProbe, observer
+from instep.torch_compat import observing
 
 _MOST_ITEMS = 32  # a longer list holds samples, and not fields
 _MOST_KEYS = 256  # in a whole run, since keys may be the ids of samples
-_DEEPEST_KEY = 2
+_DEEPEST_KEY = 2  # as in batch[0]['image']
 
 
-class Batches:
+class BatchProbe(RecordProbe):
     def __init__(self, recorder: Recorder) -> None:
-        self.recorder = recorder
+        super().__init__(recorder)
         self._keys: set[str] = set()
 
-    @shielded
-    def fetch_begins(self, args: Any, kwargs: Any) -> dict[str, int] | None:
-        return reading.global_states() if self.recorder.watching() and self.recorder.phase != "data" else None
+    def install(self) -> None:
+        self.keep(hooks.on_call(observing.LOADER_ITERATOR, "__next__", self._fetch_begins))
 
-    @shielded
-    def fetch_ends(self, before: dict[str, int], batch: Any) -> None:
+    @observer
+    def _fetch_begins(self, iterator: object) -> hooks.After | None:
+        recorder = self.recorder
+        if not (recorder.on and recorder.watching()) or recorder.phase == "data":
+            return None
+        outer, recorder.phase = recorder.phase, "data"
+        return partial(self._fetch_ends, outer, reading.global_states())
+
+    @observer
+    def _fetch_ends(self, outer: fp.Phase, before: dict[str, int], batch: Any) -> None:
         recorder, frame = self.recorder, user_frame(sys._getframe())
+        recorder.phase = outer
+        if batch is hooks.RAISED:
+            return
         fields = list(_fields(batch, "", 0))
         if not any(found.parts or found.constants for _, found in fields):
             fields = list(_fields(getattr(batch, "__dict__", None), "", 0))

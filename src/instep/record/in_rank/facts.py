@@ -4,11 +4,11 @@ import os
 import platform
 import sys
 from functools import cache
-from pathlib import Path
 
 import torch
 import torch.distributed as dist
 
+from instep.library.hardware import processor_name
 from instep.torch_compat import observing
 
 _PACKAGES = "torch numpy triton torchvision lightning pytorch_lightning accelerate transformers deepspeed flash_attn"
@@ -30,7 +30,7 @@ def _installation(on_gpu: bool) -> dict[str, str]:
     facts: dict[str, object] = {
         "Python": platform.python_version(),
         "system": f"{platform.system()} {platform.machine()} {' '.join(platform.libc_ver())}".strip(),
-        "processor": _processor(),
+        "processor": processor_name(),
         "CPU kernels": torch.backends.cpu.get_cpu_capability(),
     }
     facts |= {name: vars(sys.modules[name]).get("__version__") for name in _PACKAGES.split() if sys.modules.get(name)}
@@ -42,10 +42,3 @@ def _installation(on_gpu: bool) -> dict[str, str]:
         facts["cuDNN"] = torch.backends.cudnn.version()
         facts["NCCL"] = torch.cuda.nccl.version() if dist.is_available() and dist.is_nccl_available() else None
     return {name: ascii(str(value))[1:-1] for name, value in facts.items() if value is not None}
-
-
-def _processor() -> str:
-    if sys.platform != "linux":
-        return platform.machine()
-    with Path("/proc/cpuinfo").open() as lines:
-        return next((line.partition(":")[2].strip() for line in lines if line.startswith("model name")), "")

@@ -2,32 +2,33 @@
 
 import functools
 import weakref
-from collections.abc import Callable
 from typing import Any
 
 from torch.optim import Optimizer
 
+from instep.instrument import hooks
+from instep.instrument.probe import Handle
 from instep.record import events as fp
-from instep.record.in_rank import nests
-from instep.record.in_rank.leaves import Leaves
+from instep.record.in_rank import named_values
+from instep.record.in_rank.leaves import LeafProbe
 from instep.record.in_rank.reading import Reading
-from instep.record.in_rank.recorder import Recorder, shielded
+from instep.record.in_rank.recorder import Recorder, RecordProbe, observer
 from instep.report.places import Place
-from instep.torch_compat import patch
 
 _Groups = list[dict[str, Any]]
 
 
-class Final:
+class FinalWeightsProbe(RecordProbe):
     """An optimizer's weights are read at exit, or before that as it is freed."""
 
-    def __init__(self, recorder: Recorder, leaves: Leaves) -> None:
-        self.recorder, self._leaves = recorder, leaves
+    def __init__(self, recorder: Recorder, leaves: LeafProbe) -> None:
+        super().__init__(recorder)
+        self._leaves = leaves
         self._watched: list[weakref.finalize[..., Optimizer]] = []
         self.start()
 
     def install(self) -> None:
-        patch.wrap(Optimizer, "__init__", self._optimizer_init)
+        self.keep(hooks.on_optimizer_made(self._optimizer_is_made), Handle(self._forget))
 
     def start(self) -> None:
         self._forget()
@@ -47,24 +48,17 @@ class Final:
         place = self._place or recorder.backward_place
         for name, found in self._left:
             # Where the steps were seen, the weights were read after the last one.
-            caveat: fp.Caveat = "unreadable" if found.unread and not recorder.journal.step else ""
+            caveat: fp.Caveat = "unreadable" if found.unread and not recorder.queue.step else ""
             site = recorder.site("final", name, None, "other", not found.unread, place=place, caveat=caveat)
             recorder.add_reading(site, found)
         self._read_variables(seen, self._leaves.at_exit(), place)
         self._leaves.note_gap()
 
-    def _optimizer_init(
-        self, original: Callable[..., None], optimizer: Optimizer, /, *args: Any, **kwargs: Any
-    ) -> None:
-        original(optimizer, *args, **kwargs)
-        self._optimizer_is_made(optimizer)
-
-    @shielded
+    @observer
     def _optimizer_is_made(self, optimizer: Optimizer) -> None:
-        self._leaves.stand_down()
-        shapes = (nests.shape_of(each) for group in optimizer.param_groups for each in group["params"])
+        shapes = (named_values.shape_of(each) for group in optimizer.param_groups for each in group["params"])
         self.recorder.parameters.add_model(shape for shape in shapes if shape is not None)
-        if self.recorder.on and not self.recorder.journal.step:  # its steps will not be seen, if they are compiled
+        if self.recorder.on and not self.recorder.queue.step:  # its steps will not be seen, if they are compiled
             self._watch(optimizer)
 
     def _watch(self, optimizer: Optimizer) -> None:
@@ -75,11 +69,11 @@ class Final:
         while self._watched:
             self._watched.pop().detach()
 
-    @shielded
+    @observer
     def _read(self, groups: _Groups) -> None:
         """An optimizer that is freed before any training has been replaced by another."""
-        if self.recorder.on and self.recorder.journal.trains and not self.recorder.captures.any():
-            for name, each in self.recorder.named(groups):
+        if self.recorder.on and self.recorder.queue.trains and not self.recorder.captures.any():
+            for name, each in self.recorder.registry.parameters_of(groups):
                 self._left.append((name, found := Reading(each)))
                 found.first = None
 
@@ -89,10 +83,10 @@ class Final:
         site = functools.partial(recorder.site, "variable", frame=None, phase="other", firm=False, place=place)
         for variable, value in list(recorder.variables.items()) if recorder.on else ():
             for name, tensor, in_module in (
-                () if variable.startswith("__") else nests.in_variable(variable, value, seen)
+                () if variable.startswith("__") else named_values.in_variable(variable, value, seen)
             ):
-                shape = nests.shape_of(tensor)
-                known = recorder.names.get(id(tensor)) if in_module else None
+                shape = named_values.shape_of(tensor)
+                known = recorder.registry.name_of(tensor) if in_module else None
                 if shape is None or known in names_read or not (in_module or parameters.match_surely(shape)):
                     continue
                 if not (found := Reading(tensor)).unread:

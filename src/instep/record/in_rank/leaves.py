@@ -8,11 +8,12 @@ from typing import Any, NamedTuple
 import torch
 from torch import nn
 
+from instep.instrument import hooks
 from instep.record import events as fp
-from instep.record.in_rank import nests
+from instep.record.in_rank import named_values
 from instep.record.in_rank.parameters import Shape
 from instep.record.in_rank.reading import Reading, storage_of
-from instep.record.in_rank.recorder import Recorder, shielded
+from instep.record.in_rank.recorder import Recorder, RecordProbe, observer
 from instep.torch_compat import observing
 
 
@@ -23,15 +24,17 @@ class _Leaf(NamedTuple):
     storage: weakref.ref[torch.UntypedStorage] | None
 
 
-class Leaves:
+class LeafProbe(RecordProbe):
     def __init__(self, recorder: Recorder) -> None:
-        self.recorder = recorder
+        super().__init__(recorder)
         self._by_hand = True
         self._last: dict[str, _Leaf] = {}  # of the last backward
         self._freed: dict[str, Reading] = {}  # those that have been read since, as their model was freed
 
-    def stand_down(self) -> None:
-        """The job has made an optimizer."""
+    def install(self) -> None:
+        self.keep(hooks.on_optimizer_made(self._optimizer_is_made))
+
+    def _optimizer_is_made(self, optimizer: object) -> None:
         self._by_hand, self._last = False, {}
 
     def has(self, name: str | None) -> bool:
@@ -39,11 +42,11 @@ class Leaves:
 
     def before_backward(self, roots: Any, frame: FrameType | None) -> None:
         recorder = self.recorder
-        if not self._by_hand or recorder.journal.step:
+        if not self._by_hand or recorder.queue.step:
             return
         self._last, self._freed = {}, {}
         for number, leaf in enumerate(_leaves(roots)):
-            known = isinstance(leaf, nn.Parameter) and recorder.names.get(id(leaf))
+            known = isinstance(leaf, nn.Parameter) and recorder.registry.name_of(leaf)
             name = known or f"leaf {number}"
             recorder.add_value("leaf", name, frame, "forward", Reading(leaf))
             self._last[name] = _leaf(leaf, bool(known))
@@ -70,13 +73,13 @@ class Leaves:
         for name, leaf in self._weights().items():
             if name not in self._freed and leaf.shape in self.recorder.parameters.unread:
                 reason = f"`{name}` is trained without an optimizer, and was not seen after its last update"
-                self.recorder.journal.note(fp.Gap(f"{reason}: save the weights at the end"))
+                self.recorder.queue.note(fp.Gap(f"{reason}: save the weights at the end"))
                 return
 
     def _weights(self) -> dict[str, _Leaf]:
         return {name: leaf for name, leaf in self._last.items() if leaf.is_parameter} or self._last
 
-    @shielded
+    @observer
     def _read_living(self, prefix: str) -> None:
         for name, leaf in self._last.items() if self.recorder.on and not self.recorder.captures.any() else ():
             if name.startswith(prefix) and leaf.storage and (storage := leaf.storage()) is not None:
@@ -86,7 +89,7 @@ class Leaves:
 
 
 def _leaf(tensor: torch.Tensor, is_parameter: bool) -> _Leaf:
-    shape = nests.shape_of(tensor)
+    shape = named_values.shape_of(tensor)
     whole = storage_of(tensor) and tensor.nbytes == tensor.untyped_storage().nbytes()
     return _Leaf(shape or (), is_parameter, weakref.ref(tensor.untyped_storage()) if whole else None)
 

@@ -8,42 +8,41 @@ import struct
 import sys
 from collections.abc import Callable
 from types import FrameType
-from typing import Any
 
 import torch
 from torch.optim import Optimizer
 from xxhash import xxh3_64_intdigest
 
-from instep.instrument import steps
+from instep.instrument import hooks, steps
+from instep.instrument.probe import Handle
+from instep.instrument.user_code import user_frame
 from instep.record import events as fp
 from instep.record.in_rank import facts, reading
-from instep.record.in_rank.batches import Batches
-from instep.record.in_rank.final import Final
-from instep.record.in_rank.leaves import Leaves
+from instep.record.in_rank.batches import BatchProbe
+from instep.record.in_rank.final import FinalWeightsProbe
+from instep.record.in_rank.leaves import LeafProbe
 from instep.record.in_rank.reading import Reading
-from instep.record.in_rank.recorder import Recorder, shielded, user_frame
-from instep.torch_compat import dynamo, observing, patch
+from instep.record.in_rank.recorder import Recorder, RecordProbe, observer
+from instep.torch_compat import observing
 
 _FLOAT, _BITS = struct.Struct("d"), struct.Struct("Q")
 _NUMBERS = float, int
 
 
-class Loop:
+class TrainingLoopProbe(RecordProbe):
     def __init__(self, recorder: Recorder) -> None:
-        self.recorder = recorder
+        super().__init__(recorder)
         self.on_step_end: list[Callable[[], None]] = []
         self.on_exit: list[Callable[[], None]] = []
-        self.leaves = Leaves(recorder)
-        self._final = Final(recorder, self.leaves)
+        self.leaves = LeafProbe(recorder)
+        self._final = FinalWeightsProbe(recorder, self.leaves)
 
     def install(self) -> None:
-        batches = Batches(self.recorder)
-        self._within(observing.LOADER_ITERATOR, "__next__", "data", batches.fetch_begins, batches.fetch_ends)
-        for name in ("backward", "grad"):  # torch.func calls the second
-            self._within(torch.autograd, name, "backward", self._backward_begins, self._backward_ends)
-        steps.listen(self._step_begins, self._step_ends)
-        self._final.install()
-        self.recorder.captures.install()
+        for probe in (BatchProbe(self.recorder), self.leaves, self._final, self.recorder.captures):
+            self.keep(probe)
+            probe.install()
+        self.keep(hooks.on_backward(self._backward_begins), steps.listen(self._step_begins, self._step_ends))
+        self.keep(Handle(self.recorder.abstain))  # the hooks below cannot be taken back, and then do nothing
         atexit.register(self._exit)
         os.register_at_fork(after_in_child=self._forked)
         # A forked process of multiprocessing leaves through os._exit, and runs only its finalizers.
@@ -67,57 +66,33 @@ class Loop:
         self.recorder.switch(True)
 
     def _forked(self) -> None:
-        helper = self.recorder.journal.trains or self.recorder.ended or torch.cuda.is_initialized()
+        helper = self.recorder.queue.trains or self.recorder.ended or torch.cuda.is_initialized()
         helper = helper or (torch.distributed.is_available() and torch.distributed.is_initialized())
         self.recorder.begin()
         if helper:
             self.recorder.abstain()
         self._start()
 
-    def _within(
-        self, owner: Any, name: str, phase: fp.Phase, begins: Callable[..., Any], ends: Callable[..., Any]
-    ) -> None:
-        original, recorder = getattr(owner, name), self.recorder
-
-        @dynamo.pass_through
-        @functools.wraps(original)
-        def wrapper(*args: Any, **kwargs: Any) -> Any:
-            if dynamo.is_tracing() or not recorder.on or (begun := begins(args, kwargs)) is None:
-                return original(*args, **kwargs)
-            around, recorder.phase = recorder.phase, phase
-            try:
-                result = original(*args, **kwargs)
-            except BaseException as error:
-                patch.hide_own_frames(error)
-                raise
-            finally:
-                recorder.phase = around
-            ends(begun, result)
-            return result
-
-        patch.replace(owner, name, wrapper)
-
-    @shielded
-    def _backward_begins(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> bool | None:
+    @observer
+    def _backward_begins(self, call: hooks.BackwardCall) -> hooks.After | None:
         recorder = self.recorder
-        if recorder.phase == "backward" or not recorder.watching():
+        if not recorder.on or recorder.phase == "backward" or not recorder.watching():
             return None
         frame = recorder.backward_frame = user_frame(sys._getframe())
         recorder.sign_of_training(frame)
         recorder.backward_place = recorder.place_of(frame) if frame else None
-        roots = args[0] if args else kwargs.get("tensors", kwargs.get("outputs"))
-        self.leaves.before_backward(roots, frame)
-        recorder.add_value("loss", "loss", frame, "forward", Reading(roots))
+        self.leaves.before_backward(call.roots, frame)
+        recorder.add_value("loss", "loss", frame, "forward", Reading(call.roots))
         if recorder.plan.depth != "step":
-            recorder.journal.flush()  # jobs hang in backward, and are killed there
-        return True
+            recorder.queue.flush()  # jobs hang in backward, and are killed there
+        outer, recorder.phase = recorder.phase, "backward"
+        return functools.partial(self._backward_ends, outer)
 
-    @dynamo.never_compile
-    def _backward_ends(self, begun: bool, result: object) -> None:
-        self.recorder.backward_frame = None
-        self._backward_in_step = True
+    def _backward_ends(self, outer: fp.Phase, result: object) -> None:
+        self.recorder.phase, self.recorder.backward_frame = outer, None
+        self._backward_in_step |= result is not hooks.RAISED
 
-    @shielded
+    @observer
     def _step_begins(self, optimizer: Optimizer) -> None:
         self._backward_in_step = False
         if self.recorder.on and not self.recorder.captures.any():
@@ -126,7 +101,7 @@ class Loop:
             self.recorder.stepping = True
             self.recorder.stock_step = self.recorder.plan.depth == "op" and observing.ends_in_stock_code(optimizer)
 
-    @shielded
+    @observer
     def _step_ends(self, optimizer: Optimizer) -> None:
         recorder, plan = self.recorder, self.recorder.plan
         recorder.stepping = False
@@ -135,25 +110,25 @@ class Loop:
             recorder.switch(recorder.on)
         if recorder.ended or torch.utils.data.get_worker_info():
             return
-        recorder.journal.sign_of_training()
+        recorder.queue.sign_of_training()
         if recorder.captures.any():
             raise RuntimeError("the optimizer runs in a CUDA graph, whose steps cannot be seen")
         if recorder.on:
             self._record_step(optimizer)
-        recorder.journal.step += 1
-        if recorder.journal.step == plan.first:
+        recorder.queue.step += 1
+        if recorder.queue.step == plan.first:
             self._begin_recording()
-        elif plan.last is not None and recorder.journal.step > plan.last:
+        elif plan.last is not None and recorder.queue.step > plan.last:
             recorder.end()
             if os.environ.get("RANK", "0") == "0":
                 print(f"instep: the record is complete with step {plan.last}; the job goes on", file=sys.stderr)
 
     def _record_step(self, optimizer: Optimizer) -> None:
-        recorder, journal = self.recorder, self.recorder.journal
+        recorder, queue = self.recorder, self.recorder.queue
         if self._backward_in_step:
             self._gradients(optimizer)
         frame = user_frame(sys._getframe())
-        parameters = recorder.named(optimizer.param_groups)
+        parameters = recorder.registry.parameters_of(optimizer.param_groups)
         self._tensors("weights", parameters, frame)
         if recorder.plan.depth == "op":
             states = ((name, *item) for name, each in parameters for item in optimizer.state.get(each, {}).items())
@@ -161,7 +136,7 @@ class Loop:
         for name, state in recorder.moved_generators().items():
             recorder.add(recorder.site("generator", name, frame, "optimizer", False), state)
         self._note_facts()
-        journal.flush(ends_step=True)
+        queue.flush(ends_step=True)
         recorder.writers.clear()
         recorder.in_transit.clear()
         self._final.after_step(optimizer, recorder.place_of(frame) if frame else None)
@@ -169,7 +144,7 @@ class Loop:
             listener()
 
     def _gradients(self, optimizer: Optimizer) -> None:
-        parameters = self.recorder.named(optimizer.param_groups)
+        parameters = self.recorder.registry.parameters_of(optimizer.param_groups)
         gradients = [(name, each.grad) for name, each in parameters if each.grad is not None]
         self._tensors("gradient", gradients, None)
 
@@ -177,7 +152,7 @@ class Loop:
         recorder = self.recorder
         place = recorder.backward_place if kind == "gradient" else recorder.place_of(frame) if frame else None
         known = self._sites.setdefault((kind, id(place)), {})
-        rows, written = recorder.journal.rows, recorder.writers.keys() | recorder.in_transit.keys()
+        rows, written = recorder.queue.rows, recorder.writers.keys() | recorder.in_transit.keys()
         for name, tensor in tensors:
             # Most of what a step costs to record is in this loop.
             if (ids := known.get(name)) and (quick := reading.quick_digest(tensor, written)):
@@ -187,10 +162,10 @@ class Loop:
             parts = found.parts
             if found.unread and kind not in self._gaps:
                 self._gaps.add(kind)
-                recorder.journal.note(fp.Gap(f"the {kind} of `{name}`, a {type(tensor).__name__}, could not be read"))
+                recorder.queue.note(fp.Gap(f"the {kind} of `{name}`, a {type(tensor).__name__}, could not be read"))
             if (ids := known.get(name)) is None:
                 site = recorder.site(kind, name, None, "optimizer", place=place)
-                ids = known[name] = site, recorder.journal.layout(found.first)
+                ids = known[name] = site, recorder.queue.layout(found.first)
             value = parts[0] if len(parts) == 2 and type(parts[0]) is int else parts
             recorder.add(ids[0], value, found.first, read=found)
 
@@ -209,15 +184,15 @@ class Loop:
                         firm = type(value) is not bool  # a switch such as `foreach` may leave the bits as they are
                         site = recorder.site("setting", name, None, "optimizer", firm, place=place)
                         ids = known[number, key, index] = site, 0, 0, xxh3_64_intdigest(ascii(name).encode())
-                    recorder.journal.rows.append((*ids, 0, _BITS.unpack(_FLOAT.pack(value))[0]))
+                    recorder.queue.rows.append((*ids, 0, _BITS.unpack(_FLOAT.pack(value))[0]))
 
     def _note_facts(self) -> None:
         now = facts.gather() | ({fp.SHARDED: "True"} if self.recorder.sharded else {})
         if now != self._facts:
             self._facts = now
-            self.recorder.journal.note(fp.Facts(self.recorder.journal.step, now))
+            self.recorder.queue.note(fp.Facts(self.recorder.queue.step, now))
 
-    @shielded
+    @observer
     def _exit(self) -> None:
         if self.recorder.ended or torch.utils.data.get_worker_info():
             return

@@ -9,27 +9,31 @@ from typing import Any
 import torch
 
 from instep.instrument import user_code
+from instep.instrument.journal import is_from_signal_handler
+from instep.instrument.user_code import user_frame
+from instep.library import generator_state
 from instep.record import events as fp
 from instep.record.in_rank import reading
 from instep.record.in_rank.origins import Origins
 from instep.record.in_rank.reading import Reading
-from instep.record.in_rank.recorder import Recorder, user_frame
-from instep.torch_compat import autograd, dynamo, observing, patch
+from instep.record.in_rank.recorder import Recorder, RecordProbe
+from instep.torch_compat import autograd, dynamo, modes, observing, patch
 from instep.torch_compat.observing import Operator
 
-_MOST_UNWRITTEN = 1 << 16
+_MOST_UNWRITTEN = 1 << 16  # storages that are remembered; nothing tells when one is freed
 _MOST_WRITERS = 7  # of parts of one storage, that are remembered beside the last
 _OPTIMIZERS = os.path.join(os.path.dirname(torch.__file__), "optim", "")
 
 
-class Operations:
+class OperationProbe(RecordProbe):
     def __init__(self, recorder: Recorder) -> None:
-        self.recorder = recorder
+        super().__init__(recorder)
         self._imported = 0
         self._origins = Origins()
         self._unwritten: set[int] = set()  # storages from torch.empty that no operation has filled as a whole
 
     def install(self) -> None:
+        """The kernels stay, but are called only while the recorder is on."""
         observing.install_kernel(self.kernel)
 
     def catch_up(self) -> None:
@@ -51,7 +55,7 @@ class Operations:
         rests = self.recorder.stock_step and self._updating() and caller and _OPTIMIZERS in caller.f_code.co_filename
         try:
             operator = observing.describe(name)
-            with observing.no_torch_function():
+            with modes.without_overrides():
                 before = self._before(operator, caller, args, kwargs)
                 result = operator.call(*args, **kwargs)
                 if before:
@@ -83,8 +87,14 @@ class Operations:
                 state = _generator_state(own)
             return Reading(given, operands=True), own, state, autograd.sequence_number()
         except Exception as error:
-            recorder.fail(error)
+            self._fail(error)
             return None
+
+    def _fail(self, error: Exception) -> None:
+        """The policy of `shielded`, without its call for each operation."""
+        if is_from_signal_handler(error):
+            raise error
+        self.recorder.fail(error)
 
     def _collective(self, operator: Operator, frame: FrameType | None, args: tuple[Any, ...]) -> None:
         recorder = self.recorder
@@ -127,7 +137,7 @@ class Operations:
             position = recorder.add(site, values, outputs.first, inputs.parts, inputs.constants, drew_from, read)
             self._written(operator, outputs, position)
         except Exception as error:
-            recorder.fail(error)
+            self._fail(error)
 
     def _written(self, operator: Operator, outputs: Reading, position: int) -> None:
         writers = self.recorder.writers
@@ -154,7 +164,7 @@ class Operations:
             return recorder.site("op", name, frame, phase, defined and in_graph, recorder.module, "", None, caveat, own)
         # Backward has no line of its own, unless it is in a hook or a custom function, so it takes its forward's.
         origin = self._origins.site_of(node)
-        forward = None if origin is None else recorder.journal.sites[origin]
+        forward = None if origin is None else recorder.queue.sites[origin]
         place, module = (forward.place, forward.module) if forward else (recorder.backward_place, "")
         frame = None if frame is recorder.backward_frame else frame
         return recorder.site("op", name, frame, "backward", defined, module, node.name(), place, caveat, own)
@@ -178,4 +188,4 @@ def _read_result(result: Any, inputs: Reading, non_blocking: bool) -> Reading:
 
 
 def _generator_state(own: torch.Generator | None) -> int:
-    return reading.torch_state() if own is None else reading.state_of(own)
+    return reading.torch_state() if own is None else generator_state.digest(own)

@@ -7,7 +7,7 @@ import torch
 
 from instep.torch_compat import autograd
 
-_MOST_NODES = 1 << 20
+_MOST_NODES = 1 << 20  # bounds the memory of a job that never finishes a step
 _KEY = "instep origin"
 
 

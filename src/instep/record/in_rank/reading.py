@@ -1,9 +1,8 @@
-"""Turns tensors, nests of them and generators into the parts of a fingerprint.
+"""Turns tensors, containers of them and generators into the parts of a fingerprint.
 
-The caller holds `no_torch_function`, so that the job's own modes never see the reading.
+The caller holds `without_overrides`, so that the job's own modes never see the reading.
 """
 
-import random
 import sys
 from collections.abc import Iterable, Mapping
 from dataclasses import is_dataclass
@@ -14,20 +13,19 @@ import numpy as np
 import torch
 from xxhash import xxh3_64, xxh3_64_intdigest
 
+from instep.instrument import nested
 from instep.instrument.digest import MASK, digest, digest_memory
+from instep.library import generator_state
 from instep.torch_compat import observing
 
 _UNREADABLE = "unreadable"
-DEEPEST = 6
-_LARGEST_EXPANDED = 1 << 24
+_LARGEST_EXPANDED = 1 << 24  # elements; a larger tensor that was expanded is read without its repeats
 _LARGEST_OPERAND = 1 << 30  # bytes on the host; a larger one is a data set or a table, perhaps mapped from a disk
 _ARRAY_PIECE = 1 << 20  # elements
 _OTHER_ACCELERATORS = {"xpu", "mps"}
 _PLAIN = {torch.Tensor, torch.nn.Parameter}
 _STRIDED = torch.strided
 _HAS_CUDA = torch.backends.cuda.is_built()
-_TWISTER_BYTES = 4 * 625  # 624 words and a position
-_PYTHON_STATE = id(random.random.__self__) + object.__basicsize__, _TWISTER_BYTES  # type: ignore[attr-defined]
 _is_wrapper = cache(observing.is_wrapper)
 
 
@@ -62,7 +60,7 @@ class Reading:
         elif type(value) is tuple and len(value) == 1 and type(value[0]) in _PLAIN:  # most modules' arguments
             self._tensor(value[0])
         else:
-            self._nest(value if type(value) is tuple else (value,), 0)
+            self._read_all(value if type(value) is tuple else (value,), 0)
 
     @classmethod
     def joined(cls, readings: Iterable["Reading"]) -> "Reading":
@@ -79,7 +77,7 @@ class Reading:
     def of_nothing(cls) -> "Reading":
         """For a value that cannot be read."""
         found = cls()
-        found._pass_over()
+        found._mark_unreadable()
         return found
 
     def by_storage(self) -> Iterable[tuple[int, list[Any]]]:
@@ -87,7 +85,7 @@ class Reading:
         ends = [index + 1 for index, part in enumerate(self.parts) if type(part) is torch.Size]
         return zip(self.storages, (self.parts[end - 2 : end] for end in ends), strict=True)
 
-    def _nest(self, values: Iterable[Any], depth: int) -> None:
+    def _read_all(self, values: Iterable[Any], depth: int) -> None:
         for value in values:
             kind = type(value)
             if kind in _PLAIN:
@@ -102,8 +100,8 @@ class Reading:
                 self.constants.append(value if value.isascii() else ascii(value))
             elif isinstance(value, torch.Tensor):
                 self._tensor(value)
-            elif depth < DEEPEST:
-                self._nest(value if kind is list or kind is tuple else _items(value, self.parts), depth + 1)
+            elif depth < nested.MAX_DEPTH:
+                self._read_all(value if kind is list or kind is tuple else _items(value, self.parts), depth + 1)
 
     def _tensor(self, tensor: torch.Tensor) -> None:
         try:
@@ -117,7 +115,7 @@ class Reading:
                 found: Any = 0
             # FSDP frees storage under tensors that keep their shape. Reading one would crash the process.
             elif not storage or (size > _LARGEST_OPERAND and self.operands and tensor.is_cpu):
-                return self._pass_over()
+                return self._mark_unreadable()
             elif tensor.is_cpu and tensor.is_contiguous():
                 found = digest_memory(address, size)
             elif self.operands and tensor.is_cpu and (order := _dense_order(shape, tensor.stride())):
@@ -129,11 +127,11 @@ class Reading:
                 if not isinstance(found, int):
                     found = OnDevice(found)
             else:
-                return self._pass_over()
+                return self._mark_unreadable()
         except torch.OutOfMemoryError:
             raise
         except (RuntimeError, ValueError):  # no storage or no single shape: under torch.func, nested, not materialised
-            return self._wrapped(tensor) if observing.is_transformed(tensor) else self._pass_over()
+            return self._wrapped(tensor) if observing.is_transformed(tensor) else self._mark_unreadable()
         self.parts += found, shape
         self.storages.append(storage)
         if self.first is None:
@@ -143,14 +141,14 @@ class Reading:
         with observing.no_dispatch_hooks():
             inner = observing.parts_of(tensor)
         first = self.first
-        self._nest(inner, 0)
+        self._read_all(inner, 0)
         if not inner:
-            self._pass_over()
+            self._mark_unreadable()
         elif first is None and not tensor.is_nested:
             self.first = tensor
             self.sharded = hasattr(tensor, "placements") and inner[0].shape != tensor.shape
 
-    def _pass_over(self) -> None:
+    def _mark_unreadable(self) -> None:
         self.parts.append(_UNREADABLE)
         self.unread = True
 
@@ -215,28 +213,17 @@ def layout_text(dtype: torch.dtype, shape: torch.Size, device: torch.device | st
     return f"{str(dtype).removeprefix('torch.')}{list(shape)} on {torch.device(device).type}"
 
 
-def state_of(generator: torch.Generator) -> int:
-    """A CUDA generator's state is a seed and an offset on the host, so this never waits."""
-    state = generator.get_state()
-    return digest_memory(state.data_ptr(), state.nbytes)
-
-
 def torch_state() -> int:
-    state = state_of(torch.default_generator)
+    state = generator_state.digest(torch.default_generator)
     if _HAS_CUDA and torch.cuda.is_initialized():
-        state ^= state_of(torch.cuda.default_generators[torch.cuda.current_device()])
+        state ^= generator_state.digest(torch.cuda.default_generators[torch.cuda.current_device()])
     return state
 
 
 def global_states() -> dict[str, int]:
-    """Twisters are read where they lie: their `getstate` would take a quarter of what recording a step may cost."""
-    states = {"torch": torch_state(), "Python": digest_memory(*_PYTHON_STATE)}
+    states = {"torch": torch_state(), "Python": generator_state.digest(generator_state.GLOBAL_PYTHON)}
     if "numpy.random" in sys.modules:
-        bits = np.random.get_bit_generator()  # type: ignore[attr-defined]
-        if type(bits) is np.random.MT19937:
-            states["numpy"] = digest_memory(bits.ctypes.state_address, _TWISTER_BYTES)
-        else:
-            states["numpy"] = xxh3_64_intdigest(repr(bits.state).encode())
+        states["numpy"] = generator_state.digest(generator_state.global_numpy())
     return states
 
 
@@ -244,13 +231,10 @@ def _items(value: Any, parts: list[Any]) -> Iterable[Any]:
     if isinstance(value, np.ndarray | np.generic):
         if not value.dtype.hasobject:
             parts += _array_digest(np.asarray(value)), value.shape
-    elif isinstance(value, tuple | list):
-        return value
-    elif isinstance(value, Mapping):  # the order of keys may follow the hash seed, and means nothing
-        return [value[key] for key in sorted(value, key=str)]
-    elif is_dataclass(value):
+        return ()
+    if is_dataclass(value) and not isinstance(value, Mapping):  # with what `__post_init__` has added
         return getattr(value, "__dict__", {}).values()
-    return ()
+    return [child for _, child in nested.sorted_children(value) or ()]
 
 
 def _array_digest(array: np.ndarray) -> int:

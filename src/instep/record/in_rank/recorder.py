@@ -1,27 +1,30 @@
 """What the record's probes share: whether they are on, where the job is, and the way to add an event."""
 
-import functools
 import sys
 import threading
 from collections.abc import Callable
 from contextlib import suppress
 from pathlib import Path
 from types import FrameType
-from typing import Any, TypeVar
+from typing import Any, ParamSpec, TypeVar
 
 import torch
 from torch.utils.data import get_worker_info
 
 from instep.instrument import user_code
+from instep.instrument.graph_capture import Captures
+from instep.instrument.journal import shielded
+from instep.instrument.models import ModelRegistry
+from instep.instrument.probe import Probe
 from instep.record import events as fp
 from instep.record.in_rank import reading
-from instep.record.in_rank.journal import CHUNK, Journal, Parts
+from instep.record.in_rank.event_queue import CHUNK, EventQueue, Parts
 from instep.record.in_rank.parameters import Parameters
 from instep.record.in_rank.reading import Reading
 from instep.report.places import Place
-from instep.torch_compat import autograd, dynamo, observing
-from instep.torch_compat.captures import Captures
+from instep.torch_compat import autograd, observing
 
+P = ParamSpec("P")
 T = TypeVar("T")
 
 
@@ -29,11 +32,12 @@ class Recorder:
     def __init__(self, folder: Path, plan: fp.Plan) -> None:
         self.folder, self.plan = folder, plan
         self.captures = Captures()
+        self.registry = ModelRegistry()
         self.begin()
 
     def begin(self) -> None:
         """Also in a forked child, which has a record of its own or none."""
-        self.journal = Journal(self.folder, self.plan)
+        self.queue = EventQueue(self.folder, self.plan)
         self.thread = threading.main_thread().ident
         self.on = self.ended = self.stepping = False
         self.stock_step = False  # none of the user's code runs between the optimizer's first operation and its end
@@ -41,7 +45,6 @@ class Recorder:
         self.module = ""  # the innermost one that is running
         self.backward_frame: FrameType | None = None  # the user's frame that waits for backward
         self.backward_place: Place | None = None
-        self.names: dict[int, str] = {}  # by the id of a parameter, since a weak reference would break swap_tensors
         self.parameters = Parameters()
         self.sharded = False  # this rank has only a part of some parameter
         self.variables: dict[str, Any] = {}  # the script's globals
@@ -67,21 +70,10 @@ class Recorder:
         return self.on and not (observing.is_jit_tracing() or observing.compile_context() or self.captures.any())
 
     def sign_of_training(self, frame: FrameType | None) -> None:
-        self.journal.sign_of_training()
+        self.queue.sign_of_training()
         if frame and not self.variables:
-            scopes = [
-                each.f_globals for each in user_code.frames(frame) if user_code.is_user_file(each.f_code.co_filename)
-            ]
+            scopes = [each.f_globals for each in user_code.user_frames(frame)]
             self.variables = next((each for each in scopes if each.get("__name__") == "__main__"), scopes[-1])
-
-    def named(self, groups: list[dict[str, Any]]) -> list[tuple[str, torch.Tensor]]:
-        """The parameters of an optimizer's groups."""
-        names = self.names
-        return [
-            (names.get(id(parameter)) or f"param_groups[{number}][{index}]", parameter)
-            for number, group in enumerate(groups)
-            for index, parameter in enumerate(group["params"])
-        ]
 
     def site(
         self,
@@ -107,7 +99,7 @@ class Recorder:
             place = self.place_of(frame) if frame else place
             called_from = self.place_of(caller) if caller else None
             site = fp.Site(kind, name, phase, firm, place, module, node, caveat, own_generator, called_from)
-            number = self._sites[key] = self.journal.site(site)
+            number = self._sites[key] = self.queue.site(site)
         return number
 
     def place_of(self, frame: FrameType) -> Place:
@@ -126,18 +118,18 @@ class Recorder:
         read: Reading | None = None,
     ) -> int:
         """Link the event to the operations that wrote what it `read`, and return its position within the step."""
-        journal, writers = self.journal, self.writers
+        queue, writers = self.queue, self.writers
         arrivals = self._arrivals(read) if read and self.in_transit else ()
-        position = journal.flushed + len(journal.rows)
+        position = queue.flushed + len(queue.rows)
         for arrival in arrivals:
-            journal.links += position, arrival
+            queue.links += position, arrival
         if read and writers:
             for storage in read.storages:
                 for writer in writers.get(storage, ()):
-                    journal.links += position, writer
-        journal.rows.append((site, journal.layout(sample), inputs, constants, generator, outputs))
-        if len(journal.rows) >= CHUNK:
-            journal.flush()
+                    queue.links += position, writer
+        queue.rows.append((site, queue.layout(sample), inputs, constants, generator, outputs))
+        if len(queue.rows) >= CHUNK:
+            queue.flush()
         return position
 
     def _arrivals(self, read: Reading) -> list[int]:
@@ -147,8 +139,8 @@ class Recorder:
             for storage, parts in read.by_storage():
                 if storage in self.in_transit:
                     site, sources = self.in_transit[storage]
-                    following = self.journal.flushed + len(self.journal.rows)
-                    self.journal.links += [end for source in sources for end in (following, source)]
+                    following = self.queue.flushed + len(self.queue.rows)
+                    self.queue.links += [end for source in sources for end in (following, source)]
                     positions.append(self.add(site, parts, inputs=parts))
         return positions
 
@@ -170,33 +162,24 @@ class Recorder:
     def end(self, error: str = "") -> None:
         if not self.ended:
             self.abstain()
-            self.journal.close(error)
+            self.queue.close(error)
 
-    def fail(self, error: Exception) -> None:
+    def fail(self, error: Exception, function: str = "") -> None:
         self.abstain()
-        reason = f"recording stopped at step {self.journal.step}: {error!a}"
+        reason = f"recording stopped at step {self.queue.step}: {error!a}"
         print(f"instep: {reason}", file=sys.stderr)
         with suppress(Exception):
-            self.journal.give_up(reason)
+            self.queue.give_up(reason)
 
 
-def shielded(probe: Callable[..., T]) -> Callable[..., T | None]:
-    """For a method of an object with a `recorder`. The job's modes do not see it, and its failure is not the job's."""
+class RecordProbe(Probe):
+    """If one fails, the whole record ends with a gap."""
 
-    @functools.wraps(probe)
-    def run(self: Any, *args: Any) -> T | None:
-        try:
-            with observing.no_torch_function():
-                return probe(self, *args)
-        except Exception as error:
-            self.recorder.fail(error)
-            return None
-
-    return dynamo.never_compile(run)
+    def __init__(self, recorder: Recorder) -> None:
+        super().__init__(recorder.fail)
+        self.recorder = recorder
 
 
-def user_frame(frame: FrameType | None) -> FrameType | None:
-    is_user_file = user_code.is_user_file
-    while frame and not is_user_file(frame.f_code.co_filename):
-        frame = frame.f_back
-    return frame
+def observer(method: Callable[P, T]) -> Callable[P, T | None]:
+    """For a method of a `RecordProbe`. The job's modes do not see it, and its failure is not the job's."""
+    return shielded(method, without_overrides=True)

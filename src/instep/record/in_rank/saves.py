@@ -8,7 +8,6 @@ import functools
 import math
 import os
 import pickle
-import sys
 import threading
 import weakref
 from collections import Counter, deque
@@ -21,13 +20,14 @@ import torch
 import wrapt
 from xxhash import xxh3_64_intdigest
 
-from instep.instrument import user_code
+from instep.instrument import hooks, user_code
+from instep.instrument.user_code import user_frame
 from instep.record import events as fp
-from instep.record.in_rank import nests, reading
-from instep.record.in_rank.journal import Parts
+from instep.record.in_rank import named_values, reading
+from instep.record.in_rank.event_queue import Parts
 from instep.record.in_rank.reading import Reading
-from instep.record.in_rank.recorder import Recorder, shielded, user_frame
-from instep.torch_compat import dynamo, observing, patch
+from instep.record.in_rank.recorder import Recorder, RecordProbe, observer
+from instep.torch_compat import observing
 
 # By the module that has it: a function, and the position and keyword of what it saves and of its file.
 _Argument = tuple[int, str]
@@ -59,31 +59,31 @@ class _Writing(threading.local):
     file = 0
 
 
-class Saves:
+class SaveProbe(RecordProbe):
     def __init__(self, recorder: Recorder) -> None:
-        self.recorder = recorder
+        super().__init__(recorder)
         self._names: set[str] = set()
         self._writing = _Writing()
         self._from_threads: deque[tuple[int, int, Parts, Parts, Parts, Parts]] = deque(maxlen=_MOST_FROM_THREADS)
-        self._step, self._turns = 0, Counter[int]()  # how many tensors each site has converted in that step
+        self._step, self._counts = 0, Counter[int]()  # how many tensors each site has converted in that step
         self._converted: dict[int, tuple[object, ...]] = {}  # the tensor that each site converted last
 
     def install(self) -> None:
-        for module in _WRITERS:
-            wrapt.register_post_import_hook(self._watch_writers, module)
-        patch.replace(torch.serialization, "save", torch.save)  # these two are pickled by their other names
-        patch.replace(_pickle, "dump", pickle.dump)
         for name in ("savez", "savez_compressed"):
             self._watch(np, name, self._archive_begins)
         for method, name in _CONVERSIONS.items():
             self._watch(torch.Tensor, method, functools.partial(self._conversion_begins, name))
+        for module in _WRITERS:
+            wrapt.register_post_import_hook(self._watch_writers, module)
+        self.replace(torch.serialization, "save", torch.save)  # these two are pickled by their other names
+        self.replace(_pickle, "dump", pickle.dump)
 
     def at_exit(self) -> None:
         """What another thread saves belongs to no step in particular."""
-        self.recorder.journal.rows += self._from_threads
+        self.recorder.queue.rows += self._from_threads
 
     def _watch_writers(self, module: Any) -> None:
-        for path, content, file in _WRITERS[module.__name__]:
+        for path, content, file in _WRITERS[module.__name__] if self.is_installed else ():
             *owners, name = path.split(".")
             owner = functools.reduce(lambda found, part: getattr(found, part, None), owners, module)
             if hasattr(owner, name):  # not every version has each
@@ -91,31 +91,23 @@ class Saves:
 
     def _watch(self, owner: Any, name: str, begins: Callable[..., bool | None]) -> None:
         """`begins` returns True if the call writes a file."""
-        original, recorder, writing = getattr(owner, name), self.recorder, self._writing
 
-        @dynamo.pass_through
-        @functools.wraps(original)
-        def watched(*args: Any, **kwargs: Any) -> Any:
-            writes = not dynamo.is_tracing() and recorder.on and begins(sys._getframe().f_back, args, kwargs)
-            try:
-                return original(*args, **kwargs)
-            except BaseException as error:
-                patch.hide_own_frames(error)
-                raise
-            finally:
-                if writes:
-                    writing.storages = None
+        def before(*args: Any, **kwargs: Any) -> hooks.After | None:
+            return self._file_ends if self.recorder.on and begins(hooks.caller(), args, kwargs) else None
 
-        patch.replace(owner, name, watched)
+        self.keep(hooks.on_call(owner, name, before))
 
-    @shielded
+    def _file_ends(self, result: object) -> None:
+        self._writing.storages = None
+
+    @observer
     def _file_begins(
         self, content: _Argument, file: _Argument, caller: FrameType | None, args: Any, kwargs: dict[str, Any]
     ) -> bool:
         found = [args[position] if position < len(args) else kwargs.get(key) for position, key in (content, file)]
         return self._record_file(found[0], found[1], caller)
 
-    @shielded
+    @observer
     def _archive_begins(self, caller: FrameType | None, args: Any, kwargs: dict[str, Any]) -> bool:
         arrays = {f"arr_{index}": each for index, each in enumerate(args[1:])} | kwargs
         return self._record_file(arrays, args[0] if args else kwargs.get("file"), caller)
@@ -126,7 +118,7 @@ class Saves:
             return False
         writing.storages, writing.file = set(), _file_number(file)
         frame, numbers = user_frame(caller), 0
-        for name, value in nests.named(content):
+        for name, value in named_values.named(content):
             numbers += (is_number := isinstance(value, int | float))
             if not is_number or numbers <= _MOST_NUMBERS:
                 self._record_saved(name or "tensor", value, frame)
@@ -149,9 +141,9 @@ class Saves:
         if in_step:
             recorder.add(site, values, found.first, constants=writing.file, read=found)
         else:
-            self._from_threads.append((site, recorder.journal.layout(found.first), 0, writing.file, 0, values))
+            self._from_threads.append((site, recorder.queue.layout(found.first), 0, writing.file, 0, values))
 
-    @shielded
+    @observer
     def _conversion_begins(self, name: str, caller: FrameType | None, args: Any, kwargs: Any) -> None:
         recorder, tensor, storages = self.recorder, args[0], self._writing.storages
         if storages is not None:
@@ -160,7 +152,7 @@ class Saves:
                 self._record_saved("a tensor within an object", tensor, user_frame(caller))
             return
         # Within a loader or a model, the batch or the output shows the result.
-        if recorder.phase != "other" or not recorder.journal.trains or not caller:
+        if recorder.phase != "other" or not recorder.queue.trains or not caller:
             return
         file = caller.f_code.co_filename
         if file.startswith(_TORCH) or user_code.is_own_file(file) or not recorder.watching():
@@ -169,11 +161,11 @@ class Saves:
         site = recorder.site("converted", name, user_frame(caller), "other", firm, caveat=caveat)
         if caveat and self._is_repeated(site, tensor):
             return
-        if self._step != recorder.journal.step:
-            self._step, self._turns = recorder.journal.step, Counter()
-        self._turns[site] += firm  # weights have no name here, so their order stands for it
+        if self._step != recorder.queue.step:
+            self._step, self._counts = recorder.queue.step, Counter()
+        self._counts[site] += firm  # weights have no name here, so their order stands for it
         found = Reading(tensor)
-        recorder.add(site, found.parts, found.first, constants=self._turns[site], read=found)
+        recorder.add(site, found.parts, found.first, constants=self._counts[site], read=found)
 
     def _is_repeated(self, site: int, tensor: torch.Tensor) -> bool:
         """A whole data set may be converted at each step, to take a batch from it."""
@@ -185,7 +177,7 @@ class Saves:
 
     def _weigh(self, value: Any, saved_by_torch: bool) -> tuple[bool, fp.Caveat]:
         """Whether a difference in it shows that the runs part; failing that, whether it forbids calling them equal."""
-        shape, parameters = nests.shape_of(value), self.recorder.parameters
+        shape, parameters = named_values.shape_of(value), self.recorder.parameters
         if shape is None:
             return False, ""
         parameters.unread.discard(shape)
@@ -196,7 +188,7 @@ class Saves:
             return size != 1 or not value.is_floating_point() or parameters.match(shape), ""
         if parameters.match_surely(shape):
             return True, ""
-        return False, "undecided" if size > _FEW_PER_RANK * self.recorder.journal.world else ""
+        return False, "undecided" if size > _FEW_PER_RANK * self.recorder.queue.world else ""
 
 
 def _file_number(file: Any) -> int:

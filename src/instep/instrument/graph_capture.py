@@ -12,19 +12,19 @@ from typing import Any
 import torch
 import wrapt
 
-from instep.torch_compat import patch
+from instep.instrument.probe import Probe
+from instep.torch_compat.dynamo import GRAPH_POOL_SEAM
 
-_POOL_SEAM = "torch._inductor.cudagraph_trees", "_use_cuda_memory_pool_manager"
 
-
-class Captures:
+class Captures(Probe):
     def __init__(self) -> None:
+        super().__init__()
         self._open: set[int] = set()  # the ids of the graphs and pools
 
     def install(self) -> None:
-        patch.wrap(torch.cuda.graphs.CUDAGraph, "capture_begin", self._begin)
-        patch.wrap(torch.cuda.graphs.CUDAGraph, "capture_end", self._end)
-        wrapt.register_post_import_hook(self._watch_pool, _POOL_SEAM[0])
+        self.wrap(torch.cuda.graphs.CUDAGraph, "capture_begin", self._begin)
+        self.wrap(torch.cuda.graphs.CUDAGraph, "capture_end", self._end)
+        wrapt.register_post_import_hook(self._watch_pool, GRAPH_POOL_SEAM[0])
 
     @property
     def begun_through_torch(self) -> bool:
@@ -50,8 +50,9 @@ class Captures:
             self._open.discard(id(graph))
 
     def _watch_pool(self, module: Any) -> None:
-        if hasattr(module, _POOL_SEAM[1]):  # an error here would be the job's, as it imports the module
-            patch.wrap(module, _POOL_SEAM[1], self._in_pool)
+        # An error here would be the job's, as it imports the module.
+        if self.is_installed and hasattr(module, GRAPH_POOL_SEAM[1]):
+            self.wrap(module, GRAPH_POOL_SEAM[1], self._in_pool)
 
     @contextlib.contextmanager
     def _in_pool(self, original: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Iterator[None]:

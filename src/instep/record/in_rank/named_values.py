@@ -9,23 +9,18 @@ import numpy as np
 import torch
 from torch import nn
 
-from instep.instrument import user_code
-from instep.record.in_rank.reading import DEEPEST
+from instep.instrument import nested, user_code
 from instep.torch_compat import modules
 
 _MOST_IN_A_VARIABLE = 1 << 15  # more items than any model has tensors; the rest of a data set is not visited
 
 
-def named(value: Any, path: tuple[str, ...] = ()) -> Iterator[tuple[str, Any]]:
+def named(value: Any) -> Iterator[tuple[str, Any]]:
     """Numbers are taken only under a key, since a list of them may be a data set."""
-    if isinstance(value, torch.Tensor | np.ndarray):
-        yield _joined(path), value
-    elif len(path) < DEEPEST:
-        for key, item in _saved_items(value):
-            if not isinstance(item, int | float):
-                yield from named(item, (*path, str(key)))
-            elif isinstance(key, str):
-                yield _joined((*path, key)), item
+    for path, leaf in nested.walk(value, _saved_items):
+        is_named_number = isinstance(leaf, int | float) and bool(path) and isinstance(path[-1], str)
+        if is_named_number or isinstance(leaf, torch.Tensor | np.ndarray):
+            yield _joined(path), leaf
 
 
 def in_variable(name: str, value: Any, seen: set[int]) -> Iterator[tuple[str, Any, bool]]:
@@ -37,7 +32,7 @@ def in_variable(name: str, value: Any, seen: set[int]) -> Iterator[tuple[str, An
         seen.add(id(each))
         if issubclass(type(each), torch.Tensor | np.ndarray):
             yield _joined(path), each, in_module
-        elif len(path) < DEEPEST:
+        elif len(path) < nested.MAX_DEPTH:
             items = islice(_kept_items(each), max(_MOST_IN_A_VARIABLE - len(queue), 0))
             queue += [((*path, str(key)), item, issubclass(type(each), nn.Module)) for key, item in items]
 
@@ -50,14 +45,12 @@ def shape_of(value: Any) -> tuple[int, ...] | None:
         return None
 
 
-def _saved_items(value: Any) -> Iterable[tuple[object, Any]]:
+def _saved_items(value: Any) -> nested.Children | None:
     if isinstance(value, nn.Module):
         return modules.persistent_state(value)
-    if isinstance(value, Mapping):
-        return value.items()
     if type(value).__name__ == "ExportedProgram":  # its module is not imported with torch in every version
         return value.state_dict.items()
-    return enumerate(value if isinstance(value, list | tuple) else ())
+    return nested.children(value) if isinstance(value, Mapping | list | tuple) else None
 
 
 def _kept_items(value: Any) -> Iterable[tuple[object, Any]]:
@@ -73,5 +66,5 @@ def _kept_items(value: Any) -> Iterable[tuple[object, Any]]:
     return list(vars(value).items()) if is_users and kind.__dictoffset__ else ()
 
 
-def _joined(path: tuple[str, ...]) -> str:
-    return ascii(".".join(path))[1:-1]
+def _joined(path: nested.Path) -> str:
+    return ascii(".".join(map(str, path)))[1:-1]

@@ -1,4 +1,4 @@
-"""One process's events, on their way to its file. A device's digests are written once they have arrived."""
+"""One process's events, on their way to its journal. A device's digests are written once they have arrived."""
 
 import multiprocessing
 import os
@@ -15,22 +15,22 @@ import torch
 import torch.distributed as dist
 from xxhash import xxh3_64_intdigest
 
-from instep.instrument import log
 from instep.instrument.digest import Batch
+from instep.instrument.journal import Journal
 from instep.record import events as fp
 from instep.record.in_rank import reading
 from instep.record.in_rank.reading import OnDevice
 from instep.torch_compat import observing
 
-CHUNK = 4096
-_MOST_LAYOUTS = 1 << 16
+CHUNK = 4096  # events that are written at once, which bounds what a process holds
+_MOST_LAYOUTS = 1 << 16  # a job with ragged batches has no end of shapes
 _MOST_UNWRITTEN = 256  # chunks, from a process that has shown no sign of training
 
 Parts = list[Any] | int  # a list is yet to be hashed, and may hold digests that are on a device
 _Copies = list[tuple[list[OnDevice], Batch]]  # one for each stream
 
 
-class Journal:
+class EventQueue:
     def __init__(self, folder: Path, plan: fp.Plan) -> None:
         self.step = 0
         self.rows: list[tuple[int, int, Parts, Parts, Parts, Parts]] = []
@@ -42,9 +42,10 @@ class Journal:
         self._layouts: dict[tuple[Any, ...], int] = {}
         self._layout_texts = [""]
         self._sites_sent = self._layouts_sent = self._chunks = 0
-        self._queue: deque[tuple[fp.Entry, list[Any], _Copies]] = deque()
+        self._entries: deque[tuple[fp.Entry, list[Any], _Copies]] = deque()
         self._abandoned: list[object] = []
-        self._writer: log.Writer | None = None
+        self._journal = Journal(fp.Gap)
+        self._journal.start(self._path, self._header)
         self._member: tuple[int, int] | None = None
         self.trains = False
 
@@ -74,11 +75,11 @@ class Journal:
             self._member = dist.get_rank(), dist.get_world_size()
 
     def note(self, entry: fp.Entry) -> None:
-        self._queue.append((entry, [], []))
+        self._entries.append((entry, [], []))
 
     def flush(self, ends_step: bool = False) -> None:
         with self._lock:
-            if not self.trains and len(self._queue) >= _MOST_UNWRITTEN:
+            if not self.trains and len(self._entries) >= _MOST_UNWRITTEN:
                 self.rows.clear()
                 self.links.clear()
                 return
@@ -87,9 +88,9 @@ class Journal:
             self.flushed = 0 if ends_step else self.flushed + len(rows)
             sites, layouts = self.sites[self._sites_sent :], self._layout_texts[self._layouts_sent :]
             self._sites_sent, self._layouts_sent = len(self.sites), len(self._layout_texts)
-            events = fp.Events(self._chunks, self.step, ends_step, sites, layouts, b"", b"", _packed(links))
+            chunk = fp.Events(self._chunks, self.step, ends_step, sites, layouts, b"", b"", _packed(links))
             self._chunks += 1
-            self._queue.append((events, rows, _copy_to_host(rows)))
+            self._entries.append((chunk, rows, _copy_to_host(rows)))
             self._drain(wait=False)
 
     def close(self, error: str = "") -> None:
@@ -102,14 +103,14 @@ class Journal:
     def give_up(self, reason: str) -> None:
         """What waits for a device is dropped, since the device may be what failed."""
         with self._lock:
-            self._abandoned += self._queue  # freeing pinned memory records an event, which a graph might capture
-            self._queue.clear()
+            self._abandoned += self._entries  # freeing pinned memory records an event, which a graph might capture
+            self._entries.clear()
             self.note(fp.Gap(reason))
             self._drain(wait=False)
 
     def _drain(self, wait: bool) -> None:
-        while self.trains and self._queue:
-            entry, rows, copies = self._queue[0]
+        while self.trains and self._entries:
+            entry, rows, copies = self._entries[0]
             if copies and not wait and not all(batch.ready() for _, batch in copies):
                 return
             if isinstance(entry, fp.Events):
@@ -117,17 +118,18 @@ class Journal:
                     each: value for sent, batch in copies for each, value in zip(sent, batch.values(), strict=True)
                 }
                 entry.ids, entry.values = _pack(rows, arrived)
-            self._writer = self._writer or self._open()
-            self._writer.write(entry)
-            self._queue.popleft()
+            self._journal.write(entry)
+            self._entries.popleft()
 
-    def _open(self) -> log.Writer:
-        rank, world = self._member or _place_in_environment()
+    def _path(self) -> Path:
+        rank, _ = self._member or _place_in_environment()
         name = "process" if rank is None else f"rank-{rank}"
-        writer = log.Writer(self._folder / f"{name}-{secrets.token_hex(4)}{fp.SUFFIX}")
+        return self._folder / f"{name}-{secrets.token_hex(4)}{fp.SUFFIX}"
+
+    def _header(self) -> fp.Start:
+        rank, world = self._member or _place_in_environment()
         restart, process = os.environ.get("TORCHELASTIC_RESTART_COUNT", ""), multiprocessing.current_process().name
-        writer.write(fp.Start(fp.FORMAT, self._plan, rank, world, process, self._began, int(restart or 0)))
-        return writer
+        return fp.Start(fp.FORMAT, self._plan, rank, world, process, self._began, int(restart or 0))
 
 
 def _place_in_environment() -> tuple[int | None, int]:
