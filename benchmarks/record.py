@@ -23,7 +23,7 @@ import numpy as np
 from harness import INSTEP, LOCAL, SCRIPTS, TORCHRUN, figure
 
 from instep.instrument import log
-from instep.record import events as fp
+from instep.record import events
 
 SCRIPT = SCRIPTS / "recorded_transformer.py"
 TARGETS = {"step": 1.02, "module": 1.10, "op": 1.5}
@@ -95,8 +95,8 @@ def real_step(folder):
     with ExitStack() as stack:
         listener = start(stack, [*INSTEP, "run", "--record", folder, "--depth", "op"], f"{folder}.socket", ["32"])
         turn(connect(stack, listener), 3, 2)
-    begin, *entries = log.Reader(next(folder.glob(f"*{fp.SUFFIX}")), fp.LogEntry)
-    chunks = [each for each in entries if isinstance(each, fp.Events)]
+    begin, *entries = log.Reader(next(folder.glob(f"*{events.SUFFIX}")), events.LogEntry)
+    chunks = [each for each in entries if isinstance(each, events.Events)]
     tables = [site for each in chunks for site in each.sites], [text for each in chunks for text in each.layouts]
     return begin, tables, [each for each in chunks if each.step == 2]
 
@@ -104,26 +104,26 @@ def real_step(folder):
 def lengthen(folder, step, operations, change=""):
     """`change` is "last" for another result in the last step, or "logging" for one more operation in each."""
     begin, (sites, layouts), chunks = step
-    numbers = np.frombuffer(b"".join(each.ids for each in chunks), fp.ID_TYPE)[::2]
+    numbers = np.frombuffer(b"".join(each.ids for each in chunks), events.ID_TYPE)[::2]
     steps = -(-operations // sum(sites[number].kind == "op" for number in numbers))
     folder.mkdir()
-    writer = log.Writer(folder / f"rank-0{fp.SUFFIX}")
+    writer = log.Writer(folder / f"rank-0{events.SUFFIX}")
     writer.write(begin)
-    tables = {"sites": [*sites, fp.Site("op", "norm", firm=False)], "layouts": layouts}
+    tables = {"sites": [*sites, events.Site("op", "norm", decisive=False)], "layouts": layouts}
     for index in range(steps):
         for part, chunk in enumerate(chunks):
-            ids, values = chunk.ids, np.frombuffer(chunk.values, fp.VALUE_TYPE) * np.uint64(2 * index + 1)
+            ids, values = chunk.ids, np.frombuffer(chunk.values, events.VALUE_TYPE) * np.uint64(2 * index + 1)
             if change == "last" and index == steps - 1 and chunk.ends_step:
                 values *= np.uint64(3)
             if change == "logging" and chunk.ends_step:
-                ids += np.array([len(sites), 0], fp.ID_TYPE).tobytes()
-                values = np.append(values, np.array([index + 1, 0, 0, index + 2], fp.VALUE_TYPE))
+                ids += np.array([len(sites), 0], events.ID_TYPE).tobytes()
+                values = np.append(values, np.array([index + 1, 0, 0, index + 2], events.VALUE_TYPE))
             number = index * len(chunks) + part
             writer.write(
                 msgspec.structs.replace(chunk, number=number, step=index, ids=ids, values=values.tobytes(), **tables)
             )
             tables = {"sites": [], "layouts": []}
-    writer.write(fp.End(steps * len(chunks)))
+    writer.write(events.End(steps * len(chunks)))
     writer.close()
     return folder
 
@@ -140,7 +140,7 @@ def timed_diff(a, b, status):
 def diffing(folder):
     step = real_step(folder / "real")
     small, large = (lengthen(folder / f"a-{size}", step, size) for size in (10**6, 10**7))
-    for change, status, name in (("", 0, "equal"), ("last", 1, "parting at the end"), ("logging", 0, "B logs more")):
+    for change, status, name in (("", 0, "equal"), ("last", 1, "divergence at the end"), ("logging", 0, "B logs more")):
         with tempfile.TemporaryDirectory(dir=folder) as other:
             seconds, memory = timed_diff(small, lengthen(Path(other, "small"), step, 10**6, change), status)
             tenfold, more_memory = timed_diff(large, lengthen(Path(other, "large"), step, 10**7, change), status)

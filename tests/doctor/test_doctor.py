@@ -10,7 +10,7 @@ from support.forked_ranks import agreed
 from instep import cli, doctor
 from instep.check import fake_cuda
 from instep.doctor import draws, kernels
-from instep.doctor.kernels import Kernel
+from instep.doctor.kernels import KernelSpec
 from instep.library.rng_state import RngState
 
 CPU = torch.device("cpu")
@@ -102,7 +102,7 @@ def test_planted_kernels_are_notes(monkeypatch, tmp_path):
         "by threads": lambda x: x * (1 + 1e-6 * torch.get_num_threads()),
         "absent": lambda x: x.no_such_kernel(),
     }
-    monkeypatch.setattr(kernels, "TABLE", {name: Kernel(function, (4,)) for name, function in functions.items()})
+    monkeypatch.setattr(kernels, "TABLE", {name: KernelSpec(function, (4,)) for name, function in functions.items()})
     monkeypatch.setattr(draws, "table", lambda device: {})
 
     def settings():

@@ -14,7 +14,7 @@ from torch import nn
 from torch.utils.data import default_collate
 
 import instep
-from instep.exact import exchange, pool, shared
+from instep.exact import exchange, pool, shared_memory
 
 TRANSPORTS = {"memory": {}, "gloo": {"shared_memory": False}, "overlap": {"overlap": True}}
 
@@ -81,13 +81,13 @@ def test_loader_workers_change_nothing(options):
 
 
 def test_without_room_in_shared_memory(monkeypatch, tmp_path):
-    monkeypatch.setattr(shared, "FOLDER", str(tmp_path / "absent"))
+    monkeypatch.setattr(shared_memory, "FOLDER", str(tmp_path / "absent"))
     assert agreed(2, train, workloads.mlp) == alone(8)["mlp"]
 
 
 def test_long_waits_hand_over_to_gloo_and_leave_no_file(monkeypatch, tmp_path):
-    monkeypatch.setattr(shared, "FOLDER", str(tmp_path))
-    monkeypatch.setattr(shared, "_PATIENCE_SECONDS", 1e-4)
+    monkeypatch.setattr(shared_memory, "FOLDER", str(tmp_path))
+    monkeypatch.setattr(shared_memory, "_POLL_SECONDS", 1e-4)
     assert agreed(3, train, workloads.mlp) == alone(8)["mlp"]
     assert not list(tmp_path.iterdir())
 

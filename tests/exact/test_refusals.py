@@ -49,7 +49,7 @@ def fail_at(shard):
 def test_an_exception_in_a_shard_reaches_all_ranks(options, shard):
     first, *others = on_ranks(3, lambda: loop(inside=fail_at(shard), **options))
     assert first == "KeyError: 'boom'"
-    assert all("rank 0 left step 2 early at" in other and "test_exact_refusals.py" in other for other in others)
+    assert all("rank 0 left step 2 early at" in other and "test_refusals.py" in other for other in others)
 
 
 @transports
@@ -174,8 +174,8 @@ def test_models_that_cannot_be_exact(layer, words):
     ("between", "words"),
     [
         (lambda run, *_: run.model.bias.data.add_(run.rank), "rank 1 differs from rank 0 in `bias`"),
-        (lambda run, *_: run.rank or run.map(lambda x: x, range(4), 4), "the ranks have parted"),
-        (lambda run, *_: run.rank or run.verify(), "the ranks have parted"),
+        (lambda run, *_: run.rank or run.map(lambda x: x, range(4), 4), "the ranks have diverged"),
+        (lambda run, *_: run.rank or run.verify(), "the ranks have diverged"),
         (lambda *_: torch.set_num_threads(2), "threads"),
     ],
 )
@@ -188,7 +188,7 @@ def test_a_stream_that_differs_by_rank():
         def __iter__(self):
             return iter(list(vectors())[dist.get_rank() :: 2])
 
-    assert all("have parted" in error for error in on_ranks(2, lambda: loop(data=Sharded())))
+    assert all("have diverged" in error for error in on_ranks(2, lambda: loop(data=Sharded())))
 
 
 @pytest.mark.parametrize("together", [True, False])

@@ -15,8 +15,7 @@ from support.recording import SCRIPTS, line_of
 from instep.cli import main, record
 from instep.cli.usage import Parser
 from instep.config import Settings
-from instep.record import command_line
-from instep.record import events as fp
+from instep.record import command_line, events
 
 PAGE = Path(__file__).parents[2] / "docs" / "record.md"
 
@@ -108,7 +107,7 @@ def prepared(monkeypatch, line):
     monkeypatch.setattr(sys, "argv", ["instep", "run", *shlex.split(line)])
     record.add_flags(parser := Parser())
     parser.set_defaults(settings=Settings(depth="module"), json=None, html=None)
-    return json.loads(record.prepare(parser.parse_known_args()[0])[fp.PLAN_VARIABLE])
+    return json.loads(record.prepare(parser.parse_known_args()[0])[events.PLAN_VARIABLE])
 
 
 def test_the_plan_has_the_range_and_no_secrets(monkeypatch):

@@ -11,7 +11,7 @@ from support.recording import SCRIPTS, compare, line_of, record
 
 from instep.instrument import log
 from instep.instrument.graph_capture import Captures
-from instep.record import events as fp
+from instep.record import events
 from instep.record.in_rank import event_queue, reading
 
 pytestmark = pytest.mark.filterwarnings("ignore")
@@ -32,8 +32,10 @@ def run(request, tmp_path):
 
 
 def sites_in(folder):
-    (path,) = folder.glob(f"*{fp.SUFFIX}")
-    return [site for entry in log.Reader(path, fp.LogEntry) if isinstance(entry, fp.Events) for site in entry.sites]
+    (path,) = folder.glob(f"*{events.SUFFIX}")
+    return [
+        site for entry in log.Reader(path, events.LogEntry) if isinstance(entry, events.Events) for site in entry.sites
+    ]
 
 
 def test_recording_never_makes_the_host_wait_and_still_finds_a_change(run):
@@ -54,8 +56,8 @@ def test_a_captured_step_ends_the_record_and_not_the_job(run):
 
 def test_a_copy_that_is_in_flight_is_not_read(run, request):
     folder = run("a", "copy")
-    (path,) = folder.glob(f"*{fp.SUFFIX}")
-    chunks = [entry for entry in log.Reader(path, fp.LogEntry) if isinstance(entry, fp.Events)]
+    (path,) = folder.glob(f"*{events.SUFFIX}")
+    chunks = [entry for entry in log.Reader(path, events.LogEntry) if isinstance(entry, events.Events)]
     sites, layouts = sites_in(folder), [layout for chunk in chunks for layout in chunk.layouts]
     ids = [row for chunk in chunks for row in torch.frombuffer(chunk.ids, dtype=torch.int32).view(-1, 2).tolist()]
     copies = {sites[site].place.line: layouts[layout] for site, layout in ids if "copy" in sites[site].name}
@@ -72,14 +74,14 @@ def test_nodes_made_by_recomputation_keep_their_own_lines(run):
 def test_each_stream_copies_its_own_digests(monkeypatch):
     current = []
 
-    class Stream:
+    class EventReader:
         def __enter__(self):
             current.append(self)
 
         def __exit__(self, *error):
             current.pop()
 
-    streams, digests = [Stream(), Stream()], []
+    streams, digests = [EventReader(), EventReader()], []
     monkeypatch.setattr(reading.OnDevice, "exists", False)
     for number in range(4):
         monkeypatch.setattr(torch.accelerator, "current_stream", lambda device, number=number: streams[number % 2])

@@ -9,10 +9,10 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from instep.instrument import digest
-from instep.record import events as fp
+from instep.record import events
 from instep.record.in_rank import event_queue, reading
 from instep.record.in_rank.reading import Reading
-from instep.record.reader import Stream
+from instep.record.reader import EventReader
 
 pytestmark = pytest.mark.quick
 
@@ -125,17 +125,17 @@ def test_the_journal_never_waits_for_a_device_before_the_end(tmp_path, monkeypat
             return [7]
 
     scalar = object.__new__(reading.OnDevice)
-    book = event_queue.EventQueue(tmp_path, fp.Plan("launch", "op"))
+    book = event_queue.EventQueue(tmp_path, events.RecordPlan("launch", "op"))
     book.sign_of_training()
-    site = book.site(fp.Site("op", "add"))
+    site = book.site(events.Site("op", "add"))
     monkeypatch.setattr(event_queue, "_copy_to_host", lambda rows: [([scalar], Late([]))])
     book.rows += [(site, 0, 0, 0, 0, [scalar]), (site, 0, 0, 0, 0, [7])]
     book.flush(ends_step=True)
     assert not list(tmp_path.iterdir())
     Late.arrived = True
     book.close()
-    stream = Stream(*tmp_path.iterdir())
-    late, prompt = stream.arrays(stream.take(0, 10))[1][:, fp.OUTPUTS]
+    stream = EventReader(*tmp_path.iterdir())
+    late, prompt = stream.arrays(stream.take(0, 10))[1][:, events.OUTPUTS]
     assert late == prompt != 0
 
 

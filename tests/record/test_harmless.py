@@ -5,7 +5,7 @@ import torch.distributed.fsdp
 import torch.distributed.tensor.parallel  # noqa: F401  (imported once, and not in every rank)
 from support.recording import compare, record
 
-from instep.record import events as fp
+from instep.record import events
 
 pytestmark = pytest.mark.filterwarnings("ignore")
 
@@ -18,7 +18,7 @@ FEATURES = [
 ]
 
 
-@pytest.mark.parametrize("depth", fp.DEPTHS)
+@pytest.mark.parametrize("depth", events.DEPTHS)
 @pytest.mark.parametrize("script", ["planted.py", pytest.param("styled.py", marks=pytest.mark.slow)])
 def test_each_depth_keeps_the_bits_and_finds_equal_runs_equal(tmp_path, script, depth):
     stock = record(tmp_path / "stock", script, depth=None, ranks=2)

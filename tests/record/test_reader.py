@@ -16,38 +16,40 @@ from support.recording import compare
 from instep.cli import main
 from instep.instrument import log
 from instep.instrument.log import RecordError
-from instep.record import events as fp
+from instep.record import events
 from instep.report import github, html, terminal
 from instep.report.places import Place
 
 pytestmark = pytest.mark.quick
 
 KINDS = ["batch", "op", "op", "output", "op", "gradient", "setting", "weights"]
-SITES = [fp.Site(kind, f"n{i}", "forward", place=Place("t.py", i + 1, "f", f"line{i}")) for i, kind in enumerate(KINDS)]
+SITES = [
+    events.Site(kind, f"n{i}", "forward", place=Place("t.py", i + 1, "f", f"line{i}")) for i, kind in enumerate(KINDS)
+]
 
 
 def entries(rank=0, world=1, steps=3, change=None, repeats=1, launch="launch", chunk=4096):
     """`change` is the step and the position of an event with another result."""
-    yield fp.Start(fp.FORMAT, fp.Plan(launch, "op"), rank, world, "MainProcess", 0.0)
-    yield fp.Facts(0, {"torch": "2"})
+    yield events.Start(events.FORMAT, events.RecordPlan(launch, "op"), rank, world, "MainProcess", 0.0)
+    yield events.Facts(0, {"torch": "2"})
     size, number = len(SITES) * repeats, 0
     for step in range(steps):
-        ids = np.stack([np.arange(size) % len(SITES), np.zeros(size)], 1).astype(fp.ID_TYPE)
-        values = np.zeros((size, 4), fp.VALUE_TYPE)
-        values[:, fp.OUTPUTS] = 1 + step * size + np.arange(size)
+        ids = np.stack([np.arange(size) % len(SITES), np.zeros(size)], 1).astype(events.ID_TYPE)
+        values = np.zeros((size, 4), events.VALUE_TYPE)
+        values[:, events.OUTPUTS] = 1 + step * size + np.arange(size)
         if change and change[0] == step:
-            values[change[1], fp.OUTPUTS] += 1 << 40
+            values[change[1], events.OUTPUTS] += 1 << 40
         for start in range(0, size, chunk):
             tables = ([], []) if number else (SITES, [""])
             rows = ids[start : start + chunk].tobytes(), values[start : start + chunk].tobytes()
-            yield fp.Events(number, step, start + chunk >= size, *tables, *rows, struct.pack("<2I", 2, 1))
+            yield events.Events(number, step, start + chunk >= size, *tables, *rows, struct.pack("<2I", 2, 1))
             number += 1
-    yield fp.End(number)
+    yield events.End(number)
 
 
 def write(folder, items, name="rank-0"):
     folder.mkdir(exist_ok=True)
-    writer = log.Writer(path := folder / f"{name}{fp.SUFFIX}")
+    writer = log.Writer(path := folder / f"{name}{events.SUFFIX}")
     for item in items:
         writer.write(item)
     writer.close()
@@ -162,7 +164,7 @@ def test_a_million_events_in_one_step_are_streamed(tmp_path):
 def test_a_gap_or_a_stump_is_never_a_pass(tmp_path):
     *most, end = entries()
     write(tmp_path / "a", [*most, end])
-    write(tmp_path / "b", [*most, fp.Gap("the device failed"), end])
+    write(tmp_path / "b", [*most, events.Gap("the device failed"), end])
     assert "in B, the device failed" in compare(tmp_path / "a", tmp_path / "b").not_checked[0].reason
     write(tmp_path / "a", [], "rank-1")
     assert compare(tmp_path / "a", tmp_path / "a").exit_status == 3
@@ -170,7 +172,7 @@ def test_a_gap_or_a_stump_is_never_a_pass(tmp_path):
 
 def newer_fingerprints(folder):
     start, *rest = entries()
-    write(folder, [msgspec.structs.replace(start, format=fp.FORMAT + 1), *rest])
+    write(folder, [msgspec.structs.replace(start, format=events.FORMAT + 1), *rest])
 
 
 @pytest.mark.parametrize(

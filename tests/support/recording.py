@@ -12,8 +12,7 @@ import torch.distributed as dist
 from support import gpu_like
 from support.forked_ranks import on_ranks
 
-from instep.record import diff, reader
-from instep.record import events as fp
+from instep.record import diff, events, reader
 
 SCRIPTS = Path(__file__).parents[1] / "record" / "scripts"
 
@@ -22,7 +21,7 @@ def record(folder, script, *arguments, depth="op", ranks=1, steps=(0, None), lik
     """Each rank's global `result`. With no depth, nothing is attached."""
     folder.mkdir(parents=True, exist_ok=True)
     path = str(SCRIPTS / script)
-    plan = depth and fp.Plan(folder.name, depth, *steps, (Path(script).name, *arguments))
+    plan = depth and events.RecordPlan(folder.name, depth, *steps, (Path(script).name, *arguments))
     return on_ranks(ranks, _rank, folder, plan, path, arguments, like_gpu or gpu_like.is_on(), join=ranks > 1)
 
 
@@ -33,7 +32,7 @@ def _rank(folder, plan, path, arguments, like_gpu):
     if like_gpu:
         _behave_as_a_gpu()
     if plan:
-        os.environ[fp.PLAN_VARIABLE] = msgspec.json.encode((str(folder), plan)).decode()
+        os.environ[events.PLAN_VARIABLE] = msgspec.json.encode((str(folder), plan)).decode()
         attach.attach()
     sys.argv = [path, *arguments]
     try:

@@ -3,7 +3,7 @@
 import random
 
 from instep.report import Finding, LayerError, Location, Mark, NotChecked, Report, Track
-from instep.report.sample_map import Lane
+from instep.report.sample_map import ProcessEpoch
 
 MARKUP = "<script>document.title='run'</script><img src=x onerror=alert(1)>\"'&amp; [bold red] {{ 7*7 }} \x1b[2J\u202e"
 
@@ -22,7 +22,7 @@ def everything(ranks=4, layers=6):
     scaling = Finding(kind="scaling", slug="local-mean", message="another update", layers=errors)
     ids = random.Random(0).sample(range(10**9), ranks * 48)
     lanes = [
-        Lane(rank, worker, 0, "train", 500, ids[start : start + 24], [2 * rank + worker])
+        ProcessEpoch(rank, worker, 0, "train", 500, ids[start : start + 24], [2 * rank + worker])
         for rank in range(ranks)
         for worker in range(2)
         for start in [min(rank, ranks - 2) * 48 + worker * 24]

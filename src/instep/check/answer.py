@@ -3,7 +3,7 @@
 from dataclasses import dataclass, field
 
 from instep.report import Finding, phrases
-from instep.report.sample_map import Lane
+from instep.report.sample_map import ProcessEpoch
 
 ONE_PROCESS = "the script ran as one process"
 
@@ -15,7 +15,7 @@ class Answer:
     gaps: list[str] = field(default_factory=list)  # why some of it could not be examined
     not_applicable: str = ""  # why it is certain that there is nothing to examine
     remarks: list[str] = field(default_factory=list)
-    seen: list[Lane] = field(default_factory=list)
+    seen: list[ProcessEpoch] = field(default_factory=list)
 
 
 def evidence(**counts: int) -> str:

@@ -9,7 +9,7 @@ from instep.record import diff, reader
 
 
 def main(argv: list[str]) -> int:
-    parser = Parser(prog="instep diff", description="Name the first place where two recorded runs part.")
+    parser = Parser(prog="instep diff", description="Name the first place where two recorded runs diverge.")
     parser.add_argument("a", type=Path, metavar="DIR_A", help="a folder written by `instep run --record`")
     parser.add_argument("b", type=Path, metavar="DIR_B")
     parser.add_argument("--skip", choices=["unrepeatable"], help="exit 0 if what both records hold is the same")

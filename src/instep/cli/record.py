@@ -11,14 +11,13 @@ from pathlib import Path
 import msgspec
 
 from instep.cli.usage import UsageError
-from instep.record import command_line
-from instep.record import events as fp
+from instep.record import command_line, events
 from instep.report import Report, store
 
 
 def add_flags(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("--record", type=Path, metavar="DIR", help="record fingerprints here, for `instep diff`")
-    parser.add_argument("--depth", choices=fp.DEPTHS, help="how finely to record (default: step)")
+    parser.add_argument("--depth", choices=events.DEPTHS, help="how finely to record (default: step)")
     parser.add_argument(
         "--record-steps", type=_steps, metavar="N[-[M]]", help="record only these steps, counted from 0"
     )
@@ -36,14 +35,16 @@ def prepare(options: argparse.Namespace) -> dict[str, str]:
         if not os.access(folder, os.W_OK | os.X_OK):
             raise UsageError(f"cannot record into {folder}: it is not writable")
         # No rank writes before all hosts have joined, so hosts that share the folder pass this together.
-        if any(folder.glob(f"*{fp.SUFFIX}")):
+        if any(folder.glob(f"*{events.SUFFIX}")):
             raise UsageError(f"{folder} already holds a record, which is never overwritten: choose another folder")
     except OSError as error:
         raise UsageError(f"cannot record into {folder}: {error.strerror}") from None
     first, last = options.record_steps or (0, None)
-    plan = fp.Plan(secrets.token_hex(4), options.depth or options.settings.depth, first, last, _command(options))
+    plan = events.RecordPlan(
+        secrets.token_hex(4), options.depth or options.settings.depth, first, last, _command(options)
+    )
     try:
-        return {fp.PLAN_VARIABLE: msgspec.json.encode((str(folder.absolute()), plan)).decode()}
+        return {events.PLAN_VARIABLE: msgspec.json.encode((str(folder.absolute()), plan)).decode()}
     except UnicodeEncodeError:
         raise UsageError(f"cannot record into {folder!a}: its path is not valid UTF-8") from None
 
@@ -51,7 +52,7 @@ def prepare(options: argparse.Namespace) -> dict[str, str]:
 def finish(options: argparse.Namespace, report: Report) -> None:
     if options.record is None:
         return
-    if not any(options.record.glob(f"*{fp.SUFFIX}")):
+    if not any(options.record.glob(f"*{events.SUFFIX}")):
         print("instep: nothing was recorded: no process ran a model or an optimizer in those steps", file=sys.stderr)
         return
     try:

@@ -1,11 +1,11 @@
-"""How far two outcomes are apart, and where they first part."""
+"""How far two outcomes are apart, and where they first diverge."""
 
 import math
 from typing import Any
 
 import numpy as np
 
-from instep.compare.calls import Computed, Outcome, Side
+from instep.compare.calls import CallResult, ComparedCallable, TracedResult
 
 Pairs = dict[str, tuple[Any, Any]]
 
@@ -13,7 +13,7 @@ _FLOOR = 1e-4  # of the largest tensor's norm: a smaller one may be zero but for
 _TESTED = 32  # of a result's sampled values, which the other side's larger samples should all hold
 
 
-def mismatch(ours: Outcome, theirs: Outcome) -> str | None:
+def mismatch(ours: CallResult, theirs: CallResult) -> str | None:
     """A difference that is not one of numbers."""
     if odd := sorted(ours.outputs.keys() ^ theirs.outputs.keys()):
         return f"only the {'first' if odd[0] in ours.outputs else 'second'} gives output{odd[0] or ' on its own'}"
@@ -24,7 +24,9 @@ def mismatch(ours: Outcome, theirs: Outcome) -> str | None:
     return None
 
 
-def parameter_pairs(first: Side, second: Side) -> dict[str, tuple[int | None, int | None]] | None:
+def parameter_pairs(
+    first: ComparedCallable, second: ComparedCallable
+) -> dict[str, tuple[int | None, int | None]] | None:
     """By identity, or else by name, or else by the order of their use. None if they do not correspond."""
     ours, theirs = first.parameters, second.parameters
 
@@ -43,7 +45,7 @@ def parameter_pairs(first: Side, second: Side) -> dict[str, tuple[int | None, in
     return None
 
 
-def pairs_of(ours: Outcome, theirs: Outcome, parameters: dict[str, tuple[Any, Any]]) -> Pairs:
+def pairs_of(ours: CallResult, theirs: CallResult, parameters: dict[str, tuple[Any, Any]]) -> Pairs:
     pairs = {f"output{path}": (one, theirs.outputs.get(path)) for path, one in ours.outputs.items()}
     gradients = {
         name: (ours.gradients.get(one), theirs.gradients.get(other)) for name, (one, other) in parameters.items()
@@ -83,7 +85,7 @@ def gap(one: Any, other: Any, scale: float) -> float:
     return distance / (scale or max(_norm(one), _norm(other))) if math.isfinite(distance) and distance else math.inf
 
 
-def first_parting(ours: Outcome, theirs: Outcome, path: str) -> Computed | None:
+def first_divergence(ours: CallResult, theirs: CallResult, path: str) -> TracedResult | None:
     """On the way to this output, the earliest result that the other side has nowhere, in any layout or split."""
     known = np.unique(np.concatenate([np.zeros(0, np.uint32), *(each.sample for each in theirs.computed)]))
 

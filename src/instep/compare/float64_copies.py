@@ -1,4 +1,4 @@
-"""Gives a call float64 twins of the older tensors that it reads.
+"""Gives a call float64 copies of the older tensors that it reads.
 
 The tensors themselves cannot be converted and converted back: that would cut the hooks by which DDP reduces them.
 """
@@ -14,12 +14,12 @@ from instep.instrument.float64 import WIDER
 from instep.torch_compat import patch
 
 
-class Twins(TorchFunctionMode):
+class Float64Copies(TorchFunctionMode):
     def __init__(self, tensors: Iterable[torch.Tensor]) -> None:
         super().__init__()
         narrow = (each for each in tensors if each.dtype in WIDER)
-        self._twins = {id(each): _twin(each) for each in narrow}
-        self.all = list(self._twins.values())
+        self._copies = {id(each): _widened(each) for each in narrow}
+        self.all = list(self._copies.values())
 
     def __torch_function__(self, function: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         return function(*map(self.of, args), **{name: self.of(each) for name, each in (kwargs or {}).items()})
@@ -27,7 +27,7 @@ class Twins(TorchFunctionMode):
     def of(self, value: Any) -> Any:
         if type(value) in (list, tuple):
             return type(value)(map(self.of, value))
-        return self._twins.get(id(value), value)
+        return self._copies.get(id(value), value)
 
     @contextmanager
     def in_place(self) -> Iterator[None]:
@@ -45,5 +45,5 @@ class Twins(TorchFunctionMode):
             undo()
 
 
-def _twin(tensor: torch.Tensor) -> torch.Tensor:
+def _widened(tensor: torch.Tensor) -> torch.Tensor:
     return tensor.detach().to(WIDER[tensor.dtype]).requires_grad_(tensor.requires_grad)

@@ -11,7 +11,7 @@ from torch.utils.weak import WeakIdKeyDictionary
 from instep.torch_compat import fake_device, kernels, modes
 
 
-class Keeper(modes.DispatchMode):
+class StateSnapshot(modes.DispatchMode):
     """While it is active it saves each older tensor, generator and module before the call changes it."""
 
     def __init__(self) -> None:
@@ -29,7 +29,7 @@ class Keeper(modes.DispatchMode):
         kwargs = kwargs or {}
         effects = modes.effects(op)
         if op is torch.ops.aten.lift_fresh.default:
-            self.disown(args)
+            self.mark_as_made(args)
         if effects.random and ("attention" not in op.__name__ or kernels.drops_out(args, kwargs)):
             self.draws.add(op.__name__.partition(".")[0])
         for key, value in (*enumerate(args), *kwargs.items()):
@@ -43,14 +43,14 @@ class Keeper(modes.DispatchMode):
             for each in fake_device.tensors_in([result], {}):
                 self._views[each] = None
         elif not effects.written:
-            self.disown(fake_device.tensors_in([result], {}))
+            self.mark_as_made(fake_device.tensors_in([result], {}))
         return result
 
-    def disown(self, tensors: list[torch.Tensor]) -> None:
+    def mark_as_made(self, tensors: list[torch.Tensor]) -> None:
         """These belong to the call."""
         self._made.update(storage for storage in map(fake_device.storage_of, tensors) if storage is not None)
 
-    def hold(self, owner: Any) -> None:
+    def save_attributes(self, owner: Any) -> None:
         """Save an object's attributes, and what its lists and dictionaries hold."""
         for each in owner.modules() if isinstance(owner, nn.Module) else [owner]:
             if isinstance(each, nn.Module):

@@ -10,7 +10,7 @@ import torch
 from xxhash import xxh3_64_intdigest
 
 from instep.compare import distances
-from instep.compare.calls import Outcome, Side
+from instep.compare.calls import CallResult, ComparedCallable
 from instep.instrument import precision
 from instep.instrument.dropout import MASK_OPERATORS
 from instep.instrument.tensors import array_of
@@ -19,7 +19,7 @@ from instep.report.places import line
 from instep.torch_compat import fake_device
 
 Verdict = Literal["identical", "rounding", "different"]
-Both = tuple[Outcome, Outcome]
+Both = tuple[CallResult, CallResult]
 
 _BEYOND_ROUNDING = 1000  # times its own rounding error, for a compiled or fused call to be wrong
 
@@ -35,7 +35,7 @@ class Comparison:
     verdict: Verdict
     error: float = 0.0  # the largest relative difference, in the precision that they run in
     error64: float | None = None  # the same in float64, if that was needed
-    where: str = ""  # where they first part
+    where: str = ""  # where they first diverge
     remarks: list[str] = field(default_factory=list)
     layers: list[LayerError] = field(default_factory=list, repr=False)  # each output and gradient
 
@@ -61,11 +61,13 @@ def compare(
     for name, function in (("first", f), ("second", g)):
         if not callable(function):
             raise TypeError(f"the {name} argument must be a module or a function, not a {type(function).__name__}")
-    return _Judge(Side(f, inputs, keywords, gradients), Side(g, inputs, keywords, gradients), gradients).verdict()
+    return _Comparer(
+        ComparedCallable(f, inputs, keywords, gradients), ComparedCallable(g, inputs, keywords, gradients), gradients
+    ).verdict()
 
 
-class _Judge:
-    def __init__(self, first: Side, second: Side, gradients: bool) -> None:
+class _Comparer:
+    def __init__(self, first: ComparedCallable, second: ComparedCallable, gradients: bool) -> None:
         self._sides, self._remarks = (first, second), list[str]()
         self._observed = self._call()
         self._parameters = distances.parameter_pairs(first, second) if gradients else {}
@@ -81,12 +83,12 @@ class _Judge:
         plain = self._call(observed=False)
         if odd := distances.mismatch(*plain):
             return Comparison("different", math.inf, where=odd, remarks=self._remarks)
-        result = self._judged(plain, self._observed, still=False)
-        draws = self._sides[0].keeper.draws | self._sides[1].keeper.draws
+        result = self._judged(plain, self._observed, no_dropout=False)
+        draws = self._sides[0].snapshot.draws | self._sides[1].snapshot.draws
         if not result and draws & MASK_OPERATORS:
             self._remarks.append("their dropout masks may differ, so dropout was made to keep everything")
-            still = self._call(still=True)
-            result = self._judged(still, still, still=True)
+            no_dropout = self._call(no_dropout=True)
+            result = self._judged(no_dropout, no_dropout, no_dropout=True)
         if not result and draws - MASK_OPERATORS:
             self._remarks.append("they draw random numbers, which are the same only if they draw them alike")
         return result
@@ -97,7 +99,7 @@ class _Judge:
     def _pairs(self, both: Both) -> distances.Pairs:
         return distances.pairs_of(*both, self._parameters or {})
 
-    def _judged(self, plain: Both, observed: Both, still: bool) -> Comparison:
+    def _judged(self, plain: Both, observed: Both, no_dropout: bool) -> Comparison:
         pairs = self._pairs(plain)
         scales = distances.scales_of(pairs)
         narrow = {name: distances.gap(*pair, scales[name]) for name, pair in pairs.items()}
@@ -107,7 +109,7 @@ class _Judge:
         if broken := next((name for name, pair in pairs.items() if narrow[name] and _is_not_finite(*pair)), None):
             return Comparison("different", math.inf, where=f"{_shown(broken)} is not finite", remarks=self._remarks)
         try:
-            both = self._call(float64=True, still=still)
+            both = self._call(float64=True, no_dropout=no_dropout)
         except Exception as failure:
             if error > precision.MOST_ROUNDING:
                 return Comparison(
@@ -167,14 +169,14 @@ class _Judge:
 def _where(name: str, both: Both) -> str:
     path, texts = name.removeprefix("output"), {}
     for side, outcomes in (("first", both), ("second", both[::-1])):
-        if path != name and (found := distances.first_parting(*outcomes, path)):
+        if path != name and (found := distances.first_divergence(*outcomes, path)):
             module = f" in `{found.module}`" if found.module else ""
             texts[side] = f"`{found.name}`{module}" + (f" ({line(found.place)})" if found.place else "")
     if not texts:
-        return f"they first part in {_shown(name)}"
+        return f"they first diverge in {_shown(name)}"
     alike = texts.get("first") == texts.get("second")
     spot = texts["first"] if alike else " and ".join(f"the {side}'s {text}" for side, text in texts.items())
-    return f"they first part at {spot}, on the way to {name}"
+    return f"they first diverge at {spot}, on the way to {name}"
 
 
 def _shown(name: str) -> str:
@@ -191,9 +193,9 @@ def _is_narrow(value: Any) -> bool:
     return isinstance(value, np.ndarray) and value.dtype in (np.float16, np.float32)
 
 
-def _constants(side: Side) -> set[int]:
+def _constants(side: ComparedCallable) -> set[int]:
     """The older numbers that a side reads, whatever views of them it takes."""
-    held = (each for each in side.keeper.read.values() if each.is_floating_point() and each.dtype != torch.float64)
+    held = (each for each in side.snapshot.read.values() if each.is_floating_point() and each.dtype != torch.float64)
     arrays = (array_of(each) for each in held if fake_device.storage_of(each) is not None)
     return {xxh3_64_intdigest(np.sort(array, axis=None).tobytes()) for array in arrays}
 

@@ -90,12 +90,12 @@ def table(device: torch.device) -> dict[str, Draw]:
     return _EVERYWHERE | _OF_DEVICE.get(device.type, {})
 
 
-class Verdict(NamedTuple):
+class DrawResult(NamedTuple):
     seeding: str  # what is wrong, or nothing
     restoring: str
 
 
-def judge(draw: Draw, device: torch.device) -> Verdict:
+def judge(draw: Draw, device: torch.device) -> DrawResult:
     def twice() -> list[str]:
         return [fingerprint(draw(torch.full((64, 64), 0.5, device=device))) for _ in range(2)]
 
@@ -119,4 +119,4 @@ def judge(draw: Draw, device: torch.device) -> Verdict:
     after(3)
     state.restore()
     restored = expected == at_once == twice()
-    return Verdict(seeding, "" if restored else "gives other values after a saved state is restored")
+    return DrawResult(seeding, "" if restored else "gives other values after a saved state is restored")

@@ -70,7 +70,7 @@ def _judge_all(
     return verdicts
 
 
-def _generator_findings(verdicts: dict[str, draws.Verdict], device: torch.device) -> Iterator[Finding]:
+def _generator_findings(verdicts: dict[str, draws.DrawResult], device: torch.device) -> Iterator[Finding]:
     unseeded = {name: ", and ".join(filter(None, each)) for name, each in verdicts.items() if each.seeding}
     unrestored = {name: each.restoring for name, each in verdicts.items() if each.restoring and not each.seeding}
     if device.type == "cuda" and unrestored.pop(draws.RNN_DROPOUT, ""):
@@ -85,7 +85,7 @@ def _generator_findings(verdicts: dict[str, draws.Verdict], device: torch.device
             yield finding(slug, f"{cause} {phrases.names(list(faults))}", details=details)
 
 
-def _kernel_findings(verdicts: dict[str, kernels.Verdict]) -> Iterator[Finding]:
+def _kernel_findings(verdicts: dict[str, kernels.KernelResult]) -> Iterator[Finding]:
     for slug, claim, question in [
         ("kernel-varies", "gave other bits from the same inputs", "repeating"),
         ("batch-size-rounding", "gave a sample other bits in a batch of another size", "batch"),

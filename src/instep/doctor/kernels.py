@@ -10,12 +10,12 @@ from torch import Tensor
 
 from instep.library.fingerprint import fingerprint
 
-_BATCH = 32
-_SMALLER_BATCHES = (1, 2, 5, 16)
-_REPEATS = 4
+_BATCH = 32  # large enough for kernels to split it among threads
+_SMALLER_BATCHES = (1, 2, 5, 16)  # kernels have other paths for one sample, for a few, and for odd sizes
+_REPEATS = 4  # colliding atomic additions nearly always differ within so many
 
 
-class Kernel(NamedTuple):
+class KernelSpec(NamedTuple):
     function: Callable[..., Tensor]  # of a batch and the weights
     sample: tuple[int, ...]  # the shape of one of the batch
     weights: Sequence[tuple[int, ...]] = ()
@@ -38,42 +38,42 @@ def _ctc(x: Tensor) -> Tensor:
 
 
 TABLE = {
-    "linear": Kernel(F.linear, (1024,), [(256, 1024), (256,)]),
-    "linear on sequences": Kernel(F.linear, (32, 128), [(128, 128)]),
-    "linear in bfloat16": Kernel(lambda x, w: F.linear(x.bfloat16(), w.bfloat16()), (1024,), [(256, 1024)]),
-    "bmm": Kernel(lambda x: x @ x.mT, (16, 512)),
-    "conv1d": Kernel(F.conv1d, (16, 64), [(16, 16, 5)]),
-    "conv2d": Kernel(F.conv2d, (16, 16, 16), [(32, 16, 3, 3), (32,)]),
-    "depthwise conv2d": Kernel(lambda x, w: F.conv2d(x, w, groups=16), (16, 16, 16), [(16, 1, 3, 3)]),
-    "conv_transpose2d": Kernel(F.conv_transpose2d, (16, 8, 8), [(16, 16, 3, 3)]),
-    "attention": Kernel(lambda x: F.scaled_dot_product_attention(x, x, x, is_causal=True), (1, 160, 32)),
-    "LSTM": Kernel(_lstm, (8, 64), [(256, 64), (256, 64)]),
-    "layer_norm": Kernel(lambda x, w, b: F.layer_norm(x, [256], w, b), (16, 256), [(256,), (256,)]),
-    "group_norm": Kernel(lambda x, w: F.group_norm(x, 4, w), (16, 16, 16), [(16,)]),
-    "batch_norm": Kernel(lambda x, w: F.batch_norm(x, None, None, w, training=True), (2048,), [(2048,)], False),
-    "softmax": Kernel(lambda x: x.softmax(1), (4099,)),
-    "gelu": Kernel(F.gelu, (4099,)),
-    "silu": Kernel(F.silu, (4099,)),
-    "cross_entropy": Kernel(lambda x: F.cross_entropy(x, _bins(x[:, 0])), (16, 256), by_sample=False),
-    "ctc_loss": Kernel(_ctc, (64, 20)),
-    "sum of a tensor": Kernel(lambda x: x.sum(), (4099,), by_sample=False),
-    "sum of each sample": Kernel(lambda x: x.sum(1), (40_000,)),
-    "norm of a tensor": Kernel(lambda x: x.norm(), (4099,), by_sample=False),
-    "cumsum": Kernel(lambda x: x.cumsum(1), (4099,)),
-    "embedding": Kernel(lambda x, w: F.embedding(_bins(x), w), (128,), [(16, 32)]),
-    "indexing": Kernel(lambda x, w: w[_bins(x)], (128,), [(16, 32)]),
-    "index_select": Kernel(lambda x: x.index_select(1, _bins(x[0])), (4099,)),
-    "gather": Kernel(lambda x: x.gather(1, _bins(x)), (4099,)),
-    "index_add": Kernel(lambda x: x.new_zeros(len(x), 16).index_add(1, _bins(x[0]), x), (4099,)),
-    "scatter_add": Kernel(lambda x: x.new_zeros(len(x), 16).scatter_add(1, _bins(x), x), (4099,)),
-    "index_put with accumulate": Kernel(
+    "linear": KernelSpec(F.linear, (1024,), [(256, 1024), (256,)]),
+    "linear on sequences": KernelSpec(F.linear, (32, 128), [(128, 128)]),
+    "linear in bfloat16": KernelSpec(lambda x, w: F.linear(x.bfloat16(), w.bfloat16()), (1024,), [(256, 1024)]),
+    "bmm": KernelSpec(lambda x: x @ x.mT, (16, 512)),
+    "conv1d": KernelSpec(F.conv1d, (16, 64), [(16, 16, 5)]),
+    "conv2d": KernelSpec(F.conv2d, (16, 16, 16), [(32, 16, 3, 3), (32,)]),
+    "depthwise conv2d": KernelSpec(lambda x, w: F.conv2d(x, w, groups=16), (16, 16, 16), [(16, 1, 3, 3)]),
+    "conv_transpose2d": KernelSpec(F.conv_transpose2d, (16, 8, 8), [(16, 16, 3, 3)]),
+    "attention": KernelSpec(lambda x: F.scaled_dot_product_attention(x, x, x, is_causal=True), (1, 160, 32)),
+    "LSTM": KernelSpec(_lstm, (8, 64), [(256, 64), (256, 64)]),
+    "layer_norm": KernelSpec(lambda x, w, b: F.layer_norm(x, [256], w, b), (16, 256), [(256,), (256,)]),
+    "group_norm": KernelSpec(lambda x, w: F.group_norm(x, 4, w), (16, 16, 16), [(16,)]),
+    "batch_norm": KernelSpec(lambda x, w: F.batch_norm(x, None, None, w, training=True), (2048,), [(2048,)], False),
+    "softmax": KernelSpec(lambda x: x.softmax(1), (4099,)),
+    "gelu": KernelSpec(F.gelu, (4099,)),
+    "silu": KernelSpec(F.silu, (4099,)),
+    "cross_entropy": KernelSpec(lambda x: F.cross_entropy(x, _bins(x[:, 0])), (16, 256), by_sample=False),
+    "ctc_loss": KernelSpec(_ctc, (64, 20)),
+    "sum of a tensor": KernelSpec(lambda x: x.sum(), (4099,), by_sample=False),
+    "sum of each sample": KernelSpec(lambda x: x.sum(1), (40_000,)),
+    "norm of a tensor": KernelSpec(lambda x: x.norm(), (4099,), by_sample=False),
+    "cumsum": KernelSpec(lambda x: x.cumsum(1), (4099,)),
+    "embedding": KernelSpec(lambda x, w: F.embedding(_bins(x), w), (128,), [(16, 32)]),
+    "indexing": KernelSpec(lambda x, w: w[_bins(x)], (128,), [(16, 32)]),
+    "index_select": KernelSpec(lambda x: x.index_select(1, _bins(x[0])), (4099,)),
+    "gather": KernelSpec(lambda x: x.gather(1, _bins(x)), (4099,)),
+    "index_add": KernelSpec(lambda x: x.new_zeros(len(x), 16).index_add(1, _bins(x[0]), x), (4099,)),
+    "scatter_add": KernelSpec(lambda x: x.new_zeros(len(x), 16).scatter_add(1, _bins(x), x), (4099,)),
+    "index_put with accumulate": KernelSpec(
         lambda x: x.new_zeros(16).index_put((_bins(x),), x, accumulate=True), (4099,), by_sample=False
     ),
-    "interpolate": Kernel(lambda x: F.interpolate(x, scale_factor=2.5, mode="bilinear"), (4, 16, 16)),
-    "grid_sample": Kernel(lambda x: F.grid_sample(x, x[:, :2].movedim(1, 3), align_corners=False), (4, 16, 16)),
-    "max_pool2d": Kernel(lambda x: F.max_pool2d(x, 3, 1), (4, 16, 16)),
-    "adaptive_avg_pool2d": Kernel(lambda x: F.adaptive_avg_pool2d(x, 7), (4, 16, 16)),
-    "reflection padding": Kernel(lambda x: F.pad(x, [7] * 4, "reflect"), (4, 16, 16)),
+    "interpolate": KernelSpec(lambda x: F.interpolate(x, scale_factor=2.5, mode="bilinear"), (4, 16, 16)),
+    "grid_sample": KernelSpec(lambda x: F.grid_sample(x, x[:, :2].movedim(1, 3), align_corners=False), (4, 16, 16)),
+    "max_pool2d": KernelSpec(lambda x: F.max_pool2d(x, 3, 1), (4, 16, 16)),
+    "adaptive_avg_pool2d": KernelSpec(lambda x: F.adaptive_avg_pool2d(x, 7), (4, 16, 16)),
+    "reflection padding": KernelSpec(lambda x: F.pad(x, [7] * 4, "reflect"), (4, 16, 16)),
 }
 
 
@@ -82,7 +82,7 @@ class Change(NamedTuple):
     size: float  # the largest difference over the largest value
 
 
-class Verdict(NamedTuple):
+class KernelResult(NamedTuple):
     repeating: Change | None
     remedy: str  # what deterministic mode does about that
     batch: Change | None
@@ -94,7 +94,7 @@ def thread_counts() -> list[int]:
     return sorted({1, 2, torch.get_num_threads()})
 
 
-def judge(kernel: Kernel, device: torch.device) -> Verdict:
+def judge(kernel: KernelSpec, device: torch.device) -> KernelResult:
     trial = _Trial(kernel, device)
     counts = thread_counts() if device.type == "cpu" else [1]
     remedy = ""
@@ -108,11 +108,11 @@ def judge(kernel: Kernel, device: torch.device) -> Verdict:
     for count in counts if len(counts) > 1 and not repeating else ():
         with _threads(count):
             results.append(trial.run())
-    return Verdict(repeating, remedy, batch, _change(results))
+    return KernelResult(repeating, remedy, batch, _change(results))
 
 
 class _Trial:
-    def __init__(self, kernel: Kernel, device: torch.device) -> None:
+    def __init__(self, kernel: KernelSpec, device: torch.device) -> None:
         self._function, generator = kernel.function, torch.Generator().manual_seed(0)
         batch = torch.randn(_BATCH, *kernel.sample, generator=generator)
         weights = [torch.randn(shape, generator=generator) / 16 for shape in kernel.weights]

@@ -1,4 +1,4 @@
-"""Training to the same bits on any number of ranks. Read `run.py`, then `sweep.py`, then `tree.py`."""
+"""Training to the same bits on any number of ranks. Read `run.py`, then `shard_loop.py`, then `tree.py`."""
 
 from instep.exact.errors import ExactError
 from instep.exact.loader import Loader

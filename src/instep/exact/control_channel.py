@@ -1,6 +1,7 @@
-"""The ranks' line to one another. Every exchange begins with a meeting of one fixed size, so any two of them match.
+"""The ranks' channel for control messages.
 
-That is how a failure reaches ranks that expected something else, and how ranks that have parted ways find out.
+Every exchange begins with `synchronize`, an all-gather of one fixed size, so any two of them match. That is how a
+failure reaches ranks that expected something else, and how ranks that have diverged find out.
 """
 
 import atexit
@@ -17,138 +18,138 @@ import torch.distributed as dist
 
 from instep.exact import network, pickling
 from instep.exact.errors import ExactError, SharedError, describe
-from instep.exact.shared import Board, Segment
+from instep.exact.shared_memory import Segment, SharedAllGather
 from instep.library import ranks
 
 GROUP_NAME = "instep"
-_PLACE, _HEAD = 192, 1024  # a row holds the place, then a failure's text up to _HEAD, then the payload
-_FAREWELL_SECONDS = 10
+_PLACE, _HEADER = 192, 1024  # a row holds the place, then a failure's text up to _HEADER, then the payload
+_REPORT_SECONDS = 10  # for the others to hear of a failure, before this rank exits anyway
 
 
-class Link:
+class ControlChannel:
     def __init__(self, device: torch.device, timeout: timedelta | None) -> None:
         network.choose_interface()
         self._own_world = _join(device, timeout)
         self._world = dist.group.WORLD
         self.rank, self.size = dist.get_rank(), dist.get_world_size()
-        self.host: Any = None  # gloo, so that no meeting waits for a GPU
-        self.wire: Any = None  # carries tensors of the model's device
+        self.host_group: Any = None  # gloo, so that no synchronization waits for a GPU
+        self.device_group: Any = None  # carries tensors of the model's device
         if self.size > 1:
-            self.host = self.wire = dist.new_group(backend="gloo", timeout=timeout, group_desc=GROUP_NAME)
+            self.host_group = self.device_group = dist.new_group(backend="gloo", timeout=timeout, group_desc=GROUP_NAME)
             if device.type == "cuda":
-                self.wire = dist.new_group(backend="nccl", timeout=timeout, group_desc=GROUP_NAME)
-        self._width = _HEAD
-        self._board: Board | None = None
+                self.device_group = dist.new_group(backend="nccl", timeout=timeout, group_desc=GROUP_NAME)
+        self._width = _HEADER
+        self._all_gather: SharedAllGather | None = None
         self._shared_pools = False
-        self._farewell: threading.Thread | None = None
+        self._failure_sender: threading.Thread | None = None
 
-    def widen(self, payload: int, shared_memory: bool, shared_pools: bool) -> None:
-        """Fix the size of all later meetings. If all ranks are on one host, they and the pools may share memory."""
-        width = self._width = _HEAD + payload
+    def set_payload_size(self, payload: int, shared_memory: bool, shared_pools: bool) -> None:
+        """For all later calls of `synchronize`. On one host, those and the pools may use shared memory."""
+        width = self._width = _HEADER + payload
         if shared_memory and self.size > 1:
-            sizes = [Board.bytes_needed(self.size, width)] + [0] * (self.size - 1)
+            sizes = [SharedAllGather.bytes_needed(self.size, width)] + [0] * (self.size - 1)
             if segment := Segment.open(sizes, self.rank, self.collect):
-                self._board = Board(segment, self.rank, self.size, width, self._barrier)
+                self._all_gather = SharedAllGather(segment, self.rank, self.size, width, self._barrier)
                 self._shared_pools = shared_pools
 
     def segment(self, sizes: list[int]) -> Segment | None:
         return Segment.open(sizes, self.rank, self.collect) if self._shared_pools else None
 
-    def meet(self, place: str, payload: bytes = b"") -> list[bytes]:
+    def synchronize(self, place: str, payload: bytes = b"") -> list[bytes]:
         """Every rank's payload. Raises on all ranks unless all are at the same place and none has failed."""
-        self._await_farewell()
+        self._wait_for_sender()
         rows = self._gather(place, "", payload)
-        if len({row[:_HEAD] for row in rows}) > 1:
+        if len({row[:_HEADER] for row in rows}) > 1:
             raise SharedError(_disagreement(rows, self.rank))
-        return [row[_HEAD:] for row in rows]
+        return [row[_HEADER:] for row in rows]
 
     def barrier(self) -> None:
-        """After a meeting, where pools are shared."""
-        if self._board and self._shared_pools:
-            self._board.gather(b"")
+        """After `synchronize`, where pools are shared."""
+        if self._all_gather and self._shared_pools:
+            self._all_gather.gather(b"")
 
     def collect(self, value: Any) -> list[Any]:
-        """After a meeting: every rank's value."""
+        """After `synchronize`: every rank's value."""
         if self.size == 1:
             return [value]
-        parcels = [b""] * self.size
-        with _contact():
-            dist.all_gather_object(parcels, pickling.pack(value), group=self.host)
-        return [value if rank == self.rank else pickling.unpack(each) for rank, each in enumerate(parcels)]
+        pickled = [b""] * self.size
+        with _peer_errors():
+            dist.all_gather_object(pickled, pickling.pack(value), group=self.host_group)
+        return [value if rank == self.rank else pickling.unpack(each) for rank, each in enumerate(pickled)]
 
     def share(self, value: Any) -> Any:
-        """After a meeting: rank 0's value."""
+        """After `synchronize`: rank 0's value."""
         box = [value]
         if self.size > 1:
-            with _contact():
-                dist.broadcast_object_list(box, 0, group=self.host)
+            with _peer_errors():
+                dist.broadcast_object_list(box, 0, group=self.host_group)
         return box[0]
 
-    def abandon(self, failure: str) -> None:
-        """Make the others' next meeting raise. It does not wait for them, so this rank's traceback shows at once."""
-        if self.size > 1 and not (self._farewell and self._farewell.is_alive()) and not sys.is_finalizing():
-            self._farewell = threading.Thread(target=self._send_failure, args=[failure], daemon=True)
-            self._farewell.start()
+    def report_failure(self, failure: str) -> None:
+        """Make the others' next `synchronize` raise. It does not wait, so this rank's traceback shows at once."""
+        if self.size > 1 and not (self._failure_sender and self._failure_sender.is_alive()) and not sys.is_finalizing():
+            self._failure_sender = threading.Thread(target=self._send_failure, args=[failure], daemon=True)
+            self._failure_sender.start()
 
     @contextmanager
-    def telling(self) -> Iterator[None]:
+    def reporting_errors(self) -> Iterator[None]:
         """An exception inside reaches the other ranks."""
         try:
             yield
         except Exception as error:
             if not isinstance(error, SharedError):
-                self.abandon(f"raised {describe(error)}")
+                self.report_failure(f"raised {describe(error)}")
             raise
 
     @property
-    def told(self) -> bool:
-        """Whether this rank has reported a failure since its last meeting."""
-        return self._farewell is not None
+    def has_reported(self) -> bool:
+        """Whether this rank has reported a failure since its last synchronization."""
+        return self._failure_sender is not None
 
-    def linger(self) -> bool:
+    def wait_for_report(self) -> bool:
         """Give the others a while to hear of a failure, and say whether they still have not."""
-        if self._farewell:
-            self._farewell.join(_FAREWELL_SECONDS)
-        return self._farewell is not None and self._farewell.is_alive()
+        if self._failure_sender:
+            self._failure_sender.join(_REPORT_SECONDS)
+        return self._failure_sender is not None and self._failure_sender.is_alive()
 
     def close(self) -> None:
-        waiting = self.linger()
+        waiting = self.wait_for_report()
         if ranks.joined() and dist.group.WORLD is self._world and not waiting:
-            for group in dict.fromkeys([self.wire, self.host] if self.size > 1 else []):
+            for group in dict.fromkeys([self.device_group, self.host_group] if self.size > 1 else []):
                 dist.destroy_process_group(group)
             if self._own_world and self.size == 1:
                 dist.destroy_process_group()
-        self.host = self.wire = self._world = self._board = self._farewell = None
+        self.host_group = self.device_group = self._world = self._all_gather = self._failure_sender = None
 
     def _send_failure(self, failure: str) -> None:
         with suppress(ExactError):  # the others are gone, and this rank is raising already
             self._gather("", failure, b"")
 
-    def _await_farewell(self) -> None:
-        if self._farewell:
-            self._farewell.join()
-            self._farewell = None
+    def _wait_for_sender(self) -> None:
+        if self._failure_sender:
+            self._failure_sender.join()
+            self._failure_sender = None
 
     def _gather(self, place: str, failure: str, payload: bytes) -> list[bytes]:
-        head = place.encode()[:_PLACE].ljust(_PLACE, b"\0") + failure.encode(errors="replace")[: _HEAD - _PLACE]
-        own = head.ljust(_HEAD, b"\0") + payload
+        head = place.encode()[:_PLACE].ljust(_PLACE, b"\0") + failure.encode(errors="replace")[: _HEADER - _PLACE]
+        own = head.ljust(_HEADER, b"\0") + payload
         if self.size == 1:
             return [own]
-        if self._board:
-            return self._board.gather(own)
+        if self._all_gather:
+            return self._all_gather.gather(own)
         padded = torch.frombuffer(bytearray(own).ljust(self._width), dtype=torch.uint8)
         rows = padded.new_empty(self.size, self._width)
-        with _contact():
-            dist.all_gather(list(rows), padded, group=self.host)
+        with _peer_errors():
+            dist.all_gather(list(rows), padded, group=self.host_group)
         return [row[: len(own)].tobytes() for row in rows.numpy()]
 
     def _barrier(self) -> None:
-        with _contact():
-            dist.all_reduce(torch.zeros(1, device="cpu"), group=self.host)
+        with _peer_errors():
+            dist.all_reduce(torch.zeros(1, device="cpu"), group=self.host_group)
 
 
 @contextmanager
-def _contact() -> Iterator[None]:
+def _peer_errors() -> Iterator[None]:
     try:
         yield
     except RuntimeError as error:
@@ -160,14 +161,14 @@ def _disagreement(rows: list[bytes], own: int) -> str:
         return part.rstrip(b"\0").decode(errors="replace")
 
     for rank, row in enumerate(rows):
-        if failure := text(row[_PLACE:_HEAD]):
+        if failure := text(row[_PLACE:_HEADER]):
             return f"rank {rank} {failure}"
     places = [text(row[:_PLACE]) for row in rows]
     other = next(rank for rank, place in enumerate(places) if place != places[own])
     return (
-        f"the ranks have parted: rank {own} is at {places[own]}, and rank {other} at {places[other]}. Every rank must "
-        "load the same state, see the same data, and make the same steps and calls of run.map and run.verify; decide "
-        "branches by step.loss or instep.agree"
+        f"the ranks have diverged: rank {own} is at {places[own]}, and rank {other} at {places[other]}. Every rank "
+        "must load the same state, see the same data, and make the same steps and calls of run.map and run.verify; "
+        "decide branches by step.loss or instep.agree"
     )
 
 

@@ -7,10 +7,10 @@ from itertools import combinations
 from typing import Any, Literal
 
 from instep.exact.errors import ExactError
-from instep.exact.names import Claim, Names
+from instep.exact.loader_names import LoaderIdentity, LoaderNames
 from instep.exact.order import Cursor
-from instep.exact.streams import Top
-from instep.library.control_flow import Loop, Stack
+from instep.exact.rng_streams import EpochStartDraws
+from instep.library.control_flow import LoopStatement, Stack
 
 _FROM_AN_EPOCHS_END = "Keep the dataset and the global batch size, or change them from a state saved between epochs"
 _NAME_IT = "If the script builds a new dataset for each epoch, give its loader a fixed name="
@@ -39,10 +39,10 @@ class Iteration:
     steps: int | None  # of a whole epoch
     began: int  # the run's step then; zipped loaders have the same
     counted: int  # the cursor's count then
-    top: Top | None = None
+    top: EpochStartDraws | None = None
     given: int = 0  # steps
-    epochs: Loop | None = None  # the script's loop around it
-    body: Loop | None = None  # the script's loop that takes them
+    epochs: LoopStatement | None = None  # the script's loop around it
+    body: LoopStatement | None = None  # the script's loop that takes them
     by_for: bool = False  # whether it is a `for` statement over them, or else calls `next()`
     per_epoch: bool = False  # whether the iterator was made in a loop around that one
     # It is "cut" if `zip` or `islice` ended the script's loop, and "left" after a `break` or an exception.
@@ -68,7 +68,7 @@ class Iteration:
 class Cursors(dict[str, Cursor]):
     def __init__(self) -> None:
         super().__init__()
-        self.names = Names()
+        self.names = LoaderNames()
         self.strict = True
         self.ahead = False  # whether steps count as done that come after the one that trained last
         self.active: Iteration | None = None  # gave the latest step, and no loop has run to its end since
@@ -92,17 +92,23 @@ class Cursors(dict[str, Cursor]):
         warnings.warn(problem, stacklevel=1)
 
     def begin(
-        self, claim: Claim, dataset: object, loops: list[Loop], sizes: str, steps: int | None, step: int
+        self,
+        identity: LoaderIdentity,
+        dataset: object,
+        loops: list[LoopStatement],
+        sizes: str,
+        steps: int | None,
+        step: int,
     ) -> Iteration:
         """A loader with that many steps an epoch starts an iteration, at that step of the run."""
-        if not self.names.use(claim, dataset, loops):
+        if not self.names.use(identity, dataset, loops):
             self.refuse(
-                f"loaders of [{claim.kind}] are built in the loop, and the resume mistook which of them share a "
+                f"loaders of [{identity.kind}] are built in the loop, and the resume mistook which of them share a "
                 f"dataset, so their order differs from that of a run that never stopped. {_NAME_IT}"
             )
-        name = claim.name
-        if self._interrupted and self._interrupted not in self.names.claimed and not self[name].position:
-            self._object(claim)
+        name = identity.name
+        if self._interrupted and self._interrupted not in self.names.in_use and not self[name].position:
+            self._report_other_loader(identity)
         cursor, self._interrupted, self._latest = self[name], "", name
         if cursor.position and cursor.restored and cursor.sizes != sizes:
             raise ExactError(
@@ -127,7 +133,7 @@ class Cursors(dict[str, Cursor]):
         if name == self._broke and cursor.restored and not cursor.epoch_was_read and loops and loops[0].is_for():
             self._broke = ""
             self.refuse(_BROKE_AT_LAST.format(name))
-        # Left at its last step, an epoch is over. A restored one still gets its empty turn, so that the script's
+        # Left at its last step, an epoch is over. A restored one still gets its empty iteration, so that the script's
         # code for the end of that epoch runs.
         if cursor.position and not cursor.restored and (cursor.position == steps or cursor.sizes != sizes):
             cursor.next_epoch()
@@ -219,17 +225,17 @@ class Cursors(dict[str, Cursor]):
         others = [each for each in self._iterations.values() if each is not iteration]
         return [each for each in others if each.began == iteration.began and each.status == "open"]
 
-    def _object(self, claim: Claim) -> None:
-        problem = f"the state was saved with a loader of [{self._interrupted}], and this one is of [{claim.name}]"
+    def _report_other_loader(self, identity: LoaderIdentity) -> None:
+        problem = f"the state was saved with a loader of [{self._interrupted}], and this one is of [{identity.name}]"
         if self[self._interrupted].position:
             raise ExactError(f"{problem}, so it cannot go on mid-epoch. {_FROM_AN_EPOCHS_END}. {_NAME_IT}")
-        problem = f"{problem}, which starts at epoch {self[claim.name].epoch}"
-        if (claim.in_outer_loop or self._legacy) and self._interrupted.startswith(f"{claim.kind} #"):
+        problem = f"{problem}, which starts at epoch {self[identity.name].epoch}"
+        if (identity.in_outer_loop or self._legacy) and self._interrupted.startswith(f"{identity.kind} #"):
             self.refuse(f"{problem}. Give each of these loaders a name= of its own")
-        elif not self[claim.name].epoch and self._interrupted not in self.names.single_use:
+        elif not self[identity.name].epoch and self._interrupted not in self.names.single_use:
             warnings.warn(f"{problem}. {_NAME_IT}", stacklevel=4)
 
 
-def _extent(loop: Loop | None) -> tuple[int, int]:
+def _extent(loop: LoopStatement | None) -> tuple[int, int]:
     """Greater for a loop than for one inside it."""
     return (-len(loop.callers), len(loop.offsets)) if loop else (0, 0)

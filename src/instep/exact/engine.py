@@ -11,8 +11,8 @@ from typing import Any
 import torch
 
 from instep.exact.errors import ExactError, SharedError, describe, some
-from instep.exact.replica import STAY, Replica
-from instep.exact.shard_loop import Sweep
+from instep.exact.replica import FINISH_THE_LOOP, Replica
+from instep.exact.shard_loop import ShardLoop
 from instep.exact.step import Step
 from instep.library import generators
 from instep.torch_compat import training as internals
@@ -30,7 +30,7 @@ _TIMED_KERNELS = (
 
 class Engine(Replica):
     latest: Step | None = None
-    current: Sweep | None = None
+    current: ShardLoop | None = None
 
     @contextmanager
     def running(self, scripts: generators.Named) -> Iterator[None]:
@@ -40,7 +40,7 @@ class Engine(Replica):
         self.thread = threading.get_ident()
         if self.device.type == "cuda":
             torch.backends.cudnn.benchmark = False  # again, since scripts turn it on after building their model
-            if self.watch.auditing and internals.inductor_times_kernels():
+            if self.monitor.compares_values and internals.inductor_times_kernels():
                 warnings.warn(_TIMED_KERNELS, stacklevel=1)
         try:
             if torch.get_num_threads() != self.threads:
@@ -53,35 +53,37 @@ class Engine(Replica):
         finally:
             self.thread, self._lent = None, {}
 
-    def sweep(self, step: Step) -> Iterator[Any]:
+    def shard_loop(self, step: Step) -> Iterator[Any]:
         self.require_idle("a loop over a step's shards was started")
         step._totals = step._failure = None
-        sweep = self.current = Sweep(self, step)
+        shard_loop = self.current = ShardLoop(self, step)
         try:
             scripts = self.callers.used_at(sys._getframe())
             with self.running(scripts):
                 if again := self.own_generators.at_step(scripts):
                     self.cursors.refuse(_STARTED_OVER.format(some([path.lstrip(".") for path in again])))
-                yield from sweep.shards()
+                yield from shard_loop.shards()
         except BaseException as error:
             if isinstance(error, GeneratorExit):
                 # The loop's body raised or broke out. A generator is told neither which, nor what was raised.
                 left = f"left step {self.step} early{_at(sys._getframe().f_back)}"
                 failure = (
-                    f"{left}: {sweep.error}" if sweep.error else f"{left}, by an exception (see its output) or a break"
+                    f"{left}: {shard_loop.error}"
+                    if shard_loop.error
+                    else f"{left}, by an exception (see its output) or a break"
                 )
-                step._failure = f"this rank {left}. {STAY}"
+                step._failure = f"this rank {left}. {FINISH_THE_LOOP}"
             else:
                 failure, step._failure = f"raised {describe(error)}", str(error)
             if not self.closed:
-                sweep.undo()
+                shard_loop.undo()
                 if not isinstance(error, SharedError):
-                    self.link.abandon(failure)
+                    self.channel.report_failure(failure)
             raise
         finally:
             self.current = None
         try:
-            sweep.finish()
+            shard_loop.finish()
         except ExactError as error:
             step._failure = str(error)
             raise

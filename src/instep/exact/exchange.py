@@ -11,15 +11,15 @@ import torch
 import torch.distributed as dist
 from torch import Tensor
 
-from instep.exact.control_channel import Link
+from instep.exact.control_channel import ControlChannel
 from instep.exact.pool import Pool
-from instep.exact.tree import Plan, split
+from instep.exact.tree import ReductionPlan, split
 
 _BLOCK = 256 << 10  # bytes that stay in a core's cache from the first addition to the last copy
 _SMALL = 512 << 10  # up to this many bytes in all, a second round of messages costs more than every rank summing all
 
 
-def sum_in_memory(pool: Pool, bucket: int, plan: Plan, rank: int, scale: float) -> None:
+def sum_in_memory(pool: Pool, bucket: int, plan: ReductionPlan, rank: int, scale: float) -> None:
     """Do this rank's part. The result is whole after a barrier."""
     if (plan.shards, bucket) not in pool.blocks:
         pool.blocks[plan.shards, bucket] = list(_blocks(pool, bucket, plan, rank))
@@ -31,7 +31,7 @@ def sum_in_memory(pool: Pool, bucket: int, plan: Plan, rank: int, scale: float) 
             copy.copy_(total)
 
 
-def _blocks(pool: Pool, bucket: int, plan: Plan, rank: int) -> Iterator[tuple[list[Tensor], list[Tensor]]]:
+def _blocks(pool: Pool, bucket: int, plan: ReductionPlan, rank: int) -> Iterator[tuple[list[Tensor], list[Tensor]]]:
     assert pool.everyone
     own = _slices(pool, bucket, len(pool.everyone))[rank]
     size = _BLOCK // pool.flats[0].element_size()
@@ -51,30 +51,30 @@ class _Round(NamedTuple):
     """A bucket whose parts are on their way here."""
 
     pool: Pool
-    plan: Plan
+    plan: ReductionPlan
     slices: list[slice]
     parts: list[Tensor]
     requests: list[Any]
 
 
-class Messages:
+class P2PReduction:
     """The sum over send and recv. One bucket travels while the one before is summed.
 
     On a GPU all of it is queued on a stream of its own, and the host never waits. All ranks must start the same
     buckets in the same order.
     """
 
-    def __init__(self, link: Link, device: torch.device) -> None:
-        self._link, self._device = link, device
+    def __init__(self, channel: ControlChannel, device: torch.device) -> None:
+        self._channel, self._device = channel, device
         self._stream = torch.cuda.Stream(device, priority=-1) if device.type == "cuda" else None
         self._scratch = [torch.empty(0, dtype=torch.uint8, device=device)] * 2
         self._arriving: _Round | None = None
         self._results: list[Any] = []
 
-    def start(self, pool: Pool, bucket: int, plan: Plan) -> None:
+    def start(self, pool: Pool, bucket: int, plan: ReductionPlan) -> None:
         """Sum a bucket, once the work queued so far has filled it."""
-        if self._link.size > 1:
-            with self._aside():
+        if self._channel.size > 1:
+            with self._on_side_stream():
                 earlier, self._arriving = self._arriving, self._scatter(pool, bucket, plan)
                 if earlier:
                     self._sum(earlier)
@@ -82,7 +82,7 @@ class Messages:
     def finish(self) -> None:
         if not (self._arriving or self._results):
             return
-        with self._aside():
+        with self._on_side_stream():
             if self._arriving:
                 self._sum(self._arriving)
             for request in self._results:
@@ -92,7 +92,7 @@ class Messages:
             torch.cuda.current_stream(self._device).wait_stream(self._stream)
 
     @contextmanager
-    def _aside(self) -> Iterator[None]:
+    def _on_side_stream(self) -> Iterator[None]:
         if self._stream is None:
             yield
             return
@@ -100,11 +100,11 @@ class Messages:
         with torch.cuda.stream(self._stream):
             yield
 
-    def _scatter(self, pool: Pool, bucket: int, plan: Plan) -> _Round:
-        rank, whole = self._link.rank, pool.buckets[bucket]
-        slices = _slices(pool, bucket, self._link.size)
+    def _scatter(self, pool: Pool, bucket: int, plan: ReductionPlan) -> _Round:
+        rank, whole = self._channel.rank, pool.buckets[bucket]
+        slices = _slices(pool, bucket, self._channel.size)
         if len(whole) * pool.flats[0].element_size() * max(len(plan.sources) - 1, 1) <= _SMALL:
-            slices = [slice(whole.start, whole.stop)] * self._link.size
+            slices = [slice(whole.start, whole.stop)] * self._channel.size
         own = slices[rank]
         spare = iter(self._spare(len(plan.sources) - plan.slots[rank], pool.flats[0][own]))
         parts = [pool.flats[slot][own] if holder == rank else next(spare) for holder, slot in plan.sources]
@@ -115,14 +115,14 @@ class Messages:
     def _sum(self, round: _Round) -> None:
         for request in round.requests:
             request.wait()
-        rank, result, own = self._link.rank, round.pool.flats[0], round.slices[self._link.rank]
+        rank, result, own = self._channel.rank, round.pool.flats[0], round.slices[self._channel.rank]
         if round.plan.slots[rank]:
             total = round.plan.fold(round.parts, round.plan.sources.index((rank, 0)))
         else:
             total = result[own].copy_(round.plan.fold(round.parts))
         if round.slices[0] != round.slices[1]:
             receives = [(result[part], peer) for peer, part in enumerate(round.slices)]
-            self._results += self._post(receives, [(total, peer) for peer in range(self._link.size)])
+            self._results += self._post(receives, [(total, peer) for peer in range(self._channel.size)])
 
     def _spare(self, count: int, like: Tensor) -> Tensor:
         """Room for that many tensors like this one, apart from the room of the round before."""
@@ -134,9 +134,9 @@ class Messages:
 
     def _post(self, receives: list[tuple[Tensor, int]], sends: list[tuple[Tensor, int]]) -> list[Any]:
         operations = [
-            dist.P2POp(operation, tensor, peer, self._link.wire)
+            dist.P2POp(operation, tensor, peer, self._channel.device_group)
             for operation, pairs in ((dist.isend, sends), (dist.irecv, receives))
             for tensor, peer in pairs
-            if peer != self._link.rank and len(tensor)
+            if peer != self._channel.rank and len(tensor)
         ]
         return dist.batch_isend_irecv(operations) if operations else []

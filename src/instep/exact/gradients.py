@@ -14,27 +14,27 @@ import torch
 from torch import Tensor, nn
 
 from instep.exact import exchange
-from instep.exact.control_channel import Link
+from instep.exact.control_channel import ControlChannel
 from instep.exact.errors import ExactError, SharedError
 from instep.exact.partials import Partials, copy_shared
 from instep.exact.pool import Pool
-from instep.exact.tree import Move, Plan
+from instep.exact.tree import Move, ReductionPlan
 
 
 class Gradients:
     """Lasts as long as the run: the parameters' hooks, and the pools."""
 
-    def __init__(self, model: nn.Module, device: torch.device, link: Link) -> None:
+    def __init__(self, model: nn.Module, device: torch.device, channel: ControlChannel) -> None:
         named = [
             (name, each) for name, each in model.named_parameters() if each.is_floating_point() or each.is_complex()
         ]
         self.names, self.parameters = [name for name, _ in named], [each for _, each in named]
-        self.device, self.link = device, link
-        self.messages = exchange.Messages(link, device)
+        self.device, self.channel = device, channel
+        self.p2p = exchange.P2PReduction(channel, device)
         self.pools: list[Pool] = []
         self.receiver: Callable[[int, Tensor], None] | None = None  # None leaves a gradient where autograd put it
         self.plain_backward = False  # whether that has happened
-        self.copies = False  # set once the script has kept a gradient, which the next sweep must not overwrite
+        self.copies = False  # set once the script has kept a gradient, which the next shard loop must not overwrite
         self._expected = {index for index, each in enumerate(self.parameters) if each.requires_grad}
         hooks = [_hook(each, partial(_arrive, weakref.ref(self), index)) for index, each in enumerate(self.parameters)]
         self.close = weakref.finalize(self, _remove, hooks)
@@ -45,7 +45,7 @@ class Gradients:
         return 2 * len(self.parameters) + 1
 
     def reclaim(self) -> dict[nn.Parameter, Tensor]:
-        """Free the pools for a sweep. Returns what is left in `.grad`, which is added to, as in torch."""
+        """Free the pools for a shard loop. Returns what is left in `.grad`, which is added to, as in torch."""
         carried = {each: each.grad.clone() for each in self.parameters if each.grad is not None}
         for parameter, gradient in carried.items():
             parameter.grad = gradient
@@ -55,30 +55,30 @@ class Gradients:
                 self.copies = True
         return carried
 
-    def make_room(self, keys: set[int], plan: Plan) -> None:
+    def make_room(self, keys: set[int], plan: ReductionPlan) -> None:
         """All ranks call this together. Pools come on first need, so frozen parameters cost nothing."""
         for index, pool in enumerate(self.pools):
             if not pool.fits(plan):
-                self.pools[index] = Pool(pool.shapes, list(map(max, pool.slots, plan.slots)), self.device, self.link)
+                self.pools[index] = Pool(pool.shapes, list(map(max, pool.slots, plan.slots)), self.device, self.channel)
         if new := (keys | self._expected).difference(*(pool.shapes for pool in self.pools)):
             # Last parameters first, which is roughly the order of backward.
             shapes = {key: self._shape(key) for key in sorted(new, key=lambda key: (key >= len(self.parameters), -key))}
             by_dtype = sorted(shapes.items(), key=lambda pair: str(pair[1].dtype))
             for _, members in groupby(by_dtype, lambda pair: pair[1].dtype):
-                self.pools.append(Pool(dict(members), plan.slots, self.device, self.link))
+                self.pools.append(Pool(dict(members), plan.slots, self.device, self.channel))
 
     def _shape(self, key: int) -> Tensor:
         return _real(torch.empty_like(self.parameters[key % len(self.parameters)].detach(), device="meta"))
 
 
-class Sum:
-    """One sweep's gradient."""
+class GradientSum:
+    """One shard loop's gradient."""
 
-    def __init__(self, gradients: Gradients, plan: Plan) -> None:
+    def __init__(self, gradients: Gradients, plan: ReductionPlan) -> None:
         self._all, self._plan = gradients, plan
         self.carried = gradients.reclaim()
         self._pools = [pool for pool in gradients.pools if pool.fits(plan)]
-        self._partials = Partials(plan, gradients.link.rank, self._pools)
+        self._partials = Partials(plan, gradients.channel.rank, self._pools)
         self._first: set[int] = set()
         self._later: dict[int, Tensor] = {}
         self._queue: list[tuple[Pool, int]] = []  # buckets yet to start while backward runs, the next one last
@@ -95,7 +95,7 @@ class Sum:
         self._first.add(index)
         self._partials.add(index, gradient)
         while self._queue and self._queue[-1][0].members[self._queue[-1][1]] <= self._first:
-            self._all.messages.start(*self._queue.pop(), self._plan)
+            self._all.p2p.start(*self._queue.pop(), self._plan)
 
     def own(self) -> None:
         """After a backward pass: keep nothing that the next one could overwrite."""
@@ -118,9 +118,9 @@ class Sum:
     def flush(self) -> None:
         """Start the buckets that `overlap` promised to the other ranks, whether or not the shard succeeded."""
         while self._queue:
-            self._all.messages.start(*self._queue.pop(), self._plan)
+            self._all.p2p.start(*self._queue.pop(), self._plan)
         if self._started:
-            self._all.messages.finish()
+            self._all.p2p.finish()
 
     def seal(self) -> bytearray:
         """After the last shard: make the pools ready for other ranks to read, and flag the keys that were used."""
@@ -147,19 +147,19 @@ class Sum:
         self._publish({key: total for pool in pools for key, total in pool.lend(keys).items()})
 
     def _exchange(self, pools: list[Pool], keys: set[int], scale: float | Tensor) -> None:
-        link, messages = self._all.link, self._all.messages
+        channel, p2p = self._all.channel, self._all.p2p
         if new := [pool for pool in pools if pool not in self._pools]:
             for pool in new:
                 self._partials.settle(pool)
-            link.barrier()
+            channel.barrier()
         for pool in pools:
             for bucket in (bucket for bucket, members in enumerate(pool.members) if not keys.isdisjoint(members)):
                 if pool.everyone:
-                    exchange.sum_in_memory(pool, bucket, self._plan, link.rank, float(scale))
+                    exchange.sum_in_memory(pool, bucket, self._plan, channel.rank, float(scale))
                 else:
-                    messages.start(pool, bucket, self._plan)
-        messages.finish()
-        link.barrier()
+                    p2p.start(pool, bucket, self._plan)
+        p2p.finish()
+        channel.barrier()
 
     def _publish(self, totals: dict[int, Tensor]) -> None:
         parameters = self._all.parameters
@@ -202,7 +202,7 @@ def _real(tensor: Tensor) -> Tensor:
 
 
 def _hook(parameter: Tensor, hook: Callable[[Tensor], None]) -> torch.utils.hooks.RemovableHandle:
-    """Frozen parameters too, since they may thaw."""
+    """Frozen parameters too, since they may be unfrozen."""
     trainable = parameter.requires_grad
     handle = parameter.requires_grad_().register_post_accumulate_grad_hook(hook)
     parameter.requires_grad_(trainable)

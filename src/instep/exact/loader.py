@@ -14,8 +14,8 @@ from instep.exact import data_check, loading, order, tree
 from instep.exact.cursors import Iteration
 from instep.exact.engine import Engine
 from instep.exact.errors import ExactError
-from instep.exact.step import Label, Step
-from instep.exact.streams import Streams
+from instep.exact.rng_streams import RngStreams
+from instep.exact.step import BatchInfo, Step
 from instep.library import control_flow, seeds
 from instep.library.distribute import refuse_sharded
 
@@ -37,16 +37,18 @@ class Loader:
             warnings.warn("workers would change an IterableDataset's order, so the rank reads it itself", stacklevel=3)
             options = {key: value for key, value in options.items() if key in ("collate_fn", "pin_memory")}
         made_at = control_flow.stack()
-        self._claim = engine.cursors.names.claim(dataset, self._sizes() + _manner(choices), name, made_at)
-        self.data = loading.data_loader(dataset, _Jobs(self), engine.device, options)
+        self._identity = engine.cursors.names.identify(
+            dataset, self._sizes() + _sampling_suffix(choices), name, made_at
+        )
+        self.data = loading.data_loader(dataset, _EpochRequests(self), engine.device, options)
         self.shards = cast(loading.Shards, self.data.dataset)
-        self._probe: loading.Probe | None = None  # of the latest iteration
+        self._data_check: loading.DataCheck | None = None  # of the latest iteration
         self._repeats = False  # whether loading has been seen to give the same twice
         engine.streams.mark(made_at, made_loader=True)
 
     @property
     def name(self) -> str:
-        return self._claim.name
+        return self._identity.name
 
     @property
     def cursor(self) -> order.Cursor:
@@ -68,16 +70,18 @@ class Loader:
         engine, stack = self.engine, control_flow.stack()
         engine.require_idle("a loader was started")
         loops = list(takewhile(lambda loop: not loop.holds(engine.origin), control_flow.loops_around(stack)))
-        iteration = engine.cursors.begin(self._claim, self.dataset, loops, self._sizes(), self._length(), engine.step)
+        iteration = engine.cursors.begin(
+            self._identity, self.dataset, loops, self._sizes(), self._length(), engine.step
+        )
         pulled = control_flow.is_pulled(stack)
         iteration.top, problem = engine.streams.begin_loop(stack, next(iter(loops), None), pulled, self.dataset)
-        if problem and engine.link.rank == 0:  # other ranks may draw less than the one that saved
-            with engine.link.telling():
+        if problem and engine.channel.rank == 0:  # other ranks may draw less than the one that saved
+            with engine.channel.reporting_errors():
                 engine.cursors.refuse(problem)
         return self._iterate(iteration, stack, bool(loops) and not pulled)
 
-    def sweep(self, step: Step) -> Iterator[Any]:
-        return self.engine.sweep(step)
+    def shard_loop(self, step: Step) -> Iterator[Any]:
+        return self.engine.shard_loop(step)
 
     def _iterate(self, iteration: Iteration, made_at: control_flow.Stack, in_loop: bool) -> Iterator[Step]:
         engine, name, finalizing = self.engine, self.name, sys.is_finalizing
@@ -98,7 +102,7 @@ class Loader:
             if not finalizing() and iteration.status == "open":
                 cut = isinstance(error, GeneratorExit) and control_flow.is_in_for_statement(control_flow.stack())
                 iteration.status = "cut" if cut else "left"
-                engine.streams.after_detour()
+                engine.streams.after_reseeding()
             raise
         finally:
             if iteration.status != "left":
@@ -110,10 +114,10 @@ class Loader:
 
     def _steps(self, iteration: Iteration) -> Iterator[Step]:
         engine, cursor, counted = self.engine, iteration.cursor, iteration.cursor.counted
-        with engine.link.telling():
+        with engine.channel.reporting_errors():
             fetched = iter(self.data)
         while True:
-            with engine.link.telling():
+            with engine.channel.reporting_errors():
                 item = next(fetched, None)
                 if item and item[2]:
                     self._note_data(item[2], iteration)
@@ -122,7 +126,7 @@ class Loader:
                 engine.streams.reseed("before", engine.step)
             if item is None:
                 break
-            step = engine.latest = Step(self, Label(*item[0]), item[1])
+            step = engine.latest = Step(self, BatchInfo(*item[0]), item[1])
             iteration.given, iteration.status, engine.cursors.active = iteration.given + 1, "open", iteration
             yield step
             engine.require_idle("the next step was asked for")
@@ -144,8 +148,10 @@ class Loader:
         if self.engine.cursors.loaded and cursor.position and cursor.data not in ("", digest):
             self.engine.cursors.refuse(_OTHER_DATA.format(self.name))
         cursor.data, self._repeats = digest, True
-        if self._probe and not self.data.num_workers:
-            iteration.digest_now = partial(_digest, self.shards, self._probe._replace(twice=False), self.engine.streams)
+        if self._data_check and not self.data.num_workers:
+            iteration.digest_now = partial(
+                _digest, self.shards, self._data_check._replace(twice=False), self.engine.streams
+            )
         else:  # workers hold the dataset as it was, and this process may never have opened its files
             iteration.digest_now = lambda: digest
 
@@ -159,47 +165,51 @@ class Loader:
         except TypeError:
             return None
 
-    def jobs(self) -> Iterator[loading.Job]:
+    def requests(self) -> Iterator[loading.LoadRequest]:
         engine, epoch = self.engine, self.cursor.epoch
         key: seeds.Key = (engine.seed, self.name)
-        probes = engine.compare_data and (self.cursor.restored or not self.cursor.position)
+        checks_data = engine.compare_data and (self.cursor.restored or not self.cursor.position)
         for position, (batch, digest) in enumerate(self._order.batches(self.cursor, key), self.cursor.position):
-            sizes, parts = _cut(len(batch), self.batch_size, engine.shards, engine.link.rank, engine.link.size)
+            sizes, parts = _split_batch(
+                len(batch), self.batch_size, engine.shards, engine.channel.rank, engine.channel.size
+            )
             *own, other = [((*key, "load", epoch, position, shard), batch[part]) for shard, part in parts]
-            label = Label(position, digest, sizes, other, parts[-1][0])
-            yield loading.Job(label, own, self._make_probe(key, epoch) if probes else None)
-            probes = False
+            label = BatchInfo(position, digest, sizes, other, parts[-1][0])
+            yield loading.LoadRequest(label, own, self._make_data_check(key, epoch) if checks_data else None)
+            checks_data = False
 
-    def _make_probe(self, key: seeds.Key, epoch: int) -> loading.Probe | None:
+    def _make_data_check(self, key: seeds.Key, epoch: int) -> loading.DataCheck | None:
         """The first shards of the epoch, whichever rank they belong to."""
-        batch, self._probe = self._order.first(self.cursor, key), None
+        batch, self._data_check = self._order.first(self.cursor, key), None
         if batch:
             parts = tree.split(len(batch), shard_count(len(batch), self.batch_size, self.engine.shards))
             first = enumerate(part for part in parts if part.start < data_check.SAMPLES)
             pieces = [((*key, "load", epoch, 0, shard), batch[part]) for shard, part in first]
-            self._probe = loading.Probe(pieces, isinstance(self._order, order.Computed), twice=not self._repeats)
-        return self._probe
+            self._data_check = loading.DataCheck(
+                pieces, isinstance(self._order, order.ComputedOrder), twice=not self._repeats
+            )
+        return self._data_check
 
 
-def _digest(shards: loading.Shards, probe: loading.Probe, streams: Streams) -> str:
+def _digest(shards: loading.Shards, check: loading.DataCheck, streams: RngStreams) -> str:
     with streams.untouched(), suppress(Exception):  # saving must not fail for a dataset that the script has closed
-        return shards.digest(probe)
+        return shards.digest(check)
     return ""
 
 
-class _Jobs:
+class _EpochRequests:
     def __init__(self, loader: Loader) -> None:
         self._loader = loader
 
-    def __iter__(self) -> Iterator[loading.Job]:
-        return self._loader.jobs()
+    def __iter__(self) -> Iterator[loading.LoadRequest]:
+        return self._loader.requests()
 
     def __len__(self) -> int:
         return len(self._loader)
 
 
 @lru_cache(maxsize=64)
-def _cut(
+def _split_batch(
     samples: int, batch_size: int | None, shards: int, rank: int, ranks: int
 ) -> tuple[list[int], list[tuple[int, slice]]]:
     """Every shard's size, and the places in the batch of this rank's shards, followed by the next rank's first."""
@@ -211,7 +221,7 @@ def _cut(
     ]
 
 
-def _manner(choices: dict[str, Any]) -> str:
+def _sampling_suffix(choices: dict[str, Any]) -> str:
     """What tells apart loaders on one dataset. Other samplers' lengths may vary by epoch or by rank."""
     sampler = choices["sampler"]
     if type(sampler) in (SubsetRandomSampler, range, list):
@@ -232,18 +242,18 @@ def require_batch_size(batch_size: object) -> int:
 
 def _order(
     engine: Engine, dataset: Any, batch_size: Any, shuffle: Any, sampler: Any, batch_sampler: Any, drop_last: Any
-) -> order.Computed | order.Drawn | order.Streamed:
+) -> order.ComputedOrder | order.SamplerOrder | order.IterableOrder:
     refuse_sharded(sampler if batch_sampler is None else batch_sampler, "run.loader")
     if isinstance(dataset, IterableDataset):
         if shuffle or sampler is not None or batch_sampler is not None:
             raise ValueError("an IterableDataset has its own order: leave out shuffle, sampler and batch_sampler")
-        return order.Streamed(dataset, require_batch_size(batch_size), bool(drop_last), engine.device)
+        return order.IterableOrder(dataset, require_batch_size(batch_size), bool(drop_last), engine.device)
     if batch_sampler is not None:
         if batch_size is not None or shuffle or sampler is not None or drop_last:
             raise ValueError("batch_sampler excludes batch_size, shuffle, sampler and drop_last")
-        return order.Drawn(batch_sampler, engine.link)
+        return order.SamplerOrder(batch_sampler, engine.channel)
     if sampler is None:
-        return order.Computed(dataset, require_batch_size(batch_size), bool(shuffle), bool(drop_last))
+        return order.ComputedOrder(dataset, require_batch_size(batch_size), bool(shuffle), bool(drop_last))
     if shuffle:
         raise ValueError("sampler excludes shuffle")
-    return order.Drawn(BatchSampler(sampler, require_batch_size(batch_size), bool(drop_last)), engine.link)
+    return order.SamplerOrder(BatchSampler(sampler, require_batch_size(batch_size), bool(drop_last)), engine.channel)

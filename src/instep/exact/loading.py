@@ -13,7 +13,7 @@ Piece = tuple[seeds.Key, list[Any]]  # a shard: the key of its random streams, a
 UNREPEATABLE = "varies"  # in place of a digest
 
 
-class Probe(NamedTuple):
+class DataCheck(NamedTuple):
     """Shards that every rank loads, only to compare them."""
 
     pieces: list[Piece]
@@ -21,14 +21,14 @@ class Probe(NamedTuple):
     twice: bool = False
 
 
-class Job(NamedTuple):
+class LoadRequest(NamedTuple):
     label: Any  # comes back with the batches
     pieces: list[Piece]
-    probe: Probe | None = None
+    check: DataCheck | None = None
 
 
 class Shards(Dataset[Any]):
-    """Indexed by jobs. Each shard is collated by itself, so its padding and alignment depend on no other."""
+    """Indexed by requests. Each shard is collated by itself, so its padding and alignment depend on no other."""
 
     def __init__(
         self,
@@ -40,14 +40,14 @@ class Shards(Dataset[Any]):
         self.dataset, self.collate, self._start_worker, self._device = dataset, collate, start_worker, device
         self._owned = generators.used_by(dataset, collate)
 
-    def __getitem__(self, job: Job) -> tuple[Any, list[Any], str]:
-        digest = self.digest(job.probe) if job.probe else ""
-        return job.label, [self.load(piece) for piece in job.pieces], digest
+    def __getitem__(self, request: LoadRequest) -> tuple[Any, list[Any], str]:
+        digest = self.digest(request.check) if request.check else ""
+        return request.label, [self.load(piece) for piece in request.pieces], digest
 
-    def digest(self, probe: Probe) -> str:
+    def digest(self, check: DataCheck) -> str:
         first, *again = (
-            data_check.digest(self.dataset, [self.load(piece) for piece in probe.pieces], probe.whole)
-            for _ in range(1 + probe.twice)
+            data_check.digest(self.dataset, [self.load(piece) for piece in check.pieces], check.whole)
+            for _ in range(1 + check.twice)
         )
         return UNREPEATABLE if again and again != [first] else first
 
@@ -79,7 +79,7 @@ class Shards(Dataset[Any]):
         self._owned = generators.used_by(self.dataset, self.collate)
 
 
-def data_loader(dataset: Any, jobs: Any, device: torch.device, options: dict[str, Any]) -> DataLoader[Any]:
+def data_loader(dataset: Any, requests: Any, device: torch.device, options: dict[str, Any]) -> DataLoader[Any]:
     """`options` are DataLoader's, less those that choose the batches."""
     if not options.get("in_order", True):
         raise ValueError("in_order=False makes the order of steps depend on the workers' speed: leave it out")
@@ -91,7 +91,7 @@ def data_loader(dataset: Any, jobs: Any, device: torch.device, options: dict[str
         "worker_init_fn": shards.start_worker,
         "generator": torch.Generator(),
     }
-    return DataLoader(shards, batch_size=None, sampler=jobs, **options | own)
+    return DataLoader(shards, batch_size=None, sampler=requests, **options | own)
 
 
 def _unchanged(item: Any) -> Any:

@@ -22,46 +22,46 @@ def map_samples(engine: Engine, function: Callable[[Any], Any], dataset: Any, ba
         raise ValueError(f"run.map takes every sample once and in order: leave out {choices[0]}, or pass a Subset")
     step, calls = engine.maps
     engine.maps = key = (engine.step, calls + 1 if step == engine.step else 1)
-    jobs = _Jobs(engine, len(dataset), require_batch_size(batch_size), key)
-    data, link, outputs = loading.data_loader(dataset, jobs, engine.device, options), engine.link, []
+    requests = _MapRequests(engine, len(dataset), require_batch_size(batch_size), key)
+    data, channel, outputs = loading.data_loader(dataset, requests, engine.device, options), engine.channel, []
     digest = ""
-    with link.telling(), engine.running(generators.used_by(function)), torch.no_grad():
-        engine.watch.begin(audit=False)
-        for (shard, size), (batch,), probed in data:
-            digest = digest or probed
+    with channel.reporting_errors(), engine.running(generators.used_by(function)), torch.no_grad():
+        engine.monitor.begin(compare_values=False)
+        for (shard, size), (batch,), loaded_digest in data:
+            digest = digest or loaded_digest
             engine.reseed("map", *key, shard)
             try:
                 outputs.append((shard, _on_host(function(batch), size)))
             finally:
                 engine.statistics.rewind()
-        engine.watch.end()
+        engine.monitor.end()
         if engine.device.type == "cuda":
             torch.cuda.synchronize(engine.device)
-    link.meet(f"run.map over {len(dataset)} samples in batches of {batch_size}, after {engine.step} steps")
-    everyone = link.collect((digest, outputs))
+    channel.synchronize(f"run.map over {len(dataset)} samples in batches of {batch_size}, after {engine.step} steps")
+    everyone = channel.collect((digest, outputs))
     data_check.require_equal([each for each, _ in everyone], "run.map")
     shards = dict(pair for _, own in everyone for pair in own)
     engine.streams.reseed("mapped", *key)
-    engine.streams.after_detour()
+    engine.streams.after_reseeding()
     return _join([shards[shard] for shard in sorted(shards)]) if shards else []
 
 
-class _Jobs:
+class _MapRequests:
     """Nothing is summed, so shards are dealt in turn across batches, and no rank is left without work."""
 
     def __init__(self, engine: Engine, length: int, batch_size: int, key: tuple[int, int]) -> None:
         self._engine, self._length, self._size, self._key = engine, length, batch_size, key
 
-    def __iter__(self) -> Iterator[loading.Job]:
-        link = self._engine.link
-        probe = self._probe() if link.size > 1 and self._engine.compare_data else None
-        for shard, indices in islice(enumerate(self._shards()), link.rank, None, link.size):
-            yield loading.Job((shard, len(indices)), [self._piece(shard, indices)], probe)
-            probe = None
+    def __iter__(self) -> Iterator[loading.LoadRequest]:
+        channel = self._engine.channel
+        check = self._data_check() if channel.size > 1 and self._engine.compare_data else None
+        for shard, indices in islice(enumerate(self._shards()), channel.rank, None, channel.size):
+            yield loading.LoadRequest((shard, len(indices)), [self._piece(shard, indices)], check)
+            check = None
 
-    def _probe(self) -> loading.Probe:
+    def _data_check(self) -> loading.DataCheck:
         first = takewhile(lambda indices: indices.start < data_check.SAMPLES, self._shards())
-        return loading.Probe([self._piece(shard, indices) for shard, indices in enumerate(first)], whole=True)
+        return loading.DataCheck([self._piece(shard, indices) for shard, indices in enumerate(first)], whole=True)
 
     def _piece(self, shard: int, indices: range) -> loading.Piece:
         return (self._engine.seed, "map load", *self._key, shard), list(indices)

@@ -10,22 +10,22 @@ import torch
 import torch.distributed as dist
 from torch import Tensor, nn
 
-from instep.exact.control_channel import Link
+from instep.exact.control_channel import ControlChannel
 from instep.exact.errors import ExactError, SharedError, some
 from instep.library.fingerprint import fingerprint
 from instep.torch_compat import training as internals
 from instep.torch_compat.modules import own_buffers
 
-_AUDIT_EVERY = 1024
-_BROADCAST_BYTES = 16 << 20
+_COMPARE_EVERY = 1024  # shard loops at most between two comparisons of values, which read the whole model
+_BROADCAST_BYTES = 16 << 20  # in one message, which bounds the extra memory
 
-Learners = nn.Module | Iterable[nn.Module | nn.Parameter] | Mapping[str, nn.Module | nn.Parameter]
+Trainable = nn.Module | Iterable[nn.Module | nn.Parameter] | Mapping[str, nn.Module | nn.Parameter]
 
 
-def as_module(learners: Learners) -> nn.Module:
-    if isinstance(learners, nn.Module):
-        return learners
-    parts: Any = [learners] if isinstance(learners, Tensor) else learners
+def as_module(trainable: Trainable) -> nn.Module:
+    if isinstance(trainable, nn.Module):
+        return trainable
+    parts: Any = [trainable] if isinstance(trainable, Tensor) else trainable
     whole = nn.Module()
     for name, part in parts.items() if isinstance(parts, Mapping) else enumerate(parts):
         if not isinstance(part, nn.Module | nn.Parameter):
@@ -37,7 +37,7 @@ def as_module(learners: Learners) -> nn.Module:
 def device_of(model: nn.Module) -> torch.device:
     """The one device of a model that can be trained exactly."""
     for name, module in model.named_modules():
-        if reason := _objection(module):
+        if reason := _why_unsupported(module):
             raise ExactError(f"{f'`{name}`' if name else 'the model'} ({type(module).__name__}) {reason}")
     devices = {parameter.device for parameter in model.parameters()}
     if not devices:
@@ -48,7 +48,7 @@ def device_of(model: nn.Module) -> torch.device:
     return devices.pop()
 
 
-def _objection(module: nn.Module) -> str | None:
+def _why_unsupported(module: nn.Module) -> str | None:
     parameters = list(module.parameters(recurse=False))
     if isinstance(module, nn.parallel.DistributedDataParallel | nn.DataParallel):
         return "sums gradients in an order of its own. Exact takes its place: pass the module inside"
@@ -73,16 +73,16 @@ def layout(model: nn.Module) -> list[str]:
     ]
 
 
-def broadcast(model: nn.Module, device: torch.device, link: Link) -> None:
+def broadcast(model: nn.Module, device: torch.device, channel: ControlChannel) -> None:
     """Give every rank the values of rank 0, as DDP does."""
     tensors = sorted((each.detach() for _, each in _tensors(model)), key=lambda each: str(each.dtype))
     ends = accumulate(each.nbytes for each in tensors)
     places = [(each.dtype, end // _BROADCAST_BYTES) for each, end in zip(tensors, ends, strict=True)]
-    for _, pairs in groupby(zip(places, tensors, strict=True), itemgetter(0)) if link.size > 1 else ():
+    for _, pairs in groupby(zip(places, tensors, strict=True), itemgetter(0)) if channel.size > 1 else ():
         members = [each for _, each in pairs]
         flat = torch.cat([each.to(device).reshape(-1) for each in members])
-        dist.broadcast(flat.view(torch.uint8), 0, group=link.wire)
-        if link.rank:
+        dist.broadcast(flat.view(torch.uint8), 0, group=channel.device_group)
+        if channel.rank:
             for each, values in zip(members, flat.split([each.numel() for each in members]), strict=True):
                 each.copy_(values.view(each.shape))
 
@@ -94,32 +94,32 @@ def _tensors(model: nn.Module) -> list[tuple[str, Tensor]]:
     ]
 
 
-class Watch:
+class ModelMonitor:
     """Notices shards that change the model, and replicas that differ.
 
-    Every sweep compares write counters. Writes through `.data` leave those alone, so values are compared too, but in
-    ever fewer sweeps, since that reads the whole model, and whenever the ranks wrote unequally often between sweeps.
+    Every shard loop compares write counters. Writes through `.data` leave those alone, so values are compared too: ever
+    more rarely, since that reads the whole model, and whenever the ranks wrote unequally often between shard loops.
     """
 
     def __init__(self, model: nn.Module, known: set[tuple[nn.Module, str]], ignored: Iterable[str]) -> None:
         self._modules = [(f"{name}." * bool(name), each, own_buffers(each)) for name, each in model.named_modules()]
         self._parameters = list(model.named_parameters())
         self._known, self._ignored = known, list(ignored)
-        self._sweeps = 0
-        self.auditing = False
+        self._shard_loops = 0
+        self.compares_values = False
         self._all_writes = 0
         self.writes = 0  # outside shards, since the ranks last compared this number
 
     def restart(self) -> None:
-        self._sweeps = 0
+        self._shard_loops = 0
 
     def is_due(self) -> bool:
-        """Count a sweep, and say whether it should compare values."""
-        self._sweeps += 1
-        return self._sweeps.bit_count() == 1 or self._sweeps % _AUDIT_EVERY == 0
+        """Count a shard loop, and say whether it should compare values."""
+        self._shard_loops += 1
+        return self._shard_loops.bit_count() == 1 or self._shard_loops % _COMPARE_EVERY == 0
 
-    def begin(self, audit: bool) -> None:
-        self.auditing = audit
+    def begin(self, compare_values: bool) -> None:
+        self.compares_values = compare_values
         self._held = self._tensors()  # kept, so that no new tensor takes an old one's id
         self._before = self._marks(self._held)
         total = sum(map(itemgetter(1), self._before.values())) - sum(self._before[name][1] for name in self._caches())
@@ -137,15 +137,15 @@ class Watch:
                 "Exact(ignore_buffers=[...])"
             )
 
-    def compare_replicas(self, link: Link, statistics: dict[str, Tensor]) -> None:
-        """All ranks call this together, after a meeting."""
-        own = {name: self._before[name][-1] if self.auditing else fingerprint(each) for name, each in self._held}
+    def compare_replicas(self, channel: ControlChannel, statistics: dict[str, Tensor]) -> None:
+        """All ranks call this together, after `synchronize`."""
+        own = {name: self._before[name][-1] if self.compares_values else fingerprint(each) for name, each in self._held}
         own |= {name: fingerprint(each) for name, each in statistics.items()}
         for name in self._caches():
             own.pop(name, None)
-        if len(set(link.collect(fingerprint(repr(sorted(own.items())))))) == 1:
+        if len(set(channel.collect(fingerprint(repr(sorted(own.items())))))) == 1:
             return
-        everyone = link.collect(own)
+        everyone = channel.collect(own)
         rank = next(rank for rank, marks in enumerate(everyone) if marks != everyone[0])
         differing = [name for name in everyone[0] | everyone[rank] if everyone[0].get(name) != everyone[rank].get(name)]
         raise SharedError(
@@ -170,6 +170,6 @@ class Watch:
         ]
 
     def _marks(self, tensors: list[tuple[str, Tensor]]) -> dict[str, tuple[Any, ...]]:
-        if self.auditing:
+        if self.compares_values:
             return {name: (id(each), internals.writes(each), fingerprint(each)) for name, each in tensors}
         return {name: (id(each), internals.writes(each)) for name, each in tensors}

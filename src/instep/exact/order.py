@@ -15,10 +15,10 @@ import torch
 from torch.utils import data
 from xxhash import xxh3_64_hexdigest
 
-from instep.exact.control_channel import Link
+from instep.exact.control_channel import ControlChannel
 from instep.exact.errors import SharedError
 from instep.library import generators, seeds
-from instep.library.distribute import Draw, set_epoch
+from instep.library.distribute import SamplerDraw, set_epoch
 from instep.library.fingerprint import fingerprint
 from instep.library.permutation import Permutation
 from instep.library.sampler import Sampler
@@ -63,14 +63,14 @@ class Cursor:
         if self.drawn is not None and self.position:
             rest = base64.b64encode(zlib.compress(msgspec.json.encode(self.drawn[self.position :]), 1)).decode()
         data = self.data * bool(self.position)
-        habits = [True, self.stops_at_last] if self.continued else []
-        return [self.epoch, self.position, self.digest, rest, self.sizes, data, *habits]
+        loop_flags = [True, self.stops_at_last] if self.continued else []
+        return [self.epoch, self.position, self.digest, rest, self.sizes, data, *loop_flags]
 
     def rest(self) -> list[list[int]]:
         return msgspec.json.decode(zlib.decompress(base64.b64decode(self.saved_rest)))
 
 
-class Computed:
+class ComputedOrder:
     """In order or shuffled. Any rank computes any batch, so nothing is sent or stored."""
 
     def __init__(self, dataset: Sized, batch_size: int, shuffle: bool, drop_last: bool) -> None:
@@ -95,11 +95,11 @@ class Computed:
             start, count = start + count, max(_BLOCK // self._size, 1) * self._size
 
 
-class Drawn:
+class SamplerOrder:
     """A batch sampler's batches. Rank 0 draws them for all, so it need not follow any seed."""
 
-    def __init__(self, sampler: Iterable[list[Any]], link: Link) -> None:
-        self._sampler, self._link = sampler, link
+    def __init__(self, sampler: Iterable[list[Any]], channel: ControlChannel) -> None:
+        self._sampler, self._channel = sampler, channel
         self._owned = generators.held_by(sampler)
         self._first: list[Any] = []
 
@@ -112,7 +112,7 @@ class Drawn:
 
     def batches(self, cursor: Cursor, key: seeds.Key) -> Batches:
         set_epoch(self._sampler, cursor.epoch)
-        draw = Draw(self._sampler, (*key, "draw", cursor.epoch), self._owned)
+        draw = SamplerDraw(self._sampler, (*key, "draw", cursor.epoch), self._owned)
         inner = getattr(self._sampler, "sampler", self._sampler)
         # An order that may not come again is kept for the state. torch's own samplers follow the seed.
         kept = isinstance(inner, Sized) and not {type(self._sampler), type(inner)} <= _SEEDED
@@ -131,19 +131,19 @@ class Drawn:
             cursor.drawn = first
         return _digested(cursor.drawn[cursor.position :], cursor.digest)
 
-    def _stream(self, draw: Draw, epoch: int, block: list[list[Any]], last: bool) -> Iterator[list[Any]]:
+    def _stream(self, draw: SamplerDraw, epoch: int, block: list[list[Any]], last: bool) -> Iterator[list[Any]]:
         yield from block
         while not last:
             block, last = self._block(draw, epoch, _BLOCK)
             yield from block
 
-    def _block(self, draw: Draw, epoch: int, samples: int) -> tuple[list[list[Any]], bool]:
-        batches = [list(batch) for batch in draw.take(samples) if len(batch)] if self._link.rank == 0 else []
-        self._link.meet(f"drawing from a sampler for epoch {epoch}")
-        return self._link.share((batches, draw.finished))
+    def _block(self, draw: SamplerDraw, epoch: int, samples: int) -> tuple[list[list[Any]], bool]:
+        batches = [list(batch) for batch in draw.take(samples) if len(batch)] if self._channel.rank == 0 else []
+        self._channel.synchronize(f"drawing from a sampler for epoch {epoch}")
+        return self._channel.share((batches, draw.finished))
 
 
-class Streamed:
+class IterableOrder:
     """An IterableDataset's samples. Every rank reads them all and keeps its shards; digests show if they differ."""
 
     def __init__(self, dataset: Iterable[Any], batch_size: int, drop_last: bool, device: torch.device) -> None:

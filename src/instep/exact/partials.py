@@ -5,7 +5,7 @@ from collections.abc import Iterable
 from torch import Tensor
 
 from instep.exact.pool import Pool
-from instep.exact.tree import Move, Plan
+from instep.exact.tree import Move, ReductionPlan
 from instep.torch_compat import training as internals
 
 
@@ -15,7 +15,7 @@ class Partials:
     Upper levels keep the tensors that autograd made. So four shards cost one copy and two gradients' worth of memory.
     """
 
-    def __init__(self, plan: Plan, rank: int, pools: Iterable[Pool]) -> None:
+    def __init__(self, plan: ReductionPlan, rank: int, pools: Iterable[Pool]) -> None:
         self._bottoms: list[dict[int, Tensor]] = [{} for _ in range(plan.slots[rank])]
         self._homes: list[dict[int, Tensor]] = [{} for _ in self._bottoms]
         for pool in pools:

@@ -7,8 +7,8 @@ from itertools import accumulate
 import torch
 from torch import Tensor
 
-from instep.exact.control_channel import Link
-from instep.exact.tree import Plan
+from instep.exact.control_channel import ControlChannel
+from instep.exact.tree import ReductionPlan
 from instep.torch_compat import training as internals
 
 ALIGNMENT = 512  # bytes, as torch's allocators give: kernels choose their order of summing by alignment
@@ -23,7 +23,9 @@ class Pool:
 
     is_returned: Callable[[], bool]  # whether the script has let go of all that `lend` gave it
 
-    def __init__(self, shapes: Mapping[int, Tensor], slots: list[int], device: torch.device, link: Link) -> None:
+    def __init__(
+        self, shapes: Mapping[int, Tensor], slots: list[int], device: torch.device, channel: ControlChannel
+    ) -> None:
         """`shapes` holds a meta tensor for each key."""
         self.shapes, self.slots = shapes, [max(count, 1) for count in slots]
         dtype = next(iter(shapes.values())).dtype
@@ -34,13 +36,13 @@ class Pool:
             key: (shape.shape, shape.stride(), start)
             for (key, shape), start in zip(shapes.items(), starts, strict=False)
         }
-        self.everyone = self._map(dtype, link)  # all ranks' buffers, on one host
+        self.everyone = self._map(dtype, channel)  # all ranks' buffers, on one host
         if self.everyone:
-            self._use(self.everyone[link.rank])
+            self._use(self.everyone[channel.rank])
         else:
-            self._use([torch.zeros(self.length, dtype=dtype, device=device) for _ in range(self.slots[link.rank])])
-        self.retired = False  # then all ranks build another at the end of the sweep
-        size = min(_HOST_MESSAGE * link.size, _LARGEST_BUCKET) if device.type == "cpu" else _LARGEST_BUCKET
+            self._use([torch.zeros(self.length, dtype=dtype, device=device) for _ in range(self.slots[channel.rank])])
+        self.retired = False  # then all ranks build another at the end of the shard loop
+        size = min(_HOST_MESSAGE * channel.size, _LARGEST_BUCKET) if device.type == "cpu" else _LARGEST_BUCKET
         size //= dtype.itemsize
         self.buckets = [range(start, min(start + size, self.length)) for start in range(0, self.length, size)]
         keys = list(shapes)
@@ -50,7 +52,7 @@ class Pool:
         ]
         self.blocks: dict[tuple[int, int], list[tuple[list[Tensor], list[Tensor]]]] = {}  # see exchange.sum_in_memory
 
-    def fits(self, plan: Plan) -> bool:
+    def fits(self, plan: ReductionPlan) -> bool:
         return not self.retired and all(needed <= held for needed, held in zip(plan.slots, self.slots, strict=True))
 
     def lend(self, keys: set[int]) -> dict[int, Tensor]:
@@ -70,9 +72,9 @@ class Pool:
         self.views = [{key: flat.as_strided(*place) for key, place in self._places.items()} for flat in flats]
         self._lent, self.is_returned = internals.alias(flats[0])
 
-    def _map(self, dtype: torch.dtype, link: Link) -> list[list[Tensor]] | None:
+    def _map(self, dtype: torch.dtype, channel: ControlChannel) -> list[list[Tensor]] | None:
         size = self.length * dtype.itemsize
-        segment = link.segment([size * count for count in self.slots])
+        segment = channel.segment([size * count for count in self.slots])
         if segment is None:
             return None
         return [

@@ -7,21 +7,21 @@ import torch
 from torch import nn
 
 from instep.exact import model as models
-from instep.exact.control_channel import Link
+from instep.exact.control_channel import ControlChannel
 from instep.exact.cursors import Cursors
 from instep.exact.errors import ExactError, SharedError
+from instep.exact.external_state import ExternalState
 from instep.exact.gradients import Gradients
-from instep.exact.outside import Outside
 from instep.exact.own_generators import OwnGenerators
+from instep.exact.rng_streams import RngStreams
 from instep.exact.statistics import Statistics
-from instep.exact.streams import Streams
 from instep.library import control_flow, generators, seeds
 
 LOSS_COLUMNS = 2  # a shard's row holds its summed loss and its weight, and then its running statistics
 WRITES_BYTES = 8
 DATA_BYTES = 8
 
-STAY = (
+FINISH_THE_LOOP = (
     "Every shard counts towards the gradient, so let the loop over a step's shards run to its end: use `continue` to "
     "leave a shard out, and `break` in the loop over steps"
 )
@@ -29,18 +29,24 @@ STAY = (
 
 class Replica:
     def __init__(
-        self, model: nn.Module, device: torch.device, link: Link, seed: int, shards: int, ignored: Iterable[str]
+        self,
+        model: nn.Module,
+        device: torch.device,
+        channel: ControlChannel,
+        seed: int,
+        shards: int,
+        ignored: Iterable[str],
     ) -> None:
-        self.device, self.link, self.seed, self.shards = device, link, seed, shards
-        self.gradients = Gradients(model, device, link)
+        self.device, self.channel, self.seed, self.shards = device, channel, seed, shards
+        self.gradients = Gradients(model, device, channel)
         self.statistics = Statistics(model)
-        self.watch = models.Watch(model, self.statistics.known(), ignored)
-        self.outside = Outside(model, self.watch.is_ignored, self.device)
+        self.monitor = models.ModelMonitor(model, self.statistics.known(), ignored)
+        self.external_state = ExternalState(model, self.monitor.is_ignored, self.device)
         self.origin = control_flow.stack()  # a loop around this makes a run each time, and is none of this run's
         self.cursors = Cursors()
         self.callers = generators.Callers(model)
         self.own_generators = OwnGenerators()
-        self.table_shape = (-(-shards // link.size), LOSS_COLUMNS + self.statistics.width)
+        self.table_shape = (-(-shards // channel.size), LOSS_COLUMNS + self.statistics.width)
         double = any(parameter.dtype == torch.float64 for parameter in model.parameters())
         self.loss_dtype = torch.float64 if double else torch.float32
         self.threads = torch.get_num_threads()
@@ -48,27 +54,27 @@ class Replica:
         self.compare_data = True
         self.owner: object = None
         self.step = 0
-        self.drove = self.has_loader = self.bypassed = False  # see tripwires
+        self.ran_shards = self.has_loader = self.bypassed = False  # see misuse
         self.maps = (0, 0)  # a step, and how many times `map` ran since
         self.thread: int | None = None  # the one that is running shards
         self._owned = generators.held_by(*model.modules())
         named = generators.used_by(*dict.fromkeys(type(module) for module in model.modules()))
         self._models = {f"model{path}": each for path, each in named.items()}
         self._lent: generators.Named = {}  # the script's own, while shards run
-        self.streams = Streams(seed, device, self._owned)
+        self.streams = RngStreams(seed, device, self._owned)
 
     @property
     def payload(self) -> int:
-        """The bytes that a sweep brings to its meeting."""
+        """The bytes that a shard loop brings to its synchronization."""
         rows, columns = self.table_shape
         table = 8 * rows * columns if self.device.type == "cpu" else 0
         return WRITES_BYTES + DATA_BYTES + self.gradients.flag_count + table
 
     def require_equal(self, facts: list[str]) -> None:
-        self.link.meet("the creation of an Exact")
-        first = self.link.share(facts)
+        self.channel.synchronize("the creation of an Exact")
+        first = self.channel.share(facts)
         own = next((pair for pair in zip_longest(first, facts, fillvalue="nothing") if pair[0] != pair[1]), None)
-        for rank, pair in enumerate(self.link.collect(own)):
+        for rank, pair in enumerate(self.channel.collect(own)):
             if pair:
                 raise SharedError(
                     f"rank 0 has {pair[0]} where rank {rank} has {pair[1]}. All ranks need the same arguments, model, "
@@ -88,4 +94,4 @@ class Replica:
         if self.closed and not also_closed:
             raise ExactError(f"{event}, but the run is closed")
         if self.thread is not None:
-            raise ExactError(f"{event} while a loop over shards was still open. {STAY}")
+            raise ExactError(f"{event} while a loop over shards was still open. {FINISH_THE_LOOP}")

@@ -17,7 +17,7 @@ from torch import Tensor
 
 from instep.exact import environment, misuse
 from instep.exact import model as models
-from instep.exact.control_channel import Link
+from instep.exact.control_channel import ControlChannel
 from instep.exact.engine import Engine
 from instep.exact.errors import ExactError, SharedError, describe
 from instep.exact.loader import Loader
@@ -49,7 +49,7 @@ class Exact:
 
     def __init__(
         self,
-        model: models.Learners,
+        model: models.Trainable,
         *,
         seed: int = 0,
         shards: int = 8,
@@ -78,25 +78,25 @@ class Exact:
         self._environment = environment.describe(self.device, threads, deterministic)
         with ExitStack() as undo:
             undo.enter_context(environment.pinned(threads, deterministic))
-            link = Link(self.device, timeout)
-            undo.callback(link.close)
-            self.rank, self.world_size = link.rank, link.size
+            channel = ControlChannel(self.device, timeout)
+            undo.callback(channel.close)
+            self.rank, self.world_size = channel.rank, channel.size
             ignored = [ignore_buffers] if isinstance(ignore_buffers, str) else ignore_buffers
-            engine = self._engine = Engine(self.model, self.device, link, self.seed, self.shards, ignored)
+            engine = self._engine = Engine(self.model, self.device, channel, self.seed, self.shards, ignored)
             undo.callback(engine.gradients.close)
             engine.overlap = self.device.type == "cuda" if overlap is None else overlap
             engine.compare_data = compare_data
             arguments = {"seed": seed, "shards": shards, "overlap": engine.overlap, "shared_memory": shared_memory}
             facts = [f"{name}={value}" for name, value in arguments.items()]
             engine.require_equal(facts + environment.essential(self._environment) + models.layout(self.model))
-            models.broadcast(self.model, self.device, link)
-            link.widen(engine.payload, shared_memory, self.device.type == "cpu" and not engine.overlap)
+            models.broadcast(self.model, self.device, channel)
+            channel.set_payload_size(engine.payload, shared_memory, self.device.type == "cpu" and not engine.overlap)
             self._undo = undo.pop_all()
         engine.owner = self  # loaders keep the run alive
         engine.streams.reseed("start")
         engine.own_generators.note()
-        misuse.arm(engine)
-        atexit.register(_linger_at_exit, weakref.ref(link), os.getpid())
+        misuse.register(engine)
+        atexit.register(_wait_at_exit, weakref.ref(channel), os.getpid())
 
     @property
     def step(self) -> int:
@@ -137,7 +137,7 @@ class Exact:
     def verify(self) -> None:
         """Have each rank repeat another's shard in the next loop over shards, which raises unless the bits agree.
 
-        That loop gets one more turn, with `step.verifying` set. The training's result does not change.
+        That loop gets one more iteration, with `step.verifying` set. The training's result does not change.
         """
         self._engine.require_idle("run.verify was called")
         self._engine.verify_next = True
@@ -193,23 +193,27 @@ class Exact:
             position["key"] = "before", step
         engine.own_generators.load(position, between_epochs)
         engine.step, engine.maps = step, (step, position.get("maps", 0))
-        engine.watch.restart()
+        engine.monitor.restart()
         engine.streams.load(step, position)
 
     def close(self) -> None:
         """Release the run's groups and hooks, and unpin torch's settings. Not needed at the end of a script."""
         self._engine.closed = True
-        misuse.disarm(self._engine)
+        misuse.unregister(self._engine)
         self._undo.close()
         if sys.exception() is None:
-            misuse.require_driven(self._engine)
+            misuse.require_not_bypassed(self._engine)
 
     def __enter__(self) -> Self:
         return self
 
     def __exit__(self, kind: object, error: BaseException | None, traceback: object) -> None:
-        if isinstance(error, Exception) and not isinstance(error, SharedError) and not self._engine.link.told:
-            self._engine.link.abandon(f"raised {describe(error)}")
+        if (
+            isinstance(error, Exception)
+            and not isinstance(error, SharedError)
+            and not self._engine.channel.has_reported
+        ):
+            self._engine.channel.report_failure(f"raised {describe(error)}")
         self.close()
 
 
@@ -221,6 +225,6 @@ def _own(device: torch.device) -> torch.device:
     return device
 
 
-def _linger_at_exit(reference: "weakref.ref[Link]", process: int) -> None:
-    if (link := reference()) and os.getpid() == process:
-        link.linger()
+def _wait_at_exit(reference: "weakref.ref[ControlChannel]", process: int) -> None:
+    if (channel := reference()) and os.getpid() == process:
+        channel.wait_for_report()

@@ -14,34 +14,34 @@ from torch import Tensor
 
 from instep.exact import data_check, tree
 from instep.exact.errors import ExactError, describe
-from instep.exact.gradients import Sum
+from instep.exact.gradients import GradientSum
 from instep.exact.replica import DATA_BYTES, LOSS_COLUMNS, WRITES_BYTES, Replica
 from instep.exact.step import Step
-from instep.exact.verify import Witness
+from instep.exact.verify import ShardVerifier
 from instep.torch_compat import training as internals
 
 
-class Sweep:
+class ShardLoop:
     def __init__(self, engine: Replica, step: Step) -> None:
-        self._engine, self._step, self._link = engine, step, engine.link
+        self._engine, self._step, self._channel = engine, step, engine.channel
         self._number = engine.step if step._number is None else step._number
-        self._plan = tree.plan(len(step._label.sizes), self._link.size)
-        self._moves = self._plan.moves[self._link.rank]
-        self._sum = Sum(engine.gradients, self._plan)
+        self._plan = tree.plan(len(step._label.sizes), self._channel.size)
+        self._moves = self._plan.moves[self._channel.rank]
+        self._sum = GradientSum(engine.gradients, self._plan)
         self._rows = torch.zeros(engine.table_shape, dtype=torch.float64, device=engine.device)
-        self._witness = Witness(engine.gradients.names) if engine.verify_next else None
+        self._verifier = ShardVerifier(engine.gradients.names) if engine.verify_next else None
         self._receive: Callable[[int, Tensor], None] = self._sum.receive
         self._backwards = 0
         self.in_backward = False
-        self.turn = object()  # another for each shard
+        self.shard_token = object()  # another for each shard
         self.error: str | None = None  # of a `backward`, which the script's loop body raised and not this
 
     def shards(self) -> Iterator[Any]:
         """This rank's work. It ends with `finish`, or with `undo` if it or another rank's has failed."""
         engine = self._engine
-        engine.watch.begin(audit=engine.watch.is_due() or self._witness is not None)
-        engine.outside.begin(engine.callers.modules, engine.watch.auditing)
-        engine.drove = True
+        engine.monitor.begin(compare_values=engine.monitor.is_due() or self._verifier is not None)
+        engine.external_state.begin(engine.callers.modules, engine.monitor.compares_values)
+        engine.ran_shards = True
         if not self._moves:
             self._overlap()
         for row, (move, batch) in enumerate(zip(self._moves, self._step._batches, strict=True)):
@@ -49,20 +49,20 @@ class Sweep:
             if move is self._moves[-1]:
                 self._overlap()
             self._row, self._receive = self._rows[row], self._sum.receive
-            if self._witness and row == 0:
-                self._receive = self._witness.observe(move.shard, batch, self._row, self._sum.receive)
+            if self._verifier and row == 0:
+                self._receive = self._verifier.observe(move.shard, batch, self._row, self._sum.receive)
             yield from self._shard(move.shard, batch)
             self._sum.end()
         self._used = self._sum.seal()
-        if self._witness:
-            yield from self._recompute(self._witness)
-        engine.watch.end()
-        engine.outside.end()
+        if self._verifier:
+            yield from self._recompute(self._verifier)
+        engine.monitor.end()
+        engine.external_state.end()
 
     def _shard(self, shard: int, batch: Any) -> Iterator[Any]:
         engine, step = self._engine, self._step
-        engine.reseed("shard", self._number, step._sweeps, shard)
-        step.shard, engine.gradients.receiver, self.turn = shard, _refuse_plain_backward, object()
+        engine.reseed("shard", self._number, step._shard_loops, shard)
+        step.shard, engine.gradients.receiver, self.shard_token = shard, _refuse_plain_backward, object()
         yield batch
         step.shard, engine.gradients.receiver = None, None
         if self.error:
@@ -72,16 +72,16 @@ class Sweep:
             engine.statistics.rewind()
 
     def _overlap(self) -> None:
-        if self._engine.overlap and self._link.size > 1:
-            # A bucket that one rank never starts would hang the others' GPUs. Past this meeting all ranks start all.
-            self._link.meet(f"the last shard of {self._place()}")
+        if self._engine.overlap and self._channel.size > 1:
+            # A bucket that one rank never starts would hang the others' GPUs. Past this point all ranks start all.
+            self._channel.synchronize(f"the last shard of {self._place()}")
             self._sum.overlap()
 
-    def _recompute(self, witness: Witness) -> Iterator[Any]:
+    def _recompute(self, verifier: ShardVerifier) -> Iterator[Any]:
         label = self._step._label
         batch = self._step._loader.shards.load(label.spare)
         self._row = torch.zeros_like(self._rows[0])
-        self._receive = witness.observe(label.spare_shard, batch, self._row, None)
+        self._receive = verifier.observe(label.spare_shard, batch, self._row, None)
         self._step.verifying = True
         yield from self._shard(label.spare_shard, batch)
         self._step.verifying = False
@@ -139,20 +139,20 @@ class Sweep:
     def finish(self) -> None:
         engine, step = self._engine, self._step
         rows = self._rows.numpy().tobytes() if engine.device.type == "cpu" else b""
-        writes = (engine.watch.writes + engine.statistics.writes).to_bytes(WRITES_BYTES, signed=True)
-        engine.watch.writes = engine.statistics.writes = 0
+        writes = (engine.monitor.writes + engine.statistics.writes).to_bytes(WRITES_BYTES, signed=True)
+        engine.monitor.writes = engine.statistics.writes = 0
         data = step._loader.cursor.data.encode().ljust(DATA_BYTES)
-        payloads = self._link.meet(self._place(), writes + data + self._used + rows)
+        payloads = self._channel.synchronize(self._place(), writes + data + self._used + rows)
         flags, start = WRITES_BYTES + DATA_BYTES, WRITES_BYTES + DATA_BYTES + len(self._used)
         data_check.require_equal([each[WRITES_BYTES:flags].strip() for each in payloads], f"[{step._loader.name}]")
         used = reduce(or_, (int.from_bytes(each[flags:start]) for each in payloads)).to_bytes(len(self._used))
         table = self._table([each[start:] for each in payloads] if rows else None)
         uneven = not all(each.startswith(writes) for each in payloads)
-        if self._link.size > 1 and (engine.watch.auditing or uneven):
-            engine.watch.compare_replicas(self._link, engine.statistics.starts())
-        if self._witness:
+        if self._channel.size > 1 and (engine.monitor.compares_values or uneven):
+            engine.monitor.compare_replicas(self._channel, engine.statistics.starts())
+        if self._verifier:
             engine.verify_next = False
-            self._witness.judge(self._link, self._number)
+            self._verifier.compare(self._channel, self._number)
         loss, weight = table[:, :LOSS_COLUMNS].sum(0)
         step._totals = loss, weight
         self._sum.finish(used, self._scale(weight))
@@ -160,36 +160,36 @@ class Sweep:
             engine.statistics.fold(torch.as_tensor(table[:, LOSS_COLUMNS:], device=engine.device))
         if not self._backwards:
             internals.let_scalers_start_late()
-        engine.streams.reseed("after", self._number, step._sweeps)
-        engine.cursors.ahead = not step._sweeps and engine.step > self._number + 1
-        step._sweeps += 1
+        engine.streams.reseed("after", self._number, step._shard_loops)
+        engine.cursors.ahead = not step._shard_loops and engine.step > self._number + 1
+        step._shard_loops += 1
         step._count()
 
     def undo(self) -> None:
-        """Leave the model as the sweep found it, and no other rank waiting for a bucket."""
+        """Leave the model as the shard loop found it, and no other rank waiting for a bucket."""
         self._step.shard, self._step.verifying, self._engine.gradients.receiver = None, False, None
         self._engine.statistics.rewind()
-        self._engine.outside.release()
+        self._engine.external_state.release()
         self._sum.flush()
 
     def _place(self) -> str:
         step = self._step
         data = f"{step.samples} samples {step._label.digest}".rstrip()
-        notes = ", verifying" * bool(self._witness) + ", comparing weights" * self._engine.watch.auditing
-        where = f"sweep {step._sweeps}, batch {step.position} of epoch {step.epoch}"
+        notes = ", verifying" * bool(self._verifier) + ", comparing weights" * self._engine.monitor.compares_values
+        where = f"pass {step._shard_loops}, batch {step.position} of epoch {step.epoch}"
         return f"step {self._number} ({where}, {data}{notes}) of [{step._loader.name}]"
 
     def _table(self, payloads: list[bytes] | None) -> Any:
-        """Every shard's row, in shard order: an array from the meeting's payloads, or else a tensor on the device."""
+        """Every shard's row, in shard order: an array from the ranks' payloads, or else a tensor on the device."""
         counts = list(enumerate(map(len, self._plan.moves)))
         if payloads is not None:
             columns = self._engine.table_shape[1]
             rows = bytearray().join(payloads[rank][: 8 * columns * count] for rank, count in counts)
             return np.frombuffer(rows).reshape(-1, columns)
         everyone = self._rows[None]
-        if self._link.size > 1:
-            everyone = self._rows.new_empty(self._link.size, *self._rows.shape)
-            dist.all_gather(list(everyone), self._rows, group=self._link.wire)
+        if self._channel.size > 1:
+            everyone = self._rows.new_empty(self._channel.size, *self._rows.shape)
+            dist.all_gather(list(everyone), self._rows, group=self._channel.device_group)
         return torch.cat([everyone[rank, :count] for rank, count in counts if count])
 
     def _scale(self, weight: float | Tensor) -> float | Tensor:

@@ -1,6 +1,6 @@
 """Buffers that forward is known to update: running statistics, and spectral norm's vectors.
 
-Every shard starts from the values that the sweep began with. Their updates are then folded in shard order, which
+Every shard starts from the values that the shard loop began with. Their updates are then folded in shard order, which
 gives what one process would hold after running the shards one after another.
 """
 
@@ -41,7 +41,7 @@ class Statistics:
         self.writes += self._count_writes() - self._all_writes
 
     def starts(self) -> dict[str, Tensor]:
-        """The values that the sweep began with."""
+        """The values that the shard loop began with."""
         values = self._start[: self._length].split(self._sizes)
         return {self._names[module] + name: each for (module, name), each in zip(self._places, values, strict=True)}
 

@@ -12,7 +12,7 @@ from instep.exact.order import Cursor
 from instep.exact.replica import Replica
 
 
-class Label(NamedTuple):
+class BatchInfo(NamedTuple):
     """What a rank knows of a global batch besides its own shards."""
 
     position: int
@@ -22,7 +22,7 @@ class Label(NamedTuple):
     spare_shard: int
 
 
-class Source(Protocol):
+class StepSource(Protocol):
     """What a step needs of its loader."""
 
     shards: Shards
@@ -36,32 +36,32 @@ class Source(Protocol):
     @property
     def cursor(self) -> Cursor: ...
 
-    def sweep(self, step: "Step") -> Iterator[Any]: ...
+    def shard_loop(self, step: "Step") -> Iterator[Any]: ...
 
 
 class Step:
     """Iterate it to get this rank's shards, of which there may be none. When that loop ends, gradients are global.
 
-    Iterating it again is another sweep over the same shards with a gradient of its own, as a GAN needs.
+    Iterating it again is another shard loop over the same shards with a gradient of its own, as a GAN needs.
     """
 
-    def __init__(self, loader: Source, label: Label, batches: list[Any]) -> None:
+    def __init__(self, loader: StepSource, label: BatchInfo, batches: list[Any]) -> None:
         self.epoch, self.position = loader.cursor.epoch, label.position
         self.samples = sum(label.sizes)  # of the global batch
         self.shard: int | None = None  # the one that is running
         self.verifying = False  # whether that one is being recomputed for `run.verify`, and counts for nothing
         self._loader, self._label, self._batches = loader, label, batches
         self._number: int | None = None  # in the whole run
-        self._sweeps = 0
+        self._shard_loops = 0
         self._totals: tuple[float | Tensor, float | Tensor] | None = None
         self._failure: str | None = None
 
     def __iter__(self) -> Iterator[Any]:
-        return self._loader.sweep(self)
+        return self._loader.shard_loop(self)
 
     @property
     def loss(self) -> Tensor:
-        """The weighted mean of the latest sweep's losses over the global batch. The same on all ranks."""
+        """The weighted mean of the latest shard loop's losses over the global batch. The same on all ranks."""
         total, weight = self._finished()
         return (total / weight).to(self._loader.engine.loss_dtype)
 

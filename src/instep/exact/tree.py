@@ -24,7 +24,7 @@ class Move(NamedTuple):
 
 
 @dataclass(frozen=True)
-class Plan:
+class ReductionPlan:
     shards: int
     moves: list[list[Move]]  # of each rank
     slots: list[int]  # how many each rank fills
@@ -43,7 +43,7 @@ class Plan:
 
 
 @lru_cache(maxsize=64)
-def plan(shards: int, ranks: int) -> Plan:
+def plan(shards: int, ranks: int) -> ReductionPlan:
     runs = _deal(range(shards), ranks)
     subtrees = [list(_subtrees(range(shards), run)) for run in runs]
     moves = [[move for slot, tree in enumerate(trees) for move in _moves(tree, slot, 0, 0)] for trees in subtrees]
@@ -51,7 +51,7 @@ def plan(shards: int, ranks: int) -> Plan:
     starts = {subtrees[rank][slot].start: index for index, (rank, slot) in enumerate(sources)}
     leaves = {tree for trees in subtrees for tree in trees}
     additions = [(starts[left], starts[right]) for left, right in _joins(range(shards), leaves)]
-    return Plan(shards, moves, [len(trees) for trees in subtrees], sources, additions)
+    return ReductionPlan(shards, moves, [len(trees) for trees in subtrees], sources, additions)
 
 
 def split(length: int, parts: int) -> list[slice]:

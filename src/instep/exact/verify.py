@@ -6,12 +6,12 @@ from typing import Any, NamedTuple
 
 from torch import Tensor
 
-from instep.exact.control_channel import Link
+from instep.exact.control_channel import ControlChannel
 from instep.exact.errors import SharedError, some
 from instep.library.fingerprint import fingerprint
 
 
-class Account(NamedTuple):
+class ShardDigests(NamedTuple):
     shard: int
     repeated: bool
     data: str
@@ -19,10 +19,10 @@ class Account(NamedTuple):
     gradients: dict[str, str]
 
 
-class Witness:
+class ShardVerifier:
     def __init__(self, names: list[str]) -> None:
         self._names = names
-        self._accounts: list[Account] = []
+        self._digests: list[ShardDigests] = []
 
     def observe(
         self, shard: int, batch: Any, row: Tensor, receive: Callable[[int, Tensor], None] | None
@@ -31,23 +31,23 @@ class Witness:
         data = ""
         with suppress(TypeError):  # a batch of an unknown type is still compared by what it leads to
             data = fingerprint(batch)
-        account = Account(shard, receive is None, data, row, {})
-        self._accounts.append(account)
+        digests = ShardDigests(shard, receive is None, data, row, {})
+        self._digests.append(digests)
 
         def note(index: int, gradient: Tensor) -> None:
             name = self._names[index]
-            account.gradients[name] = fingerprint(account.gradients.get(name), gradient)
+            digests.gradients[name] = fingerprint(digests.gradients.get(name), gradient)
             if receive:
                 receive(index, gradient)
 
         return note
 
-    def judge(self, link: Link, step: int) -> None:
-        """After a meeting."""
-        everyone = link.collect([account._replace(row=fingerprint(account.row)) for account in self._accounts])
-        accounts = [(rank, account) for rank, own in enumerate(everyone) for account in own]
-        originals = {account.shard: (rank, account) for rank, account in accounts if not account.repeated}
-        for rank, again in accounts:
+    def compare(self, channel: ControlChannel, step: int) -> None:
+        """After `synchronize`."""
+        everyone = channel.collect([digests._replace(row=fingerprint(digests.row)) for digests in self._digests])
+        all_digests = [(rank, digests) for rank, own in enumerate(everyone) for digests in own]
+        originals = {digests.shard: (rank, digests) for rank, digests in all_digests if not digests.repeated}
+        for rank, again in all_digests:
             owner, first = originals[again.shard]
             if difference := _difference(first, again):
                 raise SharedError(
@@ -56,7 +56,7 @@ class Witness:
                 )
 
 
-def _difference(first: Account, again: Account) -> str | None:
+def _difference(first: ShardDigests, again: ShardDigests) -> str | None:
     if first.data != again.data:
         return (
             "its data differs. The dataset or collate_fn keeps state, differs by rank, or draws from a generator that "

@@ -46,14 +46,14 @@ def take_over() -> None:
     _taken_over = True
     patch.wrap(runpy, "_run_code", _run_code)
     if sys.argv[0].endswith(".py") and os.path.isfile(sys.argv[0]):
-        sys.path_hooks.insert(0, _Claim)
+        sys.path_hooks.insert(0, _ScriptPathHook)
 
 
-class _Claim:
+class _ScriptPathHook:
     def __init__(self, entry: str) -> None:
         if os.path.abspath(entry) != os.path.abspath(sys.argv[0]):
             raise ImportError
-        sys.path_hooks.remove(_Claim)
+        sys.path_hooks.remove(_ScriptPathHook)
         # No Python frame may lie outside the script's, or `inspect.stack()` would show it. `str.format` is a function
         # in C that ignores Python's arguments and looks up its fields in turn, and a missing key calls a factory.
         self._program: defaultdict[int, Any] = defaultdict()
@@ -67,7 +67,7 @@ class _Claim:
         if not sys.flags.safe_path:
             sys.path.insert(0, os.path.dirname(os.path.realpath(path)))
         try:
-            self._program.default_factory = _prepare(path, _telling_of_errors)
+            self._program.default_factory = _prepare(path, _reporting_errors)
         except BaseException as error:
             patch.hide_own_frames(error)
             raise
@@ -99,7 +99,7 @@ def _prepare(path: str, *further: source_rewriting.Pass) -> Callable[[], None]:
     return partial(exec, source_rewriting.rewritten(path, stock, *further), namespace)
 
 
-def _telling_of_errors(tree: ast.Module, text: str) -> ast.Module:
+def _reporting_errors(tree: ast.Module, text: str) -> ast.Module:
     start = source_rewriting.preamble_length(tree)
     if not tree.body[start:]:
         return tree

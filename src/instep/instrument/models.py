@@ -85,8 +85,8 @@ class ModelRegistry(Probe):
         prefix += "." * bool(prefix)
         for path, module in reversed(list(modules_of(model, prefix))):  # one that is shared gets its first path
             self.name_module(module, path.removesuffix("."))
-            members = modules.own_parameters(module) | modules.own_buffers(module)
-            self.tensor_names |= {id(each): path + name for name, each in reversed(members.items()) if each is not None}
+            members = [*modules.own_parameters(module).items(), *modules.own_buffers(module).items()]
+            self.tensor_names |= {id(each): path + name for name, each in reversed(members) if each is not None}
 
     def name_module(self, module: nn.Module, name: str) -> None:
         key, known = id(module), self._modules

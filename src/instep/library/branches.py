@@ -38,7 +38,7 @@ def agree(value: Any, how: str = "any", *, group: ranks.Group = None) -> Any:
     flag = bool(getattr(value, how)() if hasattr(value, how) else value)
     if alone:
         return flag
-    vote = torch.tensor([flag], dtype=torch.int32, device=ranks.wire(group))
+    vote = torch.tensor([flag], dtype=torch.int32, device=ranks.communication_device(group))
     dist.all_reduce(vote, dist.ReduceOp.MAX if how == "any" else dist.ReduceOp.MIN, group)
     return bool(vote)
 
@@ -49,7 +49,7 @@ def _gather(numbers: list[float], group: ranks.Group, alone: bool) -> np.ndarray
     # With one writer a row the sum is exact, and gloo does it sooner than an all_gather.
     rows = np.zeros((dist.get_world_size(group), len(numbers)))
     rows[dist.get_rank(group)] = numbers
-    table = torch.from_numpy(rows).to(ranks.wire(group))
+    table = torch.from_numpy(rows).to(ranks.communication_device(group))
     dist.all_reduce(table, group=group)
     return table.cpu().numpy()
 
@@ -65,8 +65,8 @@ def _first(value: Any, group: ranks.Group) -> Any:
 def keep(value: torch.Tensor, *links: object) -> torch.Tensor:
     """`value` with the same bits, through which backward also reaches `links`, with a gradient of zero.
 
-    A link is a tensor, a module (for its parameters) or a nest of them. Unlike `value + 0 * link.sum()`, an infinite
-    link gives no NaN.
+    A link is a tensor, a module (for its parameters) or a container of them. Unlike `value + 0 * link.sum()`, an
+    infinite link gives no NaN.
     """
     if not isinstance(value, torch.Tensor) or not (value.is_floating_point() or value.is_complex()):
         found = value.dtype if isinstance(value, torch.Tensor) else type(value).__name__
@@ -75,16 +75,16 @@ def keep(value: torch.Tensor, *links: object) -> torch.Tensor:
     return _Keep.apply(value, *tensors) if tensors and torch.is_grad_enabled() else value
 
 
-def _tensors(nest: object) -> Iterator[torch.Tensor]:
-    if isinstance(nest, torch.Tensor):
-        yield nest
-    elif isinstance(nest, torch.nn.Module):
-        yield from nest.parameters()
-    elif isinstance(nest, Mapping | list | tuple | Iterator):
-        for part in nest.values() if isinstance(nest, Mapping) else nest:
+def _tensors(value: object) -> Iterator[torch.Tensor]:
+    if isinstance(value, torch.Tensor):
+        yield value
+    elif isinstance(value, torch.nn.Module):
+        yield from value.parameters()
+    elif isinstance(value, Mapping | list | tuple | Iterator):
+        for part in value.values() if isinstance(value, Mapping) else value:
             yield from _tensors(part)
-    elif nest is not None:
-        raise TypeError(f"keep links tensors, modules and nests of them, not {type(nest).__name__}")
+    elif value is not None:
+        raise TypeError(f"keep links tensors, modules and containers of them, not {type(value).__name__}")
 
 
 class _Keep(torch.autograd.Function):

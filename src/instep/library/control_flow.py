@@ -18,7 +18,7 @@ from instep.library.generators import within_reach
 Stack = tuple[tuple[CodeType, int], ...]  # each running function and its instruction's offset, the outermost first
 
 
-class Loop(NamedTuple):
+class LoopStatement(NamedTuple):
     """A `for` or `while` statement of a running function."""
 
     callers: Stack
@@ -67,24 +67,24 @@ def stack() -> Stack:
     return tuple((frame.f_code, frame.f_lasti) for frame in frames())
 
 
-def loops_around(stack: Stack) -> list[Loop]:
+def loops_around(stack: Stack) -> list[LoopStatement]:
     """Those in whose body this lies, the innermost first."""
     return [
-        Loop(stack[:depth], code, offsets)
+        LoopStatement(stack[:depth], code, offsets)
         for depth, (code, offset) in reversed(list(enumerate(stack)))
         for offsets in _loops(code)
         if offset in offsets and not (_instruction(code, offset).offset == offsets.start and _is_for(code, offset))
     ]
 
 
-def consumer(stack: Stack) -> Loop | None:
+def consumer(stack: Stack) -> LoopStatement | None:
     """The loop that is taking an item from a generator: a `for` statement over it, or the one around a `next()`."""
     while stack and stack[-1][0].co_flags & CO_GENERATOR:
         stack = stack[:-1]
     if not stack:
         return None
     code, offset = stack[-1]
-    own = [Loop(stack[:-1], code, offsets) for offsets in _loops(code) if offset in offsets]
+    own = [LoopStatement(stack[:-1], code, offsets) for offsets in _loops(code) if offset in offsets]
     return next(iter(own or loops_around(stack)), None)
 
 

@@ -68,15 +68,15 @@ class Distributed(DistributedSampler[Any]):
         return epoch
 
     def _receive(self, deals: Iterator[list[Any]]) -> tuple[list[Any], bool]:
-        hands, failure = None, None
+        shares, failure = None, None
         if self.rank == 0:
             try:
-                hands = next(deals)
+                shares = next(deals)
             except Exception as error:
-                hands, failure = [f"{type(error).__name__}: {error}"] * self.num_replicas, error
+                shares, failure = [f"{type(error).__name__}: {error}"] * self.num_replicas, error
         received: list[Any] = [None]
         try:
-            dist.scatter_object_list(received, hands, group=self.group, group_src=0)
+            dist.scatter_object_list(received, shares, group=self.group, group_src=0)
         except RuntimeError as error:
             raise ExactError(
                 "not all ranks took part in this loop over instep.distribute: one has ended, or this one reads the "
@@ -88,7 +88,7 @@ class Distributed(DistributedSampler[Any]):
 
     def _deals(self, epoch: int) -> Iterator[list[tuple[list[Any], bool]]]:
         """For each message, every rank's items and whether they are the last."""
-        replicas, draw = self.num_replicas, Draw(self.source, (self.seed, "draw", epoch), {})
+        replicas, draw = self.num_replicas, SamplerDraw(self.source, (self.seed, "draw", epoch), {})
         first: list[Any] = []
         while not draw.finished:
             items = draw.take(_SAMPLES_A_MESSAGE * replicas, multiple=replicas)
@@ -100,10 +100,10 @@ class Distributed(DistributedSampler[Any]):
             yield [(items[rank::replicas], draw.finished) for rank in range(replicas)]
 
 
-class Draw:
+class SamplerDraw:
     """One iteration of a sampler, on random streams of its own.
 
-    Only one rank draws. On the script's streams, that would part ranks whose streams are meant to be equal.
+    Only one rank draws. On the script's streams, that would make ranks diverge whose streams are meant to be equal.
     """
 
     def __init__(self, sampler: Iterable[Any], key: seeds.Key, owned: generators.Named) -> None:

@@ -1,4 +1,4 @@
-"""A short name for the exact bits of a model, an optimizer or any nest of tensors."""
+"""A short name for the exact bits of a model, an optimizer or any container of tensors."""
 
 import dataclasses
 import re
@@ -9,13 +9,15 @@ import numpy as np
 import torch
 from xxhash import xxh3_64
 
-_COMPILED = re.compile(r"(^|(?<=\.))_orig_mod\.")
+from instep.torch_compat.modules import COMPILED_CHILD
+
+_COMPILED = re.compile(rf"(^|(?<=\.)){COMPILED_CHILD}\.")
 
 
 def fingerprint(*things: object) -> str:
     """16 hex digits that change with any bit, shape, dtype or name, and not with device, strides or key order.
 
-    Takes tensors, arrays, plain values, anything with a `state_dict()`, and nests of these. DDP and torch.compile
+    Takes tensors, arrays, plain values, anything with a `state_dict()`, and containers of these. DDP and torch.compile
     wrappers make no difference. A DTensor is gathered first, so then all ranks must make the call.
     """
     digest = xxh3_64()
@@ -51,13 +53,13 @@ def _feed(digest: xxh3_64, thing: Any) -> None:
     elif dataclasses.is_dataclass(thing):
         _feed(digest, {field.name: getattr(thing, field.name) for field in dataclasses.fields(thing)})
     else:
-        raise TypeError(f"cannot fingerprint a {type(thing).__name__}: pass tensors, modules, optimizers or nests")
+        raise TypeError(f"cannot fingerprint a {type(thing).__name__}: pass tensors, modules, optimizers or containers")
 
 
 def _unwrapped_state(module: torch.nn.Module) -> Any:
     children = dict(module.named_children())
-    if list(children) == ["_orig_mod"]:
-        return children["_orig_mod"]
+    if list(children) == [COMPILED_CHILD]:
+        return children[COMPILED_CHILD]
     return {_COMPILED.sub("", name): value for name, value in module.state_dict().items()}
 
 

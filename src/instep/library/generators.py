@@ -35,7 +35,9 @@ _STANDARD_LIBRARY = sysconfig.get_path("stdlib")
 _SEEDED_GLOBALLY = frozenset(["torch", "numpy", "instep", *sys.stdlib_module_names])  # their code keeps no generator
 _ENTRIES = ("__call__", "forward", "__getitem__", "__getitems__", "__iter__", "__next__")
 _CONTAINERS = frozenset([list, tuple, dict, OrderedDict])
-_BARREN = frozenset([int, float, bool, str, bytes, type(None), set, np.ndarray, torch.Tensor, torch.nn.Parameter])
+_NO_GENERATORS = frozenset(
+    [int, float, bool, str, bytes, type(None), set, np.ndarray, torch.Tensor, torch.nn.Parameter]
+)
 
 _projects: set[str] = set()  # installed packages that use the library, and so are the script's
 
@@ -48,12 +50,12 @@ def adopt(frame: FrameType) -> None:
 
 def held_by(*owners: object) -> Named:
     """Those that these objects keep in their attributes."""
-    return _Search(enumerate(owners), through_code=False).generators
+    return _GeneratorSearch(enumerate(owners), through_code=False).generators
 
 
 def used_by(*owners: object) -> Named:
     """Also those in the closures and globals that the script's functions and methods name."""
-    return _Search(enumerate(owners), through_code=True).generators
+    return _GeneratorSearch(enumerate(owners), through_code=True).generators
 
 
 def within_reach(frames: list[FrameType], with_locals: int, through: Callable[[object], bool]) -> dict[int, object]:
@@ -78,7 +80,7 @@ class Callers:
         self._model = model
         self._functions: dict[int, _Function] = {}
         self.modules: WeakKeyDictionary[torch.nn.Module, str] = WeakKeyDictionary()  # with a name for each
-        self._note(_Search([("", vars(each)) for each in model.modules()], False, model.modules()), "model")
+        self._note(_GeneratorSearch([("", vars(each)) for each in model.modules()], False, model.modules()), "model")
 
     def forget(self) -> None:
         for function in self._functions.values():
@@ -114,11 +116,11 @@ class Callers:
         # What earlier steps left in variables comes last: a resumed run lacks it, and must find the same paths.
         for group in names.keys() & function.first_names, names.keys() - function.first_names:
             roots = [(f"{code.co_qualname}.{name}", names[name]) for name in sorted(group)]
-            search = _Search(roots, True, self._model.modules())
+            search = _GeneratorSearch(roots, True, self._model.modules())
             function.found += search.generators.items()
             self._note(search, "", f".{code.co_qualname}.")
 
-    def _note(self, search: "_Search", start: str, prefix: str = "..") -> None:
+    def _note(self, search: "_GeneratorSearch", start: str, prefix: str = "..") -> None:
         for path, module in search.modules.items():
             if type(module).__hash__ is not None:
                 self.modules.setdefault(
@@ -161,7 +163,7 @@ def _restoring(generators: Named) -> Iterator[None]:
             generator_state.set_state(generator, state)
 
 
-class _Search:
+class _GeneratorSearch:
     """Breadth first, in two rounds. A generator's path keys its stream, so the order of this search decides bits.
 
     The first round takes all that lies near. The second takes what that put off: long containers, installed code, other
@@ -189,7 +191,7 @@ class _Search:
         for path, parts in level:
             for name, part in parts:
                 kind: Any = type(part)  # not isinstance, which asks lazy proxies for their class
-                if kind in _BARREN or (kind in _CONTAINERS and not part):
+                if kind in _NO_GENERATORS or (kind in _CONTAINERS and not part):
                     continue
                 if id(part) in self._seen or issubclass(kind, skipped) or not (near or _may_draw(kind)):
                     continue
@@ -226,7 +228,7 @@ def _among_many(owner: Any) -> Parts:
         return ()
     wanted = set()
     for each, count in Counter(map(type, values)).items():
-        if each in _BARREN or not _may_draw(each):
+        if each in _NO_GENERATORS or not _may_draw(each):
             continue
         first = next(value for value in values if type(value) is each)
         if (count <= _ALIKE and each not in _CONTAINERS) or _holds_any(first):
@@ -238,7 +240,9 @@ def _among_many(owner: Any) -> Parts:
 def _holds_any(value: object, depth: int = _REACH) -> bool:
     if issubclass(type(value), Generator | FunctionType):
         return True
-    return depth > 0 and type(value) not in _BARREN and any(_holds_any(part, depth - 1) for _, part in _data(value))
+    return (
+        depth > 0 and type(value) not in _NO_GENERATORS and any(_holds_any(part, depth - 1) for _, part in _data(value))
+    )
 
 
 def _data(owner: Any) -> Parts:

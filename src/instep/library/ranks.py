@@ -29,7 +29,7 @@ def alone(caller: str, group: Group = None) -> bool:
     return True
 
 
-def wire(group: Group = None) -> torch.device:
+def communication_device(group: Group = None) -> torch.device:
     """The device whose tensors the group can carry."""
     devices = [pair.split(":")[0] for pair in dist.get_backend_config(group).split(",")]
     if "cpu" in devices:

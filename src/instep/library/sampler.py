@@ -15,7 +15,7 @@ from instep.library import ranks
 from instep.library.distribute import refuse_second_division
 from instep.library.errors import ExactError
 from instep.library.permutation import Permutation
-from instep.library.reading import Reading
+from instep.library.sampler_iteration import SamplerIteration
 from instep.torch_compat import training as internals
 
 FORMAT = 1
@@ -50,9 +50,9 @@ class Sampler(DistributedSampler[int]):
         self._epoch = 0
         self._start = 0  # how many samples of this epoch all ranks together had used before a resume
         self._chosen = (0, 0)  # the epoch and start that the script set last
-        self._reading: Reading | None = None
+        self._reading: SamplerIteration | None = None
         self._ahead: bool | None = None  # whether something read ahead in earlier iterations
-        self._looked = False  # whether the iteration before the latest was only a look
+        self._looked = False  # whether the iteration before the latest was only a peek
         self._pickled = (0, False)  # the samples given and whether that was an epoch, where this is a copy
         if not 0 <= self.rank < self.num_replicas:
             raise ValueError(f"rank {self.rank} is not one of {self.num_replicas} replicas")
@@ -93,7 +93,7 @@ class Sampler(DistributedSampler[int]):
         if was_read := self._was_read():
             self._move_to(self._epoch + 1)
         self._looked = self._reading is not None and not was_read
-        reading = self._reading = Reading(self, self._ahead, self._require_same_epoch)
+        iteration = self._reading = SamplerIteration(self, self._ahead, self._require_same_epoch)
         order = Permutation(self._length, (self.seed, "order", self._epoch)) if self.shuffle else None
         positions, size = self._positions(self._start), _FIRST_BLOCK
         try:
@@ -101,13 +101,13 @@ class Sampler(DistributedSampler[int]):
                 block, positions, size = positions[:size], positions[size:], _BLOCK
                 indices = np.arange(block.start, block.stop, block.step) % self._length
                 for index in (order.at(indices) if order else indices).tolist():
-                    if reading.before_model:
-                        reading.look_for_model()
-                    reading.given += 1
+                    if iteration.before_model:
+                        iteration.look_for_model()
+                    iteration.given += 1
                     yield index
-            reading.finished = True
+            iteration.finished = True
         finally:
-            reading.end()
+            iteration.end()
 
     def state_dict(self, consumed: int | None = None) -> dict[str, int]:
         """The same on all ranks. Samples that a DataLoader's workers fetched ahead do not count as used.
@@ -153,13 +153,13 @@ class Sampler(DistributedSampler[int]):
         return range(start + self.rank, self._length + extra, replicas)
 
     def _was_read(self) -> bool:
-        """A look at some batches, or a pass without gradients, is no epoch: scripts make those on one rank only."""
-        reading = self._reading
-        if reading is None:
+        """A peek at some batches, or a pass without gradients, is no epoch: scripts make those on one rank only."""
+        iteration = self._reading
+        if iteration is None:
             return self._pickled[1]
         if not ranks.joined() or ranks.world_size() == 1:
-            return self._looked or not reading.is_a_look()
-        return (reading.trains and reading.is_whole()) or reading.has_stepped()
+            return self._looked or not iteration.is_a_peek()
+        return (iteration.trains and iteration.is_whole()) or iteration.has_stepped()
 
     def _require_same_epoch(self) -> None:
         """At an iteration's first step. Through the store, so that no rank waits for another."""
@@ -179,7 +179,3 @@ class Sampler(DistributedSampler[int]):
                 f"{other_epoch}, so samples repeat and go missing. One of them has read the whole loader alone, which "
                 "counts as an epoch: do that under torch.no_grad(), or call set_epoch before each loop that trains"
             )
-
-
-class _Reading:
-    """What a Sampler that instep 0.1 pickled holds of its latest iteration."""

@@ -7,7 +7,7 @@ from msgspec import Meta, Struct
 from instep.report.places import Place
 
 # Format 1 has other fingerprints on devices, none for tensors under torch.func, and fewer kinds of event.
-FORMAT = 2  # raise it whenever a fingerprint is computed in another way, or equal runs would seem to part
+FORMAT = 2  # raise it whenever a fingerprint is computed in another way, or equal runs would seem to diverge
 OLDEST_FORMAT = 1
 SUFFIX = ".rec"
 PLAN_VARIABLE = "INSTEP_RECORD"
@@ -50,7 +50,7 @@ Caveat = Literal[
     "unwritten",  # some input came from torch.empty, and may still hold anything
     "received",  # the operation is a collective, and its values are what a later event found in one of its buffers
     "unreadable",  # the value itself could not be read, or not all of it
-    "undecided",  # it is not firm, but may well be state of the training, so runs that differ in it are not equal
+    "undecided",  # it is not decisive, but may well be state of the training, so runs that differ in it are not equal
     "text",  # the field of a batch holds only text or Python's numbers
 ]
 
@@ -61,7 +61,7 @@ ID_TYPE, VALUE_TYPE = "<u4", "<u8"
 ID_BYTES, VALUE_BYTES, LINK_BYTES = 2 * 4, 4 * 8, 2 * 4
 
 
-class Plan(Struct, frozen=True):
+class RecordPlan(Struct, frozen=True):
     """What one launcher asks of its processes."""
 
     launch: str
@@ -77,7 +77,7 @@ class Site(Struct, frozen=True, array_like=True):
     kind: Kind
     name: str
     phase: Phase = "other"
-    firm: bool = True  # its values are part of the training, and not perhaps a timer's or uninitialised
+    decisive: bool = True  # its values are part of the training, and not perhaps a timer's or uninitialised
     place: Place | None = None
     module: str = ""  # the module that was running, or whose backward was
     node: str = ""  # the autograd node that was running
@@ -86,13 +86,13 @@ class Site(Struct, frozen=True, array_like=True):
     caller: Place | None = None  # of the function that `place` is in, if the user's code called it
 
 
-class Entry(Struct, tag=True):
+class RecordEntry(Struct, tag=True):
     pass
 
 
-class Start(Entry):
+class Start(RecordEntry):
     format: int
-    plan: Plan
+    plan: RecordPlan
     rank: Count | None  # None for a process outside any job of several
     world: Count
     process: str
@@ -100,14 +100,14 @@ class Start(Entry):
     restart: Count = 0  # how often torchrun had restarted the job
 
 
-class Facts(Entry):
+class Facts(RecordEntry):
     """Versions, hardware and numeric settings. Written again when they change."""
 
     step: Count
     values: dict[str, str]
 
 
-class Events(Entry):
+class Events(RecordEntry):
     """Events of one step, with the sites and layouts that they are the first to use. Both are numbered from 0."""
 
     number: Count
@@ -120,13 +120,13 @@ class Events(Entry):
     links: bytes  # pairs of positions within the step: an event, and an operation that wrote one of its tensors
 
 
-class Gap(Entry):
+class Gap(RecordEntry):
     """Something could not be recorded, so the record cannot show that two runs are equal."""
 
     reason: str
 
 
-class End(Entry):
+class End(RecordEntry):
     chunks: Count  # how many Events came before
     error: str = ""  # the type of the exception that ended the process
 

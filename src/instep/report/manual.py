@@ -4,7 +4,7 @@ from collections.abc import Iterable
 from itertools import groupby
 from textwrap import dedent, fill, indent
 
-from instep.report.catalogue import Entry
+from instep.report.catalogue import CatalogueEntry
 
 _PREFACE = """# Findings
 
@@ -15,13 +15,13 @@ To accept a finding that you intend, see [ignores](ci.md#accepting-a-finding).
 """
 
 
-def index(entries: Iterable[Entry]) -> str:
+def index(entries: Iterable[CatalogueEntry]) -> str:
     rows = [(f"{entry.kind}/{entry.slug}", entry.title) for entry in entries]
     width = max((len(name) for name, _ in rows), default=0)
     return "".join(f"{name:<{width}}  {title}\n" for name, title in rows)
 
 
-def explanation(entry: Entry) -> str:
+def explanation(entry: CatalogueEntry) -> str:
     parts = [
         f"{entry.kind}/{entry.slug}: {entry.title}",
         _prose(entry.cause),
@@ -33,7 +33,7 @@ def explanation(entry: Entry) -> str:
     return "\n\n".join(parts) + "\n"
 
 
-def markdown(entries: Iterable[Entry]) -> str:
+def markdown(entries: Iterable[CatalogueEntry]) -> str:
     parts = [_PREFACE.rstrip()]
     for kind, group in groupby(entries, lambda entry: entry.kind):
         members = list(group)
@@ -45,7 +45,7 @@ def markdown(entries: Iterable[Entry]) -> str:
     return "\n\n".join(parts) + "\n"
 
 
-def _code(entry: Entry) -> str:
+def _code(entry: CatalogueEntry) -> str:
     return dedent(entry.example).strip("\n")
 
 

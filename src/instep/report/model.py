@@ -6,7 +6,7 @@ from typing import Literal, get_args
 from msgspec import Struct
 
 from instep.report.places import Place
-from instep.report.sample_map import Lane
+from instep.report.sample_map import ProcessEpoch
 
 FORMAT = 2
 
@@ -46,7 +46,7 @@ class Mark(Struct, frozen=True):
 
 
 class Track(Struct):
-    """What some ranks did around the moment when the ranks parted. Ranks that did the same share a track."""
+    """What some ranks did around the moment when the ranks diverged. Ranks that did the same share a track."""
 
     ranks: list[int]
     shared: list[Mark]  # the last things on which all tracks agree, oldest first
@@ -99,7 +99,7 @@ class Report(Struct, kw_only=True):
     not_applicable: dict[Kind, str] = {}  # why it is certain that there is nothing to examine
     remarks: list[str] = []  # facts about the run that are no finding
     traceback: str = ""  # of the script, if it crashed; the only text that has several lines
-    seen: list[Lane] = []
+    seen: list[ProcessEpoch] = []
 
     @property
     def errors(self) -> list[Finding]:

@@ -9,7 +9,7 @@ from typing import NamedTuple
 from msgspec.structs import replace
 
 from instep.report import LayerError, Track, phrases
-from instep.report.sample_map import Lane
+from instep.report.sample_map import ProcessEpoch
 
 MOST_TRACKS, MOST_LANES, MOST_LAYERS = 8, 24, 32
 MOST_CELLS = 4096
@@ -60,7 +60,7 @@ class Strip(NamedTuple):
 
 
 class SeenRow(NamedTuple):
-    lane: Lane
+    lane: ProcessEpoch
     samples: Strip
     streams: Strip
     notes: list[str]
@@ -72,16 +72,16 @@ class Seen(NamedTuple):
     hidden: int  # lanes
 
 
-def seen(lanes: list[Lane]) -> Seen:
+def seen(lanes: list[ProcessEpoch]) -> Seen:
     lanes = sorted(lanes, key=lambda lane: (lane.role != "train", lane.epoch, lane.rank, lane.worker or 0))
     lanes = _without_repeated_evaluation(lanes)
-    census = _Census(lanes)
-    notes = [census.notes(lane) for lane in lanes]
+    overlaps = _Overlaps(lanes)
+    notes = [overlaps.notes(lane) for lane in lanes]
     chosen = sorted(sorted(range(len(lanes)), key=lambda index: not notes[index])[:MOST_LANES])
     samples = min(max((len(lanes[index].samples) for index in chosen), default=0), _MOST_SAMPLES)
     streams = min(max((len(lanes[index].streams) for index in chosen), default=0), _MOST_STREAMS)
     rows = [
-        SeenRow(lane, _strip(census.samples(lane), samples), _strip(census.streams(lane), streams), notes[index])
+        SeenRow(lane, _strip(overlaps.samples(lane), samples), _strip(overlaps.streams(lane), streams), notes[index])
         for index in chosen
         for lane in [lanes[index]]
     ]
@@ -90,19 +90,19 @@ def seen(lanes: list[Lane]) -> Seen:
     return Seen(rows, _bounded(cells, "c0") if len(lanes) > len(rows) else [], len(lanes) - len(rows))
 
 
-def _without_repeated_evaluation(lanes: list[Lane]) -> list[Lane]:
+def _without_repeated_evaluation(lanes: list[ProcessEpoch]) -> list[ProcessEpoch]:
     """Evaluation is meant to be the same each time, so it is drawn once."""
-    firsts: dict[object, Lane] = {}
+    firsts: dict[object, ProcessEpoch] = {}
     for index, lane in enumerate(lanes):
         alike = lane.rank, lane.worker, tuple(lane.samples), tuple(lane.streams)
         firsts.setdefault(alike if lane.role == "eval" else index, lane)
     return list(firsts.values())
 
 
-class _Census:
+class _Overlaps:
     """What the lanes have in common."""
 
-    def __init__(self, lanes: list[Lane]) -> None:
+    def __init__(self, lanes: list[ProcessEpoch]) -> None:
         self._samples = Counter((lane.role, lane.epoch, each) for lane in lanes for each in set(lane.samples))
         self._streams = Counter(each for lane in lanes for each in set(lane.streams))
         self._roles = {
@@ -113,7 +113,7 @@ class _Census:
         for lane in lanes:
             self._first_epoch.setdefault(self._order(lane), lane.epoch)
 
-    def samples(self, lane: Lane) -> list[tuple[str, int]]:
+    def samples(self, lane: ProcessEpoch) -> list[tuple[str, int]]:
         return [
             (
                 "leak"
@@ -126,10 +126,10 @@ class _Census:
             for each in lane.samples
         ]
 
-    def streams(self, lane: Lane) -> list[tuple[str, int]]:
+    def streams(self, lane: ProcessEpoch) -> list[tuple[str, int]]:
         return [("twice" if self._streams[each] > 1 else "once", each) for each in lane.streams]
 
-    def notes(self, lane: Lane) -> list[str]:
+    def notes(self, lane: ProcessEpoch) -> list[str]:
         samples, streams = (Counter(kind for kind, _ in row) for row in (self.samples(lane), self.streams(lane)))
         first = self._first_epoch[self._order(lane)]
         facts = {
@@ -141,7 +141,7 @@ class _Census:
         return [text for text, holds in facts.items() if holds]
 
     @staticmethod
-    def _order(lane: Lane) -> object:
+    def _order(lane: ProcessEpoch) -> object:
         return lane.role, lane.rank, lane.worker, tuple(lane.samples)
 
 

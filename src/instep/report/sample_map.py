@@ -5,7 +5,7 @@ from typing import Literal
 from msgspec import Struct
 
 
-class Lane(Struct, frozen=True):
+class ProcessEpoch(Struct, frozen=True):
     """One process in one epoch. Equal ids, in any lanes, are the same sample or the same generator state."""
 
     rank: int

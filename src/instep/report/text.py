@@ -46,7 +46,7 @@ def verdict(report: Report) -> str:
         unsure = "no difference found, but not everything could be compared"
         accepted = any(finding.accepted for finding in report.findings)
         return (
-            "the runs part"
+            "the runs diverge"
             if report.errors or report.warnings or accepted
             else "no difference found"
             if report.ok

@@ -1,5 +1,6 @@
 """Keeping instep's code out of torch.compile's way, without importing torch._dynamo."""
 
+import sys
 from collections.abc import Callable
 from types import CodeType
 from typing import Any, TypeVar
@@ -14,6 +15,11 @@ F = TypeVar("F", bound=Callable[..., Any])
 GRAPH_POOL_SEAM = "torch._inductor.cudagraph_trees", "_use_cuda_memory_pool_manager"
 
 is_tracing = torch.compiler.is_dynamo_compiling
+
+
+def is_imported() -> bool:
+    """If not, nothing has been compiled."""
+    return "torch._dynamo" in sys.modules
 
 
 def never_compile(function: F) -> F:

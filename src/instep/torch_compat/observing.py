@@ -45,7 +45,7 @@ _OVERWRITES = re.compile(
 _FILLS_PART = re.compile(r"_?(index_(put|copy|fill)|masked_(fill|scatter)|put|fill_diagonal|tri[lu]|(\w+_)?scatter$)")
 
 
-class Operator(NamedTuple):
+class OperatorInfo(NamedTuple):
     name: str
     call: Callable[..., Any]
     collective: bool
@@ -64,7 +64,7 @@ class Operator(NamedTuple):
 
 
 @cache
-def describe(qualified: str) -> Operator:
+def describe(qualified: str) -> OperatorInfo:
     """From a name such as `aten::add.Tensor`."""
     namespace, _, rest = qualified.partition("::")
     name, _, overload = rest.partition(".")
@@ -75,7 +75,7 @@ def describe(qualified: str) -> Operator:
     op = find()
     schema = op._schema
     written = [each for each in schema.arguments if each.alias_info and each.alias_info.is_write]
-    return Operator(
+    return OperatorInfo(
         name if namespace == "aten" else f"{namespace}.{name}",
         op._op if namespace == "aten" else lambda *args, **kwargs: find()._op(*args, **kwargs),  # it may be redefined
         "c10d" in namespace or namespace == "symm_mem",

@@ -6,12 +6,12 @@ import numpy as np
 
 from instep.check.analysis.rank_trace import LoaderPass, RankTrace
 from instep.check.data.analysis.sample_identity import SampleIdentity
-from instep.report.sample_map import Lane
+from instep.report.sample_map import ProcessEpoch
 
 _MOST_SAMPLES, _MOST_STREAMS, _MOST_EPOCHS = 64, 16, 3
 
 
-def lanes(traces: list[RankTrace]) -> list[Lane]:
+def lanes(traces: list[RankTrace]) -> list[ProcessEpoch]:
     identity, found = SampleIdentity(traces), []
     for trace in traces:
         epochs: Counter[str] = Counter()
@@ -20,7 +20,9 @@ def lanes(traces: list[RankTrace]) -> list[Lane]:
                 for worker, samples in _by_worker(each).items():
                     shown = _identities(samples[:_MOST_SAMPLES].tolist(), each, identity)
                     streams = _streams(each, worker)
-                    found.append(Lane(each.rank, worker, epochs[each.role], each.role, len(samples), shown, streams))
+                    found.append(
+                        ProcessEpoch(each.rank, worker, epochs[each.role], each.role, len(samples), shown, streams)
+                    )
                 epochs[each.role] += 1
     return found
 

@@ -20,10 +20,10 @@ from instep.guard.in_rank.journal import RankJournal, report_failure
 from instep.guard.in_rank.models import ModelTracker
 from instep.guard.in_rank.replicas import ReplicaSamplers
 from instep.instrument import hooks, original_code, steps
+from instep.instrument.graph_capture import Captures
 from instep.instrument.journal import shielded
 from instep.instrument.probe import Handle, Probe
 from instep.torch_compat import autograd, c10d, ddp, dynamo
-from instep.torch_compat.captures import Captures
 
 
 class JobState:

@@ -13,8 +13,8 @@ from instep.guard.in_rank.journal import RankJournal
 from instep.guard.in_rank.models import DdpActivity, ModelTracker
 from instep.guard.in_rank.sampling import Samples
 from instep.instrument import steps
+from instep.instrument.graph_capture import Captures
 from instep.torch_compat import autograd
-from instep.torch_compat.captures import Captures
 
 
 class ReplicaSamplers:

@@ -10,7 +10,6 @@ from instep.guard import events
 from instep.guard.events import ReplicaSet, Sample
 from instep.guard.in_rank.journal import RankJournal
 from instep.instrument.digest import Batch, digest
-from instep.instrument.graph_capture import Captures
 from instep.torch_compat import ddp
 
 Digests = list[int | torch.Tensor]

@@ -1,4 +1,4 @@
-"""Finds the first place where two recorded runs part."""
+"""Finds the first place where two recorded runs diverge."""
 
 from instep.record.diff.runs import compare
 

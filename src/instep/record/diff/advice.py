@@ -1,7 +1,7 @@
 """What to do about a difference. The catalogue's advice serves for the rest."""
 
 from instep.record.diff.divergence import cause
-from instep.record.diff.matching import Difference
+from instep.record.diff.matching import EventDifference
 
 _OF_WHAT_LEAVES = (
     "find what writes this tensor besides the optimizer, such as an average of the weights or a conversion"
@@ -22,7 +22,7 @@ _BY_KIND = {
 }
 
 
-def fix(difference: Difference) -> str | None:
+def fix(difference: EventDifference) -> str | None:
     kind, why = difference.event.site.kind, cause(difference)
     if why in ("control flow", "generator"):
         return None

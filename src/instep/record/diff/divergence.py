@@ -5,61 +5,67 @@ from collections.abc import Callable, Hashable
 from dataclasses import dataclass, field
 from typing import Literal
 
-from instep.record import events as fp
+from instep.record import events
 from instep.record.diff import matching
-from instep.record.diff.matching import Difference, Side
-from instep.record.reader import Stream
+from instep.record.diff.matching import EventDifference, PendingEvents
+from instep.record.reader import EventReader
 
 Cause = Literal["control flow", "inputs", "constants", "generator", "operation", "state"]
 NAMED_TENSORS = "gradient", "weights", "initial", "final", "leaf", "saved"
-Harmless = dict[Hashable, tuple[int, Difference] | None]  # sites that differed without effect, and their first values
-_MOST_NAMES = 1000
+Harmless = dict[
+    Hashable, tuple[int, EventDifference] | None
+]  # sites that differed without effect, and their first values
+_MOST_NAMES = 1000  # of values that only one run saves; keys may be the ids of samples
 
 
 @dataclass
-class Parting:
+class Divergence:
     rank: int
     step: int
-    blamed: Difference
-    proof: Difference  # the first that is part of the training; it may be the blamed one
-    others: list[Difference]  # all of that step
-    guess: tuple[int, Difference] | None  # a step and a difference in it, which may have led to the blamed one
-    since: tuple[int, Difference] | None  # an earlier step in which the blamed line already differed
+    blamed: EventDifference
+    proof: EventDifference  # the first that is part of the training; it may be the blamed one
+    others: list[EventDifference]  # all of that step
+    guess: tuple[int, EventDifference] | None  # a step and a difference in it, which may have led to the blamed one
+    since: tuple[int, EventDifference] | None  # an earlier step in which the blamed line already differed
 
 
 @dataclass
-class Followed:
-    parting: Parting | None = None
+class RankComparison:
+    divergence: Divergence | None = None
     last: int = 0  # the last step that was compared
     whole: list[int] = field(default_factory=list)  # the first and the last that both runs finished
     kinds: Counter[str] = field(default_factory=Counter)  # how many events of each kind both runs had
-    unread: fp.Site | None = None  # the first value that could not be read, and whose effect no later weights show
-    undecided: Difference | None = None  # the first in what may be state of the training
+    unread: events.Site | None = None  # the first value that could not be read, and whose effect no later weights show
+    undecided: EventDifference | None = None  # the first in what may be state of the training
     saved_by_one: dict[str, str] = field(default_factory=dict)  # some names, each with the run that alone saves it
-    aside: tuple[int, Difference] | None = None  # the first values that differ without reaching the training
+    side_difference: tuple[int, EventDifference] | None = (
+        None  # the first values that differ without reaching the training
+    )
     overflowed: bool = False
-    lopsided: bool = False  # only one run had some call of a model
+    unequal_calls: bool = False  # only one run had some call of a model
 
 
-def follow(rank: int, a: Stream, b: Stream, keeps: Callable[[fp.Site], bool], until: int | None) -> Followed:
-    followed, sides = Followed(), (Side(a, keeps), Side(b, keeps))
+def compare_rank(
+    rank: int, a: EventReader, b: EventReader, keeps: Callable[[events.Site], bool], until: int | None
+) -> RankComparison:
+    compared, sides = RankComparison(), (PendingEvents(a, keeps), PendingEvents(b, keeps))
     harmless: Harmless = {}
     latest = None
     while a.step is not None and b.step is not None and (until is None or max(a.step, b.step) <= until):
         step = min(a.step, b.step)
         if a.step != b.step:  # one record begins later
-            (a if a.step == step else b).take(step, matching.ROUND)
+            (a if a.step == step else b).take(step, matching.EVENTS_AT_ONCE)
             continue
         outcome = matching.compare_step(*sides, step)
-        followed.last = step
+        compared.last = step
         if a.finished == b.finished == step:
-            followed.whole = [*(followed.whole[:1] or [step]), step]
+            compared.whole = [*(compared.whole[:1] or [step]), step]
         for side in sides:
             unread = (side.stream.sites[number] for number in sorted(side.unread))
-            followed.unread = followed.unread or next((each for each in unread if _is_lost(each, followed, step)), None)
+            compared.unread = compared.unread or next((each for each in unread if _is_lost(each, compared, step)), None)
             side.unread.clear()
-        followed.overflowed |= outcome.overflowed
-        if proof := next((each for each in outcome.differences if each.firm), None):
+        compared.overflowed |= outcome.overflowed
+        if proof := next((each for each in outcome.differences if each.decisive), None):
             if weights := _weights_behind(proof, outcome.differences):
                 del outcome.differences[outcome.differences.index(proof) : outcome.differences.index(weights)]
                 proof = weights
@@ -67,70 +73,72 @@ def follow(rank: int, a: Stream, b: Stream, keeps: Callable[[fp.Site], bool], un
             guess = _guess(blamed, outcome.differences, harmless)
             since = harmless.get(matching.identity(blamed.event.site))
             source = (step, guess) if guess else latest
-            followed.parting = Parting(rank, step, blamed, proof, outcome.differences, source, since)
+            compared.divergence = Divergence(rank, step, blamed, proof, outcome.differences, source, since)
             break
-        if guess := next((each for each in outcome.differences if _is_suspect(each, harmless)), None):
+        if guess := next((each for each in outcome.differences if _is_possible_source(each, harmless)), None):
             latest = step, guess
         for each in outcome.differences:
-            followed.lopsided |= each.event.site.kind == "output" and not (each.a and each.b)
+            compared.unequal_calls |= each.event.site.kind == "output" and not (each.a and each.b)
             if not harmless.get(key := matching.identity(each.event.site)):
-                harmless[key] = (step, each) if each.differs(fp.OUTPUTS) else None
-            _note(followed, step, each)
-    followed.kinds = sides[0].totals() & sides[1].totals()
-    return followed
+                harmless[key] = (step, each) if each.differs(events.OUTPUTS) else None
+            _note(compared, step, each)
+    compared.kinds = sides[0].totals() & sides[1].totals()
+    return compared
 
 
-def _weights_behind(output: Difference, differences: list[Difference]) -> Difference | None:
+def _weights_behind(output: EventDifference, differences: list[EventDifference]) -> EventDifference | None:
     """Without an optimizer, weights are read between the forward pass that used them and its loss."""
     site = output.event.site
     if site.kind not in ("output", "module") or site.phase != "forward" or cause(output) != "operation":
         return None
-    first = next((each for each in differences if each.firm and each.event.site.kind in ("leaf", "loss")), None)
+    first = next((each for each in differences if each.decisive and each.event.site.kind in ("leaf", "loss")), None)
     return first if first and first.event.site.kind == "leaf" and first.event.site.phase == "forward" else None
 
 
-def _is_lost(unreadable: fp.Site, followed: Followed, step: int) -> bool:
+def _is_lost(unreadable: events.Site, compared: RankComparison, step: int) -> bool:
     """An input shows in the model's output, and what takes part in a step shows in the weights after it."""
-    if unreadable.kind in ("output", "loss") and unreadable.firm:
-        return unreadable.phase != "forward" or step not in followed.whole
+    if unreadable.kind in ("output", "loss") and unreadable.decisive:
+        return unreadable.phase != "forward" or step not in compared.whole
     return unreadable.kind in ("saved", "final")
 
 
-def _note(followed: Followed, step: int, difference: Difference) -> None:
+def _note(compared: RankComparison, step: int, difference: EventDifference) -> None:
     site = difference.event.site
     is_state = any(matching.is_state(event.site) for event in difference[:2] if event)
-    if not difference.differs(fp.OUTPUTS):
+    if not difference.differs(events.OUTPUTS):
         alone = not (difference.a and difference.b)
-        if alone and is_state and site.kind == "saved" and len(followed.saved_by_one) < _MOST_NAMES:
-            followed.saved_by_one[site.name] = "A" if difference.a else "B"
+        if alone and is_state and site.kind == "saved" and len(compared.saved_by_one) < _MOST_NAMES:
+            compared.saved_by_one[site.name] = "A" if difference.a else "B"
     elif is_state:
-        followed.undecided = followed.undecided or difference
+        compared.undecided = compared.undecided or difference
     elif _is_worth_a_note(site):
         # What is written to a file matters more than what is only computed.
-        keeps_first = followed.aside and (site.kind != "saved" or followed.aside[1].event.site.kind == "saved")
-        followed.aside = followed.aside if keeps_first else (step, difference)
+        keeps_first = compared.side_difference and (
+            site.kind != "saved" or compared.side_difference[1].event.site.kind == "saved"
+        )
+        compared.side_difference = compared.side_difference if keeps_first else (step, difference)
 
 
-def _is_worth_a_note(site: fp.Site) -> bool:
+def _is_worth_a_note(site: events.Site) -> bool:
     return site.kind not in ("generator", "field") and site.caveat != "unwritten"
 
 
-def cause(difference: Difference) -> Cause:
+def cause(difference: EventDifference) -> Cause:
     kind = difference.event.site.kind
     if not (difference.a and difference.b):
         return "control flow"
     if kind in (*NAMED_TENSORS, "converted", "variable", "state", "setting", "backward"):
         return "state"
-    if kind in ("input", "loss") or difference.differs(fp.INPUTS):
+    if kind in ("input", "loss") or difference.differs(events.INPUTS):
         return "inputs"
-    if difference.differs(fp.GENERATOR):
+    if difference.differs(events.GENERATOR):
         return "generator"
     if kind == "batch":
         return "inputs"
-    return "constants" if difference.differs(fp.CONSTANTS) else "operation"
+    return "constants" if difference.differs(events.CONSTANTS) else "operation"
 
 
-def _trace_back(proof: Difference, differences: list[Difference], harmless: Harmless) -> Difference:
+def _trace_back(proof: EventDifference, differences: list[EventDifference], harmless: Harmless) -> EventDifference:
     """Follow the differing tensors and generators back from the proof, to a difference that nothing else explains."""
     by_site = {(run, event.number): each for each in differences for run, event in enumerate(each[:2]) if event}
     ancestors, parents, queue = {id(proof): proof}, {}, [proof]
@@ -152,41 +160,41 @@ def _trace_back(proof: Difference, differences: list[Difference], harmless: Harm
     return max(line, key=lambda each: each.order)
 
 
-def _line(difference: Difference) -> object:
+def _line(difference: EventDifference) -> object:
     place = difference.event.site.place
     return place and (place.file, place.line)
 
 
-def _only_copies(difference: Difference) -> bool:
+def _only_copies(difference: EventDifference) -> bool:
     event = difference.event
-    unchanged = event.values[fp.INPUTS] == event.values[fp.OUTPUTS] and event.site.name != fp.IMPORT
+    unchanged = event.values[events.INPUTS] == event.values[events.OUTPUTS] and event.site.name != events.IMPORT
     return unchanged and not (difference.a and difference.b)
 
 
-def _first_draw(draw: Difference, differences: list[Difference]) -> list[Difference]:
+def _first_draw(draw: EventDifference, differences: list[EventDifference]) -> list[EventDifference]:
     """Where the global generator was first used differently, if this draw finds it in another state."""
-    if not draw.differs(fp.GENERATOR) or draw.event.site.own_generator:
+    if not draw.differs(events.GENERATOR) or draw.event.site.own_generator:
         return []
-    draws = (each for each in differences if each.event.site.kind == "op" and each.event.values[fp.GENERATOR])
-    moved = (each for each in draws if each.differs(fp.GENERATOR) or not (each.a and each.b) or _resized(each))
+    draws = (each for each in differences if each.event.site.kind == "op" and each.event.values[events.GENERATOR])
+    moved = (each for each in draws if each.differs(events.GENERATOR) or not (each.a and each.b) or _resized(each))
     first = next((each for each in moved if not each.event.site.own_generator), None)
     return [first] if first and first.order < draw.order else []
 
 
-def _resized(difference: Difference) -> bool:
+def _resized(difference: EventDifference) -> bool:
     return bool(difference.a and difference.b and difference.a.layout != difference.b.layout)
 
 
-def _guess(blamed: Difference, differences: list[Difference], harmless: Harmless) -> Difference | None:
+def _guess(blamed: EventDifference, differences: list[EventDifference], harmless: Harmless) -> EventDifference | None:
     """Values also travel as Python's numbers, or through numpy, where they cannot be followed."""
-    before = (each for each in differences if each.order < blamed.order and _is_suspect(each, harmless))
+    before = (each for each in differences if each.order < blamed.order and _is_possible_source(each, harmless))
     return next(before, None)
 
 
-def _is_suspect(difference: Difference, harmless: Harmless) -> bool:
+def _is_possible_source(difference: EventDifference, harmless: Harmless) -> bool:
     site = difference.event.site
     if site.kind == "generator" or not site.place or matching.identity(site) in harmless:
         return False
     if difference.a and difference.b:
-        return difference.differs(fp.OUTPUTS)
-    return site.kind == "module" or site.name.endswith("_") or bool(difference.event.values[fp.GENERATOR])
+        return difference.differs(events.OUTPUTS)
+    return site.kind == "module" or site.name.endswith("_") or bool(difference.event.values[events.GENERATOR])

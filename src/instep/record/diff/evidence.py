@@ -19,7 +19,7 @@ _NOUNS = {  # of each kind that a pass names, in the singular and the plural
 
 
 @dataclass
-class Evidence:
+class ComparedCounts:
     ranks: set[int] = field(default_factory=set)
     steps: set[int] = field(default_factory=set)  # the first and the last that each pair of processes finished
     kinds: Counter[str] = field(default_factory=Counter)  # events that could be read in both runs

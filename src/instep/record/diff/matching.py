@@ -13,12 +13,12 @@ from typing import NamedTuple
 import numpy as np
 from xxhash import xxh3_64_intdigest
 
-from instep.record import events as fp
+from instep.record import events
 from instep.record.diff.saved import Saved, unmatched
-from instep.record.reader import Piece, Stream
+from instep.record.reader import EventChunk, EventReader
 
-ROUND = 1 << 15  # events read at a time
-_MOST_WAITING = 1 << 17  # events that wait for their twins
+EVENTS_AT_ONCE = 1 << 15  # events read at a time
+_MOST_WAITING = 1 << 17  # events that wait for their matches
 _ODD = np.array([0x9E3779B97F4A7C15, 0xC2B2AE3D27D4EB4F, 0x165667B19E3779F9, 0xD6E8FEB86659FD93], np.uint64)
 _ROW = np.dtype([("ids", "u4", 2), ("values", "u8", 4), ("position", "i8"), ("clock", "i8"), ("previous", "i8")])
 _FLAGS = np.dtype(
@@ -26,27 +26,27 @@ _FLAGS = np.dtype(
 )
 
 
-class Event(NamedTuple):
-    site: fp.Site
+class UnmatchedEvent(NamedTuple):
+    site: events.Site
     layout: str
     values: tuple[int, ...]
-    order: tuple[int, int]  # how many events before it have a twin, and how many have none
+    order: tuple[int, int]  # how many events before it have a match, and how many have none
     clock: int  # how far into the step it is, in a way that the ranks of a job share
-    previous: fp.Site | None
+    previous: events.Site | None
     number: int  # its site's
     sources: list[int]  # the sites of operations that wrote its tensors, with values that the other run never had
     is_novel: bool  # the other run has its result nowhere among what is left of the step
 
 
-class Difference(NamedTuple):
+class EventDifference(NamedTuple):
     """An event as each run had it, or one that only one of them had."""
 
-    a: Event | None
-    b: Event | None
-    firm: bool  # it alone shows that the runs part
+    a: UnmatchedEvent | None
+    b: UnmatchedEvent | None
+    decisive: bool  # it alone shows that the runs diverge
 
     @property
-    def event(self) -> Event:
+    def event(self) -> UnmatchedEvent:
         return self.b or self.a  # type: ignore[return-value]
 
     @property
@@ -62,10 +62,10 @@ class Difference(NamedTuple):
         return bool(self.a and self.b and self.a.values[column] != self.b.values[column])
 
 
-class Side:
-    """One process's events of the present step that have found no twin yet."""
+class PendingEvents:
+    """One process's events of the present step that have found no match yet."""
 
-    def __init__(self, stream: Stream, keeps: Callable[[fp.Site], bool]) -> None:
+    def __init__(self, stream: EventReader, keeps: Callable[[events.Site], bool]) -> None:
         self.stream, self._keeps = stream, keeps
         self._flags = np.zeros(0, _FLAGS)
         self._counts = np.zeros(0, np.int64)  # of each site's events in the steps that were compared
@@ -73,9 +73,9 @@ class Side:
         self.unread: set[int] = set()  # those of them that the caller has yet to take
         self.begin_step()
 
-    def count(self, piece: Piece) -> bool:
+    def count(self, chunk: EventChunk) -> bool:
         """Whether anything in it leaves the job."""
-        sites = self.stream.arrays(piece)[0][:, fp.SITE]
+        sites = self.stream.arrays(chunk)[0][:, events.SITE]
         self._add_sites()
         counts = np.bincount(sites, minlength=len(self._counts))
         self._counts += counts
@@ -98,17 +98,17 @@ class Side:
         self._position = self._kept = self._clock = 0
         self._previous = -1
 
-    def add(self, piece: Piece) -> None:
-        ids, values, links = self.stream.arrays(piece)
-        flags = self._flags[ids[:, fp.SITE]]
+    def add(self, chunk: EventChunk) -> None:
+        ids, values, links = self.stream.arrays(chunk)
+        flags = self._flags[ids[:, events.SITE]]
         clocks = self._clock + np.cumsum(flags["ticks"]) - flags["ticks"]
         kept = np.flatnonzero(flags["kept"])
         rows = np.empty(len(kept), _ROW)
         rows["ids"], rows["values"], rows["clock"] = ids[kept], values[kept], clocks[kept]
-        leaving = flags["leaves_job"][kept]  # these have no inputs, and only a twin from the same line cancels one
-        rows["values"][leaving, fp.INPUTS] = flags["identity"][kept][leaving]
+        leaving = flags["leaves_job"][kept]  # these have no inputs, and only a match from the same line cancels one
+        rows["values"][leaving, events.INPUTS] = flags["identity"][kept][leaving]
         rows["position"] = self._position + kept
-        sites = np.concatenate([[self._previous], rows["ids"][:, fp.SITE]])
+        sites = np.concatenate([[self._previous], rows["ids"][:, events.SITE]])
         rows["previous"], self._previous = sites[:-1], int(sites[-1])
         self.waiting = np.concatenate([self.waiting, rows]) if len(self.waiting) else rows
         self._ranks = np.concatenate([self._ranks, np.arange(self._kept, self._kept + len(rows))])
@@ -124,7 +124,7 @@ class Side:
         """Bound what waits for the next round. The earliest events and the coarsest ones matter most."""
         if len(self.waiting) > _MOST_WAITING:
             self.overflowed = True
-            chosen = self._flags["coarse"][self.waiting["ids"][:, fp.SITE]]
+            chosen = self._flags["coarse"][self.waiting["ids"][:, events.SITE]]
             chosen[: _MOST_WAITING // 2] = True
             self.keep(np.flatnonzero(chosen)[:_MOST_WAITING])
         for end in (0, 1):
@@ -132,19 +132,19 @@ class Side:
 
     def signatures(self, salt: str) -> np.ndarray:
         """Equal for equal values and salt, but told apart by how often they have come before."""
-        plain = self.waiting["values"] @ _ODD + self._flags[salt][self.waiting["ids"][:, fp.SITE]]
+        plain = self.waiting["values"] @ _ODD + self._flags[salt][self.waiting["ids"][:, events.SITE]]
         order = np.argsort(plain, kind="stable")
         ordered = plain[order]
         plain[order] += (np.arange(len(plain)) - np.searchsorted(ordered, ordered)).astype(np.uint64) * _ODD[0]
         return plain
 
-    def leftovers(self, other: "Side") -> list[Event]:
+    def leftovers(self, other: "PendingEvents") -> list[UnmatchedEvent]:
         """One event of each site: the first whose result the other run never had, or else the first."""
         if not len(self.waiting):
             return []
-        waiting, numbers = self.waiting, self.waiting["ids"][:, fp.SITE]
-        theirs = np.concatenate([other.waiting["values"][:, fp.OUTPUTS], other.saved_values])
-        novel = ~_among(waiting["values"][:, fp.OUTPUTS], theirs)
+        waiting, numbers = self.waiting, self.waiting["ids"][:, events.SITE]
+        theirs = np.concatenate([other.waiting["values"][:, events.OUTPUTS], other.saved_values])
+        novel = ~_among(waiting["values"][:, events.OUTPUTS], theirs)
         order = np.argsort(~novel, kind="stable")
         firsts = np.sort(order[np.unique(numbers[order], return_index=True)[1]])
         sources: dict[int, list[int]] = {index: [] for index in firsts.tolist()}
@@ -155,7 +155,7 @@ class Side:
         sites, layouts = self.stream.sites, self.stream.layouts
         columns = (waiting[name][firsts].tolist() for name in ("ids", "values", "clock", "previous"))
         return [
-            Event(
+            UnmatchedEvent(
                 sites[site],
                 layouts[layout],
                 tuple(values),
@@ -173,10 +173,15 @@ class Side:
 
     def saved(self) -> dict[int, Saved]:
         """By their place among the waiting."""
-        numbers, values = self.waiting["ids"][:, fp.SITE], self.waiting["values"]
+        numbers, values = self.waiting["ids"][:, events.SITE], self.waiting["values"]
         sites = {int(at): self.stream.sites[numbers[at]] for at in np.flatnonzero(self._flags["leaves_job"][numbers])}
         return {
-            at: Saved(site.name, int(values[at, fp.CONSTANTS]), int(values[at, fp.INPUTS]), int(values[at, fp.OUTPUTS]))
+            at: Saved(
+                site.name,
+                int(values[at, events.CONSTANTS]),
+                int(values[at, events.INPUTS]),
+                int(values[at, events.OUTPUTS]),
+            )
             for at, site in sites.items()
             if site.kind == "saved"
         }
@@ -186,8 +191,8 @@ class Side:
             flags = [
                 (
                     self._keeps(site),
-                    _ticks(site),
-                    site.kind not in fp.DEPTH_OF,
+                    _advances_clock(site),
+                    site.kind not in events.DEPTH_OF,
                     site.kind in ("saved", "converted"),
                     _salt(identity(site)),
                     _salt(site.kind),
@@ -202,36 +207,36 @@ class Side:
 
 
 @dataclass
-class Outcome:
-    differences: list[Difference]  # in order
+class StepDifferences:
+    differences: list[EventDifference]  # in order
     overflowed: bool = False  # some events were never compared
 
 
-def compare_step(a: Side, b: Side, step: int) -> Outcome:
+def compare_step(a: PendingEvents, b: PendingEvents, step: int) -> StepDifferences:
     begun = False
     while a.stream.step == step or b.stream.step == step:
-        pieces = a.stream.take(step, ROUND), b.stream.take(step, ROUND)
-        leaving = a.count(pieces[0]) | b.count(pieces[1])
+        chunks = a.stream.take(step, EVENTS_AT_ONCE), b.stream.take(step, EVENTS_AT_ONCE)
+        leaving = a.count(chunks[0]) | b.count(chunks[1])
         if not begun:
-            if pieces[0].values == pieces[1].values and not leaving and step not in (a.stream.step, b.stream.step):
+            if chunks[0].values == chunks[1].values and not leaving and step not in (a.stream.step, b.stream.step):
                 break
             begun = True
             a.begin_step()
             b.begin_step()
-        a.add(pieces[0])
-        b.add(pieces[1])
+        a.add(chunks[0])
+        b.add(chunks[1])
         _cancel(a, b)
     if not begun:
-        return Outcome([])
+        return StepDifferences([])
     _cancel_saved(a, b)
     whole = a.stream.finished == b.stream.finished == step or bool(a.stream.end and b.stream.end)
     stepped = a.stream.finished == b.stream.finished == step
     differences = _pair(a.leftovers(b), b.leftovers(a), whole, stepped)
-    return Outcome(sorted(differences, key=lambda each: each.order), a.overflowed and b.overflowed)
+    return StepDifferences(sorted(differences, key=lambda each: each.order), a.overflowed and b.overflowed)
 
 
-def _cancel(a: Side, b: Side) -> None:
-    """Twins at the same site go first, so that of many equal tensors, such as zeros, the right one is left."""
+def _cancel(a: PendingEvents, b: PendingEvents) -> None:
+    """Matches at the same site go first, so that of many equal tensors, such as zeros, the right one is left."""
     size = min(len(a.waiting), len(b.waiting))
     head = _equal_rows(a.waiting["values"][:size], b.waiting["values"][:size])
     tail = _equal_rows(a.waiting["values"][::-1][: size - head], b.waiting["values"][::-1][: size - head])
@@ -246,7 +251,7 @@ def _cancel(a: Side, b: Side) -> None:
     b.settle()
 
 
-def _cancel_saved(a: Side, b: Side) -> None:
+def _cancel_saved(a: PendingEvents, b: PendingEvents) -> None:
     both = a.saved(), b.saved()
     for side, saved, kept in zip((a, b), both, unmatched(*both), strict=True):
         side.saved_values = np.array([each.value for each in saved.values()], np.uint64)
@@ -270,61 +275,65 @@ def _among(values: np.ndarray, others: np.ndarray) -> np.ndarray:
     return ordered[np.searchsorted(ordered, values) % len(ordered)] == values
 
 
-def _ticks(site: fp.Site) -> bool:
+def _advances_clock(site: events.Site) -> bool:
     """Evaluation and loading are left out, since often only one rank does them."""
     return site.kind == "collective" or (site.kind != "op" and site.phase in ("forward", "backward"))
 
 
-def identity(site: fp.Site) -> Hashable:
+def identity(site: events.Site) -> Hashable:
     """The same in two versions of the code, wherever the line has moved."""
     return site.kind, site.phase, site.name, site.module, site.node, site.place.source.strip() if site.place else ""
 
 
-def _by_name(site: fp.Site) -> Hashable:
+def _by_name(site: events.Site) -> Hashable:
     return site.kind, site.phase, site.name
 
 
-def _by_kind(site: fp.Site) -> Hashable:
+def _by_kind(site: events.Site) -> Hashable:
     alike = site.kind in ("input", "output", "gradient", "weights") or (site.kind == "saved" and is_state(site))
-    return (site.kind, site.phase, site.firm) if alike else None
+    return (site.kind, site.phase, site.decisive) if alike else None
 
 
-def is_state(site: fp.Site) -> bool:
+def is_state(site: events.Site) -> bool:
     """It is, or may well be, state of the training that leaves the job."""
-    return site.kind in ("saved", "converted", "variable") and (site.firm or site.caveat == "undecided")
+    return site.kind in ("saved", "converted", "variable") and (site.decisive or site.caveat == "undecided")
 
 
-def _pair(ours: list[Event], theirs: list[Event], whole: bool, stepped: bool) -> list[Difference]:
+def _pair(
+    ours: list[UnmatchedEvent], theirs: list[UnmatchedEvent], whole: bool, stepped: bool
+) -> list[EventDifference]:
     """A step that was cut short lacks events, so only the surest pairs count in it."""
     differences = []
     for likeness in (identity, _by_name, _by_kind) if whole else (identity,):
-        candidates: dict[Hashable, list[Event]] = {}
+        candidates: dict[Hashable, list[UnmatchedEvent]] = {}
         for event in reversed(theirs):
             candidates.setdefault(likeness(event.site), []).append(event)
         unpaired = []
         for event in ours:
             if (key := likeness(event.site)) is not None and candidates.get(key):
-                twin = candidates[key].pop()
-                differences.append(Difference(event, twin, _is_firm(event, twin, likeness is identity)))
+                match = candidates[key].pop()
+                differences.append(EventDifference(event, match, _is_decisive(event, match, likeness is identity)))
             else:
                 unpaired.append(event)
         ours = unpaired
-        theirs = sorted((event for events in candidates.values() for event in events), key=lambda event: event.order)
-    differences += [Difference(event, None, stepped and event.site.kind in ("gradient", "weights")) for event in ours]
+        theirs = sorted((event for alike in candidates.values() for event in alike), key=lambda event: event.order)
+    differences += [
+        EventDifference(event, None, stepped and event.site.kind in ("gradient", "weights")) for event in ours
+    ]
     return differences + [
-        Difference(None, event, stepped and event.site.kind in ("gradient", "weights")) for event in theirs
+        EventDifference(None, event, stepped and event.site.kind in ("gradient", "weights")) for event in theirs
     ]
 
 
-def _is_firm(a: Event, b: Event, same_line: bool) -> bool:
-    if not (a.site.firm and b.site.firm) or (a.site.kind in ("op", "converted") and not same_line):
+def _is_decisive(a: UnmatchedEvent, b: UnmatchedEvent, same_line: bool) -> bool:
+    if not (a.site.decisive and b.site.decisive) or (a.site.kind in ("op", "converted") and not same_line):
         return False
     if a.site.kind == "saved":
-        return a.site.name == b.site.name and a.values[fp.OUTPUTS] != b.values[fp.OUTPUTS]
+        return a.site.name == b.site.name and a.values[events.OUTPUTS] != b.values[events.OUTPUTS]
     if a.site.kind == "converted":  # they have no names, and the same values in another order may be the same result
         return a.is_novel and b.is_novel
     # Backward's kernels are handed workspaces and unused seeds, which hold anything. And operands are read in the order
     # of their memory, which is one of the constants.
-    comparable = a.site.phase != "backward" and a.values[fp.CONSTANTS] == b.values[fp.CONSTANTS]
-    inputs_differ = same_line and comparable and a.values[fp.INPUTS] != b.values[fp.INPUTS]
-    return inputs_differ or a.values[fp.OUTPUTS] != b.values[fp.OUTPUTS]
+    comparable = a.site.phase != "backward" and a.values[events.CONSTANTS] == b.values[events.CONSTANTS]
+    inputs_differ = same_line and comparable and a.values[events.INPUTS] != b.values[events.INPUTS]
+    return inputs_differ or a.values[events.OUTPUTS] != b.values[events.OUTPUTS]

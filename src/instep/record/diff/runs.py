@@ -4,58 +4,62 @@ import shlex
 from collections import defaultdict
 from collections.abc import Iterator
 
-from instep.record import command_line
-from instep.record import events as fp
+from instep.record import command_line, events
 from instep.record.diff import matching, wording
-from instep.record.diff.divergence import Followed, Parting, follow
-from instep.record.diff.evidence import Evidence
-from instep.record.reader import Process, Recording, Stream
+from instep.record.diff.divergence import Divergence, RankComparison, compare_rank
+from instep.record.diff.evidence import ComparedCounts
+from instep.record.reader import EventReader, ProcessRecord, Recording
 from instep.report import Finding, NotChecked, Report, phrases
+
+_MOST_GAPS, _MOST_CHANGES = 20, 40  # about a screen of each, however many ranks there are
+_FOLLOWING = 8  # differences from the blamed one on, which is enough to draw four for each run
 
 
 def compare(a: Recording, b: Recording) -> Report:
-    comparison = _Comparison(a, b)
+    comparison = _RunComparison(a, b)
     for rank in sorted(a.ranks.keys() & b.ranks.keys()):
         comparison.add_rank(rank)
     return comparison.report()
 
 
-class _Comparison:
+class _RunComparison:
     def __init__(self, a: Recording, b: Recording) -> None:
         self.a, self.b = a, b
-        self.depth = min(a.plan.depth, b.plan.depth, key=fp.DEPTHS.index)
-        self.partings: list[tuple[int, Parting]] = []  # the earliest so far, each with its process's turn in its rank
-        self.doubts: dict[str, list[int]] = defaultdict(list)  # the ranks of each
+        self.depth = min(a.plan.depth, b.plan.depth, key=events.DEPTHS.index)
+        self.divergences: list[
+            tuple[int, Divergence]
+        ] = []  # the earliest so far, each with its process's attempt in its rank
+        self.gaps: dict[str, list[int]] = defaultdict(list)  # the ranks of each
         self.changes: dict[str, list[int]] = defaultdict(list)
-        self.aside: Finding | None = None
-        self.evidence = Evidence()
+        self.side_difference: Finding | None = None
+        self.evidence = ComparedCounts()
         self.saved_by_one: dict[str, str] = {}
         for name, run in (("A", a), ("B", b)):
             if missing := [rank for rank in range(run.world) if rank not in run.ranks]:
-                self.doubts[f"{name} has no file, so gather those of all hosts into it"] = missing
-            if run.stumps:
-                self.doubts[f"{run.stumps[0]} of {name} is cut short before its first entry"] = []
+                self.gaps[f"{name} has no file, so gather those of all hosts into it"] = missing
+            if run.truncated:
+                self.gaps[f"{run.truncated[0]} of {name} is cut short before its first entry"] = []
 
     def add_rank(self, rank: int) -> None:
         ours, theirs = self.a.ranks[rank], self.b.ranks[rank]
         if len(ours) != len(theirs):
-            self.doubts[f"A started {phrases.count(len(ours), 'time')} and B {len(theirs)}"].append(rank)
-        for turn, (one, other) in enumerate(zip(ours, theirs, strict=False)):
-            if not self.partings or turn <= self.partings[0][0]:
-                self._add_process(rank, turn, one, other)
+            self.gaps[f"A started {phrases.count(len(ours), 'time')} and B {len(theirs)}"].append(rank)
+        for attempt, (one, other) in enumerate(zip(ours, theirs, strict=False)):
+            if not self.divergences or attempt <= self.divergences[0][0]:
+                self._add_process(rank, attempt, one, other)
 
     def report(self) -> Report:
         report = Report(command="diff", subject=f"{self.a.folder} {self.b.folder}", remarks=list(self._remarks()))
-        doubts = [f"{phrases.ranks(ranks)}: {text}" if ranks else text for text, ranks in self.doubts.items()]
-        if self.partings:
+        gaps = [f"{phrases.ranks(ranks)}: {text}" if ranks else text for text, ranks in self.gaps.items()]
+        if self.divergences:
             report.findings.append(self._finding())
-            report.remarks += [f"not compared: {doubt}" for doubt in doubts]
+            report.remarks += [f"not compared: {gap}" for gap in gaps]
             return report
-        doubts += self._lack_of_evidence()
-        report.findings += filter(None, [self.aside])
-        report.not_checked = [NotChecked("unrepeatable", doubt) for doubt in doubts[:20]]
+        gaps += self._lack_of_evidence()
+        report.findings += filter(None, [self.side_difference])
+        report.not_checked = [NotChecked("unrepeatable", gap) for gap in gaps[:_MOST_GAPS]]
         report.remarks += self._not_compared()
-        if not doubts:
+        if not gaps:
             report.passed = ["unrepeatable"]
             report.examined = {"unrepeatable": f"the same bits on {self.evidence.text()}"}
         elif self.evidence.amounts():
@@ -80,9 +84,9 @@ class _Comparison:
         if 1 in (self.a.format, self.b.format):
             yield "format 1 holds only the floating-point tensors that `torch.save` and safetensors write"
 
-    def _keeps(self, site: fp.Site) -> bool:
+    def _keeps(self, site: events.Site) -> bool:
         if self.a.world != self.b.world:  # each rank then has other data, and only the updates can be the same
-            shared = matching.is_state(site) and (site.firm or site.kind == "variable")
+            shared = matching.is_state(site) and (site.decisive or site.kind == "variable")
             return shared or site.kind in ("initial", "gradient", "setting", "weights", "final", "leaf")
         if self.a.format != self.b.format and site.kind in ("field", "converted", "variable"):
             return False
@@ -90,54 +94,56 @@ class _Comparison:
             return False
         return (
             site.kind != "collective"
-            and fp.DEPTH_OF.get(site.kind, "step") in fp.DEPTHS[: fp.DEPTHS.index(self.depth) + 1]
+            and events.DEPTH_OF.get(site.kind, "step") in events.DEPTHS[: events.DEPTHS.index(self.depth) + 1]
         )
 
-    def _add_process(self, rank: int, turn: int, one: Process, other: Process) -> None:
-        a, b = Stream(one.path), Stream(other.path)
-        best = (self.partings[0][0], self.partings[0][1].step) if self.partings else None
-        followed = follow(rank, a, b, self._keeps, best[1] if best and best[0] == turn else None)
-        self.evidence.unreadable += followed.kinds.pop("unreadable", 0)
-        self.evidence.kinds += followed.kinds
+    def _add_process(self, rank: int, attempt: int, one: ProcessRecord, other: ProcessRecord) -> None:
+        a, b = EventReader(one.path), EventReader(other.path)
+        best = (self.divergences[0][0], self.divergences[0][1].step) if self.divergences else None
+        compared = compare_rank(rank, a, b, self._keeps, best[1] if best and best[0] == attempt else None)
+        self.evidence.unreadable += compared.kinds.pop("unreadable", 0)
+        self.evidence.kinds += compared.kinds
         self.evidence.ranks.add(rank)
-        self.evidence.steps.update(followed.whole)
-        self.saved_by_one |= followed.saved_by_one
-        last = followed.last
+        self.evidence.steps.update(compared.whole)
+        self.saved_by_one |= compared.saved_by_one
+        last = compared.last
         for change in _changes(a.facts_at(last), b.facts_at(last)):
             self.changes[change].append(rank)
-        if followed.aside and (self.aside is None or followed.aside[0] < (self.aside.step or 0)):
-            self.aside = wording.describe_aside(rank, *followed.aside)
-        if parting := followed.parting:
-            if reason := self._incomparable(parting, fp.SHARDED in a.facts_at(last) | b.facts_at(last)):
-                self.doubts[reason].append(rank)
-            elif best == (turn, parting.step):
-                self.partings.append((turn, _trimmed(parting)))
+        if compared.side_difference and (
+            self.side_difference is None or compared.side_difference[0] < (self.side_difference.step or 0)
+        ):
+            self.side_difference = wording.describe_side_difference(rank, *compared.side_difference)
+        if divergence := compared.divergence:
+            if reason := self._incomparable(divergence, events.SHARDED in a.facts_at(last) | b.facts_at(last)):
+                self.gaps[reason].append(rank)
+            elif best == (attempt, divergence.step):
+                self.divergences.append((attempt, _trimmed(divergence)))
             else:
-                self.partings = [(turn, _trimmed(parting))]
-        elif not (best and best[0] == turn and last >= best[1]):
-            for doubt in self._doubts(followed, a, b):
-                self.doubts[doubt].append(rank)
+                self.divergences = [(attempt, _trimmed(divergence))]
+        elif not (best and best[0] == attempt and last >= best[1]):
+            for gap in self._gaps(compared, a, b):
+                self.gaps[gap].append(rank)
 
-    def _incomparable(self, parting: Parting, sharded: bool) -> str | None:
+    def _incomparable(self, divergence: Divergence, sharded: bool) -> str | None:
         """Why fingerprints that differ do not show that the values do."""
-        layouts = [event.layout for event in parting.proof[:2] if event]
+        layouts = [event.layout for event in divergence.proof[:2] if event]
         devices = [layout.partition(" on ")[2] for layout in layouts]
         if len({*devices} - {""}) == 2 and "cpu" in devices:
             return f"A computes on {devices[0]} and B on {devices[1]}, whose fingerprints never match"
-        if self.a.format != self.b.format and {*devices} != {"cpu"} and parting.proof.event.site.kind != "setting":
+        if self.a.format != self.b.format and {*devices} != {"cpu"} and divergence.proof.event.site.kind != "setting":
             return "the records have different formats, whose fingerprints of such a value differ: record both again"
         if self.a.world != self.b.world and (sharded or len({each.partition(" on ")[0] for each in layouts}) == 2):
             return "the ranks hold other parts of the tensors in A than in B, so their fingerprints never match"
         return None
 
-    def _doubts(self, followed: Followed, a: Stream, b: Stream) -> Iterator[str]:
-        if followed.unread:
-            yield wording.describe_unread(followed.unread)
-        if followed.undecided:
-            yield wording.describe_undecided(followed.undecided)
-        if followed.overflowed:
+    def _gaps(self, compared: RankComparison, a: EventReader, b: EventReader) -> Iterator[str]:
+        if compared.unread:
+            yield wording.describe_unread(compared.unread)
+        if compared.undecided:
+            yield wording.describe_undecided(compared.undecided)
+        if compared.overflowed:
             yield "the runs do too many different things within one step"
-        if followed.lopsided and not followed.whole:
+        if compared.unequal_calls and not compared.whole:
             yield "no optimizer step was seen, and one run calls its model more often than the other"
         for name, run, stream, other in (("A", self.a, a, b), ("B", self.b, b, a)):
             yield from (f"in {name}, {gap}" for gap in stream.gaps)
@@ -152,14 +158,14 @@ class _Comparison:
                 yield f"{name} ends after {phrases.count(step, 'step')}, and the other run goes on"
 
     def _finding(self) -> Finding:
-        partings = sorted((parting for _, parting in self.partings), key=_earliness)
-        first = partings[0]
-        alike = [each.rank for each in partings if _likeness(each) == _likeness(first)]
+        divergences = sorted((divergence for _, divergence in self.divergences), key=_earliness)
+        first = divergences[0]
+        alike = [each.rank for each in divergences if _likeness(each) == _likeness(first)]
         found = wording.describe(first, sorted(alike))
-        if later := [each.rank for each in partings if each.rank not in alike]:
-            found.details.append(f"later in that step, the runs also part on {phrases.ranks(later)}")
+        if later := [each.rank for each in divergences if each.rank not in alike]:
+            found.details.append(f"later in that step, the runs also diverge on {phrases.ranks(later)}")
         if first.step == (began := max(self.a.plan.first, self.b.plan.first)) > 0:
-            found.details.append(f"recording began at step {began}, so the runs may have parted earlier")
+            found.details.append(f"recording began at step {began}, so the runs may have diverged earlier")
         if self.depth != "op":
             found.details.append("to name the operation, record that step in depth for both runs, and diff again:")
             found.details += [_deeper(run, first.step) for run in (self.a, self.b)]
@@ -177,10 +183,10 @@ class _Comparison:
             yield f"ranks: {self.a.world} in A, {self.b.world} in B; only gradients, weights, settings and saves count"
         if self.a.plan.command != self.b.plan.command:
             yield f"command: `{shlex.join(self.a.plan.command)}` in A, `{shlex.join(self.b.plan.command)}` in B"
-        elif self.partings and command_line.has_hidden(self.a.plan.command):
+        elif self.divergences and command_line.has_hidden(self.a.plan.command):
             yield f"command: `{shlex.join(self.a.plan.command)}` in both, but what is {command_line.HIDDEN} may differ"
         everyone = self.a.ranks.keys() & self.b.ranks.keys()
-        for change, ranks in list(self.changes.items())[:40]:
+        for change, ranks in list(self.changes.items())[:_MOST_CHANGES]:
             yield change if set(ranks) == everyone else f"{change} ({phrases.ranks(ranks)})"
         if self.a.plan.depth != self.b.plan.depth:
             yield f"A has depth `{self.a.plan.depth}` and B `{self.b.plan.depth}`; the coarser is compared"
@@ -188,10 +194,10 @@ class _Comparison:
             yield f"left out: {phrases.count(left_out, 'file')} of processes that are no rank"
 
 
-def _goes_on(stream: Stream, step: int) -> bool:
+def _goes_on(stream: EventReader, step: int) -> bool:
     """Whether it finishes that step. A run that merely evaluates after its last step does not."""
     while stream.step is not None and stream.finished < step:
-        stream.take(stream.step, matching.ROUND)
+        stream.take(stream.step, matching.EVENTS_AT_ONCE)
     return stream.finished >= step
 
 
@@ -201,24 +207,24 @@ def _changes(a: dict[str, str], b: dict[str, str]) -> Iterator[str]:
             yield f"{name}: {a.get(name, 'none')} in A, {b.get(name, 'none')} in B"
 
 
-def _trimmed(parting: Parting) -> Parting:
+def _trimmed(divergence: Divergence) -> Divergence:
     """Keep what the wording needs, so that memory does not grow with the ranks."""
     start, kinds = (
-        parting.others.index(parting.blamed),
-        {"generator", "field", parting.blamed.event.site.kind} - fp.DEPTH_OF.keys(),
+        divergence.others.index(divergence.blamed),
+        {"generator", "field", divergence.blamed.event.site.kind} - events.DEPTH_OF.keys(),
     )
-    later = [each for each in parting.others[start + 8 :] if each.event.site.kind in kinds]
-    parting.others = parting.others[start : start + 8] + later
-    return parting
+    later = [each for each in divergence.others[start + _FOLLOWING :] if each.event.site.kind in kinds]
+    divergence.others = divergence.others[start : start + _FOLLOWING] + later
+    return divergence
 
 
-def _earliness(parting: Parting) -> tuple[int, int]:
+def _earliness(divergence: Divergence) -> tuple[int, int]:
     """A difference crosses to other ranks only through a collective, and so shows there at a later clock."""
-    return parting.blamed.event.clock, parting.blamed.event.site.kind in ("gradient", "weights")
+    return divergence.blamed.event.clock, divergence.blamed.event.site.kind in ("gradient", "weights")
 
 
-def _likeness(parting: Parting) -> object:
-    return _earliness(parting), matching.identity(parting.blamed.event.site)
+def _likeness(divergence: Divergence) -> object:
+    return _earliness(divergence), matching.identity(divergence.blamed.event.site)
 
 
 def _deeper(run: Recording, step: int) -> str:

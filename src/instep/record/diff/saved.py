@@ -49,6 +49,6 @@ def _take_pairs(ours: dict[int, Saved], theirs: dict[int, Saved], likeness: _Lik
     pairs = []
     for at, each in list(ours.items()):
         if (key := likeness(each)) and candidates[key]:
-            pairs.append((each.name, at, twin := candidates[key].pop()))
-            del ours[at], theirs[twin]
+            pairs.append((each.name, at, match := candidates[key].pop()))
+            del ours[at], theirs[match]
     return pairs

@@ -1,12 +1,12 @@
-"""Words a parting as a finding."""
+"""Words a divergence as a finding."""
 
 import struct
 from collections.abc import Iterator
 
-from instep.record import events as fp
+from instep.record import events
 from instep.record.diff import advice
-from instep.record.diff.divergence import NAMED_TENSORS, Parting, cause
-from instep.record.diff.matching import Difference, Event
+from instep.record.diff.divergence import NAMED_TENSORS, Divergence, cause
+from instep.record.diff.matching import EventDifference, UnmatchedEvent
 from instep.report import Finding, Location, Mark, Track, phrases
 from instep.report.catalogue import finding
 
@@ -43,48 +43,48 @@ _PREDICATES = {
 }
 
 
-def describe(parting: Parting, ranks: list[int]) -> Finding:
-    blamed = parting.blamed
+def describe(divergence: Divergence, ranks: list[int]) -> Finding:
+    blamed = divergence.blamed
     found = finding(
         _SLUGS[cause(blamed)],
-        f"the runs part at step {parting.step} on {phrases.ranks(ranks)}: {_statement(blamed, parting)}",
+        f"the runs diverge at step {divergence.step} on {phrases.ranks(ranks)}: {_statement(blamed, divergence)}",
         ranks=ranks,
-        step=parting.step,
-        locations=_locations(parting),
-        details=list(_details(parting, ranks)),
-        tracks=_tracks(parting),
+        step=divergence.step,
+        locations=_locations(divergence),
+        details=list(_details(divergence, ranks)),
+        tracks=_tracks(divergence),
     )
     found.fix = advice.fix(blamed) or found.fix
     return found
 
 
-def describe_aside(rank: int, step: int, difference: Difference) -> Finding:
+def describe_side_difference(rank: int, step: int, difference: EventDifference) -> Finding:
     message = f"values differ from step {step} on rank {rank}, but never reach the training: {_statement(difference)}"
     locations = list(_at(difference.event.site, ""))
     return finding("side-values-differ", message, severity="note", ranks=[rank], step=step, locations=locations)
 
 
-def describe_undecided(difference: Difference) -> str:
+def describe_undecided(difference: EventDifference) -> str:
     site = difference.event.site
     where = "" if site.kind == "variable" else _where(site)
     return f"{_statement(difference)}{where}, and nothing shows whether it is a result of the training"
 
 
-def describe_unread(site: fp.Site) -> str:
+def describe_unread(site: events.Site) -> str:
     what = f"the output of `{site.name}`" if site.kind == "output" else subject(site)
     return f"{what} could not be read{_where(site)}"
 
 
-def _where(site: fp.Site) -> str:
+def _where(site: events.Site) -> str:
     return f" ({Location.at(site.place).file}:{site.place.line})" if site.place else ""
 
 
-def subject(site: fp.Site) -> str:
+def subject(site: events.Site) -> str:
     if site.kind != "op":
         return _SUBJECTS.get(site.kind, "`{}`").format(site.name)
     if site.caveat == "received":
         return f"what `{site.name}` delivers"
-    if site.name == fp.IMPORT:
+    if site.name == events.IMPORT:
         return "a tensor made from an array or from Python's numbers"
     if site.node:
         return f"`{site.name}` in backward ({site.node}" + (f", of `{site.module}`)" if site.module else ")")
@@ -92,16 +92,16 @@ def subject(site: fp.Site) -> str:
     return f"`{site.name}`{where}"
 
 
-def _statement(difference: Difference, parting: Parting | None = None) -> str:
+def _statement(difference: EventDifference, divergence: Divergence | None = None) -> str:
     site = difference.event.site
-    is_value = site.kind in _SUBJECTS or (site.kind, site.name) == ("op", fp.IMPORT) or site.caveat == "received"
+    is_value = site.kind in _SUBJECTS or (site.kind, site.name) == ("op", events.IMPORT) or site.caveat == "received"
     if not (difference.a and difference.b):
         verb = "has" if is_value else "draws from a generator with" if _draws(difference.event) else "runs"
         return f"only {'A' if difference.a else 'B'} {verb} {subject(site)}"
     if site.kind == "setting":
         return f"{subject(site)} is {_number(difference.a)!r} in A and {_number(difference.b)!r} in B"
     if site.kind == "batch":
-        keys = _keys(difference, parting.others if parting else [])
+        keys = _keys(difference, divergence.others if divergence else [])
         drawn = ", and was drawn from a generator in another state" if cause(difference) == "generator" else ""
         return "the batch differs" + (f" in {phrases.names(keys)}" if keys else "") + drawn
     if site.kind == "saved" and difference.a.site.name != site.name:
@@ -111,7 +111,7 @@ def _statement(difference: Difference, parting: Parting | None = None) -> str:
     return f"{subject(site)} {'differs' if is_value else _PREDICATES[cause(difference)]}"
 
 
-def _keys(batch: Difference, others: list[Difference]) -> list[str]:
+def _keys(batch: EventDifference, others: list[EventDifference]) -> list[str]:
     """Text counts only in a batch that holds nothing else."""
     fields = [
         each.event.site
@@ -121,57 +121,61 @@ def _keys(batch: Difference, others: list[Difference]) -> list[str]:
     return [site.name for site in fields if site.caveat != "text"] or [site.name for site in fields]
 
 
-def _draws(event: Event) -> bool:
-    return event.site.kind == "op" and bool(event.values[fp.GENERATOR])
+def _draws(event: UnmatchedEvent) -> bool:
+    return event.site.kind == "op" and bool(event.values[events.GENERATOR])
 
 
-def _number(event: Event) -> float:
-    (number,) = struct.unpack("d", struct.pack("Q", event.values[fp.OUTPUTS]))
-    return number if event.site.firm else bool(number)
+def _number(event: UnmatchedEvent) -> float:
+    (number,) = struct.unpack("d", struct.pack("Q", event.values[events.OUTPUTS]))
+    return number if event.site.decisive else bool(number)
 
 
-def _at(site: fp.Site | None, note: str) -> Iterator[Location]:
+def _at(site: events.Site | None, note: str) -> Iterator[Location]:
     if site and site.place:
         yield Location.at(site.place, note)
 
 
-def _locations(parting: Parting) -> list[Location]:
-    blamed, site = parting.blamed, parting.blamed.event.site
+def _locations(divergence: Divergence) -> list[Location]:
+    blamed, site = divergence.blamed, divergence.blamed.event.site
     moved = blamed.a and blamed.b and _line(blamed.a.site) != _line(blamed.b.site)
     note = "only one run comes here" if cause(blamed) == "control flow" else "the first difference"
     found = list(_at(site, f"{note}, in B" if moved else note))
     if moved and blamed.a:
         found += _at(blamed.a.site, "the same place in A")
-    if site.caller and _is_helper(site, parting.proof.event.site):
+    if site.caller and _is_helper(site, divergence.proof.event.site):
         found.append(Location.at(site.caller, "called from here"))
-    if blamed is not parting.proof:
-        found += _at(parting.proof.event.site, "it has reached the training here")
-    if parting.guess and cause(blamed) != "operation" and not (cause(blamed) == "control flow" and site.kind == "op"):
-        step, guess = parting.guess
-        when = "before" if step == parting.step else f"at step {step}"
+    if blamed is not divergence.proof:
+        found += _at(divergence.proof.event.site, "it has reached the training here")
+    if (
+        divergence.guess
+        and cause(blamed) != "operation"
+        and not (cause(blamed) == "control flow" and site.kind == "op")
+    ):
+        step, guess = divergence.guess
+        when = "before" if step == divergence.step else f"at step {step}"
         found += _at(guess.event.site, f"a possible source (a guess): {when}, {_statement(guess)}")
     lines = [(each.file, each.line, each.source) for each in found]
     return [each for index, each in enumerate(found) if lines.index(lines[index]) == index]
 
 
-def _is_helper(site: fp.Site, proof: fp.Site) -> bool:
+def _is_helper(site: events.Site, proof: events.Site) -> bool:
     """Who called the function that holds the training loop is of no interest."""
     loop = proof.place.function if proof.place and proof.kind != "op" else None
     return site.place is not None and site.place.function not in ("main", loop)
 
 
-def _line(site: fp.Site) -> tuple[int, str] | None:
+def _line(site: events.Site) -> tuple[int, str] | None:
     return (site.place.line, site.place.source) if site.place else None
 
 
-def _details(parting: Parting, ranks: list[int]) -> Iterator[str]:
-    blamed, site = parting.blamed, parting.blamed.event.site
-    if blamed is not parting.proof:
-        yield f"as a result, {_statement(parting.proof, parting)}"
+def _details(divergence: Divergence, ranks: list[int]) -> Iterator[str]:
+    blamed, site = divergence.blamed, divergence.blamed.event.site
+    if blamed is not divergence.proof:
+        yield f"as a result, {_statement(divergence.proof, divergence)}"
     if blamed.a and blamed.b and blamed.a.layout != blamed.b.layout:
         yield f"it is {blamed.a.layout or 'no tensor'} in A, and {blamed.b.layout or 'no tensor'} in B"
-    if parting.since and site.kind == "op":
-        yield f"this line has differed since step {parting.since[0]}, when {_statement(parting.since[1])}"
+    if divergence.since and site.kind == "op":
+        yield f"this line has differed since step {divergence.since[0]}, when {_statement(divergence.since[1])}"
     elif site.caveat == "received":
         yield (
             "no recorded operation on any rank made the difference: the collective may reduce in another way or order, "
@@ -179,7 +183,7 @@ def _details(parting: Parting, ranks: list[int]) -> Iterator[str]:
         )
     elif site.kind == "op" and cause(blamed) == "inputs" and site.caveat == "unwritten":
         yield "one of its inputs came from `torch.empty`, and no recorded operation has filled all of it"
-    elif site.kind == "op" and cause(blamed) == "inputs" and site.name != fp.IMPORT:
+    elif site.kind == "op" and cause(blamed) == "inputs" and site.name != events.IMPORT:
         yield (
             "no recorded operation of this step made the difference: it came from numpy, a file, another rank, "
             "compiled code or an earlier step"
@@ -187,13 +191,13 @@ def _details(parting: Parting, ranks: list[int]) -> Iterator[str]:
     if site.kind in ("module", "output") and cause(blamed) == "operation":
         yield "the cause is in the module's own computation, or in its buffers, or its weights changed between steps"
     if site.kind in NAMED_TENSORS:
-        names = list({each.event.site.name: 0 for each in parting.others if each.event.site.kind == site.kind})
+        names = list({each.event.site.name: 0 for each in divergence.others if each.event.site.kind == site.kind})
         yield f"{phrases.count(len(names), 'tensor')} in all: {phrases.names(names)}"
-    if site.kind in ("weights", "state") and parting.guess and parting.guess[1].event.site.kind == "setting":
-        yield f"the gradients were the same, and {_statement(parting.guess[1])}"
+    if site.kind in ("weights", "state") and divergence.guess and divergence.guess[1].event.site.kind == "setting":
+        yield f"the gradients were the same, and {_statement(divergence.guess[1])}"
     elif site.kind in ("weights", "state"):
         yield "gradients and settings were the same, so the cause is in the optimizer's step or its earlier state"
-    if site.kind == "final" and parting.step:
+    if site.kind == "final" and divergence.step:
         yield "they were equal after the last optimizer step, which is the line shown, and were changed later"
     elif site.kind == "final":
         yield "no optimizer step was seen, as happens when it is compiled, so the line shown is the last backward"
@@ -203,28 +207,33 @@ def _details(parting: Parting, ranks: list[int]) -> Iterator[str]:
         yield "the batches, outputs, gradients and weights that were recorded up to here are the same"
     if site.kind == "gradient" and len(ranks) > 1:
         yield "gradients are read after the ranks have averaged them, so the cause may lie on any rank"
-    generators = [each.event.site.name for each in parting.others if each.event.site.kind == "generator"]
+    generators = [each.event.site.name for each in divergence.others if each.event.site.kind == "generator"]
     if generators:
         yield f"global generators whose state differs at the end of that step: {', '.join(dict.fromkeys(generators))}"
 
 
-def _tracks(parting: Parting) -> list[Track]:
-    following = parting.others[parting.others.index(parting.blamed) :]
-    previous = parting.blamed.event.previous
+def _tracks(divergence: Divergence) -> list[Track]:
+    following = divergence.others[divergence.others.index(divergence.blamed) :]
+    previous = divergence.blamed.event.previous
     shared = [_mark(previous)] if previous else []
     return [
         Track(
-            [parting.rank], shared, [_mark(each.site, each.layout, _short(each)) for each in events if each][:4], name
+            [divergence.rank],
+            shared,
+            [_mark(each.site, each.layout, _short(each)) for each in of_run if each][:4],
+            name,
         )
-        for name, events in (("A", [each.a for each in following]), ("B", [each.b for each in following]))
+        for name, of_run in (("A", [each.a for each in following]), ("B", [each.b for each in following]))
     ]
 
 
-def _short(event: Event) -> str:
-    return repr(_number(event)) if event.site.kind == "setting" else f"fingerprint `{event.values[fp.OUTPUTS]:016x}`"
+def _short(event: UnmatchedEvent) -> str:
+    return (
+        repr(_number(event)) if event.site.kind == "setting" else f"fingerprint `{event.values[events.OUTPUTS]:016x}`"
+    )
 
 
-def _mark(site: fp.Site, *facts: str) -> Mark:
+def _mark(site: events.Site, *facts: str) -> Mark:
     where = f"line {site.place.line}" if site.place else ""
     label = site.name if site.kind in ("op", "module", "batch", "loss") else f"{site.kind}: {site.name}"
     return Mark(label, note=", ".join(filter(None, [where, *facts])))

@@ -8,7 +8,7 @@ from types import ModuleType
 import msgspec
 import wrapt
 
-from instep.record.events import PLAN_VARIABLE, Plan
+from instep.record.events import PLAN_VARIABLE, RecordPlan
 
 _attached = False
 
@@ -25,7 +25,7 @@ def _install(torch: ModuleType) -> None:
     try:
         from instep.record.in_rank import loop, modules, operations, recorder, saves
 
-        folder, plan = msgspec.json.decode(os.environ[PLAN_VARIABLE], type=tuple[str, Plan])
+        folder, plan = msgspec.json.decode(os.environ[PLAN_VARIABLE], type=tuple[str, RecordPlan])
         shared = recorder.Recorder(Path(folder), plan)
         training = loop.TrainingLoopProbe(shared)
         calls = modules.ModuleProbe(shared)

@@ -8,7 +8,7 @@ from typing import Any
 
 from instep.instrument import hooks
 from instep.instrument.user_code import user_frame
-from instep.record import events as fp
+from instep.record import events
 from instep.record.in_rank import reading
 from instep.record.in_rank.reading import Reading
 from instep.record.in_rank.recorder import Recorder, RecordProbe, observer
@@ -36,7 +36,7 @@ class BatchProbe(RecordProbe):
         return partial(self._fetch_ends, outer, reading.global_states())
 
     @observer
-    def _fetch_ends(self, outer: fp.Phase, before: dict[str, int], batch: Any) -> None:
+    def _fetch_ends(self, outer: events.Phase, before: dict[str, int], batch: Any) -> None:
         recorder, frame = self.recorder, user_frame(sys._getframe())
         recorder.phase = outer
         if batch is hooks.RAISED:

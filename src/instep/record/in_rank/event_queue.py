@@ -17,7 +17,7 @@ from xxhash import xxh3_64_intdigest
 
 from instep.instrument.digest import Batch
 from instep.instrument.journal import Journal
-from instep.record import events as fp
+from instep.record import events
 from instep.record.in_rank import reading
 from instep.record.in_rank.reading import OnDevice
 from instep.torch_compat import observing
@@ -31,20 +31,20 @@ _Copies = list[tuple[list[OnDevice], Batch]]  # one for each stream
 
 
 class EventQueue:
-    def __init__(self, folder: Path, plan: fp.Plan) -> None:
+    def __init__(self, folder: Path, plan: events.RecordPlan) -> None:
         self.step = 0
         self.rows: list[tuple[int, int, Parts, Parts, Parts, Parts]] = []
         self.links: list[int] = []
         self.flushed = 0  # of this step's events
         self._folder, self._plan, self._began = folder, plan, time.time()
         self._lock = threading.RLock()
-        self.sites: list[fp.Site] = []
+        self.sites: list[events.Site] = []
         self._layouts: dict[tuple[Any, ...], int] = {}
         self._layout_texts = [""]
         self._sites_sent = self._layouts_sent = self._chunks = 0
-        self._entries: deque[tuple[fp.Entry, list[Any], _Copies]] = deque()
+        self._entries: deque[tuple[events.RecordEntry, list[Any], _Copies]] = deque()
         self._abandoned: list[object] = []
-        self._journal = Journal(fp.Gap)
+        self._journal = Journal(events.Gap)
         self._journal.start(self._path, self._header)
         self._member: tuple[int, int] | None = None
         self.trains = False
@@ -53,7 +53,7 @@ class EventQueue:
     def world(self) -> int:
         return self._member[1] if self._member else 1
 
-    def site(self, site: fp.Site) -> int:
+    def site(self, site: events.Site) -> int:
         with self._lock:
             self.sites.append(site)
             return len(self.sites) - 1
@@ -74,7 +74,7 @@ class EventQueue:
         if self._member is None and dist.is_available() and dist.is_initialized():
             self._member = dist.get_rank(), dist.get_world_size()
 
-    def note(self, entry: fp.Entry) -> None:
+    def note(self, entry: events.RecordEntry) -> None:
         self._entries.append((entry, [], []))
 
     def flush(self, ends_step: bool = False) -> None:
@@ -88,7 +88,7 @@ class EventQueue:
             self.flushed = 0 if ends_step else self.flushed + len(rows)
             sites, layouts = self.sites[self._sites_sent :], self._layout_texts[self._layouts_sent :]
             self._sites_sent, self._layouts_sent = len(self.sites), len(self._layout_texts)
-            chunk = fp.Events(self._chunks, self.step, ends_step, sites, layouts, b"", b"", _packed(links))
+            chunk = events.Events(self._chunks, self.step, ends_step, sites, layouts, b"", b"", _packed(links))
             self._chunks += 1
             self._entries.append((chunk, rows, _copy_to_host(rows)))
             self._drain(wait=False)
@@ -97,7 +97,7 @@ class EventQueue:
         with self._lock:
             if self.rows:
                 self.flush()
-            self.note(fp.End(self._chunks, error))
+            self.note(events.End(self._chunks, error))
             self._drain(wait=True)
 
     def give_up(self, reason: str) -> None:
@@ -105,7 +105,7 @@ class EventQueue:
         with self._lock:
             self._abandoned += self._entries  # freeing pinned memory records an event, which a graph might capture
             self._entries.clear()
-            self.note(fp.Gap(reason))
+            self.note(events.Gap(reason))
             self._drain(wait=False)
 
     def _drain(self, wait: bool) -> None:
@@ -113,7 +113,7 @@ class EventQueue:
             entry, rows, copies = self._entries[0]
             if copies and not wait and not all(batch.ready() for _, batch in copies):
                 return
-            if isinstance(entry, fp.Events):
+            if isinstance(entry, events.Events):
                 arrived = {
                     each: value for sent, batch in copies for each, value in zip(sent, batch.values(), strict=True)
                 }
@@ -124,12 +124,12 @@ class EventQueue:
     def _path(self) -> Path:
         rank, _ = self._member or _place_in_environment()
         name = "process" if rank is None else f"rank-{rank}"
-        return self._folder / f"{name}-{secrets.token_hex(4)}{fp.SUFFIX}"
+        return self._folder / f"{name}-{secrets.token_hex(4)}{events.SUFFIX}"
 
-    def _header(self) -> fp.Start:
+    def _header(self) -> events.Start:
         rank, world = self._member or _place_in_environment()
         restart, process = os.environ.get("TORCHELASTIC_RESTART_COUNT", ""), multiprocessing.current_process().name
-        return fp.Start(fp.FORMAT, self._plan, rank, world, process, self._began, int(restart or 0))
+        return events.Start(events.FORMAT, self._plan, rank, world, process, self._began, int(restart or 0))
 
 
 def _place_in_environment() -> tuple[int | None, int]:

@@ -8,7 +8,7 @@ from torch.optim import Optimizer
 
 from instep.instrument import hooks
 from instep.instrument.probe import Handle
-from instep.record import events as fp
+from instep.record import events
 from instep.record.in_rank import named_values
 from instep.record.in_rank.leaves import LeafProbe
 from instep.record.in_rank.reading import Reading
@@ -48,7 +48,7 @@ class FinalWeightsProbe(RecordProbe):
         place = self._place or recorder.backward_place
         for name, found in self._left:
             # Where the steps were seen, the weights were read after the last one.
-            caveat: fp.Caveat = "unreadable" if found.unread and not recorder.queue.step else ""
+            caveat: events.Caveat = "unreadable" if found.unread and not recorder.queue.step else ""
             site = recorder.site("final", name, None, "other", not found.unread, place=place, caveat=caveat)
             recorder.add_reading(site, found)
         self._read_variables(seen, self._leaves.at_exit(), place)
@@ -80,7 +80,7 @@ class FinalWeightsProbe(RecordProbe):
     def _read_variables(self, seen: set[int], names_read: set[str], place: Place | None) -> None:
         """The script's global modules, and tensors shaped like weights, may have left by a way that is not seen."""
         recorder, parameters = self.recorder, self.recorder.parameters
-        site = functools.partial(recorder.site, "variable", frame=None, phase="other", firm=False, place=place)
+        site = functools.partial(recorder.site, "variable", frame=None, phase="other", decisive=False, place=place)
         for variable, value in list(recorder.variables.items()) if recorder.on else ():
             for name, tensor, in_module in (
                 () if variable.startswith("__") else named_values.in_variable(variable, value, seen)

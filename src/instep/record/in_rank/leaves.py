@@ -9,7 +9,7 @@ import torch
 from torch import nn
 
 from instep.instrument import hooks
-from instep.record import events as fp
+from instep.record import events
 from instep.record.in_rank import named_values
 from instep.record.in_rank.parameters import Shape
 from instep.record.in_rank.reading import Reading, storage_of
@@ -73,7 +73,7 @@ class LeafProbe(RecordProbe):
         for name, leaf in self._weights().items():
             if name not in self._freed and leaf.shape in self.recorder.parameters.unread:
                 reason = f"`{name}` is trained without an optimizer, and was not seen after its last update"
-                self.recorder.queue.note(fp.Gap(f"{reason}: save the weights at the end"))
+                self.recorder.queue.note(events.Gap(f"{reason}: save the weights at the end"))
                 return
 
     def _weights(self) -> dict[str, _Leaf]:

@@ -16,7 +16,7 @@ from xxhash import xxh3_64_intdigest
 from instep.instrument import hooks, steps
 from instep.instrument.probe import Handle
 from instep.instrument.user_code import user_frame
-from instep.record import events as fp
+from instep.record import events
 from instep.record.in_rank import facts, reading
 from instep.record.in_rank.batches import BatchProbe
 from instep.record.in_rank.final import FinalWeightsProbe
@@ -54,7 +54,7 @@ class TrainingLoopProbe(RecordProbe):
     def _start(self) -> None:
         self._facts: dict[str, str] = {}
         self._gaps: set[str] = set()
-        self._sites: dict[tuple[fp.Kind, int], dict[str, tuple[int, int]]] = {}  # a tensor's site and layout
+        self._sites: dict[tuple[events.Kind, int], dict[str, tuple[int, int]]] = {}  # a tensor's site and layout
         self._setting_sites: dict[int, dict[object, tuple[int, int, int, int]]] = {}  # how their rows begin
         self._backward_in_step = False
         self._final.start()
@@ -88,7 +88,7 @@ class TrainingLoopProbe(RecordProbe):
         outer, recorder.phase = recorder.phase, "backward"
         return functools.partial(self._backward_ends, outer)
 
-    def _backward_ends(self, outer: fp.Phase, result: object) -> None:
+    def _backward_ends(self, outer: events.Phase, result: object) -> None:
         self.recorder.phase, self.recorder.backward_frame = outer, None
         self._backward_in_step |= result is not hooks.RAISED
 
@@ -148,7 +148,7 @@ class TrainingLoopProbe(RecordProbe):
         gradients = [(name, each.grad) for name, each in parameters if each.grad is not None]
         self._tensors("gradient", gradients, None)
 
-    def _tensors(self, kind: fp.Kind, tensors: list[tuple[str, torch.Tensor]], frame: FrameType | None) -> None:
+    def _tensors(self, kind: events.Kind, tensors: list[tuple[str, torch.Tensor]], frame: FrameType | None) -> None:
         recorder = self.recorder
         place = recorder.backward_place if kind == "gradient" else recorder.place_of(frame) if frame else None
         known = self._sites.setdefault((kind, id(place)), {})
@@ -162,7 +162,7 @@ class TrainingLoopProbe(RecordProbe):
             parts = found.parts
             if found.unread and kind not in self._gaps:
                 self._gaps.add(kind)
-                recorder.queue.note(fp.Gap(f"the {kind} of `{name}`, a {type(tensor).__name__}, could not be read"))
+                recorder.queue.note(events.Gap(f"the {kind} of `{name}`, a {type(tensor).__name__}, could not be read"))
             if (ids := known.get(name)) is None:
                 site = recorder.site(kind, name, None, "optimizer", place=place)
                 ids = known[name] = site, recorder.queue.layout(found.first)
@@ -181,16 +181,16 @@ class TrainingLoopProbe(RecordProbe):
                         continue
                     if (ids := known.get((number, key, index))) is None:
                         name = f"param_groups[{number}][{key!r}]" + ("" if index is None else f"[{index}]")
-                        firm = type(value) is not bool  # a switch such as `foreach` may leave the bits as they are
-                        site = recorder.site("setting", name, None, "optimizer", firm, place=place)
+                        decisive = type(value) is not bool  # a switch such as `foreach` may leave the bits as they are
+                        site = recorder.site("setting", name, None, "optimizer", decisive, place=place)
                         ids = known[number, key, index] = site, 0, 0, xxh3_64_intdigest(ascii(name).encode())
                     recorder.queue.rows.append((*ids, 0, _BITS.unpack(_FLOAT.pack(value))[0]))
 
     def _note_facts(self) -> None:
-        now = facts.gather() | ({fp.SHARDED: "True"} if self.recorder.sharded else {})
+        now = facts.gather() | ({events.SHARDED: "True"} if self.recorder.sharded else {})
         if now != self._facts:
             self._facts = now
-            self.recorder.queue.note(fp.Facts(self.recorder.queue.step, now))
+            self.recorder.queue.note(events.Facts(self.recorder.queue.step, now))
 
     @observer
     def _exit(self) -> None:

@@ -14,7 +14,7 @@ from torch import nn
 
 from instep.instrument import hooks, models, user_code
 from instep.instrument.user_code import user_frame
-from instep.record import events as fp
+from instep.record import events
 from instep.record.in_rank import named_values, reading
 from instep.record.in_rank.reading import Reading
 from instep.record.in_rank.recorder import Recorder, RecordProbe, observer
@@ -45,10 +45,10 @@ class _ModuleCall(NamedTuple):
     known: _KnownModule
     outermost: bool
     frame: FrameType | None
-    phase: fp.Phase
+    phase: events.Phase
     inputs: Reading
     generator: int
-    outer: tuple[str, fp.Phase]  # the recorder's module and phase before the call
+    outer: tuple[str, events.Phase]  # the recorder's module and phase before the call
 
 
 class ModuleProbe(RecordProbe):
@@ -104,10 +104,10 @@ class ModuleProbe(RecordProbe):
             outputs.unread |= not (outputs.parts or outputs.constants or isinstance(result, list | tuple | dict))
         first = outputs.first
         node = None if first is None else first.grad_fn
-        firm = call.phase != "data" and (call.known.learns or node is not None)
-        kind: fp.Kind = "output" if call.outermost else "module"
-        caveat: fp.Caveat = "unreadable" if outputs.unread and call.outermost else "unread" if inputs.unread else ""
-        site = recorder.site(kind, name, call.frame, call.phase, firm, caveat=caveat)
+        decisive = call.phase != "data" and (call.known.learns or node is not None)
+        kind: events.Kind = "output" if call.outermost else "module"
+        caveat: events.Caveat = "unreadable" if outputs.unread and call.outermost else "unread" if inputs.unread else ""
+        site = recorder.site(kind, name, call.frame, call.phase, decisive, caveat=caveat)
         drew_from = call.generator if call.generator and reading.torch_state() != call.generator else 0
         constants = inputs.constants and [each for each in inputs.constants if type(each) is not str]  # not paths
         recorder.add(site, outputs.parts, first, inputs.parts, constants, drew_from, outputs)
@@ -137,9 +137,9 @@ class ModuleProbe(RecordProbe):
         if outermost:
             for name, tensor in chain(model.named_parameters(prefix), model.named_buffers(prefix)):
                 # A buffer may be scratch space, or a cache that is filled later.
-                name, firm = registry.name_of(tensor) or name, isinstance(tensor, nn.Parameter)
+                name, decisive = registry.name_of(tensor) or name, isinstance(tensor, nn.Parameter)
                 self.recorder.add_reading(
-                    self.recorder.site("initial", name, frame, "other", firm), found := Reading(tensor)
+                    self.recorder.site("initial", name, frame, "other", decisive), found := Reading(tensor)
                 )
                 self.recorder.sharded |= found.sharded
             shapes = (named_values.shape_of(each) for each in model.parameters())

@@ -12,13 +12,13 @@ from instep.instrument import user_code
 from instep.instrument.journal import is_from_signal_handler
 from instep.instrument.user_code import user_frame
 from instep.library import generator_state
-from instep.record import events as fp
+from instep.record import events
 from instep.record.in_rank import reading
 from instep.record.in_rank.origins import Origins
 from instep.record.in_rank.reading import Reading
 from instep.record.in_rank.recorder import Recorder, RecordProbe
 from instep.torch_compat import autograd, dynamo, modes, observing, patch
-from instep.torch_compat.observing import Operator
+from instep.torch_compat.observing import OperatorInfo
 
 _MOST_UNWRITTEN = 1 << 16  # storages that are remembered; nothing tells when one is freed
 _MOST_WRITERS = 7  # of parts of one storage, that are remembered beside the last
@@ -69,7 +69,7 @@ class OperationProbe(RecordProbe):
             observing.set_observing(self.recorder.on and not rests)
 
     def _before(
-        self, operator: Operator, caller: FrameType | None, args: tuple[Any, ...], kwargs: dict[str, Any]
+        self, operator: OperatorInfo, caller: FrameType | None, args: tuple[Any, ...], kwargs: dict[str, Any]
     ) -> tuple[Reading, torch.Generator | None, int, int] | None:
         recorder = self.recorder
         try:
@@ -96,7 +96,7 @@ class OperationProbe(RecordProbe):
             raise error
         self.recorder.fail(error)
 
-    def _collective(self, operator: Operator, frame: FrameType | None, args: tuple[Any, ...]) -> None:
+    def _collective(self, operator: OperatorInfo, frame: FrameType | None, args: tuple[Any, ...]) -> None:
         recorder = self.recorder
         recorder.add(recorder.site("collective", operator.name, None, "other", False), 0)
         if operator.name.startswith("c10d.") and operator.name != "c10d.send":  # these fill their first argument
@@ -107,7 +107,7 @@ class OperationProbe(RecordProbe):
 
     def _after(
         self,
-        operator: Operator,
+        operator: OperatorInfo,
         caller: FrameType | None,
         result: Any,
         non_blocking: bool,
@@ -127,7 +127,7 @@ class OperationProbe(RecordProbe):
             outputs = inputs if operator.name == observing.IMPORTS else _read_result(result, inputs, non_blocking)
             drew_from = state if state and _generator_state(own) != state else 0
             unwritten = operator.name != observing.IMPORTS and not self._unwritten.isdisjoint(inputs.storages)
-            caveat: fp.Caveat = "unwritten" if unwritten else "unread" if inputs.unread else ""
+            caveat: events.Caveat = "unwritten" if unwritten else "unread" if inputs.unread else ""
             made = range(first_node, autograd.sequence_number())
             site = self._site(operator, user_frame(caller), bool(made), caveat, own is not None)
             if made:
@@ -139,7 +139,7 @@ class OperationProbe(RecordProbe):
         except Exception as error:
             self._fail(error)
 
-    def _written(self, operator: Operator, outputs: Reading, position: int) -> None:
+    def _written(self, operator: OperatorInfo, outputs: Reading, position: int) -> None:
         writers = self.recorder.writers
         in_part = operator.mutates and (
             operator.fills_part or outputs.first is None or observing.is_part(outputs.first)
@@ -156,11 +156,13 @@ class OperationProbe(RecordProbe):
         """A closure runs within the optimizer's step too, but with gradients enabled."""
         return self.recorder.stepping and self.recorder.phase == "other" and not torch.is_grad_enabled()
 
-    def _site(self, operator: Operator, frame: FrameType | None, in_graph: bool, caveat: fp.Caveat, own: bool) -> int:
-        recorder, name = self.recorder, fp.IMPORT if operator.name == observing.IMPORTS else operator.name
+    def _site(
+        self, operator: OperatorInfo, frame: FrameType | None, in_graph: bool, caveat: events.Caveat, own: bool
+    ) -> int:
+        recorder, name = self.recorder, events.IMPORT if operator.name == observing.IMPORTS else operator.name
         defined = not operator.fills_part and caveat != "unwritten"
         if (node := observing.running_node()) is None:
-            phase: fp.Phase = "optimizer" if self._updating() else recorder.phase
+            phase: events.Phase = "optimizer" if self._updating() else recorder.phase
             return recorder.site("op", name, frame, phase, defined and in_graph, recorder.module, "", None, caveat, own)
         # Backward has no line of its own, unless it is in a hook or a custom function, so it takes its forward's.
         origin = self._origins.site_of(node)

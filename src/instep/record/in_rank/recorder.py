@@ -16,7 +16,7 @@ from instep.instrument.graph_capture import Captures
 from instep.instrument.journal import shielded
 from instep.instrument.models import ModelRegistry
 from instep.instrument.probe import Probe
-from instep.record import events as fp
+from instep.record import events
 from instep.record.in_rank import reading
 from instep.record.in_rank.event_queue import CHUNK, EventQueue, Parts
 from instep.record.in_rank.parameters import Parameters
@@ -29,7 +29,7 @@ T = TypeVar("T")
 
 
 class Recorder:
-    def __init__(self, folder: Path, plan: fp.Plan) -> None:
+    def __init__(self, folder: Path, plan: events.RecordPlan) -> None:
         self.folder, self.plan = folder, plan
         self.captures = Captures()
         self.registry = ModelRegistry()
@@ -41,7 +41,7 @@ class Recorder:
         self.thread = threading.main_thread().ident
         self.on = self.ended = self.stepping = False
         self.stock_step = False  # none of the user's code runs between the optimizer's first operation and its end
-        self.phase: fp.Phase = "other"
+        self.phase: events.Phase = "other"
         self.module = ""  # the innermost one that is running
         self.backward_frame: FrameType | None = None  # the user's frame that waits for backward
         self.backward_place: Place | None = None
@@ -77,15 +77,15 @@ class Recorder:
 
     def site(
         self,
-        kind: fp.Kind,
+        kind: events.Kind,
         name: str,
         frame: FrameType | None,
-        phase: fp.Phase,
-        firm: bool = True,
+        phase: events.Phase,
+        decisive: bool = True,
         module: str = "",
         node: str = "",
         place: Place | None = None,
-        caveat: fp.Caveat = "",
+        caveat: events.Caveat = "",
         own_generator: bool = False,
     ) -> int:
         caller = frame.f_back if frame and kind == "op" else None
@@ -93,12 +93,12 @@ class Recorder:
             where: object = id(frame.f_code), frame.f_lasti, id(caller.f_code), caller.f_lasti  # type: ignore[union-attr]
         else:
             caller, where = None, (id(frame.f_code), frame.f_lasti) if frame else id(place)
-        key = kind, name, where, phase, firm, module, node, caveat, own_generator
+        key = kind, name, where, phase, decisive, module, node, caveat, own_generator
         if (number := self._sites.get(key)) is None:
             self._kept += frame.f_code if frame else place, caller and caller.f_code
             place = self.place_of(frame) if frame else place
             called_from = self.place_of(caller) if caller else None
-            site = fp.Site(kind, name, phase, firm, place, module, node, caveat, own_generator, called_from)
+            site = events.Site(kind, name, phase, decisive, place, module, node, caveat, own_generator, called_from)
             number = self._sites[key] = self.queue.site(site)
         return number
 
@@ -147,7 +147,9 @@ class Recorder:
     def add_reading(self, site: int, found: Reading, generator: Parts = 0) -> None:
         self.add(site, found.parts, found.first, 0, 0, generator, found)
 
-    def add_value(self, kind: fp.Kind, name: str, frame: FrameType | None, phase: fp.Phase, found: Reading) -> None:
+    def add_value(
+        self, kind: events.Kind, name: str, frame: FrameType | None, phase: events.Phase, found: Reading
+    ) -> None:
         self.add_reading(self.site(kind, name, frame, phase, caveat="unreadable" if found.unread else ""), found)
 
     def moved_generators(self) -> dict[str, int]:

@@ -22,7 +22,7 @@ from xxhash import xxh3_64_intdigest
 
 from instep.instrument import hooks, user_code
 from instep.instrument.user_code import user_frame
-from instep.record import events as fp
+from instep.record import events
 from instep.record.in_rank import named_values, reading
 from instep.record.in_rank.event_queue import Parts
 from instep.record.in_rank.reading import Reading
@@ -130,13 +130,13 @@ class SaveProbe(RecordProbe):
         found = Reading(value)
         assert writing.storages is not None
         writing.storages.update(found.storages)
-        firm, caveat = self._weigh(value, saved_by_torch=torch.is_tensor(value))
-        if firm and not in_step:  # it may have been saved at another moment
-            firm, caveat = False, "undecided"
+        decisive, caveat = self._weigh(value, saved_by_torch=torch.is_tensor(value))
+        if decisive and not in_step:  # it may have been saved at another moment
+            decisive, caveat = False, "undecided"
         if len(self._names) < _MOST_NAMES:
             self._names.add(name)
         name = name if name in self._names else "..."
-        site = recorder.site("saved", name, frame, "other", firm, caveat="unreadable" if found.unread else caveat)
+        site = recorder.site("saved", name, frame, "other", decisive, caveat="unreadable" if found.unread else caveat)
         values = found.parts or found.constants
         if in_step:
             recorder.add(site, values, found.first, constants=writing.file, read=found)
@@ -157,13 +157,13 @@ class SaveProbe(RecordProbe):
         file = caller.f_code.co_filename
         if file.startswith(_TORCH) or user_code.is_own_file(file) or not recorder.watching():
             return
-        firm, caveat = self._weigh(tensor, saved_by_torch=False)
-        site = recorder.site("converted", name, user_frame(caller), "other", firm, caveat=caveat)
+        decisive, caveat = self._weigh(tensor, saved_by_torch=False)
+        site = recorder.site("converted", name, user_frame(caller), "other", decisive, caveat=caveat)
         if caveat and self._is_repeated(site, tensor):
             return
         if self._step != recorder.queue.step:
             self._step, self._counts = recorder.queue.step, Counter()
-        self._counts[site] += firm  # weights have no name here, so their order stands for it
+        self._counts[site] += decisive  # weights have no name here, so their order stands for it
         found = Reading(tensor)
         recorder.add(site, found.parts, found.first, constants=self._counts[site], read=found)
 
@@ -175,8 +175,8 @@ class SaveProbe(RecordProbe):
         before, self._converted[site] = self._converted.get(site), now
         return before == now
 
-    def _weigh(self, value: Any, saved_by_torch: bool) -> tuple[bool, fp.Caveat]:
-        """Whether a difference in it shows that the runs part; failing that, whether it forbids calling them equal."""
+    def _weigh(self, value: Any, saved_by_torch: bool) -> tuple[bool, events.Caveat]:
+        """Whether a difference in it shows that the runs diverge; if not, whether it forbids calling them equal."""
         shape, parameters = named_values.shape_of(value), self.recorder.parameters
         if shape is None:
             return False, ""

@@ -10,7 +10,7 @@ from msgspec import Struct
 from instep.report.model import KINDS, Finding, Kind
 
 
-class Entry(Struct, frozen=True):
+class CatalogueEntry(Struct, frozen=True):
     kind: Kind
     slug: str
     title: str
@@ -20,9 +20,9 @@ class Entry(Struct, frozen=True):
 
 
 @cache
-def entries() -> dict[str, Entry]:
+def entries() -> dict[str, CatalogueEntry]:
     return {
-        slug: Entry(kind, slug, **fields)
+        slug: CatalogueEntry(kind, slug, **fields)
         for kind in KINDS
         for path in sorted(Path(__file__).parent.glob(f"{kind}*.toml"), key=lambda path: path.stem)
         for slug, fields in tomllib.loads(path.read_text("utf-8")).items()

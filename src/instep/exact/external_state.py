@@ -21,10 +21,10 @@ from instep.torch_compat.modules import own_buffers
 _NUMBERS = (int, float, bool)
 
 
-class Outside:
+class ExternalState:
     """Buffers of other modules are watched like the model's.
 
-    A plain attribute that changes may be a cache or a log, so its module is put to a test in the next sweep: a copy is
+    A plain attribute that changes may be a cache or a log, so its module is tested in the next shard loop: a copy is
     called twice on one input, and must give one output.
     """
 
@@ -32,24 +32,24 @@ class Outside:
         self._model, self._is_ignored, self._device = model, is_ignored, device
         self._buffers: list[tuple[str, dict[str, Any], str, Tensor, int, str]] = []
         self._attributes: list[tuple[str, nn.Module, dict[str, Any]]] = []
-        self._suspects: WeakKeyDictionary[nn.Module, list[str]] = WeakKeyDictionary()
+        self._changed_modules: WeakKeyDictionary[nn.Module, list[str]] = WeakKeyDictionary()
         self._tested: WeakSet[nn.Module] = WeakSet()
         self._hooks: list[RemovableHandle] = []
 
-    def begin(self, others: Mapping[nn.Module, str], audit: bool) -> None:
+    def begin(self, others: Mapping[nn.Module, str], compare_values: bool) -> None:
         self._buffers = [
-            (f"{prefix}.{name}", table, name, each, internals.writes(each), fingerprint(each) if audit else "")
+            (f"{prefix}.{name}", table, name, each, internals.writes(each), fingerprint(each) if compare_values else "")
             for module, prefix in others.items()
             for table in [own_buffers(module)]
             for name, each in table.items()
             if _is_plain(each)
         ]
-        if self._suspects:
+        if self._changed_modules:
             self._hooks = [
                 module.register_forward_pre_hook(partial(self._test, names), with_kwargs=True)
-                for module, names in self._suspects.items()
+                for module, names in self._changed_modules.items()
             ]
-        if audit:
+        if compare_values:
             named = [*self._model.named_modules(), *((name, module) for module, name in others.items())]
             self._attributes = [(name, each, _marks(each)) for name, each in named if _can_be_tested(each)]
 
@@ -68,12 +68,12 @@ class Outside:
                 f"{prefix}.{name}".lstrip(".") for name, mark in _marks(module).items() if before.get(name) != mark
             ]
             if module not in self._tested and (names := [name for name in names if not self._is_ignored(name)]):
-                self._suspects[module] = names
+                self._changed_modules[module] = names
 
     def release(self) -> None:
         for hook in self._hooks:
             hook.remove()
-            self._suspects.clear()
+            self._changed_modules.clear()
         self._buffers, self._attributes, self._hooks = [], [], []
 
     def _test(self, names: list[str], module: nn.Module, args: Any, kwargs: Any) -> None:
@@ -91,24 +91,24 @@ class Outside:
                 "all ranks have. If it changes no result, pass its name in Exact(ignore_buffers=[...])"
             )
 
-    def _call(self, twin: nn.Module, module: nn.Module, args: Any, kwargs: Any) -> str:
+    def _call(self, duplicate: nn.Module, module: nn.Module, args: Any, kwargs: Any) -> str:
         """The fingerprint of a copy's output, given the module's buffers and the generators as they are."""
         gpus = [self._device] * (self._device.type == "cuda")
         with (
             RngState.capture(devices=False),
             torch.random.fork_rng(gpus, enabled=bool(gpus)),
-            generators.borrowed(generators.used_by(twin)),
+            generators.borrowed(generators.used_by(duplicate)),
             torch.no_grad(),
             # Or the shard would reuse weights that autocast converted here, without gradients.
             torch.autocast(
                 self._device.type, enabled=torch.is_autocast_enabled(self._device.type), cache_enabled=False
             ),
         ):
-            for own, original in zip(twin.buffers(), module.buffers(), strict=True):
+            for own, original in zip(duplicate.buffers(), module.buffers(), strict=True):
                 own.copy_(original)
             inputs = list(_tensors((args, kwargs)))
             args, kwargs = copy.deepcopy((args, kwargs), {id(each): each.detach().clone() for each in inputs})
-            outputs = list(_tensors(twin.forward(*args, **kwargs)))
+            outputs = list(_tensors(duplicate.forward(*args, **kwargs)))
         # A single number from inputs without gradients is a meter's.
         learns = any(each.requires_grad for each in (*inputs, *module.parameters()))
         return fingerprint([each for each in outputs if each.numel() > 1 or (learns and len(outputs) == 1)])

@@ -15,7 +15,7 @@ from instep.torch_compat import training as internals
 _PASS_IT = "pass their number on this rank as state_dict(consumed=...)"
 
 
-class Reading:
+class SamplerIteration:
     """A wrapper that prefetches shows at the start: it takes more batches for the first step than for the second."""
 
     def __init__(self, sampler: object, was_ahead: bool | None, at_first_step: Callable[[], None]) -> None:
@@ -31,8 +31,8 @@ class Reading:
         self._first_batches: int | None = None  # taken before the model ran
         self._at_steps: list[tuple[int, int]] = []  # batches and samples given, at the first two steps on new batches
         self._outer_loops = control_flow.loops_around(control_flow.stack())
-        self._step_loop: control_flow.Loop | None = None
-        _optimizer_steps().readings.add(self)
+        self._step_loop: control_flow.LoopStatement | None = None
+        _optimizer_steps().iterations.add(self)
 
     def look_for_model(self) -> None:
         """Before an index is given, while `before_model`."""
@@ -54,7 +54,7 @@ class Reading:
             return self._steps_at_start != _optimizer_steps().count
         return self._steps_at_start != self._steps_at_end
 
-    def is_a_look(self) -> bool:
+    def is_a_peek(self) -> bool:
         """Whether a DataLoader gave one batch of it or ran without gradients, and nothing trained."""
         if not self.consumer or self._steps_at_start != _optimizer_steps().count:
             return False
@@ -116,14 +116,14 @@ class Reading:
 class _StepCounter:
     def __init__(self) -> None:
         self.count = 0
-        self.readings: weakref.WeakSet[Reading] = weakref.WeakSet()
+        self.iterations: weakref.WeakSet[SamplerIteration] = weakref.WeakSet()
 
     def __call__(self, *arguments: object) -> None:
         if not internals.is_tracing():
             self.count += 1
-            for reading in list(self.readings) if self.readings else ():
-                if not reading.note_step():
-                    self.readings.discard(reading)
+            for iteration in list(self.iterations) if self.iterations else ():
+                if not iteration.note_step():
+                    self.iterations.discard(iteration)
 
 
 @cache

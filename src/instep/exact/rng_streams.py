@@ -23,7 +23,7 @@ from torch.utils.data import ConcatDataset, Subset
 from xxhash import xxh32_hexdigest
 
 from instep.library import control_flow, generators, seeds
-from instep.library.control_flow import Loop, Stack
+from instep.library.control_flow import LoopStatement, Stack
 from instep.library.rng_state import RngState
 
 States = dict[str, str]  # by the generator's name: its state as text, or a digest of that
@@ -41,7 +41,7 @@ _SETUP_DRAWS = (
 )
 
 
-class Top(NamedTuple):
+class EpochStartDraws(NamedTuple):
     """The draws between the last seeding and the start of a loop over a loader."""
 
     key: seeds.Key
@@ -62,8 +62,8 @@ class Setup(NamedTuple):
 class _Resume:
     key: seeds.Key  # of the last seeding before the save
     drawn: States  # the generators that were drawn from since
-    top: Top | None  # of the interrupted epoch
-    deferred: Top | None  # takes the place of `top` if the script reads `loader.epoch`
+    top: EpochStartDraws | None  # of the interrupted epoch
+    deferred: EpochStartDraws | None  # takes the place of `top` if the script reads `loader.epoch`
     waiting: bool = False  # for the setup's draws
     spared: Collection[str] = ()  # generators that only the setup draws from, and has yet to
     unsure: Collection[str] = ()  # generators that the setup, an epoch or both have yet to draw from
@@ -71,7 +71,7 @@ class _Resume:
     start: States | None = None  # digests, from before the draws that are to be checked
 
 
-class Streams:
+class RngStreams:
     def __init__(self, seed: int, device: torch.device, owned: generators.Named) -> None:
         self._seed, self._device, self._owned = seed, device, owned
         self._key: seeds.Key = _START
@@ -81,7 +81,7 @@ class Streams:
         self._first: States = {}  # digests after the draws before the first loop, if nothing marks those as the setup's
         self._recurring: set[str] | None = None  # the generators that are drawn from before later epochs too
         self._doubtful: set[str] = set()  # those of `_first` whose draws this resume took for an epoch's
-        self._tops: dict[Loop | None, tuple[Stack, Top | None]] = {}
+        self._tops: dict[LoopStatement | None, tuple[Stack, EpochStartDraws | None]] = {}
         self._resume: _Resume | None = None
 
     def reseed(self, *key: int | str) -> None:
@@ -119,7 +119,9 @@ class Streams:
     def wants_marks(self) -> bool:
         return self._marks is not None or self._resume is not None
 
-    def begin_loop(self, stack: Stack, loop: Loop | None, pulled: bool, dataset: object) -> tuple[Top | None, str]:
+    def begin_loop(
+        self, stack: Stack, loop: LoopStatement | None, pulled: bool, dataset: object
+    ) -> tuple[EpochStartDraws | None, str]:
         """The draws that lead to a loop over a loader, and what is wrong if a resume has not repeated its own.
 
         `loop` is the script's loop over epochs. `pulled` says that `next()` began this one, through a generator.
@@ -143,16 +145,16 @@ class Streams:
             self._tops[loop] = stack, (top := top or (its_top if goes_on else None))
         return top, problem
 
-    def _top(self, loop: Loop | None, pulled: bool) -> Top | None:
+    def _top(self, loop: LoopStatement | None, pulled: bool) -> EpochStartDraws | None:
         reached = _digests(self._drawn())
         if self._marks is not None and self._key == _START:
             after_setup = self._end_setup(loop)
             self._first = {name: each for name, each in reached.items() if each != after_setup[name]}
             # Before a first step that is pulled, a draw is as likely to be that step's.
             reached = self._first = {} if pulled else self._first
-        return Top(self._key, reached) if reached else None
+        return EpochStartDraws(self._key, reached) if reached else None
 
-    def after_detour(self) -> None:
+    def after_reseeding(self) -> None:
         """`run.map` or a look at a batch has seeded the generators, which is not where an interrupted epoch began."""
         if self._resume and self._resume.top and self._resume.top.key != _START:
             self._position(self._resume)
@@ -160,7 +162,7 @@ class Streams:
     def end_resume(self) -> None:
         self._resume = self._marks = None
 
-    def state(self, step: int, top: Top | None, deferred: bool, with_draws: bool) -> dict[str, Any]:
+    def state(self, step: int, top: EpochStartDraws | None, deferred: bool, with_draws: bool) -> dict[str, Any]:
         """Only what differs from a script that draws nothing between steps and saves after one."""
         state = {
             "key": None if self._key == _after(step) else self._key,
@@ -174,7 +176,9 @@ class Streams:
         return {name: value for name, value in state.items() if value}
 
     def load(self, step: int, state: dict[str, Any]) -> None:
-        top, deferred = (Top(tuple(each[0]), each[1]) if each else None for each in map(state.get, ("top", "deferred")))
+        top, deferred = (
+            EpochStartDraws(tuple(each[0]), each[1]) if each else None for each in map(state.get, ("top", "deferred"))
+        )
         resume = self._resume = _Resume(tuple(state.get("key", _after(step))), state.get("drawn", {}), top, deferred)
         if not step and resume.key == _START:  # saved before the setup was known to have ended
             self._resume = None
@@ -215,7 +219,7 @@ class Streams:
     def _saved(self, resume: _Resume) -> States:
         return self._seeded(resume.key) | resume.drawn
 
-    def _review(self, resume: _Resume, loop: Loop | None, dataset: object) -> str:
+    def _review(self, resume: _Resume, loop: LoopStatement | None, dataset: object) -> str:
         """A generator that the script has not drawn from again had its draws in code that a resume does not repeat."""
         start, resume.start = resume.start, None
         if not start:
@@ -231,7 +235,7 @@ class Streams:
         )
         return _OTHER_DRAWS.format(" and ".join(wrong)) if wrong else ""
 
-    def _end_setup(self, loop: Loop | None) -> States:
+    def _end_setup(self, loop: LoopStatement | None) -> States:
         """The generators' digests at its end."""
         last = _digests(self._seeded(self._key))
         for progress, stack, digests in self._marks or ():

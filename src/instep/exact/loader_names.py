@@ -6,11 +6,11 @@ from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any
 
-from instep.library.control_flow import Loop, Stack
+from instep.library.control_flow import LoopStatement, Stack
 
 
 @dataclass(eq=False)
-class Claim:
+class LoaderIdentity:
     name: str
     number: int  # in the order of creation
     kind: str | None  # its sizes and how it samples, unless the script named it
@@ -18,7 +18,7 @@ class Claim:
     in_outer_loop: bool = False  # it was made in a loop, but not in the one that iterates it
 
 
-class Names:
+class LoaderNames:
     """A loader without a name is known by its kind and its dataset, and datasets of one kind by their order.
 
     So a loader that is rebuilt on one dataset goes on counting. A resumed script does not build the datasets of earlier
@@ -26,19 +26,19 @@ class Names:
     """
 
     def __init__(self) -> None:
-        self.claimed: set[str] = set()
+        self.in_use: set[str] = set()
         self.single_use: set[str] = set()  # whose dataset is built in the loop over epochs
         self._datasets: dict[str, list[Callable[[], Any]]] = {}
         self._numbers = itertools.count()
-        self._unused: list[Claim] = []
+        self._unused: list[LoaderIdentity] = []
         self._used: set[str] = set()
         self._rebuilt: dict[tuple[str, Stack], str] = {}  # the latest name of a kind that was made at a place
         self._restored: set[str] = set()
         self._finished: set[str] = set()
         self._passed_over: set[str] = set()  # kinds
 
-    def claim(self, dataset: object, kind: str, name: str | None, made_at: Stack) -> Claim:
-        claim = Claim(name or "", next(self._numbers), kind if name is None else None, made_at)
+    def identify(self, dataset: object, kind: str, name: str | None, made_at: Stack) -> LoaderIdentity:
+        identity = LoaderIdentity(name or "", next(self._numbers), kind if name is None else None, made_at)
         if name is None:
             known = self._datasets.setdefault(kind, [])
             number = next((number for number, held in enumerate(known) if held() is dataset), None)
@@ -48,28 +48,28 @@ class Names:
                     self._passed_over.add(kind)
                 number = len(known)
                 known.append(_reference(dataset))
-            claim.name = _name(kind, number)
-        self.claimed.add(claim.name)
-        self._unused.append(claim)
-        return claim
+            identity.name = _name(kind, number)
+        self.in_use.add(identity.name)
+        self._unused.append(identity)
+        return identity
 
-    def use(self, claim: Claim, dataset: object, loops: list[Loop]) -> bool:
+    def use(self, identity: LoaderIdentity, dataset: object, loops: list[LoopStatement]) -> bool:
         """A loop over the loader starts in these loops. False if it shows that a resume gave it a wrong name."""
-        first = claim in self._unused
-        self._separate(claim)
-        if not first or claim.kind is None or not any(loop.holds(claim.made_at) for loop in loops):
+        first = identity in self._unused
+        self._separate(identity)
+        if not first or identity.kind is None or not any(loop.holds(identity.made_at) for loop in loops):
             return True
-        if not loops[0].holds(claim.made_at):
-            claim.in_outer_loop = True
+        if not loops[0].holds(identity.made_at):
+            identity.in_outer_loop = True
             return True
-        name, again, nested = claim.name, claim.name in self._used, len(loops) > 1
-        previous = self._rebuilt.get((claim.kind, claim.made_at), name)
-        self._rebuilt[claim.kind, claim.made_at] = name
+        name, again, nested = identity.name, identity.name in self._used, len(loops) > 1
+        previous = self._rebuilt.get((identity.kind, identity.made_at), name)
+        self._rebuilt[identity.kind, identity.made_at] = name
         self._used.add(name)
         if again:
             self.single_use.discard(name)
-            return claim.kind not in self._passed_over
-        # One of a list of datasets is that turn's own, unless an outer loop goes through the list again.
+            return identity.kind not in self._passed_over
+        # One of a list of datasets is that iteration's own, unless an outer loop goes through the list again.
         if name not in self._restored and id(dataset) not in loops[0].unchanged(in_lists=nested):
             self.single_use.add(name)
         if previous == name or nested or previous in self.single_use:
@@ -87,13 +87,13 @@ class Names:
         self._used.clear()
         self._rebuilt.clear()
 
-    def _separate(self, claim: Claim) -> None:
+    def _separate(self, identity: LoaderIdentity) -> None:
         """A loader that is still in use was not replaced by later ones like it, so those get places of their own."""
-        self._unused = [each for each in self._unused if each is not claim]
-        later = [each for each in self._unused if each.name == claim.name and each.number > claim.number]
+        self._unused = [each for each in self._unused if each is not identity]
+        later = [each for each in self._unused if each.name == identity.name and each.number > identity.number]
         for number, each in enumerate(later, 2):
-            each.name = f"{claim.name}, loader {number}"
-            self.claimed.add(each.name)
+            each.name = f"{identity.name}, loader {number}"
+            self.in_use.add(each.name)
 
 
 def _name(kind: str, number: int) -> str:

@@ -1,4 +1,4 @@
-"""Memory that all ranks of one host map, and meeting in it without a system of sockets in between."""
+"""Memory that all ranks of one host map, and an all-gather through it."""
 
 import fcntl
 import mmap
@@ -12,9 +12,9 @@ from itertools import accumulate
 from typing import Any
 
 FOLDER = "/dev/shm"
-_SPIN_SECONDS = 0.003
-_PATIENCE_SECONDS = 0.1
-_LINE = 64
+_SPIN_SECONDS = 0.003  # most waits are shorter, and a sleep would lengthen them
+_POLL_SECONDS = 0.1  # after this gloo's barrier takes over, which notices a rank that died
+_CACHE_LINE = 64  # bytes; each rank's counter has one to itself
 
 Collect = Callable[[Any], list[Any]]  # every rank's value, on every rank
 
@@ -69,42 +69,42 @@ def _create(size: int) -> str | None:
     return None
 
 
-class Board:
-    """An all-gather of one row from each rank. Meetings use two tables in turn, so a fast rank overwrites nothing."""
+class SharedAllGather:
+    """An all-gather of one row from each rank. Calls use two tables in turn, so a fast rank overwrites nothing."""
 
     @staticmethod
     def bytes_needed(ranks: int, width: int) -> int:
-        return (ranks + 2) * _LINE + 2 * ranks * width
+        return (ranks + 2) * _CACHE_LINE + 2 * ranks * width
 
     def __init__(self, segment: Segment, rank: int, ranks: int, width: int, barrier: Callable[[], object]) -> None:
         """`barrier` takes over long waits, since it sleeps, times out and notices a rank that died."""
         self._segment, self._rank, self._barrier = segment, rank, barrier
-        counters = memoryview(segment.memory)[: (ranks + 2) * _LINE].cast("q")[:: _LINE // 8]
+        counters = memoryview(segment.memory)[: (ranks + 2) * _CACHE_LINE].cast("q")[:: _CACHE_LINE // 8]
         self._arrived, self._given_up = counters[:ranks], counters[ranks:]
-        starts = range((ranks + 2) * _LINE, self.bytes_needed(ranks, width), width)
+        starts = range((ranks + 2) * _CACHE_LINE, self.bytes_needed(ranks, width), width)
         self._tables = starts[:ranks], starts[ranks:]
-        self._meeting = 0
+        self._round = 0
 
     def gather(self, row: bytes) -> list[bytes]:
         """As much of each rank's row as this one is long."""
-        self._meeting = meeting = self._meeting + 1
-        memory, starts = self._segment.memory, self._tables[meeting % 2]
+        self._round = number = self._round + 1
+        memory, starts = self._segment.memory, self._tables[number % 2]
         memory[starts[self._rank] : starts[self._rank] + len(row)] = row
         with self._segment:
-            self._arrived[self._rank] = meeting
-        self._wait(meeting)
+            self._arrived[self._rank] = number
+        self._wait(number)
         with self._segment:
             # Under the lock, nobody gives up once all have arrived. So either all ranks enter the barrier or none.
-            if min(self._arrived) < meeting:
-                self._given_up[meeting % 2] = meeting
-            slow = self._given_up[meeting % 2] == meeting
+            if min(self._arrived) < number:
+                self._given_up[number % 2] = number
+            slow = self._given_up[number % 2] == number
         if slow:
             self._barrier()
         return [memory[start : start + len(row)] for start in starts]
 
-    def _wait(self, meeting: int) -> None:
+    def _wait(self, number: int) -> None:
         start = time.monotonic()
-        while min(self._arrived) < meeting and (waited := time.monotonic() - start) < _PATIENCE_SECONDS:
+        while min(self._arrived) < number and (waited := time.monotonic() - start) < _POLL_SECONDS:
             if waited < _SPIN_SECONDS:
                 os.sched_yield()
             else:
