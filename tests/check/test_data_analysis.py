@@ -147,7 +147,7 @@ def test_rows_that_are_picked_at_random_do_not_overlap(batch, size):
 def test_an_epoch_that_is_replayed_from_memory(is_cycled):
     def build(rank):
         rank.epoch(loader := rank.loader(16), range(rank.number, 16, 2))
-        shuffle = events.Draw("torch", "randperm", None, 1, (16,), events.Origin((), True), "sampler", key, False)
+        shuffle = events.RandomDraw("torch", "randperm", None, 1, (16,), events.Origin((), True), "sampler", key, False)
         rank.add(shuffle, *[events.Cycled(loader, 0)] * is_cycled)
         for step in range(4):
             rank.train(range(100 * rank.number + 4 * step, 100 * rank.number + 4 * step + 4))

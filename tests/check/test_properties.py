@@ -24,7 +24,7 @@ WORLDS, BATCHES = st.integers(2, 5), st.integers(1, 9)
 def record(size, orders, batch, drop_last=False):
     """`orders[rank][epoch]` are indices."""
     made = Place("train.py", 1)
-    loader = check_events.Loader(
+    loader = check_events.LoaderInfo(
         number=0, stack=(made,), maker="", sampler_place=made, split_place=None, stream_place=None, iterable=False,
         drops_last=drop_last, shuffles=True, replacement=False, partitions=True,
         members=0, size=size, source=0, stores_rows=True, exact=False,
@@ -47,7 +47,7 @@ def record(size, orders, batch, drop_last=False):
                     check_events.Delivered(check_events.BatchKey(0, epoch, number), digest),
                     check_events.Forward(made, False, [len(indices)], indices, digest),
                     check_events.Backward(made, digest),
-                    check_events.Step(made, 0, 0, 0),
+                    check_events.Stepped(made, 0, 0, 0),
                 ]
             events += [check_events.Indices(0, epoch, b"", 0, 0, True), check_events.PassEnded(0, epoch, False)]
         files.append(events)

@@ -13,7 +13,7 @@ def at(line, source="", function=""):
 
 def draw(state, shape, name="normal_", during="other", line=30, **fields):
     origin = events.Origin((at(1),), seeded=True)
-    return events.Draw("torch", name, at(line), state, shape, origin, during, None, False, **fields)
+    return events.RandomDraw("torch", name, at(line), state, shape, origin, during, None, False, **fields)
 
 
 def run_of(world, build, groups=None):
@@ -43,7 +43,7 @@ class RankBuilder:
         defaults = dict.fromkeys(("sampler_place", "split_place", "stream_place"))
         defaults |= dict.fromkeys(("iterable", "drops_last", "shuffles", "replacement", "partitions", "exact"), False)
         defaults |= {"maker": "", "members": 0 if whole == size else size, "source": 0, "stores_rows": True}
-        self.add(events.Loader(number=number, stack=(made,), size=size, **defaults | fields))
+        self.add(events.LoaderInfo(number=number, stack=(made,), size=size, **defaults | fields))
         self.add(events.SampleDigests(0, whole, [*range(whole)], [*range(whole)]))
         self._epochs.append(0)
         return number
@@ -65,7 +65,7 @@ class RankBuilder:
     def train(self, rows, *draws):
         rows, digest = list(rows), hash(tuple(rows))
         forward = events.Forward(at(21), False, [len(rows)], rows, digest)
-        self.add(*draws, forward, events.Backward(at(22), digest), events.Step(at(23), 0, 0, 0))
+        self.add(*draws, forward, events.Backward(at(22), digest), events.Stepped(at(23), 0, 0, 0))
 
     def evaluate(self, rows, source=""):
         rows = list(rows)

@@ -7,7 +7,7 @@ from typing import Any, Literal
 from instep import config
 from instep.check import driver
 from instep.check import sandbox as sandboxes
-from instep.check.job import TIMEOUT_SECONDS, CannotCheck, Job
+from instep.check.job import TIMEOUT_SECONDS, CannotCheck, CheckJob
 from instep.check.launch.session import Progress
 from instep.report import Report
 from instep.report.ignores import Ignores
@@ -36,7 +36,7 @@ def check(
     """
     configured = config.load()
     ignores = Ignores(_several(ignore))
-    job = Job(
+    job = CheckJob(
         program=os.fspath(script),
         arguments=tuple(map(str, arguments)),
         module=module,
@@ -61,7 +61,7 @@ def _several(words: Iterable[str]) -> list[Any]:
     return [words] if isinstance(words, str) else list(words)
 
 
-def _validate(job: Job) -> None:
+def _validate(job: CheckJob) -> None:
     questions = [*driver.GUARDED, *driver.QUESTIONS]
     if not job.module and not os.path.isfile(job.program):
         raise CannotCheck(f"there is no script {job.program!r}")

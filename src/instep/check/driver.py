@@ -10,7 +10,7 @@ from typing import Any
 from instep.check import events
 from instep.check.answer import ONE_PROCESS, Answer, evidence
 from instep.check.hang import question as hang
-from instep.check.job import Job
+from instep.check.job import CheckJob
 from instep.check.launch import baseline
 from instep.check.launch.session import Progress, Session
 from instep.check.launch.supervisor import Launch
@@ -31,7 +31,7 @@ _INDEPENDENT = {"scaling"}  # these read no other question's findings
 _QUICK_SECONDS = 3.0  # this chooses only whether launches run side by side, and so changes no verdict
 
 
-def run(job: Job, ignores: Ignores, progress: Progress = lambda text: None) -> Report:
+def run(job: CheckJob, ignores: Ignores, progress: Progress = lambda text: None) -> Report:
     with Session(job, probes(), progress) as session:
         asked = {kind: importlib.import_module(name) for kind, name in QUESTIONS.items() if kind not in job.skip}
 

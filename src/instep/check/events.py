@@ -23,69 +23,69 @@ class BatchKey(Struct, frozen=True, array_like=True):
     batch: int
 
 
-class _Event(Struct, tag=True, array_like=True, frozen=True):
+class _CheckEvent(Struct, tag=True, array_like=True, frozen=True):
     pass
 
 
 # The process
 
 
-class Born(_Event, frozen=True):
+class Born(_CheckEvent, frozen=True):
     lineage: str  # the same in every launch: "1/0" is the first process that "1" started
     rank: int | None  # as the launcher set it
 
 
-class Joined(_Event, frozen=True):
+class Joined(_CheckEvent, frozen=True):
     rank: int
     world: int
 
 
-class Remark(_Event, frozen=True):
+class Remark(_CheckEvent, frozen=True):
     topic: Literal["substituted", "shortened", "cut", "time limit"]
     text: str
 
 
-class Retry(_Event, frozen=True):
+class Retry(_CheckEvent, frozen=True):
     """The launch is of no use as it was set up."""
 
     reason: Literal["own-ranks", "one-process", "heavy"]
     parameters: int = 0
 
 
-class Skipped(_Event, frozen=True):
+class Skipped(_CheckEvent, frozen=True):
     """A loop jumped to its last iteration."""
 
     backwards: int  # about how many backward passes that left out
     place: Place | None = None
-    turns: int = 0  # that the whole loop has
+    iterations: int = 0  # that the whole loop has
 
 
-class Stopped(_Event, frozen=True):
+class Stopped(_CheckEvent, frozen=True):
     reason: Literal["steps", "epochs", "work", "time"]
 
 
-class Work(_Event, frozen=True):
+class Work(_CheckEvent, frozen=True):
     """What the forward passes have computed so far."""
 
     multiply_adds: int
     forwards: int
 
 
-class Crashed(_Event, frozen=True):
+class Crashed(_CheckEvent, frozen=True):
     """The exception that ended the script."""
 
     error: str  # its type and message
     traceback: str
 
 
-class ProbeFailed(_Event, frozen=True):
+class ProbeFailed(_CheckEvent, frozen=True):
     text: str
 
 
 # Loading
 
 
-class Loader(_Event, frozen=True):
+class LoaderInfo(_CheckEvent, frozen=True):
     number: int
     stack: tuple[Place, ...]  # where it was made
     maker: str  # the package whose code made it, or "" for the user's own
@@ -109,12 +109,12 @@ class Loader(_Event, frozen=True):
     concatenated: bool = False  # its dataset is also one of the parts of a ConcatDataset
 
 
-class Length(_Event, frozen=True):
+class Length(_CheckEvent, frozen=True):
     loader: int
     length: int
 
 
-class PassBegan(_Event, frozen=True):
+class PassBegan(_CheckEvent, frozen=True):
     loader: int
     epoch: int
     place: Place | None
@@ -122,14 +122,14 @@ class PassBegan(_Event, frozen=True):
     batches: int | None = None  # that the whole epoch has, by its `len()`
 
 
-class Cycled(_Event, frozen=True):
+class Cycled(_CheckEvent, frozen=True):
     """`itertools.cycle` began this pass, and will keep its batches."""
 
     loader: int
     epoch: int
 
 
-class StaleSeed(_Event, frozen=True):
+class StaleSeed(_CheckEvent, frozen=True):
     """A dataset seeds its samples by an attribute that was changed after its persistent workers took their copies."""
 
     loader: int
@@ -137,7 +137,7 @@ class StaleSeed(_Event, frozen=True):
     attribute: str
 
 
-class Indices(_Event, frozen=True):
+class Indices(_CheckEvent, frozen=True):
     """More of what the sampler gave, whether or not it was loaded."""
 
     loader: int
@@ -148,19 +148,19 @@ class Indices(_Event, frozen=True):
     complete: bool  # the sampler has ended
 
 
-class Loaded(_Event, frozen=True):
+class Loaded(_CheckEvent, frozen=True):
     key: BatchKey
     worker: int | None
     size: int
     contents: list[int]  # a digest of each sample, for iterable datasets
 
 
-class Delivered(_Event, frozen=True):
+class Delivered(_CheckEvent, frozen=True):
     key: BatchKey
     digest: int
 
 
-class Skimmed(_Event, frozen=True):
+class Skimmed(_CheckEvent, frozen=True):
     """Batches of a stream that were loaded only to learn what they hold."""
 
     loader: int
@@ -169,13 +169,13 @@ class Skimmed(_Event, frozen=True):
     complete: bool  # the stream has ended
 
 
-class PassEnded(_Event, frozen=True):
+class PassEnded(_CheckEvent, frozen=True):
     loader: int
     epoch: int
     altered: bool  # the script got less of it than the loader holds
 
 
-class SampleDigests(_Event, frozen=True):
+class SampleDigests(_CheckEvent, frozen=True):
     """Samples of an underlying dataset, loaded with the same augmentation for each."""
 
     source: int
@@ -187,7 +187,7 @@ class SampleDigests(_Event, frozen=True):
     stored: int = 0  # a digest of some rows as the dataset stores them, before any transform
 
 
-class SampleDigestsFailed(_Event, frozen=True):
+class SampleDigestsFailed(_CheckEvent, frozen=True):
     source: int
     reason: str
 
@@ -195,7 +195,7 @@ class SampleDigestsFailed(_Event, frozen=True):
 # Training
 
 
-class Forward(_Event, frozen=True):
+class Forward(_CheckEvent, frozen=True):
     """The outermost call of a module that has parameters."""
 
     place: Place | None
@@ -208,20 +208,20 @@ class Forward(_Event, frozen=True):
     rich: bool = False  # it is evaluating rows that hold measurements
 
 
-class Output(_Event, frozen=True):
+class Output(_CheckEvent, frozen=True):
     """What the last forward pass gave, if it was evaluating."""
 
     rows: list[int]
 
 
-class Backward(_Event, frozen=True):
+class Backward(_CheckEvent, frozen=True):
     place: Place | None
     loss: int
     is_nan: bool = False
     value: float = 0.0  # the sum of the loss's elements
 
 
-class Step(_Event, frozen=True):
+class Stepped(_CheckEvent, frozen=True):
     place: Place | None
     optimizer: int  # in the order of their first steps
     gradients: int
@@ -229,14 +229,14 @@ class Step(_Event, frozen=True):
     each_gradient: list[int] = []  # in an optimizer's first step, a digest of each weight matrix's, unless zero
 
 
-class Wrapper(_Event, frozen=True):
+class Wrapper(_CheckEvent, frozen=True):
     """DDP or FSDP reduces a model's gradients over these ranks."""
 
     ranks: tuple[int, ...]
     sharded: bool = False  # it is FSDP
 
 
-class Parts(_Event, frozen=True):
+class Parts(_CheckEvent, frozen=True):
     """Of each model, when it first ran. A draw may have these sizes for the model's sake, and not the batch's."""
 
     shapes: list[tuple[int, ...]]  # of its parameters
@@ -244,27 +244,27 @@ class Parts(_Event, frozen=True):
     weights: int  # a digest
 
 
-class Summed(_Event, frozen=True):
+class Summed(_CheckEvent, frozen=True):
     """A small tensor that was summed over the ranks during or after an evaluation."""
 
     place: Place | None
     numbers: list[float]
 
 
-class Gathered(_Event, frozen=True):
+class Gathered(_CheckEvent, frozen=True):
     """Something was gathered from the ranks during or after an evaluation."""
 
     place: Place | None
 
 
-class Scalar(_Event, frozen=True):
+class Scalar(_CheckEvent, frozen=True):
     """A number that the script computed or read from a tensor after such a sum or gather, as it would a metric."""
 
     place: Place | None
     value: float
 
 
-class Kernel(_Event, frozen=True):
+class NondeterministicOp(_CheckEvent, frozen=True):
     """An operation that CUDA does not compute in a fixed order."""
 
     name: str
@@ -282,7 +282,7 @@ class Origin(Struct, frozen=True, array_like=True):
     restored: Place | None = None  # a line that has since set its state again and again, or to another process's
 
 
-class Draw(_Event, frozen=True):
+class RandomDraw(_CheckEvent, frozen=True):
     stream: str  # "torch", "cuda", "numpy", "random", or one of those and " generator"
     name: str
     place: Place | None
@@ -297,7 +297,7 @@ class Draw(_Event, frozen=True):
     factors: tuple[int, ...] = ()  # sizes that the call reads and that divide its length, if it does not read that
 
 
-class Tally(_Event, frozen=True):
+class Tally(_CheckEvent, frozen=True):
     """How often a line drew for one backward pass, where that is more often than was recorded."""
 
     place: Place | None
@@ -305,7 +305,7 @@ class Tally(_Event, frozen=True):
     count: int
 
 
-class Seeding(_Event, frozen=True):
+class Seeding(_CheckEvent, frozen=True):
     site: str
     stream: str
     stack: tuple[Place, ...]
@@ -315,7 +315,7 @@ class Seeding(_Event, frozen=True):
 SuspectKind = Literal["stream", "entropy", "clock", "set", "hash", "empty", "completion", "thread", "listing"]
 
 
-class Suspect(_Event, frozen=True):
+class Suspect(_CheckEvent, frozen=True):
     """Something that may differ from run to run. A launch can vary it by its key."""
 
     key: str
@@ -334,7 +334,7 @@ Event = (
     | Work
     | Crashed
     | ProbeFailed
-    | Loader
+    | LoaderInfo
     | Length
     | PassBegan
     | Cycled
@@ -349,14 +349,14 @@ Event = (
     | Forward
     | Output
     | Backward
-    | Step
+    | Stepped
     | Wrapper
     | Parts
     | Summed
     | Gathered
     | Scalar
-    | Kernel
-    | Draw
+    | NondeterministicOp
+    | RandomDraw
     | Tally
     | Seeding
     | Suspect

@@ -13,7 +13,7 @@ class CannotCheck(ValueError):
 
 
 @dataclass(frozen=True, kw_only=True)
-class Job:
+class CheckJob:
     program: str  # a path, or with `module` a module's name
     arguments: tuple[str, ...] = ()
     module: bool = False

@@ -10,7 +10,7 @@ E = TypeVar("E")
 
 
 @dataclass
-class Process:
+class ProcessEvents:
     lineage: str
     events: list[Event]
 
@@ -19,9 +19,9 @@ class Process:
 
 
 @dataclass
-class Rank(Process):
+class Rank(ProcessEvents):
     number: int = 0
-    helpers: list[Process] = field(default_factory=list)  # its workers, and whatever else it started
+    helpers: list[ProcessEvents] = field(default_factory=list)  # its workers, and whatever else it started
 
     def everywhere(self, kind: type[E]) -> Iterator[E]:
         for process in (self, *self.helpers):
@@ -35,14 +35,16 @@ class Rank(Process):
 
 @dataclass
 class Run:
-    processes: list[Process]
+    processes: list[ProcessEvents]
     ranks: list[Rank]
 
     @classmethod
     def sort(cls, files: Iterable[list[Event]]) -> "Run":
         """A rank is a process that joined a group, or one that the launcher started if nothing below it did."""
         born = [(events[0], events) for events in files if events and isinstance(events[0], Born)]
-        processes = sorted((Process(first.lineage, events) for first, events in born), key=lambda each: each.lineage)
+        processes = sorted(
+            (ProcessEvents(first.lineage, events) for first, events in born), key=lambda each: each.lineage
+        )
         joined = {each.lineage: join.rank for each in processes for join in each.of(Joined)[:1]}
         started = {first.lineage: first.rank for first, _ in born if first.rank is not None}
         numbers = {**started, **joined} if joined.keys() <= started.keys() else joined

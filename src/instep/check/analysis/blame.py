@@ -25,27 +25,27 @@ def line(at: Place) -> str:
     return f"{location.file}:{location.line}"
 
 
-def place(made: events.Draw | LoaderPass | None) -> Place | None:
+def place(made: events.RandomDraw | LoaderPass | None) -> Place | None:
     return made.place if made else None
 
 
-def seeding(draw: events.Draw | None) -> Place | None:
+def seeding(draw: events.RandomDraw | None) -> Place | None:
     return next(iter(draw.origin.stack), None) if draw else None
 
 
-def own_shuffle(each: LoaderPass) -> events.Draw | None:
+def own_shuffle(each: LoaderPass) -> events.RandomDraw | None:
     """The draw with which the user's own sampler or stream orders its samples."""
     loop = each.began.place
     own = [draw for draw in each.shuffles if draw.place and not (loop and draw.place.function == loop.function)]
     return next((draw for draw in own if draw.name in PERMUTATIONS), next(iter(own), None))
 
 
-def unshared(draws: Iterable[events.Draw], others: Iterable[events.Draw]) -> list[events.Draw]:
+def unshared(draws: Iterable[events.RandomDraw], others: Iterable[events.RandomDraw]) -> list[events.RandomDraw]:
     states = {draw.state for draw in others}
     return [draw for draw in draws if draw.state not in states]
 
 
-def unshared_permutation(traces: Iterable[RankTrace], least: int) -> events.Draw | None:
+def unshared_permutation(traces: Iterable[RankTrace], least: int) -> events.RandomDraw | None:
     """A shuffle of at least so many things, made before training, that one of these ranks does not share."""
     pairs = combinations([trace.setup_draws for trace in traces], 2)
     drawn = (draw for mine, theirs in pairs for draw in unshared(mine, theirs))

@@ -28,7 +28,7 @@ class RankGroups:
 
 
 def _evidence(trace: RankTrace) -> RankEvidence:
-    steps = trace.rank.of(events.Step)
+    steps = trace.rank.of(events.Stepped)
     return RankEvidence(
         rank=trace.number,
         layouts=[ModelLayout((GradientGroup(each.ranks, each.sharded),)) for each in trace.rank.of(events.Wrapper)],

@@ -24,7 +24,7 @@ class LoaderPass:
     """One `iter()` of a loader."""
 
     rank: int
-    loader: events.Loader
+    loader: events.LoaderInfo
     began: events.PassBegan
     step: int
     shown_length: int | None = None  # what `len()` gave the script
@@ -36,8 +36,8 @@ class LoaderPass:
     chunks: list[events.Indices] = field(default_factory=list)
     delivered: list[events.Delivered] = field(default_factory=list)
     loaded: dict[int, events.Loaded] = field(default_factory=dict)  # by batch
-    draws: list[events.Draw] = field(default_factory=list)  # by its sampler and its dataset, in any process
-    seed_draw: events.Draw | None = None  # from which its workers are seeded
+    draws: list[events.RandomDraw] = field(default_factory=list)  # by its sampler and its dataset, in any process
+    seed_draw: events.RandomDraw | None = None  # from which its workers are seeded
     iterations: list["TrainIteration"] = field(default_factory=list)
 
     @cached_property
@@ -97,7 +97,7 @@ class LoaderPass:
         return np.array([content for batch in self.arrived for content in batch.contents], np.int64)
 
     @property
-    def shuffles(self) -> list[events.Draw]:
+    def shuffles(self) -> list[events.RandomDraw]:
         """The draws that chose its order."""
         if not self.loader.iterable:
             return [draw for draw in self.draws if draw.during == "sampler"]
@@ -121,7 +121,7 @@ class TrainIteration:
     step: int
     batch: int  # iterations with the same number worked on the same data
     forwards: list[events.Forward]
-    draws: list[events.Draw]
+    draws: list[events.RandomDraw]
     backward: events.Backward
     source: LoaderPass | None
     skipped: int = 0  # how many iterations before it were left out
@@ -151,10 +151,10 @@ class RankTrace:
 
     def __init__(self, rank: Rank) -> None:
         self.rank, self.number = rank, rank.number
-        self._loaders = {each.number: each for each in rank.of(events.Loader)}
+        self._loaders = {each.number: each for each in rank.of(events.LoaderInfo)}
         self._passes: dict[tuple[int, int], LoaderPass] = {}
         self.iterations: list[TrainIteration] = []
-        self.free_draws: list[tuple[int, events.Draw]] = []  # outside loaders, each after so many iterations
+        self.free_draws: list[tuple[int, events.RandomDraw]] = []  # outside loaders, each after so many iterations
         self._collect_passes()
         self._assign_roles()
         self._collect_iterations()
@@ -167,7 +167,7 @@ class RankTrace:
         return [each for each in self._passes.values() if each.role == role]
 
     @property
-    def setup_draws(self) -> list[events.Draw]:
+    def setup_draws(self) -> list[events.RandomDraw]:
         early = [draw for iterations, draw in self.free_draws if not iterations and draw.during in ("other", "no_grad")]
         return [draw for draw in early if not any(draw is each.seed_draw for each in self._passes.values())]
 
@@ -186,7 +186,7 @@ class RankTrace:
     def _collect_passes(self) -> None:
         steps, opening, lengths = 0, None, self.rank.lengths
         for event in (each for process in (self.rank, *self.rank.helpers) for each in process.events):
-            steps += isinstance(event, events.Step)
+            steps += isinstance(event, events.Stepped)
             if isinstance(event, events.PassBegan) and event.loader in self._loaders:
                 opening = LoaderPass(self.number, self._loaders[event.loader], event, steps, lengths.get(event.loader))
                 self._passes.setdefault((event.loader, event.epoch), opening)
@@ -205,16 +205,16 @@ class RankTrace:
             elif isinstance(event, events.Delivered) and (found := self._pass(event.key)):
                 found.delivered.append(event)
                 opening = None
-            elif isinstance(event, events.Draw) and (found := self._pass(event.key)):
+            elif isinstance(event, events.RandomDraw) and (found := self._pass(event.key)):
                 found.draws.append(event)
-            elif isinstance(event, events.Draw) and opening and event.name == "random_":
+            elif isinstance(event, events.RandomDraw) and opening and event.name == "random_":
                 opening.seed_draw, opening = event, None
 
     def _assign_roles(self) -> None:
         """A pass has the role that most of its batches had. Loaders prefetch, so no single batch can be trusted."""
         votes: defaultdict[LoaderPass, Counter[Role]] = defaultdict(Counter)
         latest: dict[int, LoaderPass] = {}
-        work: list[events.Forward | events.Backward | events.Step] = []
+        work: list[events.Forward | events.Backward | events.Stepped] = []
         for event in (*self.rank.events, None):
             is_over = isinstance(event, events.PassEnded) and len(latest) == 1 and event.loader in latest
             if work and (event is None or is_over or isinstance(event, events.Delivered)):
@@ -225,7 +225,7 @@ class RankTrace:
                 latest = {number: each for number, each in latest.items() if not each.ended or len(each.delivered) < 2}
             elif isinstance(event, events.Delivered) and (found := self._pass(event.key)):
                 latest[event.key.loader] = found
-            elif isinstance(event, events.Forward | events.Backward) or (isinstance(event, events.Step) and work):
+            elif isinstance(event, events.Forward | events.Backward) or (isinstance(event, events.Stepped) and work):
                 work.append(event)
         for each, count in votes.items():
             trains = count["train"] > count["eval"] or count["train"] >= 2
@@ -235,7 +235,7 @@ class RankTrace:
         steps = batches = training_run = skipped = 0
         optimizers: set[int] = set()
         forwards: list[events.Forward] = []
-        draws: list[events.Draw] = []
+        draws: list[events.RandomDraw] = []
         sources: dict[int, LoaderPass] = {}
         unstepped: list[TrainIteration] = []
         tallies: dict[tuple[Place | None, str], int] = {}
@@ -244,7 +244,7 @@ class RankTrace:
                 forwards, draws = [], []
                 if found.role == "train":
                     batches, sources[event.key.loader] = batches + 1, found
-            elif isinstance(event, events.Draw) and event.key is None:
+            elif isinstance(event, events.RandomDraw) and event.key is None:
                 self.free_draws.append((len(self.iterations), event))
                 draws.append(event)
             elif isinstance(event, events.Forward) and not event.evaluating:
@@ -263,7 +263,7 @@ class RankTrace:
                 tallies[event.place, event.name] = event.count
             elif isinstance(event, events.Skipped):
                 skipped = event.backwards
-            elif isinstance(event, events.Step):
+            elif isinstance(event, events.Stepped):
                 training_run += event.optimizer not in optimizers and steps >= _STEPS_OF_A_TRAINING_RUN
                 optimizers.add(event.optimizer)
                 for iteration in unstepped:
@@ -273,10 +273,10 @@ class RankTrace:
                 sources = {number: each for number, each in sources.items() if not each.ended}
 
 
-def _role(work: list[events.Forward | events.Backward | events.Step]) -> Role:
+def _role(work: list[events.Forward | events.Backward | events.Stepped]) -> Role:
     """An evaluation that attacks its inputs has backward passes too, but all in eval mode and with no step."""
     kinds, modes = {*map(type, work)}, [each.evaluating for each in work if isinstance(each, events.Forward)]
-    if events.Backward in kinds and (events.Step in kinds or not modes or not all(modes)):
+    if events.Backward in kinds and (events.Stepped in kinds or not modes or not all(modes)):
         return "train"
     return "eval" if modes[-1] else "unused"
 

@@ -8,7 +8,7 @@ from instep.check.data.analysis.evaluation import EvalPadding
 from instep.check.launch.plan import Variation
 from instep.check.launch.session import Session
 from instep.check.launch.supervisor import Launch
-from instep.check.unrepeatable.analysis.repeatability import parting
+from instep.check.unrepeatable.analysis.repeatability import first_divergence
 from instep.report import Finding
 
 _MOST_LOADERS = 2  # each takes up to five launches to follow
@@ -47,7 +47,7 @@ def _follow(session: Session, padding: EvalPadding) -> Finding | None:
     for choice in range(_TRIES_FOR_COUNTS if padding.sums_counts(base.run) else 1):
         swaps = ((padding.padded.rank, padding.padded.loader.number),)
         swapped = _launch(session, replace(variation, swaps=swaps, swap_choice=choice))
-        if (difference := parting(base.run, swapped.run)) and difference.trains:
+        if (difference := first_divergence(base.run, swapped.run)) and difference.trains:
             return _not_followed(padding, "the script does not repeat")
         if changed := padding.changed_at(base.run, swapped.run):
             timings = padding.changed_at(base.run, _launch(session, variation).run)  # these change in any launch

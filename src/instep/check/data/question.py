@@ -14,15 +14,15 @@ _STEPS_FOR_REPEATS = 3  # a few batches show how a sampler repeats its indices
 
 
 def answer(session: Session) -> Answer:
-    failure = session.closer and session.closer.problem
-    closer = None if failure else session.closer
-    is_frozen = bool(closer and closer.variation.frozen_draws)
-    analysis = DataAnalysis((closer if closer and not is_frozen else session.first).run)
+    failure = session.stream_launch and session.stream_launch.problem
+    streams = None if failure else session.stream_launch
+    is_frozen = bool(streams and streams.variation.frozen_draws)
+    analysis = DataAnalysis((streams if streams and not is_frozen else session.first).run)
     result = analysis.answer()
     result.gaps += [f"when its iterable datasets were read further, {failure}"] if failure else []
     errors = [each for each in result.findings if each.severity == "error"]
-    if closer and is_frozen and not errors:
-        result.findings += DataAnalysis(closer.run).without_augmentation()
+    if streams and is_frozen and not errors:
+        result.findings += DataAnalysis(streams.run).without_augmentation()
     if any(each.slug == "same-batches" for each in errors) and analysis.repeats_on_every_rank():
         _excuse_repeated_augmentation(session, result.findings, len(analysis.traces))
     result.seen = sample_map.lanes(analysis.traces)

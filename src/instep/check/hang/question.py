@@ -22,9 +22,9 @@ _LABEL = "trying uneven epochs"
 
 def answer(session: Session) -> Answer:
     """It adds to the guard's answer, and has no evidence of its own."""
-    failure = session.closer and session.closer.problem
+    failure = session.stream_launch and session.stream_launch.problem
     result = Answer(gaps=[f"when its iterable datasets were read further, {failure}"] if failure else [])
-    loops = uneven((session.first if failure else session.closer or session.first).run)
+    loops = uneven((session.first if failure else session.stream_launch or session.first).run)
     result.gaps += [f"a loop has {each}, and was not tried" for each in loops[_MOST_LOOPS:]]
     for each in loops[:_MOST_LOOPS]:
         launch = session.launch(_LABEL, variation=Variation(longer=each.longer))

@@ -91,7 +91,7 @@ def _try_longer_runs(session: Session, failure: Failure, first: Launch) -> Failu
     """First with whole epochs in a shortened loop, and then with nothing shortened."""
     if session.why_not_in_full(_LONG_RUN_STEPS, first):
         return failure
-    loaders = frozenset(each.number for each in failure.launch.run.everywhere(events.Loader))
+    loaders = frozenset(each.number for each in failure.launch.run.everywhere(events.LoaderInfo))
     if loaders:
         launch = _long_run(session, failure.limits, Variation(whole_loaders=loaders))
         if not launch.problem and (launch.ending == "finished" or _passes(launch) > _passes(failure.launch)):

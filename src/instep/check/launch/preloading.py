@@ -6,7 +6,7 @@ from collections.abc import Iterator
 from importlib.machinery import PathFinder
 from pathlib import Path
 
-from instep.check.job import Job
+from instep.check.job import CheckJob
 
 # Slow to import, and safe to fork: they start no work and read nothing about the rank that is not put right.
 _HEAVY = frozenset(
@@ -16,7 +16,7 @@ _HEAVY = frozenset(
 _MOST_FILES = 200
 
 
-def statements(job: Job) -> list[str]:
+def statements(job: CheckJob) -> list[str]:
     """The imports of heavy libraries that run before the script touches its environment or its import path."""
     folder = Path.cwd() if job.module else Path(job.program).resolve().parent
     start = _module_file(folder, job.program, "__main__") if job.module else Path(job.program)
@@ -67,7 +67,7 @@ def _module_file(folder: Path, name: str, inside: str = "__init__") -> Path | No
     return next((path for path in (base / f"{inside}.py", Path(f"{base}.py")) if os.path.isfile(path)), None)
 
 
-def _is_preloadable(package: str, folder: Path, job: Job) -> bool:
+def _is_preloadable(package: str, folder: Path, job: CheckJob) -> bool:
     if package not in _HEAVY or package in job.packages or _module_file(folder, package):
         return False
     spec = PathFinder.find_spec(package)

@@ -17,10 +17,9 @@ import msgspec
 
 from instep.check import events, fake_cuda, sandbox
 from instep.check.launch import fork_requests, groups, launch_config, spawning
-from instep.check.probes import draws, journal, position, timeline
+from instep.check.probes import draws, journal, nondeterminism, position, timeline
 from instep.check.shorten import hooks, loaders
 from instep.check.shorten.budget import Budget
-from instep.check.unrepeatable.probes import nondeterminism
 from instep.guard.in_rank import attach
 from instep.instrument import main_script, source_rewriting
 from instep.torch_compat import warming

@@ -14,7 +14,7 @@ from msgspec.structs import replace
 from instep.check import events, sandbox
 from instep.check.data.analysis.rules import DataAnalysis
 from instep.check.fake_cuda import DeviceSettings
-from instep.check.job import CannotCheck, Job
+from instep.check.job import CannotCheck, CheckJob
 from instep.check.launch import environments, fork_requests, launch_config, preloading
 from instep.check.launch.fork_servers import Parents
 from instep.check.launch.plan import Variation
@@ -35,7 +35,7 @@ _PARENT_DESCRIPTORS = (100, 101)
 class Session:
     first: Launch  # the launch that the questions begin from
 
-    def __init__(self, job: Job, probes: Iterable[str], progress: Progress = lambda text: None) -> None:
+    def __init__(self, job: CheckJob, probes: Iterable[str], progress: Progress = lambda text: None) -> None:
         """`probes` are modules that every launch installs."""
         self.job, self.nproc, self.progress = job, job.nproc, progress
         self._probes = tuple(probes)
@@ -61,7 +61,7 @@ class Session:
         self._cleanup.close()
 
     @cached_property
-    def closer(self) -> Launch | None:
+    def stream_launch(self) -> Launch | None:
         """A launch that shows more of the iterable datasets than the first, if there is more to see."""
         variation = DataAnalysis(self.first.run).stream_variation()
         return self.launch("reading the streams", variation=variation, audited=True) if variation else None

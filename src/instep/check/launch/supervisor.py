@@ -58,7 +58,7 @@ class Launch:
     @property
     def steps(self) -> int:
         """The optimizer steps that every rank finished."""
-        return min((len(rank.of(check_events.Step)) for rank in self.ranks), default=0)
+        return min((len(rank.of(check_events.Stepped)) for rank in self.ranks), default=0)
 
     def seconds_for(self, batches: int) -> float:
         """A guess at how long so many more batches would take on this machine."""
@@ -173,7 +173,7 @@ class Supervisor:
             for event in reader:
                 events.append(event)
                 self._hear()
-                self._steps += isinstance(event, check_events.Step)
+                self._steps += isinstance(event, check_events.Stepped)
                 self._stopped += isinstance(event, check_events.Stopped)
                 self._retry |= isinstance(event, check_events.Retry)
                 if self._first_forward is None and isinstance(event, check_events.Forward):

@@ -38,7 +38,7 @@ def digest_of(batch: Any) -> int:
     return _digest_of(batch) or 0
 
 
-@journal.guarded
+@journal.shielded
 def _digest_of(batch: Any) -> int:
     total = xxh3_64()
     for leaf in leaves(batch):

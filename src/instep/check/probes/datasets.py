@@ -144,7 +144,7 @@ def _integers(keys: Any) -> np.ndarray | None:
     return None
 
 
-@journal.guarded
+@journal.shielded
 def describe(number: int, loader: DataLoader, source: UnderlyingDataset) -> None:
     samplers = list(_layers(loading.index_sampler(loader), ("batch_sampler", "sampler", "_sampler"), _is_sampler))
     stock = [each for each in samplers if _has_library_attributes(each)]
@@ -153,7 +153,7 @@ def describe(number: int, loader: DataLoader, source: UnderlyingDataset) -> None
     iterable = isinstance(loader.dataset, IterableDataset)
     stored = [] if iterable else stored_rows(source.dataset)
     journal.write(
-        events.Loader(
+        events.LoaderInfo(
             number=number,
             stack=made_at(loader),
             maker=_makers.get(id(loader), ""),

@@ -14,7 +14,7 @@ from instep.instrument.probe import Handle, Probe
 from instep.torch_compat import kernels, patch
 
 Library = Literal["torch", "numpy", "random"]
-Hook = Callable[["Call", Callable[[], Any]], Any]
+Hook = Callable[["DrawCall", Callable[[], Any]], Any]
 
 _NOT_DRAWS = {"seed", "get_state", "set_state", "getstate", "setstate", "spawn", "bit_generator", "VERSION"}
 _RANDOM_DRAWS = [name for name in random.__all__ if name.islower() and name not in _NOT_DRAWS]
@@ -38,7 +38,7 @@ _thread = _DrawingThread()
 
 
 @dataclass(slots=True)
-class Call:
+class DrawCall:
     library: Library
     name: str
     args: tuple[Any, ...]
@@ -89,7 +89,7 @@ class DrawProbe(Probe):
         self.wrap(np.random, "default_rng", default_rng)
 
 
-def _draw(call: Call, proceed: Callable[[], Any]) -> Any:
+def _draw(call: DrawCall, proceed: Callable[[], Any]) -> Any:
     for hook in reversed(_hooks):
         proceed = functools.partial(hook, call, proceed)
     _thread.drawing = True
@@ -105,7 +105,7 @@ def _draw(call: Call, proceed: Callable[[], Any]) -> Any:
 def _torch_draw(name: str, kernel: Callable[..., Any], args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
     if _thread.drawing or (name in kernels.FUSED_RANDOM and not kernels.drops_out(args, kwargs)):
         return kernel(*args, **kwargs)
-    return _draw(Call("torch", name.partition(".")[0], args, kwargs), lambda: kernel(*args, **kwargs))
+    return _draw(DrawCall("torch", name.partition(".")[0], args, kwargs), lambda: kernel(*args, **kwargs))
 
 
 def _watched(library: Library, method: Callable[..., Any]) -> Callable[..., Any]:
@@ -117,7 +117,7 @@ def _watched(library: Library, method: Callable[..., Any]) -> Callable[..., Any]
         caller = frame.f_code, frame.f_lasti
         if caller in muted:
             return method(owner, *args, **kwargs)
-        call = Call(library, method.__name__, args, kwargs, owner, caller)
+        call = DrawCall(library, method.__name__, args, kwargs, owner, caller)
         return _draw(call, lambda: method(owner, *args, **kwargs))
 
     return watched

@@ -7,7 +7,7 @@ from instep.check import events
 from instep.instrument.journal import Journal
 
 _journal = Journal(events.ProbeFailed)
-write, once, fail, paused, guarded = _journal.write, _journal.once, _journal.fail, _journal.paused, _journal.shielded
+write, once, fail, paused, shielded = _journal.write, _journal.once, _journal.fail, _journal.paused, _journal.shielded
 
 lineage = ""
 

@@ -47,11 +47,11 @@ class TimelineProbe(Probe):
             hooks.on_ddp_made(self._note_ddp),
         )
 
-    @journal.guarded
+    @journal.shielded
     def _note_ddp(self, wrapper: Any) -> None:
         journal.once(events.Wrapper(tuple(dist.get_process_group_ranks(wrapper.process_group))))
 
-    @journal.guarded
+    @journal.shielded
     def _forward(self, module: nn.Module, args: Any, kwargs: Any) -> None:
         global evaluations, started
         self._awaits_output = False
@@ -72,14 +72,14 @@ class TimelineProbe(Probe):
                 # Written now, so that the draws of this pass come after it.
                 journal.write(_call(contents.tensors((args, kwargs)), evaluating))
 
-    @journal.guarded
+    @journal.shielded
     def _after_forward(self, module: nn.Module, output: Any) -> None:
         if self._awaits_output:
             with fake_device.without_overrides():
                 outputs = contents.tensors(output)
                 journal.write(events.Output(contents.rows_of(outputs, _MOST_ROWS) or [contents.digest_of(outputs)]))
 
-    @journal.guarded
+    @journal.shielded
     def _backward(self) -> None:
         with fake_device.without_overrides():
             parts = [part for loss in contents.tensors(position.losses) for part in dense_parts(loss)]
@@ -87,7 +87,7 @@ class TimelineProbe(Probe):
             value = sum(float(part.detach().real.sum()) for part in parts)
             journal.write(events.Backward(position.place(), contents.digest_of(position.losses), is_nan, value))
 
-    @journal.guarded
+    @journal.shielded
     def _step(self, optimizer: torch.optim.Optimizer) -> None:
         if is_first := optimizer not in self._optimizers:
             self._optimizers[optimizer] = next(self._optimizer_numbers)
@@ -101,7 +101,7 @@ class TimelineProbe(Probe):
             grads = [each.grad for each in trained if is_first and each.ndim > 1]
             nonzero = [contents.digest_of(each) for each in grads if any(part.any() for part in dense_parts(each))]
         digests = contents.digest_of(gradients), contents.digest_of(weights)
-        journal.write(events.Step(position.place(), self._optimizers[optimizer], *digests, nonzero))
+        journal.write(events.Stepped(position.place(), self._optimizers[optimizer], *digests, nonzero))
 
 
 def _parts(model: nn.Module) -> events.Parts:

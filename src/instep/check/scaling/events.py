@@ -103,7 +103,7 @@ class StoredValue(_Event, frozen=True):
     start: int
 
 
-class LoaderPass(_Event, frozen=True):
+class RecordedPass(_Event, frozen=True):
     name: str  # the same in every launch, which the loader's number is not
     loader: int
     epoch: int
@@ -230,7 +230,7 @@ class TracedOp(_Event, frozen=True):
     lengths: tuple[int, ...] = ()  # the leading dimension of each tensor that it was given, which may be a view
 
 
-Recorded = UserFiles | StoredValue | LoaderPass | LoaderLength | Weights
+Recorded = UserFiles | StoredValue | RecordedPass | LoaderLength | Weights
 ScalingEvent = (
     ProcessHeader
     | LaunchUnusable

@@ -10,8 +10,7 @@ from torch.utils.data import BatchSampler, DataLoader, IterableDataset
 
 from instep.check import events
 from instep.check.launch.plan import Limits, Variation
-from instep.check.probes import contents, datasets, endless, journal, position
-from instep.check.unrepeatable.probes import nondeterminism
+from instep.check.probes import contents, datasets, endless, journal, nondeterminism, position
 from instep.torch_compat import loading
 
 _EPOCHS_IN_FULL = 2  # of a long loader; of later ones only the first batches are recorded
@@ -193,7 +192,7 @@ class Epochs:
             position.sampler_seconds += time.process_time() - began
             position.thread.sampling = None
 
-    @journal.guarded
+    @journal.shielded
     def _record(self, epoch: int, batches: list[Any], complete: bool, count: int | None = None) -> None:
         if self._audited:
             indices, last_size = self._sample(lambda: self.source.underlying(batches))

@@ -15,10 +15,10 @@ import numpy as np
 import torch
 
 from instep.check.launch.plan import Limits
-from instep.check.probes import journal, position
+from instep.check.probes import journal, nondeterminism, position
 from instep.check.shorten import rewriting
 from instep.check.shorten.loops import Loops
-from instep.check.unrepeatable.probes import listings, nondeterminism
+from instep.check.unrepeatable.probes import listings
 from instep.instrument import source_rewriting
 from instep.torch_compat import fake_device, sharding
 
@@ -166,7 +166,7 @@ def _filled(made: Any) -> Any:
     return made
 
 
-@journal.guarded
+@journal.shielded
 def _fill(made: Any) -> None:
     key = nondeterminism.suspect("empty", "uninitialised memory", position.stack())
     varied = nondeterminism.variation.varies(key)

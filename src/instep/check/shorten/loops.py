@@ -13,16 +13,15 @@ import torch
 
 from instep.check import events
 from instep.check.launch.plan import Limits
-from instep.check.probes import journal, position, timeline
+from instep.check.probes import journal, nondeterminism, position, timeline
 from instep.check.shorten import loaders
-from instep.check.unrepeatable.probes import nondeterminism
 from instep.instrument import steps
 
 _SEQUENCES = (range, list, tuple, np.ndarray, torch.Tensor)
 _STEPS_OF_AN_EPOCH = 6  # an iteration with more is an epoch; fewer may be one batch's, with several optimizers
 
 
-class _Progress(NamedTuple):
+class _Totals(NamedTuple):
     steps: int
     passes: int
     batches: int
@@ -62,7 +61,7 @@ class Loops:
     def __init__(self, limits: Limits) -> None:
         self._limits = limits
         self._passes = self._batches = 0
-        self._whiles: dict[tuple[int, int], tuple[_Progress, int]] = {}
+        self._whiles: dict[tuple[int, int], tuple[_Totals, int]] = {}
         self._counters: dict[tuple[Any, int, int], _Counter] = {}
         loaders.listen(began=self._pass, delivered=self._batch)
 
@@ -77,7 +76,7 @@ class Loops:
         """The condition of a `while` statement that counts up to a limit."""
         if not steps.finished or not self._may_shorten():
             return condition
-        start, done = self._whiles.pop(key := (id(frame), frame.f_lineno), (self._progress(), 0))
+        start, done = self._whiles.pop(key := (id(frame), frame.f_lineno), (self._totals(), 0))
         if condition is True and done and (progress := self._since(start)).steps and self._is_enough(progress, done):
             _remark("long loops were shortened to their first iterations and their last")
             return False
@@ -107,14 +106,14 @@ class Loops:
     def _batch(self, *_: Any) -> None:
         self._batches += 1
 
-    def _progress(self) -> _Progress:
-        return _Progress(steps.finished, self._passes, self._batches, position.backwards, timeline.evaluations)
+    def _totals(self) -> _Totals:
+        return _Totals(steps.finished, self._passes, self._batches, position.backwards, timeline.evaluations)
 
-    def _since(self, start: _Progress) -> _Progress:
-        return _Progress(*(now - then for now, then in zip(self._progress(), start, strict=True)))
+    def _since(self, start: _Totals) -> _Totals:
+        return _Totals(*(now - then for now, then in zip(self._totals(), start, strict=True)))
 
     def _iterations(self, iterations: Iterator[Any], values: Sequence[Any]) -> Iterator[Any]:
-        start = self._progress()
+        start = self._totals()
         for done, value in enumerate(iterations, 1):
             yield value
             progress = self._since(start)
@@ -130,7 +129,7 @@ class Loops:
                 yield values[-1]
                 return
 
-    def _is_enough(self, progress: _Progress, done: int, length: int | None = None) -> bool:
+    def _is_enough(self, progress: _Totals, done: int, length: int | None = None) -> bool:
         """Whether one more iteration will do."""
         limits, whole = self._limits, self._limits.whole or 0
         if progress.steps and (
@@ -144,7 +143,7 @@ class Loops:
         return done >= (whole + 1 if progress.steps and progress.batches >= done else limits.head)
 
 
-def _has_many_steps(progress: _Progress, done: int) -> bool:
+def _has_many_steps(progress: _Totals, done: int) -> bool:
     return progress.steps > max(done, 1) * _STEPS_OF_AN_EPOCH
 
 

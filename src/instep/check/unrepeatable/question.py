@@ -13,7 +13,7 @@ from instep.check.launch.plan import EVERYTHING, Variation
 from instep.check.launch.session import HASH_SEED, Session
 from instep.check.launch.supervisor import Launch
 from instep.check.unrepeatable.analysis import repeatability as judge
-from instep.check.unrepeatable.analysis.repeatability import Parting
+from instep.check.unrepeatable.analysis.repeatability import RunDivergence
 from instep.report import Finding
 
 PROBES = "instep.check.unrepeatable.probes.plugin"
@@ -31,7 +31,7 @@ def answer(session: Session) -> Answer:
     second = session.launch("second run", variation=Variation(varied=frozenset({EVERYTHING}), clock=_LATER))
     result = Answer(findings=judge.cuda_kernels(first.run))
     result.examined = evidence(run=2, rank=second.world, iteration=judge.compared(first.run, second.run))
-    if not second.run.damage and (at := judge.parting(first.run, second.run)):
+    if not second.run.damage and (at := judge.first_divergence(first.run, second.run)):
         search = _SourceSearch(session, second, at)
         result.findings[:0] = search.findings()
         result.gaps += search.gaps
@@ -46,7 +46,7 @@ def answer(session: Session) -> Answer:
 
 
 class _SourceSearch:
-    def __init__(self, session: Session, second: Launch, at: Parting) -> None:
+    def __init__(self, session: Session, second: Launch, at: RunDivergence) -> None:
         self._session, self._second, self._at = session, second, at
         self._candidates = judge.suspects(session.first.run, second.run)
         self._fixed = Variation()
@@ -67,7 +67,7 @@ class _SourceSearch:
                 return [judge.of_seeds(seeds, at, clocks), *self._sources()]
         elif not self._divergence(self._second) and self._is_the_audits_doing():
             return []
-        elif clocks and not judge.parting(first.run, self._launch().run):
+        elif clocks and not judge.first_divergence(first.run, self._launch().run):
             return [judge.of_suspect(clocks[0], at, first.run)]
         return [judge.of_unknown(at, first.run)]
 
@@ -76,7 +76,7 @@ class _SourceSearch:
         if self._divergence(self._launch()):
             return False
         again = self._session.launch("finding the source", audited=True)
-        return not (again.problem or self.gaps or judge.parting(self._session.first.run, again.run))
+        return not (again.problem or self.gaps or judge.first_divergence(self._session.first.run, again.run))
 
     def _sources(self) -> list[Finding]:
         keys = [key for key, each in self._candidates.items() if each.kind != "clock"]
@@ -92,7 +92,7 @@ class _SourceSearch:
                 break
         return found
 
-    def _bisect(self, keys: list[str]) -> Iterator[tuple[str, Parting]]:
+    def _bisect(self, keys: list[str]) -> Iterator[tuple[str, RunDivergence]]:
         size = 1 if len(keys) <= _MOST_VARIED_ONE_BY_ONE else -(-len(keys) // _GROUPS)
         for group in (keys[start : start + size] for start in range(0, len(keys), size)):
             if self._launches < _MOST_LAUNCHES and (at := self._divergence(self._launch(varied=frozenset(group)))):
@@ -105,8 +105,8 @@ class _SourceSearch:
         self.gaps += [f"two runs differ, and in a run to find the source, {launch.problem}"] if launch.problem else []
         return launch
 
-    def _divergence(self, launch: Launch) -> Parting | None:
-        at = judge.parting(self._base.run, launch.run)
+    def _divergence(self, launch: Launch) -> RunDivergence | None:
+        at = judge.first_divergence(self._base.run, launch.run)
         return at if at and (at.trains or not self._at.trains) else None
 
 

@@ -19,7 +19,7 @@ _FEWEST_BATCHES = 2  # that two ranks have in common; one may be a constant, suc
 
 
 class _Epoch(NamedTuple):
-    shuffle: events.Draw
+    shuffle: events.RandomDraw
     iterations: list[TrainIteration]
 
     @property
@@ -70,7 +70,7 @@ def _same_batches_later(one: RankTrace, other: RankTrace, group: list[RankTrace]
 
 
 def _same_batches(
-    ranks: list[int], iteration: TrainIteration, draw: events.Draw | None, when: str, effect: str
+    ranks: list[int], iteration: TrainIteration, draw: events.RandomDraw | None, when: str, effect: str
 ) -> Finding:
     return finding(
         "same-batches",
@@ -88,7 +88,7 @@ def _same_batches(
 
 def _epochs(trace: RankTrace) -> list[list[_Epoch]]:
     """For each line that shuffles, the iterations that follow each of its shuffles."""
-    by_line: defaultdict[object, list[tuple[int, events.Draw]]] = defaultdict(list)
+    by_line: defaultdict[object, list[tuple[int, events.RandomDraw]]] = defaultdict(list)
     for start, draw in trace.free_draws:
         if draw.name in PERMUTATIONS and draw.during in ("other", "no_grad"):
             by_line[draw.place].append((start, draw))

@@ -14,7 +14,7 @@ class CyclingProbe(Probe):
     def install(self) -> None:
         self.keep(loaders.listen(began=self._began))
 
-    @journal.guarded
+    @journal.shielded
     def _began(self, loader: Any, epochs: Any) -> None:
         frame = next(user_code.user_frames(), None)
         if frame and any(each is itertools.cycle for each in operands.read_by(user_code.place_of(frame).source, frame)):

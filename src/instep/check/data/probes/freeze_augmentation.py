@@ -22,7 +22,7 @@ class FrozenAugmentation(Probe):
     def install(self) -> None:
         self.keep(draws.intercept(self._draw), loaders.listen(item=lambda digest: self._counts.clear()))
 
-    def _draw(self, call: draws.Call, proceed: Callable[[], Any]) -> Any:
+    def _draw(self, call: draws.DrawCall, proceed: Callable[[], Any]) -> Any:
         place = position.place() if position.thread.fetching and not position.thread.collating else None
         if not place or place.site not in self._sites:
             return proceed()

@@ -50,7 +50,7 @@ class ResultProbe(Probe):
         self._watch_reductions()
         return functools.partial(self._record_sum, args[0] if args else kwargs.get("tensor"))
 
-    @journal.guarded
+    @journal.shielded
     def _record_sum(self, tensor: Any, work: Any) -> None:
         if work is not None or self._sums >= _MOST_SUMS:  # it is asynchronous, or it raised
             return
@@ -88,7 +88,7 @@ class ResultProbe(Probe):
 
         return watched
 
-    @journal.guarded
+    @journal.shielded
     def _record_scalar(self, value: float) -> None:
         if position.is_loading() or position.thread.depth:
             return

@@ -38,7 +38,7 @@ class SampleDigestProbe(Probe):
     def install(self) -> None:
         self.keep(loaders.listen(began=self._began))
 
-    @journal.guarded
+    @journal.shielded
     def _began(self, loader: Any, epochs: Any) -> None:
         source, made = epochs.source, datasets.made_at(loader)
         if isinstance(source.dataset, torch.utils.data.IterableDataset) or not hasattr(source.dataset, "__len__"):
@@ -108,7 +108,7 @@ class _SameDraws:
         self._serial = generators.seedings.count
         self._rewound: set[object] = set()
 
-    def __call__(self, call: draws.Call, proceed: Callable[[], Any]) -> Any:
+    def __call__(self, call: draws.DrawCall, proceed: Callable[[], Any]) -> Any:
         generator = generators.NamedGenerator.of(call)
         if generator.identity not in self._rewound and (
             self._is_augmentation or generator.seeded.serial <= self._serial

@@ -46,6 +46,6 @@ def uneven(run: Run) -> list[Uneven]:
     for rank in run.ranks:
         for each in rank.of(events.Skipped):
             if each.place:
-                loops[each.place].setdefault(rank.number, each.turns)
+                loops[each.place].setdefault(rank.number, each.iterations)
     found += [Uneven(place, lengths, dict.fromkeys(lengths, place.site)) for place, lengths in loops.items()]
     return [*{each.place: each for each in reversed(found) if each.longer}.values()][::-1]

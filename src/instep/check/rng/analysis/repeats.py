@@ -21,7 +21,7 @@ _LEAST_SHARE = 0.3  # of a line's draws; seeds drawn from a small range meet by 
 class UsedDraw:
     """A draw that went into training."""
 
-    draw: events.Draw
+    draw: events.RandomDraw
     rank: int
     worker: int | None
     batch: int
@@ -38,7 +38,7 @@ class RepeatedDraws:
     uses: list[UsedDraw]  # those that repeat, from the first that is a second use of its state
 
     @property
-    def draw(self) -> events.Draw:
+    def draw(self) -> events.RandomDraw:
         return self.uses[0].draw
 
 
@@ -86,7 +86,7 @@ def _in_loading(each: LoaderPass, world: int) -> Iterator[UsedDraw]:
             )
 
 
-def _augments_a_stream(draw: events.Draw, each: LoaderPass, world: int, count: int) -> bool:
+def _augments_a_stream(draw: events.RandomDraw, each: LoaderPass, world: int, count: int) -> bool:
     """A stream may share its shuffle, or make a global batch and keep a slice."""
     orders = draw.name in PERMUTATIONS or (draw.name in _PICKS and prod(draw.shape) <= 1)
     is_global = any(draw.shape[:1] == (world * size,) for iteration in each.iterations[:1] for size in iteration.sizes)

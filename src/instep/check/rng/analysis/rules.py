@@ -55,7 +55,7 @@ def answer(run: Run) -> Answer:
 def _examined(run: Run, traces: list[RankTrace]) -> str:
     """A script that draws nothing passes, once it has been watched while it trained."""
     watched = evidence(rank=len(traces), iteration=max(len(trace.iterations) for trace in traces))
-    return watched and f"{watched}, {phrases.count(len(run.everywhere(events.Draw)), 'draw')}"
+    return watched and f"{watched}, {phrases.count(len(run.everywhere(events.RandomDraw)), 'draw')}"
 
 
 def _stale(traces: list[RankTrace]) -> list[Finding]:
@@ -79,7 +79,7 @@ def _stale(traces: list[RankTrace]) -> list[Finding]:
     return []
 
 
-def _use(draw: events.Draw) -> str:
+def _use(draw: events.RandomDraw) -> str:
     if draw.during in ("sample", "collate"):
         return "augmentation"
     is_mask = draw.name in shapes.MASKS or "attention" in draw.name
@@ -135,7 +135,7 @@ def _finding(repeats: list[RepeatedDraws]) -> Finding:
     )
 
 
-def _stream(draw: events.Draw) -> str:
+def _stream(draw: events.RandomDraw) -> str:
     library, _, own = draw.stream.partition(" ")
     if own:
         return f"a generator of {'`random`' if library == 'random' else library} that the script made"

@@ -12,10 +12,10 @@ MASKS = frozenset({"bernoulli_", "native_dropout"})
 _FEWEST_IN_A_LOOP = 4  # a line that draws fewer times for a batch may equal its size by chance
 _SHORTEST_EPOCH = 4  # a line that draws once in more iterations than this draws for an epoch
 
-_Drawn = list[tuple[TrainIteration, events.Draw, bool]]
+_Drawn = list[tuple[TrainIteration, events.RandomDraw, bool]]
 
 
-def per_sample(trace: RankTrace, traces: list[RankTrace]) -> Iterator[tuple[TrainIteration, events.Draw]]:
+def per_sample(trace: RankTrace, traces: list[RankTrace]) -> Iterator[tuple[TrainIteration, events.RandomDraw]]:
     """Of the draws that led to its backward passes."""
     others = (iteration for other in traces if other is not trace for iteration in other.iterations)
     elsewhere = {each.inputs for iteration in others for each in iteration.forwards}
@@ -40,7 +40,7 @@ def per_sample(trace: RankTrace, traces: list[RankTrace]) -> Iterator[tuple[Trai
             yield from ((iteration, draw) for iteration, draw, fitting in drawn if fitting)
 
 
-def fits(draw: events.Draw, sizes: set[int], count: int) -> bool:
+def fits(draw: events.RandomDraw, sizes: set[int], count: int) -> bool:
     """`count` is how often its line drew for this batch."""
     elements = prod(draw.shape)
     if draw.during != "forward" and count >= _FEWEST_IN_A_LOOP and count in sizes:
@@ -52,7 +52,7 @@ def fits(draw: events.Draw, sizes: set[int], count: int) -> bool:
     return draw.shape[0] in sizes
 
 
-def _has_several_each(draw: events.Draw, sizes: set[int], count: int, world: int, has_shared_input: bool) -> bool:
+def _has_several_each(draw: events.RandomDraw, sizes: set[int], count: int, world: int, has_shared_input: bool) -> bool:
     """It may be a global batch's draw, which the ranks slice, unless they cannot or their models get the same input."""
     length = draw.shape[0] if prod(draw.shape) > 1 else count
     is_product = not sizes.isdisjoint(draw.factors)  # and not a constant that the batch size divides

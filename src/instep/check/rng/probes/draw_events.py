@@ -10,11 +10,10 @@ import msgspec
 import torch
 
 from instep.check import events
-from instep.check.probes import draws, journal, position, timeline
+from instep.check.probes import draws, journal, nondeterminism, position, timeline
 from instep.check.rng.probes import sizes
 from instep.check.rng.probes.generators import NamedGenerator, Seeded
 from instep.check.shorten import loaders
-from instep.check.unrepeatable.probes import nondeterminism
 from instep.instrument import user_code
 from instep.instrument.probe import Probe
 from instep.report.places import Place
@@ -36,7 +35,7 @@ class DrawEventProbe(Probe):
         super().__init__()
         self._counts: Counter[tuple[Place | None, str]] = Counter()  # since the last batch or backward pass
         self._written = 0
-        self._pending: dict[tuple[Place | None, str], events.Draw] = {}  # for the sample that is being made
+        self._pending: dict[tuple[Place | None, str], events.RandomDraw] = {}  # for the sample that is being made
         self._iterables: set[int] = set()
         self._sizes: dict[object, tuple[bool, tuple[int, ...]]] = {}  # by line and shape
 
@@ -62,7 +61,7 @@ class DrawEventProbe(Probe):
         self._counts.clear()
         draws.muted.clear()
 
-    def _record(self, call: draws.Call, proceed: Callable[[], Any]) -> Any:
+    def _record(self, call: draws.DrawCall, proceed: Callable[[], Any]) -> Any:
         # What backward draws is a checkpointed forward pass, replayed on purpose.
         before = None if position.in_backward or isinstance(call.owner, random.SystemRandom) else self._before(call)
         result = proceed()
@@ -70,8 +69,8 @@ class DrawEventProbe(Probe):
             self._after(call, result, before)
         return result
 
-    @journal.guarded
-    def _before(self, call: draws.Call) -> _Before | None:
+    @journal.shielded
+    def _before(self, call: draws.DrawCall) -> _Before | None:
         generator, place, key = NamedGenerator.of(call), position.place(), position.thread.fetching
         name, seeded = generator.name, generator.seeded
         if not seeded.origin.seeded:
@@ -84,8 +83,8 @@ class DrawEventProbe(Probe):
             return None
         return _Before(name, place, generator.state(), seeded, is_for_iterable)
 
-    @journal.guarded
-    def _after(self, call: draws.Call, result: Any, before: _Before) -> None:
+    @journal.shielded
+    def _after(self, call: draws.DrawCall, result: Any, before: _Before) -> None:
         stream, place, state, seeded, is_for_iterable = before
         key = position.thread.fetching
         fresh = key is not None and seeded.during == key
@@ -93,7 +92,7 @@ class DrawEventProbe(Probe):
         if place and shape and not key and (place, shape) not in self._sizes:
             self._sizes[place, shape] = sizes.of_call(place, next(user_code.user_frames()), shape)
         sized = self._sizes.get((place, shape), (False, ()))
-        draw = events.Draw(stream, call.name, place, state, shape, seeded.origin, _phase(), key, fresh, 0, *sized)
+        draw = events.RandomDraw(stream, call.name, place, state, shape, seeded.origin, _phase(), key, fresh, 0, *sized)
         if is_for_iterable:
             self._pending[place, call.name] = draw
         else:
@@ -106,12 +105,12 @@ class DrawEventProbe(Probe):
             self._write(msgspec.structs.replace(draw, content=content))
         self._pending.clear()
 
-    def _write(self, draw: events.Draw) -> None:
+    def _write(self, draw: events.RandomDraw) -> None:
         self._written += 1
         journal.write(draw)
 
 
-def _shape(call: draws.Call, result: Any) -> tuple[int, ...]:
+def _shape(call: draws.DrawCall, result: Any) -> tuple[int, ...]:
     if isinstance(result, tuple) and call.library == "torch":
         result = result[0]
     elif result is None and call.args:  # a shuffle

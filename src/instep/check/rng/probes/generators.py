@@ -74,7 +74,7 @@ class NamedGenerator:
     generator: Any
 
     @classmethod
-    def of(cls, call: draws.Call) -> "NamedGenerator":
+    def of(cls, call: draws.DrawCall) -> "NamedGenerator":
         if call.library == "torch":
             name, generator = fake_device.stream_of(call.args, call.kwargs)
             return cls(_TORCH_NAMES[name], generator)

@@ -14,10 +14,9 @@ import torch
 from numpy.random import bit_generator
 
 from instep.check import events
-from instep.check.probes import contents, draws, journal, position
+from instep.check.probes import contents, draws, journal, nondeterminism, position
 from instep.check.rng.probes import generators
 from instep.check.rng.probes.generators import NamedGenerator, unobserved
-from instep.check.unrepeatable.probes import nondeterminism
 from instep.instrument import user_code
 from instep.instrument.probe import Handle, Probe
 
@@ -65,7 +64,7 @@ class SeedingProbe(Probe):
             self._note_restored(NamedGenerator.named(name), contents.digest_of((args, kwargs)))
         return result
 
-    @journal.guarded
+    @journal.shielded
     def _note_restored(self, named: NamedGenerator, state: int) -> None:
         seeded, place = named.seeded, position.place()
         if self._restored.get(place) == (state, seeded.serial) or seeded is generators.UNKNOWN:

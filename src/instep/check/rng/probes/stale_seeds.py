@@ -23,7 +23,7 @@ class StaleSeedProbe(Probe):
     def install(self) -> None:
         self.keep(loaders.listen(began=self._began))
 
-    @journal.guarded
+    @journal.shielded
     def _began(self, loader: Any, epochs: Any) -> None:
         if not loader.persistent_workers or isinstance(loader.dataset, IterableDataset):
             return
@@ -56,7 +56,7 @@ def _seeded_states(dataset: Any) -> list[int]:
     """Before each draw for the first sample from a generator that was seeded for it."""
     states, serial = [], generators.seedings.count
 
-    def record(call: draws.Call, proceed: Callable[[], Any]) -> Any:
+    def record(call: draws.DrawCall, proceed: Callable[[], Any]) -> Any:
         if (stream := generators.NamedGenerator.of(call)).seeded.serial > serial:
             states.append(stream.state())
         return proceed()

@@ -13,7 +13,7 @@ _MOST_BACKWARDS_A_BATCH = 5  # as a GAN's critic makes; with more, the loader do
 
 
 def batch_source_of(rank: Rank) -> scaling_events.BatchSource:
-    if any(loader.exact for loader in rank.of(check_events.Loader)):
+    if any(loader.exact for loader in rank.of(check_events.LoaderInfo)):
         return "none"  # Exact reads the same global batches on any number of ranks
     fed, delivered = [], False
     for event in rank.events:

@@ -29,7 +29,7 @@ def may_differ(ranks: ScalingRecords, reference: ScalingRecords, steps: int) -> 
     pairs = _pairs(ranks, reference, steps)
     if any(ours.ticks != theirs.ticks for ours, theirs in pairs):
         return True
-    read = {each.loader for each in ranks.of(events.LoaderPass, 0)}
+    read = {each.loader for each in ranks.of(events.RecordedPass, 0)}
     hidden = any(each.shown != each.true and each.loader not in read for each in ranks.of(events.LoaderLength, 0))
     ratios = ({_ratio(ours, theirs, "lr") for ours, theirs in own} - {None} for own in _by_optimizer(pairs))
     return (hidden and any(ours.ticks > 0 for ours, _ in pairs)) or any(len(each) > 1 for each in ratios)
@@ -44,9 +44,9 @@ def is_scheduled(ranks: ScalingRecords, steps: int) -> bool:
 
 def has_epochs_alike(ranks: ScalingRecords, reference: ScalingRecords) -> bool:
     """False where each rank makes a dataset of its own, which one process then has too little of."""
-    theirs = {each.name: each.length for each in reference.of(events.LoaderPass)}
+    theirs = {each.name: each.length for each in reference.of(events.RecordedPass)}
     fed = {key.loader for each in ranks.steps for key in each[0].batches}
-    first = next((each for each in ranks.of(events.LoaderPass, 0) if each.loader in fed), None)
+    first = next((each for each in ranks.of(events.RecordedPass, 0) if each.loader in fed), None)
     return bool(first and first.length and abs(first.length - (theirs.get(first.name) or -1)) <= 1)
 
 

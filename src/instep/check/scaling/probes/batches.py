@@ -31,7 +31,7 @@ _MOST_REASON = 300  # characters; an error may quote a whole sample
 
 @dataclass
 class _ReplayedPass:
-    recorded: dict[int, events.LoaderPass]  # by rank
+    recorded: dict[int, events.RecordedPass]  # by rank
     batched: bool
     batch_size: int | None
     place: Place | None
@@ -86,10 +86,10 @@ class LoaderReplay(ScalingProbe):
     def _began(self, loader: DataLoader, epochs: Any) -> None:
         self.has_begun, name = True, self._numbered(sites.name("pass", self.context.sites.user_frames()))
         size = _batch_size(loader)
-        self.journal.write(events.LoaderPass(name, epochs.number, epochs.epoch, size, epochs.length))
+        self.journal.write(events.RecordedPass(name, epochs.number, epochs.epoch, size, epochs.length))
         if self.config.role == "record":
             return
-        by_rank = enumerate(self._events.by_rank(events.LoaderPass))
+        by_rank = enumerate(self._events.by_rank(events.RecordedPass))
         recorded = {rank: each for rank, passes in by_rank for each in passes if each.name == name}
         if 0 in recorded and self._is_dispatched(recorded[0].loader):
             recorded = {0: recorded[0]}  # the others begin the pass, and never read it
@@ -172,7 +172,7 @@ class LoaderReplay(ScalingProbe):
         theirs = recorded.true if self.config.forecast else recorded.shown
         if not self.config.reference:
             return theirs
-        is_read = any(each.loader == recorded.loader for each in self._events.of(events.LoaderPass, 0))
+        is_read = any(each.loader == recorded.loader for each in self._events.of(events.RecordedPass, 0))
         if (is_read and not self._is_dispatched(recorded.loader)) or theirs != recorded.true:
             return theirs * self.config.micro_batches
         # A loader that a framework shards later: its length is what it would be with the batches that it gets here.

@@ -75,7 +75,7 @@ class DrawReplay(ScalingProbe):
             return position.thread.collating
         return self._batches.has_begun if self.config.batch_source == "loader" else self._models.has_optimizer
 
-    def _draw(self, call: draws.Call, proceed: Callable[[], Any]) -> Any:
+    def _draw(self, call: draws.DrawCall, proceed: Callable[[], Any]) -> Any:
         may_be_dropout = not self._bernoulli.is_running and (position.thread.collating or not position.is_loading())
         if call.library == "torch" and may_be_dropout:
             kept = dropout.without_mask(call.name, call.args)

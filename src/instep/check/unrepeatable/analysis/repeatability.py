@@ -41,7 +41,7 @@ _MOST_KERNELS = 5
 
 
 @dataclass(frozen=True)
-class Parting:
+class RunDivergence:
     rank: int
     step: int
     what: str  # completes "the runs first differ in"
@@ -50,26 +50,28 @@ class Parting:
     size: str = ""  # how far apart the losses get
 
 
-def parting(one: Run, other: Run) -> Parting | None:
+def first_divergence(one: Run, other: Run) -> RunDivergence | None:
     """The first difference in the part that both ran. Only losses, gradients, weights and outputs count."""
-    found = [each for pair in zip(one.ranks, other.ranks, strict=False) if (each := _parting(*pair))]
+    found = [each for pair in zip(one.ranks, other.ranks, strict=False) if (each := _divergence_of_rank(*pair))]
     return min(found, key=lambda each: (not each.trains, each.step), default=None)
 
 
-def _parting(one: Rank, other: Rank) -> Parting | None:
+def _divergence_of_rank(one: Rank, other: Rank) -> RunDivergence | None:
     steps, first = 0, None
     for a, b in zip(_training(one), _training(other), strict=False):
         if (what := _difference(a, b)) and not first:
-            first = Parting(one.number, steps, what, getattr(a, "place", None))
-        if first and what and isinstance(a, events.Backward | events.Step):
+            first = RunDivergence(one.number, steps, what, getattr(a, "place", None))
+        if first and what and isinstance(a, events.Backward | events.Stepped):
             return replace(first, size=_size(one, other))
-        if isinstance(a, events.Step):  # inputs that differ and change nothing are forgotten
+        if isinstance(a, events.Stepped):  # inputs that differ and change nothing are forgotten
             steps, first = steps + 1, None
     outputs = [rank.of(events.Output) for rank in (one, other)]
     if len(outputs[0]) == len(outputs[1]) and outputs[0] != outputs[1]:
         forwards = [each for each in one.of(events.Forward) if each.evaluating]
         places = [each.place for each, a, b in zip(forwards, *outputs, strict=False) if a != b]
-        return Parting(one.number, steps, "what the model gives in evaluation", next(iter(places), None), trains=False)
+        return RunDivergence(
+            one.number, steps, "what the model gives in evaluation", next(iter(places), None), trains=False
+        )
     return None
 
 
@@ -81,13 +83,13 @@ def _size(one: Rank, other: Rank) -> str:
 
 
 def compared(one: Run, other: Run) -> int:
-    """How many backward passes `parting` compares on the rank that has most."""
+    """How many backward passes `first_divergence` compares on the rank that has most."""
     pairs = zip(one.ranks, other.ranks, strict=False)
     return max((min(len(rank.of(events.Backward)) for rank in pair) for pair in pairs), default=0)
 
 
 def _training(rank: Rank) -> list[Any]:
-    kinds = events.Backward | events.Step
+    kinds = events.Backward | events.Stepped
     return [e for e in rank.events if isinstance(e, kinds) or (isinstance(e, events.Forward) and not e.evaluating)]
 
 
@@ -124,7 +126,7 @@ def changed_seeds(one: Run, other: Run) -> list[events.Seeding]:
     return list(found.values())
 
 
-def of_suspect(suspect: events.Suspect, at: Parting, run: Run) -> Finding:
+def of_suspect(suspect: events.Suspect, at: RunDivergence, run: Run) -> Finding:
     if suspect.kind == "stream":
         return _of_stream(suspect, at, run)
     slug, message, note = _SOURCES[suspect.kind]
@@ -137,7 +139,7 @@ def _called(stack: tuple[Place, ...], note: str) -> list[tuple[Place | None, str
     return list(zip(stack, (note, "called from here"), strict=False))
 
 
-def _of_stream(suspect: events.Suspect, at: Parting, run: Run) -> Finding:
+def _of_stream(suspect: events.Suspect, at: RunDivergence, run: Run) -> Finding:
     names = {suspect.key, "torch"} if suspect.key == "cuda" else {suspect.key}
     seedings = {
         process.lineage: found[0].stack[0]
@@ -160,7 +162,7 @@ def _of_stream(suspect: events.Suspect, at: Parting, run: Run) -> Finding:
     return _finding("unseeded-stream", f"{suspect.what} is never seeded", at, *first_draw)
 
 
-def of_seeds(seeds: list[events.Seeding], at: Parting, clocks: list[events.Suspect]) -> Finding:
+def of_seeds(seeds: list[events.Seeding], at: RunDivergence, clocks: list[events.Suspect]) -> Finding:
     first = seeds[0]
     near = [each for each in clocks if any(_is_near(each.stack[0], place) for place in first.stack if each.stack)]
     clock = next(((each.stack[0], "a guess: it comes from this reading of the clock") for each in near), (None, ""))
@@ -172,18 +174,18 @@ def _is_near(reading: Place, seeding: Place) -> bool:
     return reading.file == seeding.file and ("seed" in reading.source.lower() or reading.line == seeding.line)
 
 
-def of_hash_seed(at: Parting) -> Finding:
+def of_hash_seed(at: RunDivergence) -> Finding:
     return _finding("set-order", "the training depends on Python's hash seed, probably through the order of a set", at)
 
 
-def of_unknown(at: Parting, run: Run) -> Finding:
+def of_unknown(at: RunDivergence, run: Run) -> Finding:
     found = _finding("source-unknown", "two runs differ, with every known source of nondeterminism fixed", at)
     guesses = [each for each in suspects(run).values() if each.kind == "thread" and each.stack]
     found.locations += blame.locations(*((each.stack[0], "a guess: these threads may race") for each in guesses[:1]))
     return found
 
 
-def _finding(slug: str, message: str, at: Parting, *noted: tuple[Place | None, str]) -> Finding:
+def _finding(slug: str, message: str, at: RunDivergence, *noted: tuple[Place | None, str]) -> Finding:
     if not at.trains:
         message = message.replace("the training", "the evaluation")
     proof = "" if slug == "source-unknown" else "with only this varied, "
@@ -202,7 +204,7 @@ def _finding(slug: str, message: str, at: Parting, *noted: tuple[Place | None, s
 
 
 def cuda_kernels(run: Run) -> list[Finding]:
-    used = {each.name: each.place for each in reversed(run.everywhere(events.Kernel))}
+    used = {each.name: each.place for each in reversed(run.everywhere(events.NondeterministicOp))}
     if not used:
         return []
     names = sorted(used)

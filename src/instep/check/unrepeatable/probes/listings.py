@@ -7,8 +7,7 @@ from itertools import chain, islice
 from pathlib import PurePath
 from typing import Any
 
-from instep.check.probes import position
-from instep.check.unrepeatable.probes import nondeterminism
+from instep.check.probes import nondeterminism, position
 
 _MOST_READ_AHEAD = 10_000  # entries of a lazy listing; a script may want only the first of millions
 _PATH_METHODS = ("glob", "rglob", "iterdir")

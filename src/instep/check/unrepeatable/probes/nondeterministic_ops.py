@@ -63,11 +63,11 @@ def _around(name: str, kernel: Callable[..., Any], args: tuple[Any, ...], kwargs
     return kernel(*args, **kwargs)
 
 
-@journal.guarded
+@journal.shielded
 def _note(name: str, args: tuple[Any, ...]) -> None:
     if name == "convolution" and torch.backends.cudnn.deterministic and not torch.backends.cudnn.benchmark:
         return
     if name in _FORWARD and args[0].is_floating_point() and (position.thread.depth or args[0].requires_grad):
-        journal.once(events.Kernel(_FORWARD[name], position.place()))
+        journal.once(events.NondeterministicOp(_FORWARD[name], position.place()))
     elif name in _BACKWARD and any(getattr(each, "requires_grad", False) for each in args[:2]):
-        journal.once(events.Kernel(f"{_BACKWARD[name]} (backward)", position.place()))
+        journal.once(events.NondeterministicOp(f"{_BACKWARD[name]} (backward)", position.place()))

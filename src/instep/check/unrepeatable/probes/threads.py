@@ -8,8 +8,7 @@ from itertools import count
 
 import psutil
 
-from instep.check.probes import position
-from instep.check.unrepeatable.probes import nondeterminism
+from instep.check.probes import nondeterminism, position
 from instep.instrument import user_code
 from instep.instrument.probe import Probe
 
