@@ -43,7 +43,7 @@ def probes():
     root = Path(instep.__file__).parents[1]
     for path in sorted(root.glob("instep/check/**/*.py")):
         text, module = path.read_text(), ".".join(path.relative_to(root).with_suffix("").parts)
-        for found in re.finditer(r"^( *)@(journal)\.shielded\n *def (\w+)", text, re.MULTILINE):
+        for found in re.finditer(r"^( *)@(journal\.)?shielded\n *def (\w+)", text, re.MULTILINE):
             owner = re.findall(r"^class (\w+)", text[: found.start()], re.MULTILINE)[-1:] if found[1] else []
             name, marks = ".".join([*owner, found[3]]), [pytest.mark.slow] * (".scaling." in module)
             yield pytest.param(module, name, id=f"{module.removeprefix('instep.check.')}.{name}", marks=marks)
