@@ -6,6 +6,8 @@ from typing import Any
 import torch
 
 BACKWARD_SEAM = torch.autograd, "_engine_run_backward"  # called by `backward` and `grad`, with the roots first
+# The modules whose autograd functions wrap collectives.
+DIFFERENTIABLE_COLLECTIVES = "torch.distributed.nn", "torch.nn.modules._functions", "torch.distributed.fsdp"
 
 sequence_number: Callable[[], int] = torch._C._autograd._get_sequence_nr  # that of the next node made on this thread
 backward_id: Callable[[], int] = torch._C._current_graph_task_id  # -1 outside backward

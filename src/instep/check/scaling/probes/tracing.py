@@ -16,7 +16,7 @@ from instep.check.scaling.probes.models import ModelLabels
 from instep.instrument import hooks, operations, steps, user_code
 from instep.instrument.journal import shielded
 from instep.report.places import Place
-from instep.torch_compat import fake_device, modes
+from instep.torch_compat import autograd, fake_device, modes
 from instep.torch_compat.modules import BatchNorm
 
 _SAMPLES = 24  # of a rank's values
@@ -134,10 +134,7 @@ def _facts(result: operations.Operation) -> list[str]:
 def _is_differentiable() -> bool:
     """Torch's own autograd functions around collectives reduce the gradient too."""
     homes = (frame.f_globals.get("__name__", "") for frame in user_code.frames())
-    return any(
-        home.startswith(("torch.distributed.nn", "torch.nn.modules._functions", "torch.distributed.fsdp"))
-        for home in homes
-    )
+    return any(home.startswith(autograd.DIFFERENTIABLE_COLLECTIVES) for home in homes)
 
 
 def _frameworks() -> list[str]:
