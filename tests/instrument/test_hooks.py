@@ -1,5 +1,6 @@
 """Hooks, probes, the journal and the failure policy, in this process."""
 
+import gc
 import os
 import signal
 import traceback
@@ -20,9 +21,10 @@ from instep.instrument.topology_probe import TopologyProbe
 
 @pytest.fixture
 def one_rank(monkeypatch):
-    monkeypatch.setenv("GLOO_SOCKET_IFNAME", "lo0" if os.uname().sysname == "Darwin" else "lo")
+    monkeypatch.setenv("GLOO_SOCKET_IFNAME", "lo")
     dist.init_process_group("gloo", store=dist.HashStore(), rank=0, world_size=1)
     yield
+    gc.collect()  # a gloo group that is freed together with a DDP can deadlock
     dist.destroy_process_group()
 
 

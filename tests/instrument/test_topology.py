@@ -4,6 +4,8 @@ import pytest
 
 from instep.instrument.topology import GradientGroup, ModelLayout, ParameterLayout, RankEvidence, Topology
 
+pytestmark = pytest.mark.quick
+
 
 def test_a_two_dimensional_mesh():
     def evidence(rank):

@@ -13,6 +13,7 @@ import torch
 from instep.instrument import nested, user_code
 from instep.library import generator_state
 
+pytestmark = pytest.mark.quick
 Pair = namedtuple("Pair", "left right")
 
 

@@ -8,7 +8,8 @@ import torch
 from torch import nn
 from torch.utils.weak import WeakIdKeyDictionary
 
-from instep.torch_compat import fake_device, kernels, modes
+from instep.instrument import fake_device
+from instep.torch_compat import kernels, modes
 
 
 class StateSnapshot(modes.DispatchMode):

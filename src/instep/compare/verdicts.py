@@ -11,12 +11,11 @@ from xxhash import xxh3_64_intdigest
 
 from instep.compare import distances
 from instep.compare.calls import CallResult, ComparedCallable
-from instep.instrument import precision
+from instep.instrument import fake_device, precision
 from instep.instrument.dropout import MASK_OPERATORS
 from instep.instrument.tensors import array_of
 from instep.report import LayerError
 from instep.report.places import line
-from instep.torch_compat import fake_device
 
 Verdict = Literal["identical", "rounding", "different"]
 Both = tuple[CallResult, CallResult]

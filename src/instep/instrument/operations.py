@@ -7,9 +7,9 @@ from typing import Any, NamedTuple
 import torch
 from torch.overrides import TorchFunctionMode
 
-from instep.instrument import sketches
+from instep.instrument import fake_device, sketches
 from instep.instrument.tensors import array_of
-from instep.torch_compat import fake_device, modes, observing
+from instep.torch_compat import modes, observing
 
 GATHERS = {"all_gather", "all_gather_into_tensor", "all_gather_single", "gather"}
 COLLECTIVES = GATHERS | {"all_reduce", "reduce", "broadcast", "reduce_scatter_tensor", "all_to_all_single"}

@@ -12,7 +12,7 @@ from torch import nn
 
 from instep.check import fake_cuda
 from instep.check.fake_cuda import shared_gpus
-from instep.torch_compat import fake_device
+from instep.instrument import fake_device
 
 fake_cuda.preload()
 

@@ -8,7 +8,8 @@ from torch._subclasses import FakeTensor
 from torch.utils._python_dispatch import TorchDispatchMode
 
 from instep.check.fake_cuda import callers, placement
-from instep.torch_compat import fake_device, observing, patch
+from instep.instrument import fake_device
+from instep.torch_compat import modes, observing, patch
 
 _HOST = "_on_host"
 _READS = {"tolist", "numpy", "__array__"}
@@ -59,7 +60,7 @@ def _call(call, function, name, args, kwargs):
 
 class _Ordering(TorchDispatchMode):
     def __torch_dispatch__(self, *arguments, **named):
-        with fake_device.without_overrides():
+        with modes.without_overrides():
             return self._in_order(*arguments, **named)
 
     def _in_order(self, function, types, args=(), kwargs=None):

@@ -11,7 +11,8 @@ import torch
 import xxhash
 
 from instep.check.fake_cuda import callers, settings
-from instep.torch_compat import cuda_seams, fake_device, patch
+from instep.instrument import fake_device
+from instep.torch_compat import cuda_seams, patch
 
 # The functions that may draw. Those written in Python are listed too, since a mode does not see inside them.
 DRAWS = frozenset(

@@ -20,7 +20,7 @@ from instep.check.fake_cuda import (
     tensors,
     wrappers,
 )
-from instep.torch_compat import fake_device
+from instep.instrument import fake_device
 
 _installed = False
 

@@ -6,7 +6,8 @@ from typing import Any
 import torch
 
 from instep.check.fake_cuda import callers, generators, substitutions
-from instep.torch_compat import cuda_seams, fake_device
+from instep.instrument import fake_device
+from instep.torch_compat import cuda_seams
 
 Args = tuple[Any, ...]
 Kwargs = dict[str, Any]

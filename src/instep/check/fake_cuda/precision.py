@@ -7,7 +7,8 @@ import torch
 
 from instep.check.fake_cuda import settings, substitutions
 from instep.check.fake_cuda.arguments import edit_arguments
-from instep.torch_compat import cuda_seams, fake_device
+from instep.instrument import fake_device
+from instep.torch_compat import cuda_seams
 
 # The functions that refuse mixed precisions unless autocast reconciles them.
 _STRICT = """

@@ -10,7 +10,8 @@ import torch
 
 from instep.check.fake_cuda import settings, substitutions
 from instep.check.fake_cuda.callers import constant, replace_per_caller
-from instep.torch_compat import cuda_seams, fake_device, patch
+from instep.instrument import fake_device
+from instep.torch_compat import cuda_seams, patch
 
 _NAME = "instep fake GPU"
 _MEMORY = 80 * 2**30

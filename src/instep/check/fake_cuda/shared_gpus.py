@@ -10,7 +10,7 @@ from torch.nn.parallel import DistributedDataParallel
 from instep.check.fake_cuda import callers, groups, settings, substitutions
 from instep.check.fake_cuda.arguments import edit_arguments
 from instep.check.fake_cuda.interception import CallHandler
-from instep.torch_compat import cuda_seams, fake_device, patch
+from instep.torch_compat import cuda_seams, modes, patch
 
 _TAKE_A_DEVICE = """
     set_device synchronize current_stream default_stream get_device_name get_device_capability get_device_properties
@@ -25,7 +25,7 @@ def real_device(device: Any, gpus: int) -> Any:
     if isinstance(device, str) and device.startswith("cuda:"):
         return f"cuda:{real_device(int(device.removeprefix('cuda:')), gpus)}"
     if isinstance(device, torch.device) and device.type == "cuda" and device.index is not None:
-        with fake_device.without_overrides():
+        with modes.without_overrides():
             return torch.device("cuda", real_device(device.index, gpus))
     if type(device) is int and device >= gpus:
         substitutions.used("shared-gpus")

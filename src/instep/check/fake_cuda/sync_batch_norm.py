@@ -7,7 +7,8 @@ import torch
 from torch import Tensor
 
 from instep.check.fake_cuda import substitutions
-from instep.torch_compat import fake_device, patch
+from instep.instrument import fake_device
+from instep.torch_compat import patch
 
 
 def install() -> None:

@@ -8,13 +8,14 @@ from typing import Any
 import torch
 
 from instep.check.fake_cuda import callers
-from instep.torch_compat import cuda_seams, fake_device, patch
+from instep.instrument import fake_device
+from instep.torch_compat import cuda_seams, modes, patch
 
 _LEGACY_TYPES = ["BFloat16", "Bool", "Byte", "Char", "Double", "Float", "Half", "Int", "Long", "Short"]
 
 
 def install() -> None:
-    with fake_device.without_overrides():
+    with modes.without_overrides():
         devices = [torch.device("cuda", index) for index in range(fake_device.MAX_DEVICES)]
     _answer("device", devices.__getitem__, fake_device.STAND_INS.__getitem__)
     _answer("is_cuda", callers.constant(True), callers.constant(False))
@@ -35,7 +36,7 @@ def _answer(name: str, on_cuda: Callable[[int], Any], on_cpu: Callable[[int], An
     def read(tensor: torch.Tensor) -> Any:
         index = fake_device.index_of(tensor)
         if index is None:
-            with fake_device.without_overrides():
+            with modes.without_overrides():
                 return real(tensor)
         return on_cuda(index) if callers.sees_cuda(sys._getframe(1)) else on_cpu(index)
 

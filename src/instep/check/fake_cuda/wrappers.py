@@ -13,7 +13,8 @@ from torch.nn.parallel import DistributedDataParallel
 
 from instep.check.fake_cuda import callers, substitutions
 from instep.check.fake_cuda.arguments import edit_arguments
-from instep.torch_compat import cuda_seams, fake_device, patch
+from instep.instrument import fake_device
+from instep.torch_compat import cuda_seams, patch
 
 _INPUT_DEVICE = "_instep_input_device"
 _mesh_types: dict[str, str] = {}

@@ -13,7 +13,7 @@ from instep.check.probes import contents, journal, position
 from instep.instrument import hooks, steps
 from instep.instrument.probe import Probe
 from instep.instrument.tensors import dense_parts
-from instep.torch_compat import fake_device, sharding
+from instep.torch_compat import modes, sharding
 
 _MOST_ROWS = 256  # the largest batch that a check runs
 _MOST_FORWARDS = 5000  # a loop that generates tokens would otherwise fill the record
@@ -60,7 +60,7 @@ class TimelineProbe(Probe):
         evaluating = not (torch.is_grad_enabled() and module.training)
         evaluations += evaluating
         self._forwards += 1
-        with fake_device.without_overrides():
+        with modes.without_overrides():
             started = True
             if module not in self._described:
                 self._described.add(module)
@@ -75,13 +75,13 @@ class TimelineProbe(Probe):
     @journal.shielded
     def _after_forward(self, module: nn.Module, output: Any) -> None:
         if self._awaits_output:
-            with fake_device.without_overrides():
+            with modes.without_overrides():
                 outputs = contents.tensors(output)
                 journal.write(events.Output(contents.rows_of(outputs, _MOST_ROWS) or [contents.digest_of(outputs)]))
 
     @journal.shielded
     def _backward(self) -> None:
-        with fake_device.without_overrides():
+        with modes.without_overrides():
             parts = [part for loss in contents.tensors(position.losses) for part in dense_parts(loss)]
             is_nan = any(bool(part.isnan().any()) for part in parts)
             value = sum(float(part.detach().real.sum()) for part in parts)
@@ -91,7 +91,7 @@ class TimelineProbe(Probe):
     def _step(self, optimizer: torch.optim.Optimizer) -> None:
         if is_first := optimizer not in self._optimizers:
             self._optimizers[optimizer] = next(self._optimizer_numbers)
-        with fake_device.without_overrides():
+        with modes.without_overrides():
             # A parameter without a gradient has had no effect, whatever it holds.
             trained = [each for group in optimizer.param_groups for each in group["params"] if each.grad is not None]
             # Sorted, since scripts group their parameters with sets.

@@ -20,7 +20,7 @@ from instep.check.shorten import rewriting
 from instep.check.shorten.loops import Loops
 from instep.check.unrepeatable.probes import listings
 from instep.instrument import source_rewriting
-from instep.torch_compat import fake_device, sharding
+from instep.torch_compat import modes, sharding
 
 _MOST_ELEMENTS = 1_000_000  # of a set that is put in order
 _MOST_POPPED = 1000  # each pop sorts the set
@@ -173,7 +173,7 @@ def _fill(made: Any) -> None:
     if isinstance(made, np.ndarray) and made.dtype.kind in "biuf" and made.flags.owndata:
         made.fill((0.25 if made.dtype.kind == "f" else 1) if varied else 0)
     tensors = [*made.parameters(), *made.buffers()] if isinstance(made, torch.nn.Module) else [made]
-    with torch.no_grad(), fake_device.without_overrides():
+    with torch.no_grad(), modes.without_overrides():
         for tensor in map(sharding.local_part, tensors):
             if type(tensor) in (torch.Tensor, torch.nn.Parameter) and tensor.layout == torch.strided:
                 tensor.data.fill_((0.25 if tensor.is_floating_point() else 1) if varied else 0)

@@ -10,8 +10,9 @@ import torch
 
 from instep.check.events import BatchKey, Origin
 from instep.check.probes import draws, position
+from instep.instrument import fake_device
 from instep.library import generator_state
-from instep.torch_compat import fake_device, kernels
+from instep.torch_compat import kernels
 
 GLOBAL = ("torch", "cuda", "numpy", "random")
 _TORCH_NAMES = {"cpu": "torch", "cuda": "cuda", "own": "torch generator"}

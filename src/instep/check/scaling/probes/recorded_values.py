@@ -18,9 +18,9 @@ import torch
 
 from instep.check.scaling import events
 from instep.check.scaling.launch_events import ScalingRecords
+from instep.instrument import fake_device
 from instep.instrument.journal import Journal
 from instep.instrument.tensors import array_of
-from instep.torch_compat import fake_device
 
 _MOST_BYTES = 1 << 30  # of samples and draws, for one process
 MOST_ELEMENTS = 1 << 25  # of one recorded tensor; a larger one is no batch, and would soon fill that

@@ -22,10 +22,10 @@ from instep.check.scaling.probes.context import ProbeContext, ScalingProbe
 from instep.check.scaling.probes.gradients import GradientProbe
 from instep.check.scaling.probes.models import ModelLabels
 from instep.check.scaling.probes.recorded_values import MOST_ELEMENTS, same
-from instep.instrument import user_code
+from instep.instrument import fake_device, user_code
 from instep.instrument.journal import shielded
 from instep.instrument.tensors import array_of, fill
-from instep.torch_compat import fake_device, modes
+from instep.torch_compat import modes
 
 _CHOICES = {"__getitem__", "index_select", "narrow", "take"}
 _PIECES = {"split", "chunk", "tensor_split"}

@@ -13,10 +13,10 @@ from instep.check.scaling.probes import sites
 from instep.check.scaling.probes.context import ProbeContext, ScalingProbe
 from instep.check.scaling.probes.gradients import GradientProbe
 from instep.check.scaling.probes.models import ModelLabels
-from instep.instrument import hooks, operations, steps, user_code
+from instep.instrument import fake_device, hooks, operations, steps, user_code
 from instep.instrument.journal import shielded
 from instep.report.places import Place
-from instep.torch_compat import autograd, fake_device, modes
+from instep.torch_compat import autograd, modes
 from instep.torch_compat.modules import BatchNorm
 
 _SAMPLES = 24  # of a rank's values

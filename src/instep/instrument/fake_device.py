@@ -11,6 +11,9 @@ from typing import Any
 
 import torch
 
+from instep.torch_compat import kernels
+from instep.torch_compat.modes import without_overrides
+
 MAX_DEVICES = 64
 _MARK = "_instep_device"
 _WRAPPERS = frozenset({"DTensor", "AsyncCollectiveTensor"})  # they have no storage of their own to mark
@@ -22,8 +25,6 @@ _STAND_IN_INDEX = {id(device): index for index, device in enumerate(STAND_INS)}
 
 installed = False
 in_use = False  # whether anything has been put on the fake device
-
-without_overrides = torch._C.DisableTorchFunction
 
 
 class _ThreadDevice(threading.local):
@@ -104,7 +105,7 @@ def stream_of(args: Sequence[Any], kwargs: Mapping[str, Any]) -> tuple[str, torc
     """Which stream a random operation draws from ("cpu", "cuda" or "own"), and the object that holds it now."""
     own = next((value for value in (*args, *kwargs.values()) if isinstance(value, torch.Generator)), None)
     # `random_split` names the global generator, and a kernel may be handed another Python object for the same one.
-    if own is not None and own._cdata == torch.default_generator._cdata:  # type: ignore[attr-defined]
+    if own is not None and kernels.identity(own) == kernels.identity(torch.default_generator):
         return "cuda" if thread.drawing else "cpu", torch.default_generator
     if own is not None:
         return "own", own
