@@ -54,6 +54,8 @@ def with_joined_size(sizes=SIZES, **files):
         ("p = 4\nlib.Arguments(per_device_train_batch_size=p)\nresult = p", 8),
         ("p, q = 16, 4.0\nDataLoader(0, p), DataLoader(0, q)\nresult = p, q", (16, 4.0)),
         ("p = 4\nDataLoader(0, p)\ndef f(x):\n  p = len(x)\n  return p\nresult = f('abcd'), p", (4, 8)),
+        ("p = q = 4\nDataLoader(0, batch_sampler=lib.BatchSampler(lib.Data(q), p))\nresult = p, q", (8, 4)),
+        ("c = {'batch_size': 4}\nlib.instantiate(c)\nresult = c['batch_size']", 8),
         ("a = DataLoader(0, 4)\nresult = a.batch_size", 8),
         ("DataLoader(0, options.p)\nmatch 4:\n  case options.p:\n    result = f'{options.p}'", "8"),
     ],

@@ -220,7 +220,8 @@ class DataFlow:
                 if functions := self._functions.get(name):
                     return [Variable(each, "return") for each in functions]
                 receiver = [node.func.value] if isinstance(node.func, ast.Attribute) else []
-                arguments = node.args[:1] if name in _TAKE_A_SHAPE else node.args
+                is_sampler = name == "BatchSampler" or name in self._classes  # whose first argument is the data
+                arguments = node.args[:1] if name in _TAKE_A_SHAPE else node.args[is_sampler:]
                 return [*receiver, *arguments, *(each.value for each in node.keywords)]
         return ()
 

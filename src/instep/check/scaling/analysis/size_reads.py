@@ -2,7 +2,7 @@
 
 import ast
 import os
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Sequence
 from contextlib import suppress
 from importlib.util import decode_source
 from pathlib import Path
@@ -26,11 +26,13 @@ def read_files(paths: Iterable[str]) -> DataFlow:
 
 
 class BatchSizeReads:
-    def __init__(self, flow: DataFlow, sizes: Iterable[events.BatchSizes]) -> None:
+    def __init__(self, flow: DataFlow, sizes: Sequence[events.BatchSizes]) -> None:
         """`sizes` are the reference's. Without a loader, they tell which calls made the batches."""
         self._flow = flow
-        starts: list[ast.expr | Variable] = [Variable("attribute", name) for name in _BATCH_SETTINGS]
-        starts += [*flow.library_arguments(*_BATCH_KEYWORDS), *_loader_arguments(flow)]
+        starts = [*flow.library_arguments(*_BATCH_KEYWORDS), *_loader_arguments(flow)]
+        if not starts and any(each.place is None for each in sizes):
+            starts.append(Variable("attribute", "batch_size"))  # a library made the loader from a configuration's keys
+        starts += [Variable("attribute", name) for name in _BATCH_SETTINGS]
         # On one process the world size is 1 too, and it has a part in choosing a rank's rows.
         starts += [node for each in sizes if each.place and each.own > 1 for node in _running_at(flow, each.place)]
         self._reads = {*flow.reads(flow.constants(flow.dependencies(starts).variables)), *_loader_attributes(flow)}
