@@ -124,7 +124,7 @@ def differ_only_by_gathering(plain: ScalingRecords, swapped: ScalingRecords, shi
     """
     originals, changed = plain.by_rank(TracedOp), False
     for rank, ops in enumerate(swapped.by_rank(TracedOp)):
-        twins = {(op.site, op.count, op.backward): op for op in originals[(rank + shift) % plain.world]}
+        replayed = {(op.site, op.count, op.backward): op for op in originals[(rank + shift) % plain.world]}
         needed: set[int] = set()
         for number, op in reversed(list(enumerate(ops))):
             if op.name == "backward" or number in needed:
@@ -132,10 +132,10 @@ def differ_only_by_gathering(plain: ScalingRecords, swapped: ScalingRecords, shi
         gathered: set[int] = set()
         for number in sorted(needed):
             op = ops[number]
-            twin = twins.get((op.site, op.count, op.backward))
-            if twin is None or twin.numbers != op.numbers:
+            other = replayed.get((op.site, op.count, op.backward))
+            if other is None or other.numbers != op.numbers:
                 return False
-            is_same = op.sketch == twin.sketch or _is_close(np.frombuffer(op.sketch), np.frombuffer(twin.sketch))
+            is_same = op.sketch == other.sketch or _is_close(np.frombuffer(op.sketch), np.frombuffer(other.sketch))
             if op.name.startswith(GATHER) or not gathered.isdisjoint(op.inputs):
                 gathered.add(number)
                 changed |= op.name == "backward" and not is_same
