@@ -15,6 +15,8 @@ from instep.check.probes import position
 from instep.check.probes.work import WorkCounter
 from instep.check.shorten import hooks, limits, loops, rewriting
 
+pytestmark = pytest.mark.quick
+
 
 def taken(program, bounds=limits.LIGHT):
     """What a rewritten program appends to `seen`. It calls `step()` for an optimizer step."""

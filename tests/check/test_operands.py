@@ -14,6 +14,8 @@ from instep.check.rng.probes import sizes
 from instep.report.places import Place
 from instep.torch_compat import numpy_methods
 
+pytestmark = pytest.mark.quick
+
 
 def again(values):
     while True:

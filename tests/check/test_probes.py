@@ -9,6 +9,8 @@ from torch import nn
 
 from instep.check.probes import draws, position
 
+pytestmark = pytest.mark.quick
+
 
 def test_only_outermost_calls_are_heard_of_and_only_while_the_probe_is_installed():
     model, heard = nn.Sequential(nn.Linear(2, 2)), []
