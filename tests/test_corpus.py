@@ -1,7 +1,5 @@
 """Every case of the corpus, through the real command with every question on: `make corpus`, `make corpus-renamed`."""
 
-import os
-
 import pytest
 from support import corpus, renaming
 from support.launching import INSTEP, Launch
@@ -44,7 +42,7 @@ def assert_verdict(case, version, folder):
         caught = [each for each in faults if each["kind"] in case.kinds and each["severity"] == severity]
         assert len(caught) == 1, shown
         blamed = caught[0]["locations"][0]
-        assert (os.path.normpath(blamed["file"]), blamed["line"]) in case.places, shown
+        assert (blamed["file"], blamed["line"]) in case.places, shown
     else:
         assert not faults or (case.mild and not case.lines), shown
         assert set(case.kinds or ["hang"]) <= set(report["passed"]), shown

@@ -34,7 +34,8 @@ class Location(Struct, frozen=True):
     @classmethod
     def at(cls, place: Place, note: str = "") -> "Location":
         """Paths below the working folder are shown relative to it."""
-        return cls(place.file.removeprefix(os.getcwd() + os.sep), place.line, note, place.source, place.columns)
+        file = os.path.normpath(place.file).removeprefix(os.getcwd() + os.sep)
+        return cls(file, place.line, note, place.source, place.columns)
 
 
 class Mark(Struct, frozen=True):
