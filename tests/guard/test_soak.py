@@ -77,7 +77,7 @@ def pause_ranks(parent, dice, finished):
 @pytest.mark.parametrize("seed", [0, *(pytest.param(seed, marks=pytest.mark.slow) for seed in range(1, 200))])
 def test_none_is_ended_and_nothing_is_reported(jobs, tmp_path, load, seed):
     dice, finished, world = random.Random(seed), threading.Event(), 2 + (seed % 5 == 4)
-    pauser = threading.Thread(target=pause_ranks, args=(jobs.zygote, dice, finished))
+    pauser = threading.Thread(target=pause_ranks, args=(jobs.server, dice, finished))
     pauser.start()
     try:
         outcome = jobs.run(tmp_path, MEDLEY, str(seed), world=world, hosts=1 if seed % 2 else world)

@@ -135,7 +135,7 @@ def test_one_stream_of_batches_in_which_the_rank_that_evaluates_runs_ahead(check
     """Ranks that walk a cycle of batches also meet each other's, and that is no fault."""
     script = f"""
 if rank == 0:
-    evaluate(rows[torch.randint(32, (4,))] for _ in range(3))
+    evaluate(held_out[torch.randint(len(held_out), (4,))] for _ in range(3))
 for step in range(11):
     chosen = {picks}
     model(rows[chosen].cuda()).square().mean().backward()
@@ -219,8 +219,8 @@ for line in range(int(os.environ["INSTEP_CHECK"].rpartition("-")[2])):
     print("loaded in 0.125 s")
 train(0)
 own = torch.cat(evaluate(DataLoader(held_out, 4, sampler=DistributedSampler(held_out, shuffle=False))))
-dist.all_gather(parts := [own.clone(), own.clone()], own)  # here
-print(f"error {torch.cat(parts).abs().mean():.5f}")
+dist.all_gather(parts := [own.clone(), own.clone()], own)
+print(f"error {torch.cat(parts).abs().mean():.5f}")  # here
 """
     assert_named(check(REPLICATED + script, "scaling", "unrepeatable"), "eval-padding")
 

@@ -98,7 +98,8 @@ def _kernel(name, operator):
         given = {each.name: each.default_value for each in schema.arguments} | dict(zip(names, args, strict=False))
         group = dist.ProcessGroup.unbox(given["process_group"])
         if not (communicator := _communicators.get(group.group_name)):
-            return stock.call_boxed(keys, *args)
+            _kept.append(boxed := stock.call_boxed(keys, *args))
+            return boxed
         tensors = [each for each in tree_leaves(args) if isinstance(each, torch.Tensor)]
         outputs, result = tree_leaves(args[0]), args[0]
         if name == "broadcast_" and given["root_rank"] == group.rank():  # nothing has to wait for what it only reads
