@@ -19,6 +19,8 @@ build(nn.Unflatten(1, (1, 8)), nn.Conv1d(1, 1, 1), nn.Flatten())
 torch.manual_seed(rank + 1)
 torch.set_rng_state(torch.get_rng_state())
 torch.empty(3)
+scaler = torch.amp.GradScaler("cpu", enabled=False)
+scaler.scale(torch.ones(())), scaler.unscale_(optimizer)
 optimizer.register_step_pre_hook(lambda *_: nn.utils.clip_grad_norm_(model.parameters(), 100) and None)
 schedule = torch.optim.lr_scheduler.LambdaLR(optimizer, lambda tick: 1 / (1 + tick * world))
 for a, b in dealt(data) if {loader} else zip(x[rank::world].split(8), data[rank::world][1].split(8)):
