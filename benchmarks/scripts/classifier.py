@@ -1,6 +1,7 @@
 """A small healthy DDP script. Its arguments are the numbers of samples and of epochs."""
 
 import sys
+import time
 
 import torch
 import torch.distributed as dist
@@ -39,3 +40,4 @@ for epoch in range(epochs):
 
 del model
 dist.destroy_process_group()
+time.sleep(0.02)  # without this, gloo's threads sometimes abort a process that is ending

@@ -7,7 +7,7 @@ from instep.cli.usage import Parser, UsageError
 
 COMMANDS = {
     "run": "run a job in torchrun's place, and name the line when it hangs or drifts",
-    "check": "rehearse a script safely, and audit its repeatability, data, randomness and scaling",
+    "check": "run a shortened script in a sandbox, and audit its repeatability, data, randomness and scaling",
     "diff": "name the first place where two recorded runs diverge",
     "report": "show a saved report again",
     "explain": "describe a finding's cause and fix",
