@@ -42,7 +42,7 @@ def _parser() -> Parser:
     parser = Parser(
         prog="instep check",
         usage="%(prog)s [flags] (SCRIPT | -m MODULE) [ARGS...]",
-        description="Rehearse a few steps of a training script in a sandbox, on any machine, and name its faults.",
+        description="Run a few steps of a training script in a sandbox, on any machine, and name its faults.",
         allow_abbrev=False,
     )
     add = parser.add_argument
