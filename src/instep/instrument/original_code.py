@@ -49,6 +49,10 @@ class OriginalCode:
             if function and pair and self._code_of(function) is pair[1]:
                 function.__code__ = pair[0]
 
+    def is_original(self, code: CodeType) -> bool:
+        """Whether a frame with this code runs in the place of rewritten code."""
+        return (pair := self._pairs.get(id(code))) is not None and pair[1] is code
+
     def note_compile(self) -> None:
         while self.on_compile:
             self.on_compile.pop()()

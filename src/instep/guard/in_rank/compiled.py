@@ -8,13 +8,14 @@ import msgspec
 from instep.guard import events
 from instep.guard.events import MarkerSite, SourceFile
 from instep.guard.in_rank import branches
-from instep.instrument import user_code
+from instep.instrument import original_code, user_code
 from instep.report.places import Place
 from instep.torch_compat import dynamo
 
 
 def mark_tensor_test(frame: FrameType, truth: bool) -> None:
-    if _is_compiled_user_code(frame.f_code):
+    # A function that dynamo has read has no markers, also where it then runs eagerly.
+    if original_code.registry.is_original(frame.f_code) or _is_compiled_user_code(frame.f_code):
         branches.mark(_marker(user_code.place_of(frame)) | truth)
 
 
