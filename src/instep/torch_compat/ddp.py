@@ -9,7 +9,6 @@ from torch.nn.parallel import DistributedDataParallel
 
 from instep.torch_compat.sharding import local_part
 
-WRAP_SEAM = DistributedDataParallel, "__init__"
 FORWARD_SEAM = DistributedDataParallel, "_pre_forward"
 SOURCE_FILE = DistributedDataParallel.forward.__code__.co_filename
 
