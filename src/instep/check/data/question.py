@@ -4,6 +4,7 @@ from instep.check.analysis import sample_map
 from instep.check.answer import Answer
 from instep.check.data import padding
 from instep.check.data.analysis.rules import DataAnalysis
+from instep.check.data.streams import read_further
 from instep.check.launch.session import Session
 from instep.report import Finding
 
@@ -14,8 +15,9 @@ _STEPS_FOR_REPEATS = 3  # a few batches show how a sampler repeats its indices
 
 
 def answer(session: Session) -> Answer:
-    failure = session.stream_launch and session.stream_launch.problem
-    streams = None if failure else session.stream_launch
+    further = session.once(read_further)
+    failure = further and further.problem
+    streams = None if failure else further
     is_frozen = bool(streams and streams.variation.frozen_draws)
     analysis = DataAnalysis((streams if streams and not is_frozen else session.first).run)
     result = analysis.answer()

@@ -4,6 +4,7 @@ import ast
 from pathlib import Path
 
 from instep.check.answer import Answer
+from instep.check.data.streams import read_further
 from instep.check.hang.analysis.lengths import uneven
 from instep.check.launch.plan import Variation
 from instep.check.launch.session import Session
@@ -22,9 +23,10 @@ _LABEL = "trying uneven epochs"
 
 def answer(session: Session) -> Answer:
     """It adds to the guard's answer, and has no evidence of its own."""
-    failure = session.stream_launch and session.stream_launch.problem
+    further = session.once(read_further)
+    failure = further and further.problem
     result = Answer(gaps=[f"when its iterable datasets were read further, {failure}"] if failure else [])
-    loops = uneven((session.first if failure else session.stream_launch or session.first).run)
+    loops = uneven((session.first if failure else further or session.first).run)
     result.gaps += [f"a loop has {each}, and was not tried" for each in loops[_MOST_LOOPS:]]
     for each in loops[:_MOST_LOOPS]:
         launch = session.launch(_LABEL, variation=Variation(longer=each.longer))

@@ -25,6 +25,7 @@ class LaunchConfig(msgspec.Struct, frozen=True, kw_only=True):
     probes: tuple[str, ...]  # modules with `install(config)`, which the questions want in every launch
     plugins: dict[str, dict[str, Any]]  # modules with `install(settings, directory)`, for this launch alone
     variables: dict[str, str]  # those that every process of the launch must have
+    arguments: tuple[str, ...] = ()  # of the script
 
 
 def write(config: LaunchConfig) -> None:

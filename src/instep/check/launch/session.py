@@ -4,15 +4,14 @@ import os
 import threading
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from contextlib import ExitStack, contextmanager
-from functools import cached_property, partial
+from functools import partial
 from itertools import count
 from pathlib import Path
-from typing import Any
+from typing import Any, TypeVar
 
 from msgspec.structs import replace
 
 from instep.check import events, sandbox
-from instep.check.data.analysis.rules import DataAnalysis
 from instep.check.fake_cuda import DeviceSettings
 from instep.check.job import CannotCheck, CheckJob
 from instep.check.launch import environments, fork_requests, launch_config, preloading
@@ -30,6 +29,7 @@ Progress = Callable[[str], None]
 HASH_SEED = "hash seed"  # the key that varies it
 
 _PARENT_DESCRIPTORS = (100, 101)
+_Made = TypeVar("_Made")
 
 
 class Session:
@@ -49,6 +49,7 @@ class Session:
         self._copies_mapped_files = False
         self._cleanup = ExitStack()
         self._numbers = count()
+        self._made: dict[Callable[[Session], Any], Any] = {}
 
     def __enter__(self) -> "Session":
         with _naming_a_full_disk():
@@ -60,11 +61,11 @@ class Session:
     def __exit__(self, *_: object) -> None:
         self._cleanup.close()
 
-    @cached_property
-    def stream_launch(self) -> Launch | None:
-        """A launch that shows more of the iterable datasets than the first, if there is more to see."""
-        variation = DataAnalysis(self.first.run).stream_variation()
-        return self.launch("reading the streams", variation=variation, audited=True) if variation else None
+    def once(self, make: Callable[["Session"], _Made]) -> _Made:
+        """What several questions need, such as a launch, is made for the first that asks."""
+        if make not in self._made:
+            self._made[make] = make(self)
+        return self._made[make]
 
     def why_not_in_full(self, batches: int, like: Launch) -> str | None:
         """Why a launch cannot run so many batches, each like those of an audited launch."""
@@ -97,6 +98,7 @@ class Session:
         environment: Mapping[str, str] = {},
         variation: Variation = Variation(),  # noqa: B008
         audited: bool = False,
+        arguments: Iterable[str] = (),  # added to the script's own
     ) -> Launch:
         """Run the script in a fresh sandbox, under the guard. Only an audited launch may ask for other limits."""
         bounds = self.limits if audited else replace(self.limits, parameters=None, elements=None, work=None)
@@ -112,6 +114,7 @@ class Session:
             probes=self._probes,
             plugins=dict(plugins),
             variables={},
+            arguments=(*self.job.arguments, *arguments),
         )
         with _naming_a_full_disk():
             while not (launch := self._attempt(label, config, environment, world or self.nproc)):
@@ -132,7 +135,7 @@ class Session:
         with Watcher() as watcher, self._sandbox(watcher.directory) as box, self._scratch.compiled_caches() as caches:
             shared = {**watcher.environment, **box.environment, launch_config.VARIABLE: str(launch.directory)}
             launch_config.write(replace(config, directory=str(launch.directory), variables=shared))
-            self._supervise(launch, label, {**caches, **shared, **environment}, world, watcher, box)
+            self._supervise(launch, label, config.arguments, {**caches, **shared, **environment}, world, watcher, box)
             outputs = [launch.output(process) for process in range(len(launch.statuses))]
             if box.must_copy_mapped_files("\n".join([launch.problem or "", *outputs])):
                 return None
@@ -157,14 +160,21 @@ class Session:
         )
 
     def _supervise(
-        self, launch: Launch, label: str, variables: dict[str, str], world: int, watcher: Watcher, box: sandbox.Sandbox
+        self,
+        launch: Launch,
+        label: str,
+        arguments: tuple[str, ...],
+        variables: dict[str, str],
+        world: int,
+        watcher: Watcher,
+        box: sandbox.Sandbox,
     ) -> None:
         packages = self.job.packages
         processes = [environments.for_one_process(packages)] if self.solo else environments.for_ranks(world, packages)
         started: list[fork_requests.Fork] = []
         try:
             for process, own in enumerate(processes):
-                started.append(self._fork(launch, process, own | variables, launch.variation))
+                started.append(self._fork(launch, process, arguments, own | variables))
             supervisor = Supervisor(launch, started, watcher.halted, box.is_void)
             supervisor.follow(self.job.timeout, partial(self._tick, label))
         except (EOFError, ConnectionError):
@@ -183,11 +193,12 @@ class Session:
             self.progress(f"{label}: {phrases.count(steps, 'step')}" if steps else label)
 
     def _fork(
-        self, launch: Launch, process: int, variables: dict[str, str], variation: Variation
+        self, launch: Launch, process: int, arguments: tuple[str, ...], variables: dict[str, str]
     ) -> fork_requests.Fork:
-        controls = [control.fileno() for control in self._parents.controls][:: -1 if variation.varies(HASH_SEED) else 1]
+        controls = [control.fileno() for control in self._parents.controls]
+        controls = controls[::-1] if launch.variation.varies(HASH_SEED) else controls
         form: Any = "module" if self.job.module else "script"
-        wanted = fork_requests.request(form, [self.job.program, *self.job.arguments], variables, str(process))
+        wanted = fork_requests.request(form, [self.job.program, *arguments], variables, str(process))
         parents = dict(zip(_PARENT_DESCRIPTORS, controls, strict=False))
         wanted.parents = list(parents)
         with open(os.devnull, "rb") as nothing, open(output_path(launch.directory, process), "ab") as output:
