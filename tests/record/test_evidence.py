@@ -61,6 +61,9 @@ def test_saved_values_that_swap_names_differ(run, way):
     [
         ("thread", "0.9", "`weight`, as it is saved, differs"),
         ("other shape", "0.9", "handed to `tolist` differs"),
+        ("number", "0.9", "`best`, as it is saved, differs"),
+        ("scalar", "0.9", "`best`, as it is saved, differs"),
+        ("short array", "0.9", "`mean`, as it is saved, differs"),
         ("lists", "swap", "handed to `tolist` differs"),
         ("renamed", "0.9", "`rate 0.1` as A saves it differs from `rate 0.9`"),
         ("variable", "0.9", "`kept.value` at the end of the run differs"),
@@ -73,8 +76,9 @@ def test_what_may_be_state_and_is_not_shown_equal_is_no_pass(run, way, change, w
     assert words in report.not_checked[0].reason
 
 
-def test_saved_timings_and_unused_generators_are_a_note(run):
-    report = compare(run("leaving.py", "timings", "0.1"), run("leaving.py", "timings", "0.1", again=True))
+@pytest.mark.parametrize("way", ["timings", "argument"])
+def test_saved_clock_readings_arguments_and_unused_generators_are_a_note(run, way):
+    report = compare(run("leaving.py", way, "0.1"), run("leaving.py", way, "0.9"))
     assert (report.exit_status, [each.severity for each in report.findings]) == (0, ["note"])
 
 

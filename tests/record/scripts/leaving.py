@@ -75,6 +75,14 @@ def leave(model, average, folder):
         thread.join()
     elif way == "other shape":
         weight.flatten()[:30].tolist()
+    elif way == "number":
+        torch.save({"best": weight.sum().item()}, file)
+    elif way == "scalar":
+        torch.save({"best": weight.sum()}, file)
+    elif way == "short array":
+        np.savez(file, mean=np.full(3, weight.sum().item()))
+    elif way == "argument":
+        torch.save({"rate": rate}, file)
     elif way == "renamed":
         torch.save({f"rate {rate}": weight}, file)
     elif way == "unreadable":

@@ -104,7 +104,7 @@ def _is_lost(unreadable: events.Site, compared: RankComparison, step: int) -> bo
 
 def _note(compared: RankComparison, step: int, difference: EventDifference) -> None:
     site = difference.event.site
-    is_state = any(matching.is_state(event.site) for event in difference[:2] if event)
+    is_state = all(matching.is_state(event.site) for event in difference[:2] if event)
     if not difference.differs(events.OUTPUTS):
         alone = not (difference.a and difference.b)
         if alone and is_state and site.kind == "saved" and len(compared.saved_by_one) < _MOST_NAMES:

@@ -25,6 +25,7 @@ from instep.instrument.user_code import user_frame
 from instep.record import events
 from instep.record.in_rank import named_values, reading
 from instep.record.in_rank.event_queue import Parts
+from instep.record.in_rank.incidental import IncidentalNumbers
 from instep.record.in_rank.reading import Reading
 from instep.record.in_rank.recorder import Recorder, RecordProbe, observer
 from instep.torch_compat import observing
@@ -50,7 +51,7 @@ _TORCH = os.path.dirname(torch.__file__) + os.sep
 _MOST_NAMES = 1 << 14  # keys may be the ids of samples
 _MOST_NUMBERS = 1 << 10  # of Python's in one file, which may be a log or a data set
 _MOST_FROM_THREADS = 1 << 16  # the last tensors, which is several checkpoints
-_FEW_PER_RANK = 16  # that many numbers are taken for statistics, such as each rank's loss and timings
+_FEW_PER_RANK = 16  # that many converted numbers are taken for a log, such as each rank's loss and timings
 _FILE_BITS = 16  # tell one step's files apart, and are too few to recover a name from
 
 
@@ -64,6 +65,7 @@ class SaveProbe(RecordProbe):
         super().__init__(recorder)
         self._names: set[str] = set()
         self._writing = _Writing()
+        self._incidental = IncidentalNumbers()
         self._from_threads: deque[tuple[int, int, Parts, Parts, Parts, Parts]] = deque(maxlen=_MOST_FROM_THREADS)
         self._step, self._counts = 0, Counter[int]()  # how many tensors each site has converted in that step
         self._converted: dict[int, tuple[object, ...]] = {}  # the tensor that each site converted last
@@ -131,6 +133,8 @@ class SaveProbe(RecordProbe):
         assert writing.storages is not None
         writing.storages.update(found.storages)
         decisive, caveat = self._weigh(value, saved_by_torch=torch.is_tensor(value))
+        if not (decisive or caveat or _is_generator_state(value) or self._incidental.include(value)):
+            caveat = "undecided"  # it may be a duration, or the best loss so far
         if decisive and not in_step:  # it may have been saved at another moment
             decisive, caveat = False, "undecided"
         if len(self._names) < _MOST_NAMES:
@@ -181,14 +185,20 @@ class SaveProbe(RecordProbe):
         if shape is None:
             return False, ""
         parameters.unread.discard(shape)
-        size, dtype = math.prod(shape), str(value.dtype).removeprefix("torch.")
-        if len(shape) == 1 and (dtype, size) in _GENERATOR_STATES:  # one that is never used is seeded anew in each run
+        size = math.prod(shape)
+        if _is_generator_state(value):
             return False, ""
         if saved_by_torch:  # a single number may be a duration
             return size != 1 or not value.is_floating_point() or parameters.match(shape), ""
         if parameters.match_surely(shape):
             return True, ""
         return False, "undecided" if size > _FEW_PER_RANK * self.recorder.queue.world else ""
+
+
+def _is_generator_state(value: Any) -> bool:
+    """One that is never used is seeded anew in each run."""
+    shape = named_values.shape_of(value)
+    return shape is not None and (str(value.dtype).removeprefix("torch."), *shape) in _GENERATOR_STATES
 
 
 def _file_number(file: Any) -> int:
