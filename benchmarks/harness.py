@@ -1,5 +1,6 @@
 """What the benchmarks share: timing commands turn by turn, and printing a figure beside its target."""
 
+import compileall
 import os
 import statistics
 import subprocess
@@ -16,6 +17,8 @@ SCRIPTS = Path(__file__).with_name("scripts")
 
 # Each connection to a TCPStore asks the DNS for its own name, and an answer that is lost would add 5 s to a figure.
 os.environ |= {"RES_OPTIONS": "attempts:0", "TORCH_CPP_LOG_LEVEL": "ERROR"}
+# An installed package has its bytecode, as torch does. A clone has none where Python is told not to write it.
+compileall.compile_dir(Path(__file__).parents[1] / "src", quiet=1)
 
 
 def execute(command: Sequence[object], status: int = 0, **options: Any) -> str:
