@@ -234,6 +234,18 @@ def collectives_that_only_nccl_takes():
 
 
 @together
+def sums_that_multiply_first():
+    rank, half = dist.get_rank(), dist._make_nccl_premul_sum(0.5)
+    own, part = torch.full((2,), 2.0 + 2 * rank, device="cuda"), torch.empty(1, device="cuda")
+    dist.reduce_scatter_tensor(part, own, half)
+    assert part.item() == 3 and own[0] == 2 + 2 * rank
+    dist.reduce_scatter(part.zero_(), list(own.split(1)), half)
+    dist.reduce(first := own.clone(), 0, half)
+    dist.all_reduce(own, half)
+    assert part.item() == 3 and first[0] == 3 + rank and own.tolist() == [3, 3]
+
+
+@together
 def groups_name_the_backend_that_was_asked_for():
     groups = [None, dist.new_group([0, 1]), dist.new_group(backend="gloo")]
     assert [dist.get_backend(group) for group in groups] == ["nccl", "nccl", "gloo"]
@@ -308,7 +320,7 @@ def tensor_parallelism():
 
 
 # Gloo lacks some of their collectives for CUDA tensors.
-_NEED_A_GPU_EACH = [collectives_that_only_nccl_takes, fsdp1, fsdp2, tensor_parallelism]
+_NEED_A_GPU_EACH = [collectives_that_only_nccl_takes, sums_that_multiply_first, fsdp1, fsdp2, tensor_parallelism]
 
 if __name__ == "__main__":
     sharing = torch.cuda.device_count() == 1 and sys.argv[1] == "cuda"

@@ -25,7 +25,10 @@ def install() -> None:
     patch.wrap(c10d, "all_gather", _all_gather)
     patch.wrap(c10d, "all_to_all", _all_to_all)
     patch.wrap(c10d, "all_reduce", _all_reduce)
-    for name in "all_gather", "all_to_all", "all_reduce", *flat:
+    reductions = ["all_reduce", "reduce", "reduce_scatter", *(name for name in flat if name.startswith("reduce"))]
+    for name in reductions:
+        edit_arguments(c10d, name, _premultiply)
+    for name in "all_gather", "all_to_all", *reductions, *flat:
         patch.replace(dist, name, getattr(c10d, name))
 
 
@@ -69,6 +72,23 @@ def _flatten(given: dict[str, Any]) -> None:
             given[small] = given[small].view(1)
         if given[small].numel() and given[large].numel() % given[small].numel() == 0:
             given[large] = given[large].view(-1, *shape[1:])
+
+
+def _premultiply(given: dict[str, Any]) -> None:
+    """NCCL's PREMUL_SUM multiplies each rank's part before the sum. FSDP2 uses it for a gradient divide factor."""
+    if given["op"] != dist.ReduceOp.PREMUL_SUM or not replaces_nccl(given["group"]):
+        return
+    _, factor = given["op"].__getstate__()
+    given["op"] = dist.ReduceOp.SUM
+    if "tensor" in given and given.get("dst") is given.get("group_dst") is None:
+        given["tensor"].detach().mul_(factor)
+    elif "tensor" in given:  # `reduce` writes only to its destination
+        is_destination = given["dst"] == dist.get_rank() or given["group_dst"] == dist.get_rank(given["group"])
+        given["tensor"] = (given["tensor"].detach() if is_destination else given["tensor"].clone()).mul_(factor)
+    elif "input_list" in given:
+        given["input_list"] = [each * factor for each in given["input_list"]]
+    else:
+        given["input"] = given["input"] * factor
 
 
 def _with_future(original: Callable[..., Any], output: torch.Tensor, *args: Any, **kwargs: Any) -> Any:
