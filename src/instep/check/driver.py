@@ -7,7 +7,7 @@ from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
 from typing import Any
 
-from instep.check import events
+from instep.check import advice, events
 from instep.check.answer import ONE_PROCESS, Answer, evidence
 from instep.check.hang import question as hang
 from instep.check.job import CheckJob
@@ -138,6 +138,7 @@ def _guards_answer(kind: Kind, launch: Launch) -> Answer:
 
 def _note(session: Session, findings: list[Finding], ignores: Ignores) -> None:
     """Later questions read the findings so far."""
+    advice.adapt(findings, advice.frameworks_of(session.first.run))
     for finding in findings:
         ignores.accept(finding)
     session.report.findings += findings

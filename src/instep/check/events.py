@@ -236,6 +236,12 @@ class Wrapper(_CheckEvent, frozen=True):
     sharded: bool = False  # it is FSDP
 
 
+class Frameworks(_CheckEvent, frozen=True):
+    """Those through which a backward pass ran, as the catalogue names them. The one that runs the loop is first."""
+
+    names: tuple[str, ...]
+
+
 class Parts(_CheckEvent, frozen=True):
     """Of each model, when it first ran. A draw may have these sizes for the model's sake, and not the batch's."""
 
@@ -351,6 +357,7 @@ Event = (
     | Backward
     | Stepped
     | Wrapper
+    | Frameworks
     | Parts
     | Summed
     | Gathered

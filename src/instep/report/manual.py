@@ -4,7 +4,7 @@ from collections.abc import Iterable
 from itertools import groupby
 from textwrap import dedent, fill, indent
 
-from instep.report.catalogue import CatalogueEntry
+from instep.report.catalogue import FRAMEWORKS, CatalogueEntry
 
 _PREFACE = """# Findings
 
@@ -28,6 +28,7 @@ def explanation(entry: CatalogueEntry) -> str:
         "Example:",
         indent(_code(entry), "    "),
         _prose(f"Fix: {entry.fix}"),
+        *(_prose(f"With {FRAMEWORKS[name]}: {fix}") for name, fix in entry.fixes.items()),
         f"If it is intended, write `# instep: ignore[{entry.slug}]` on the line, or pass `--ignore {entry.slug}`.",
     ]
     return "\n\n".join(parts) + "\n"
@@ -42,6 +43,7 @@ def markdown(entries: Iterable[CatalogueEntry]) -> str:
         for entry in members:
             parts += [f"### {entry.slug}", _prose(entry.cause), f"```python\n{_code(entry)}\n```"]
             parts.append(_prose(f"**Fix:** {entry.fix}"))
+            parts += [_prose(f"**With {FRAMEWORKS[name]}:** {fix}") for name, fix in entry.fixes.items()]
     return "\n\n".join(parts) + "\n"
 
 

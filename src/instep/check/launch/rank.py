@@ -17,7 +17,7 @@ import msgspec
 
 from instep.check import events, fake_cuda, sandbox
 from instep.check.launch import fork_requests, groups, launch_config, spawning
-from instep.check.probes import draws, journal, nondeterminism, position, timeline
+from instep.check.probes import draws, frameworks, journal, nondeterminism, position, timeline
 from instep.check.shorten import hooks, loaders
 from instep.check.shorten.budget import Budget
 from instep.guard.in_rank import attach
@@ -63,6 +63,7 @@ def prepare(config: launch_config.LaunchConfig, lineage: str, launched: bool) ->
     for name in config.probes:  # before the timeline, so that what they record of a backward pass precedes its event
         importlib.import_module(name).install(config)
     timeline.TimelineProbe().install()
+    frameworks.FrameworkProbe().install()
     group_probe.install()
     loaders.LoaderProbe(config.limits, config.variation, config.audited).install()
     hooks.install(config.limits, fixed_hashes=os.environ.get("PYTHONHASHSEED", "random").isdigit())

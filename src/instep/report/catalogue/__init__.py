@@ -1,6 +1,7 @@
 """What each slug means. A TOML file's name begins with its kind, and it has one table a slug."""
 
 import tomllib
+from collections.abc import Iterable
 from functools import cache
 from pathlib import Path
 from typing import Any
@@ -8,6 +9,14 @@ from typing import Any
 from msgspec import Struct
 
 from instep.report.model import KINDS, Finding, Kind
+
+# The frameworks for which an entry may have a fix of its own, each with its name in a sentence. TRL's are Trainers.
+FRAMEWORKS = {
+    "trainer": "the Hugging Face Trainer",
+    "lightning": "Lightning",
+    "accelerate": "Accelerate",
+    "deepspeed": "DeepSpeed",
+}
 
 
 class CatalogueEntry(Struct, frozen=True):
@@ -17,6 +26,11 @@ class CatalogueEntry(Struct, frozen=True):
     cause: str
     example: str  # a few lines of Python that have the fault
     fix: str
+    fixes: dict[str, str] = {}  # by framework; each stands in the place of `fix`, so it must hold wherever that does
+
+    def fix_for(self, frameworks: Iterable[str]) -> str:
+        """That of the first of these frameworks that has one."""
+        return next((self.fixes[each] for each in frameworks if each in self.fixes), self.fix)
 
 
 @cache

@@ -148,7 +148,7 @@ def _batch_norm(graph: MatchedGraph, node: MatchedOp, traced: TracedStep) -> Sca
     made_at = (node.reference or node.op).made_at
     is_own_line = made_at and "Norm" in made_at.source
     places = [(made_at if is_own_line else None, "made here"), (place_of(node.op), "run here")]
-    fix = "pass sync_batchnorm=True to the Trainer" if "lightning" in node.op.facts else ""
+    fix = ""
     if traced.unit == "replica":
         fix = "DataParallel cannot share statistics: use GroupNorm, or DistributedDataParallel with SyncBatchNorm"
     return ScalingCause("per-rank-batchnorm", message, places, fix=fix)
@@ -209,8 +209,6 @@ def _own_count(graph: MatchedGraph, node: MatchedOp, traced: TracedStep) -> Scal
     fix = ""
     if "trainer-local-tokens" in op.facts:
         fix = "set average_tokens_across_devices=True in TrainingArguments"
-    elif "trainer" in op.facts:
-        fix = "divide the summed loss by `num_items_in_batch`, which the Trainer gives to a forward that takes **kwargs"
     elif unit == "replica":
         fix = "return the summed loss and the count from each replica, and divide after the gather"
     return ScalingCause("local-mean", message, [(place_of(op), note)], fix=fix)
