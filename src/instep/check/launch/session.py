@@ -20,6 +20,7 @@ from instep.check.launch.plan import Variation
 from instep.check.launch.scratch import Scratch
 from instep.check.launch.supervisor import Launch, Supervisor, output_path
 from instep.check.sandbox import space
+from instep.check.sandbox.saved_files import SavedFiles
 from instep.check.shorten import limits
 from instep.guard.launcher import Watcher
 from instep.guard.launcher.processes import kill_tree
@@ -99,6 +100,8 @@ class Session:
         variation: Variation = Variation(),  # noqa: B008
         audited: bool = False,
         arguments: Iterable[str] = (),  # added to the script's own
+        files: SavedFiles | None = None,  # to begin from, as another launch left them
+        save_in: Path | None = None,  # a new folder, for `Launch.files`
     ) -> Launch:
         """Run the script in a fresh sandbox, under the guard. Only an audited launch may ask for other limits."""
         bounds = self.limits if audited else replace(self.limits, parameters=None, elements=None, work=None)
@@ -117,7 +120,7 @@ class Session:
             arguments=(*self.job.arguments, *arguments),
         )
         with _naming_a_full_disk():
-            while not (launch := self._attempt(label, config, environment, world or self.nproc)):
+            while not (launch := self._attempt(label, config, environment, world or self.nproc, files, save_in)):
                 self._copies_mapped_files = True
         self.time_limits += [each.text for each in launch.run.everywhere(events.Remark) if each.topic == "time limit"]
         if launch.ending == "crashed" and any(finding.kind == "hang" for finding in launch.guard.errors):
@@ -127,12 +130,20 @@ class Session:
         return launch
 
     def _attempt(
-        self, label: str, config: launch_config.LaunchConfig, environment: Mapping[str, str], world: int
+        self,
+        label: str,
+        config: launch_config.LaunchConfig,
+        environment: Mapping[str, str],
+        world: int,
+        files: SavedFiles | None,
+        save_in: Path | None,
     ) -> Launch | None:
         """None if the script wrote to a file that the sandbox had hoped not to copy."""
         launch = Launch(self.directory / f"launch-{next(self._numbers)}", config.variation)
         launch.directory.mkdir()
         with Watcher() as watcher, self._sandbox(watcher.directory) as box, self._scratch.compiled_caches() as caches:
+            if files:
+                box.files.restore(files)
             shared = {**watcher.environment, **box.environment, launch_config.VARIABLE: str(launch.directory)}
             launch_config.write(replace(config, directory=str(launch.directory), variables=shared))
             self._supervise(launch, label, config.arguments, {**caches, **shared, **environment}, world, watcher, box)
@@ -143,6 +154,7 @@ class Session:
             if shortage := box.shortage(crash_text):
                 launch.ending, launch.shortage = "no space", shortage
                 return launch
+            launch.files = box.files.save(save_in) if save_in else None
             launch.remarks = _sandbox_remarks(launch, box, crash_text)
             launch.better_methods = box.better_methods(crash_text)
         launch.guard = watcher.report

@@ -18,6 +18,7 @@ from instep.check.launch import crashes
 from instep.check.launch.fork_requests import Fork
 from instep.check.launch.plan import Variation
 from instep.check.launch_events import Rank, Run
+from instep.check.sandbox.saved_files import SavedFiles
 from instep.instrument.log import Reader
 from instep.report import Report
 
@@ -46,6 +47,7 @@ class Launch:
     better_methods: list[Any] = field(default_factory=list)  # of the sandbox, if it may have caused a crash
     shortage: str | None = None  # what had no space left
     remarks: list[str] = field(default_factory=list)
+    files: SavedFiles | None = None  # those that it left, if it was asked to save them
 
     @property
     def ranks(self) -> list[Rank]:

@@ -19,6 +19,7 @@ from instep.check.sandbox import downloads, landlock, mappings, notes, space, tr
 from instep.check.sandbox import plan as plans
 from instep.check.sandbox.gate import SyscallSupervisor
 from instep.check.sandbox.plan import Method, SandboxPlan
+from instep.check.sandbox.saved_files import LayerFiles
 
 _PHRASES = {
     "overlay": "an overlay",
@@ -72,6 +73,7 @@ class Sandbox:
             if self._plan.has_gate:
                 gate = cleanup.enter_context(contextlib.closing(SyscallSupervisor(self._plan)))
                 self._refused = gate.files.refused
+            self.files = LayerFiles(self._plan)
             self._cleanup = cleanup.pop_all()
         return self
 

@@ -11,6 +11,7 @@ import posix
 import shutil
 import stat
 import threading
+from pathlib import Path
 from typing import NamedTuple
 
 import xxhash
@@ -133,9 +134,14 @@ class Layer:
                 self.take_whole(self.child(resolved, name))
         return target
 
-    def hide(self, resolved: ResolvedPath) -> None:
-        if not self.is_real(resolved.path) and _exists(resolved.path):
-            _open(self._marker(resolved.path), "wb").close()
+    def hide(self, path: str) -> None:
+        if not self.is_real(path) and _exists(path):
+            with _open(self._marker(path), "wb") as marker:
+                marker.write(os.fsencode(path))
+
+    def deleted(self) -> list[str]:
+        """The real paths that are hidden."""
+        return [os.fsdecode(path) for marker in Path(self._deleted).iterdir() if (path := marker.read_bytes())]
 
     def _marker(self, path: str) -> str:
         return f"{self._deleted}/{xxhash.xxh3_128_hexdigest(os.fsencode(path))}"

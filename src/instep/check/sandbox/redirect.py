@@ -174,7 +174,7 @@ class Files:
             if original is posix.rmdir and self.layer.names(resolved):
                 raise _error(errno.ENOTEMPTY, path)
             original(self.layer.writable(resolved, keep=False))
-        self.layer.hide(resolved)
+        self.layer.hide(resolved.path)
 
     def rename(self, original: Original, src: Any, dst: Any, *, src_dir_fd: Any = None, dst_dir_fd: Any = None) -> None:
         source, target = self.find(src, src_dir_fd, follow=False), self.find(dst, dst_dir_fd, follow=False)
@@ -190,8 +190,8 @@ class Files:
                 if is_folder and self.layer.names(target):
                     raise _error(errno.ENOTEMPTY, dst)
             original(self.layer.take_whole(source), self.layer.writable(target, keep=False))
-            self.layer.hide(source)
-            self.layer.hide(target)
+            self.layer.hide(source.path)
+            self.layer.hide(target.path)
 
     def symlink(
         self, original: Original, src: Any, dst: Any, target_is_directory: bool = False, *, dir_fd: Any = None

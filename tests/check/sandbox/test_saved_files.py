@@ -1,0 +1,65 @@
+"""One sandbox begins from what was written and deleted in another, and no real or saved file changes."""
+
+import os
+import shutil
+import subprocess
+from pathlib import Path
+
+import pytest
+from support.sandboxing import driving, inside, state_of
+
+from instep.check.sandbox import Sandbox, plan
+
+pytestmark = [pytest.mark.slow, pytest.mark.ci]
+
+
+def change(elsewhere):
+    Path("changed").write_text("new")
+    subprocess.run(["rm", "deleted"], check=True)
+    shutil.rmtree("emptied")
+    os.makedirs("emptied/made/empty")
+    os.rename("moved", "renamed")
+    os.symlink(elsewhere, "link")
+    shutil.rmtree("now-a-link")
+    os.symlink(elsewhere, "now-a-link")
+    Path("large").touch()
+    os.truncate("large", plan.LARGEST_COPY + 1)
+
+
+def look():
+    found = {}
+    for folder, folders, names in os.walk("."):
+        found |= {f"{folder}/{name}": os.path.islink(f"{folder}/{name}") for name in folders}
+        found |= {f"{folder}/{name}": Path(folder, name).read_bytes()[:3] for name in names}
+    return found
+
+
+def overwrite():
+    for name in "changed", "large":
+        Path(name).write_text("bad")
+
+
+@pytest.mark.parametrize("unprivileged", [False, True])
+@pytest.mark.parametrize("methods", [("overlay", "landlock"), ("landlock", "overlay"), ("overlay-in-memory",) * 2])
+def test_a_sandbox_begins_from_anothers_files(tmp_path, methods, unprivileged):
+    work, elsewhere = tmp_path / "work", tmp_path / "elsewhere"
+    for name in "changed", "deleted", "emptied/old", "moved/inner/file", "now-a-link/file", "../elsewhere/file":
+        (work / name).parent.mkdir(parents=True, exist_ok=True)
+        (work / name).write_text("old")
+
+    def test():
+        os.chdir(work)
+        real = state_of(work), state_of(elsewhere)
+        with Sandbox(methods=methods[:1]) as box:
+            inside(box, change, elsewhere)
+            expected, saved = inside(box, look), box.files.save(tmp_path / "saved")
+            assert box.files.save(tmp_path / "again") is saved
+        assert expected["./renamed/inner/file"] == b"old" and "./emptied/old" not in expected
+        for _ in range(2):
+            with Sandbox(methods=methods[1:]) as box:
+                box.files.restore(saved)
+                assert inside(box, look) == expected
+                inside(box, overwrite)
+        assert (state_of(work), state_of(elsewhere)) == real
+
+    driving(test, tmp_path, unprivileged)
