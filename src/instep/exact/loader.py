@@ -170,7 +170,7 @@ class Loader:
         key: seeds.Key = (engine.seed, self.name)
         checks_data = engine.compare_data and (self.cursor.restored or not self.cursor.position)
         for position, (batch, digest) in enumerate(self._order.batches(self.cursor, key), self.cursor.position):
-            sizes, parts = _split_batch(
+            sizes, parts = split_batch(
                 len(batch), self.batch_size, engine.shards, engine.channel.rank, engine.channel.size
             )
             *own, other = [((*key, "load", epoch, position, shard), batch[part]) for shard, part in parts]
@@ -209,7 +209,7 @@ class _EpochRequests:
 
 
 @lru_cache(maxsize=64)
-def _split_batch(
+def split_batch(
     samples: int, batch_size: int | None, shards: int, rank: int, ranks: int
 ) -> tuple[list[int], list[tuple[int, slice]]]:
     """Every shard's size, and the places in the batch of this rank's shards, followed by the next rank's first."""

@@ -58,7 +58,7 @@ class Shards(Dataset[Any]):
             torch.set_num_threads(1)  # as in a worker
         try:
             with generators.borrowed(self._owned):
-                seeds.reseed(key, self._owned, self._device)
+                seeds.reseed(tuple(key), self._owned, self._device)  # pin_memory may have made it a list
                 return self.collate(self._samples(indices))
         finally:
             if threads > 1:

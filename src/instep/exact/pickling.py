@@ -17,6 +17,8 @@ def pack(value: object) -> bytes:
 class _Packer(pickle.Pickler):
     def reducer_override(self, value: Any) -> Any:
         """torch pickles each tensor as a checkpoint of its whole storage, which takes many times as long."""
+        if type(value) is torch.Tensor and value.is_cuda:  # or it would arrive on the sender's GPU
+            return _on_own_gpu, (value.detach().cpu(),)
         if type(value) is not torch.Tensor or not value.is_cpu or value.layout != torch.strided or value.is_quantized:
             return NotImplemented
         if value.is_nested or not value.numel():
@@ -27,3 +29,7 @@ class _Packer(pickle.Pickler):
 
 def _tensor(data: bytearray, dtype: torch.dtype, shape: tuple[int, ...]) -> torch.Tensor:
     return torch.frombuffer(data, dtype=dtype).view(shape)
+
+
+def _on_own_gpu(tensor: torch.Tensor) -> torch.Tensor:
+    return tensor.cuda()

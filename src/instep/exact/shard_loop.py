@@ -108,6 +108,18 @@ class ShardLoop:
             self._sum.own()
             self._backwards += 1
 
+    @contextmanager
+    def summing(self) -> Iterator[Callable[[Tensor], None]]:
+        """Around a shard whose own code calls `backward()`. Those gradients are summed as they are.
+
+        This gives a function to call once with the shard's loss.
+        """
+        assert self._step.shard is not None
+        samples = self._step._label.sizes[self._step.shard]
+        with self._receiving(self._receive):
+            yield lambda loss: self._note(loss, samples)
+        self._sum.own()
+
     def _note(self, loss: Tensor, weight: float | Tensor) -> None:
         if self._row.is_cpu:
             row = self._row.numpy()

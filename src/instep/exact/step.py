@@ -60,6 +60,16 @@ class Step:
         return self._loader.shard_loop(self)
 
     @property
+    def shards(self) -> int:
+        """How many the global batch has."""
+        return len(self._label.sizes)
+
+    @property
+    def batches(self) -> list[Any]:
+        """This rank's, to look at before the loop over them."""
+        return self._batches
+
+    @property
     def loss(self) -> Tensor:
         """The weighted mean of the latest shard loop's losses over the global batch. The same on all ranks."""
         total, weight = self._finished()

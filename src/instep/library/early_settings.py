@@ -11,6 +11,7 @@ from collections.abc import Iterator
 from contextlib import suppress
 from types import CodeType, FrameType, ModuleType
 
+_ENTRY_POINTS = {"Exact", "make_exact"}
 _settled = False
 _modules = 0  # how many were loaded at the last search
 
@@ -26,7 +27,7 @@ def fix_cublas_workspace() -> None:
 
 
 def at_import() -> None:
-    if "Exact" in _names(_running_modules()):
+    if _ENTRY_POINTS & _names(_running_modules()):
         fix_cublas_workspace()
         _pin()
 
@@ -38,7 +39,7 @@ def at_seed() -> None:
         return
     _modules = len(sys.modules)
     names = _names(_running_modules()) | _names(_importers())
-    if "Exact" in names:
+    if _ENTRY_POINTS & names:
         fix_cublas_workspace()
         if "set_num_threads" not in names:  # or the script may have chosen already
             _pin()
@@ -67,7 +68,7 @@ def _running_modules() -> Iterator[CodeType]:
 def _importers() -> Iterator[CodeType]:
     for module in list(sys.modules.values()):
         namespace = vars(module) if type(module) is ModuleType else {}
-        if ("instep" in namespace or "Exact" in namespace) and not _is_own(namespace):
+        if not namespace.keys().isdisjoint(["instep", *_ENTRY_POINTS]) and not _is_own(namespace):
             with suppress(AttributeError, ImportError, OSError, SyntaxError):
                 yield from filter(None, [namespace["__loader__"].get_code(namespace["__name__"])])
 

@@ -33,6 +33,7 @@ _WIDTH = 64  # a longer list tends to hold samples
 _ALIKE = 1024  # of more objects of one class in a list, the first stands for all
 _STANDARD_LIBRARY = sysconfig.get_path("stdlib")
 _SEEDED_GLOBALLY = frozenset(["torch", "numpy", "instep", *sys.stdlib_module_names])  # their code keeps no generator
+TRAINERS = frozenset(["accelerate", "lightning", "pytorch_lightning", "transformers", "trl"])  # they call the script
 _ENTRIES = ("__call__", "forward", "__getitem__", "__getitems__", "__iter__", "__next__")
 _CONTAINERS = frozenset([list, tuple, dict, OrderedDict])
 _NO_GENERATORS = frozenset(
@@ -44,7 +45,8 @@ _projects: set[str] = set()  # installed packages that use the library, and so a
 
 def adopt(frame: FrameType) -> None:
     """Count this function's package as the script's, also if it is installed."""
-    if _is_installed(frame.f_code.co_filename) and (package := _package(frame.f_globals)) not in _SEEDED_GLOBALLY:
+    package = _package(frame.f_globals)
+    if _is_installed(frame.f_code.co_filename) and package not in _SEEDED_GLOBALLY and package not in TRAINERS:
         _projects.add(package)
 
 
