@@ -3,7 +3,7 @@
 import os
 import threading
 from collections.abc import Callable, Iterable, Iterator, Mapping
-from contextlib import ExitStack, contextmanager
+from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext
 from functools import partial
 from itertools import count
 from pathlib import Path
@@ -16,17 +16,18 @@ from instep.check.fake_cuda import DeviceSettings
 from instep.check.job import CannotCheck, CheckJob
 from instep.check.launch import environments, fork_requests, launch_config, preloading
 from instep.check.launch.fork_servers import Parents
-from instep.check.launch.plan import Variation
+from instep.check.launch.plan import Limits, Variation
 from instep.check.launch.scratch import Scratch
 from instep.check.launch.supervisor import Launch, Supervisor, output_path
 from instep.check.sandbox import space
-from instep.check.sandbox.saved_files import SavedFiles
+from instep.check.sandbox.saved_files import LayerFiles, SavedFiles
 from instep.check.shorten import limits
 from instep.guard.launcher import Watcher
 from instep.guard.launcher.processes import kill_tree
 from instep.report import Report, phrases
 
 Progress = Callable[[str], None]
+Observer = Callable[[Path, LayerFiles], AbstractContextManager[object]]  # it is given the launch's directory
 HASH_SEED = "hash seed"  # the key that varies it
 
 _PARENT_DESCRIPTORS = (100, 101)
@@ -102,9 +103,12 @@ class Session:
         arguments: Iterable[str] = (),  # added to the script's own
         files: SavedFiles | None = None,  # to begin from, as another launch left them
         save_in: Path | None = None,  # a new folder, for `Launch.files`
+        observer: Observer = lambda directory, files: nullcontext(),  # entered for as long as the script runs
+        bounds: Limits | None = None,  # in place of the session's limits
     ) -> Launch:
         """Run the script in a fresh sandbox, under the guard. Only an audited launch may ask for other limits."""
-        bounds = self.limits if audited else replace(self.limits, parameters=None, elements=None, work=None)
+        bounds = bounds or self.limits
+        bounds = bounds if audited else replace(bounds, parameters=None, elements=None, work=None)
         config = launch_config.LaunchConfig(
             directory="",
             devices=DeviceSettings(
@@ -120,7 +124,9 @@ class Session:
             arguments=(*self.job.arguments, *arguments),
         )
         with _naming_a_full_disk():
-            while not (launch := self._attempt(label, config, environment, world or self.nproc, files, save_in)):
+            while not (
+                launch := self._attempt(label, config, environment, world or self.nproc, files, save_in, observer)
+            ):
                 self._copies_mapped_files = True
         self.time_limits += [each.text for each in launch.run.everywhere(events.Remark) if each.topic == "time limit"]
         if launch.ending == "crashed" and any(finding.kind == "hang" for finding in launch.guard.errors):
@@ -137,6 +143,7 @@ class Session:
         world: int,
         files: SavedFiles | None,
         save_in: Path | None,
+        observer: Observer,
     ) -> Launch | None:
         """None if the script wrote to a file that the sandbox had hoped not to copy."""
         launch = Launch(self.directory / f"launch-{next(self._numbers)}", config.variation)
@@ -146,7 +153,10 @@ class Session:
                 box.files.restore(files)
             shared = {**watcher.environment, **box.environment, launch_config.VARIABLE: str(launch.directory)}
             launch_config.write(replace(config, directory=str(launch.directory), variables=shared))
-            self._supervise(launch, label, config.arguments, {**caches, **shared, **environment}, world, watcher, box)
+            with observer(launch.directory, box.files):
+                self._supervise(
+                    launch, label, config.arguments, {**caches, **shared, **environment}, world, watcher, box
+                )
             outputs = [launch.output(process) for process in range(len(launch.statuses))]
             if box.must_copy_mapped_files("\n".join([launch.problem or "", *outputs])):
                 return None
@@ -155,6 +165,7 @@ class Session:
                 launch.ending, launch.shortage = "no space", shortage
                 return launch
             launch.files = box.files.save(save_in) if save_in else None
+            launch.written = box.files.modification_times() if config.audited else {}
             launch.remarks = _sandbox_remarks(launch, box, crash_text)
             launch.better_methods = box.better_methods(crash_text)
         launch.guard = watcher.report

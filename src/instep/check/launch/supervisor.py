@@ -48,6 +48,7 @@ class Launch:
     shortage: str | None = None  # what had no space left
     remarks: list[str] = field(default_factory=list)
     files: SavedFiles | None = None  # those that it left, if it was asked to save them
+    written: dict[str, int] = field(default_factory=dict)  # if it was audited: its files, and when each last changed
 
     @property
     def ranks(self) -> list[Rank]:

@@ -4,6 +4,7 @@ import contextlib
 import os
 import shutil
 import stat
+import time
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, field
 from pathlib import Path
@@ -15,6 +16,7 @@ Stamp = tuple[int, ...]  # changes whenever the file does
 
 _FOLDER: Stamp = (stat.S_IFDIR,)
 _MADE_ANEW = {"trusted.overlay.opaque", "user.overlay.opaque"}  # an overlay's marks on a folder
+_TIMESTAMP_SECONDS = 0.01  # the kernel may give changes within this time the same `st_ctime`
 _RENAMED = "trusted.overlay.redirect"
 
 
@@ -82,6 +84,31 @@ class LayerFiles:
                         os.symlink(source, target)
                     else:
                         shutil.copy2(source, target, follow_symlinks=False)
+        self._restore_times(files)
+
+    def modification_times(self) -> dict[str, int]:
+        """Of each file that was written, in nanoseconds."""
+        found = ((path, status) for path, _, status in self._entries() if stat.S_ISREG(status.st_mode))
+        return {path: status.st_mtime_ns for path, status in found if self._own.get(path) != _stamp(status)}
+
+    def _restore_times(self, files: SavedFiles) -> None:
+        """Scripts take the newest entry of a folder for their checkpoint, by any of its timestamps."""
+        times: dict[str, int] = {}
+        for path, stamp in reversed(list(files.written.items())):
+            if stamp != _FOLDER and os.path.lexists(source := files.folder + path):
+                times[path] = os.lstat(source).st_mtime_ns
+            if path in times and (folder := os.path.dirname(path)) in files.written:
+                times[folder] = max(times.get(folder, 0), times[path])
+        newest = {os.path.dirname(path): path for path in sorted(times, key=times.__getitem__)}
+        self._set_times({path: times[path] for path in times if files.written[path] == _FOLDER})
+        time.sleep(_TIMESTAMP_SECONDS)
+        self._set_times({path: times[path] for path in newest.values()})
+
+    def _set_times(self, times: Mapping[str, int]) -> None:
+        for path, nanoseconds in times.items():
+            if target := self._target(path):
+                with contextlib.suppress(OSError):
+                    os.utime(target, ns=(nanoseconds, nanoseconds), follow_symlinks=False)
 
     def add(self, path: str, text: str, mode: int) -> None:
         """A file of instep's own, which is never saved."""
