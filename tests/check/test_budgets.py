@@ -8,12 +8,14 @@ from unittest import mock
 import pytest
 import torch
 import torch.nn.functional as F
+from msgspec.structs import replace
 
 from instep.check import events
 from instep.check.launch.crashes import Crash
+from instep.check.launch.plan import Resumable
 from instep.check.probes import position
 from instep.check.probes.work import WorkCounter
-from instep.check.shorten import hooks, limits, loops, rewriting
+from instep.check.shorten import hooks, intervals, limits, loops, rewriting
 
 pytestmark = pytest.mark.quick
 
@@ -22,8 +24,8 @@ def taken(program, bounds=limits.LIGHT):
     """What a rewritten program appends to `seen`. It calls `step()` for an optimizer step."""
     steps, seen = mock.Mock(finished=0), []
     names = {"seen": seen, "step": lambda: setattr(steps, "finished", steps.finished + 1)}
-    with mock.patch.object(loops, "steps", steps), mock.patch.object(loops, "loaders"):
-        names["__builtins__"] = vars(builtins) | {rewriting.HOOK: hooks._Hooks(loops.Loops(bounds), False)}
+    with mock.patch.object(loops, "steps", steps), mock.patch.object(intervals, "steps", steps):
+        names["__builtins__"] = vars(builtins) | {rewriting.HOOK: hooks.ScriptHooks(bounds, False)}
         exec(compile(ast.fix_missing_locations(rewriting.rewrite(ast.parse(program), program)), "<>", "exec"), names)
     return seen
 
@@ -33,6 +35,12 @@ def taken(program, bounds=limits.LIGHT):
     [
         ("step()\nif n and n % 5000 == 0: seen.append(n)", [10]),
         ("step()\nif (n + 1) % 1000 == 0: seen.append(n)", [9]),
+        ("step()\nif n and not n % 1000: seen.append(n)", [10]),
+        ("step()\nif n % 1000: continue\nseen.append(n)", [0, 10]),
+        ("step()\nif n % 2000 == 1999: seen.append(n)", [9]),
+        ("step(); every = 500\nif n % every == every - 1: seen.append(n)", [9]),
+        ("step()\nif n % 500 == 7: seen.append(n)", [7]),
+        ("step()\nif '%d' % n and n == 10: seen.append(n % 500)", [10]),
         ("step(); step()\nif n and n % 1000 == 0: seen.append(n)", [10]),
         ("step()\nif n >= 10 and n % 1000 == 0: seen.append(n)", [10]),
         ("if (n + 1) % 4 == 0: step()\nif n and n % 1000 == 0: seen.append(n)", [10]),
@@ -46,6 +54,13 @@ def taken(program, bounds=limits.LIGHT):
 def test_a_rare_event_is_brought_forward_only_for_a_counter_of_iterations(body, expected):
     indented = "".join(f"\n    {line}" for line in body.splitlines())
     assert taken(f"for n in iter(range(12)):{indented}") == expected
+
+
+@pytest.mark.parametrize("start", [0, 4, 7])
+def test_resumable_limits_give_an_interval_the_same_ends_wherever_the_launch_begins(start):
+    program = f"for n in range({start}, 40):\n step()\n if n % 500 == 0: seen.append(n)"
+    bounds = replace(limits.LIGHT, resumable=Resumable(period=4, intervals={"<>:3:4": 4}))
+    assert taken(program, bounds) == [n for n in range(0, 40, 4) if n >= start]
 
 
 @pytest.mark.parametrize("bounds", [limits.LIGHT, limits.MEDIUM, limits.HEAVY])

@@ -13,7 +13,7 @@ from instep.check import events as check_events
 from instep.check.data.analysis import sample_identity
 from instep.check.data.analysis.rules import DataAnalysis
 from instep.check.launch_events import Run
-from instep.check.shorten import epochs, hooks, limits, loops, rewriting
+from instep.check.shorten import epochs, hooks, limits, rewriting
 from instep.report.places import Place
 
 pytestmark = pytest.mark.quick
@@ -122,7 +122,7 @@ def walk(count, text):
 
 @given(st.integers(0, 100), st.text(max_size=5))
 def test_code_that_does_not_train_computes_the_same_when_rewritten(count, text):
-    stock, hook = {}, hooks._Hooks(loops.Loops(limits.LIGHT), fixed_hashes=False)
+    stock, hook = {}, hooks.ScriptHooks(limits.LIGHT, fixed_hashes=False)
     rewritten = {"__builtins__": vars(builtins) | {rewriting.HOOK: hook}}
     exec(PROGRAM, stock)
     exec(

@@ -150,6 +150,6 @@ def _remarks(session: Session) -> list[str]:
         return launch.remarks
     said = launch.run.everywhere(events.Remark)
     substituted = dict.fromkeys(each.text for each in said if each.topic == "substituted")
-    shortened = dict.fromkeys(each.text for each in said if each.topic in ("shortened", "cut"))
+    shortened = dict.fromkeys(each.text for each in said if each.topic in ("shortened", "cut", "stopped"))
     groups = {"substituted": substituted, "to save time": shortened, "by the clock": dict.fromkeys(session.time_limits)}
     return [*(f"{title}: {'; '.join(texts)}" for title, texts in groups.items() if texts), *launch.remarks]

@@ -41,7 +41,7 @@ class Joined(_CheckEvent, frozen=True):
 
 
 class Remark(_CheckEvent, frozen=True):
-    topic: Literal["substituted", "shortened", "cut", "time limit"]
+    topic: Literal["substituted", "shortened", "cut", "stopped", "time limit"]
     text: str
 
 
@@ -58,6 +58,14 @@ class Skipped(_CheckEvent, frozen=True):
     backwards: int  # about how many backward passes that left out
     place: Place | None = None
     iterations: int = 0  # that the whole loop has
+
+
+class Interval(_CheckEvent, frozen=True):
+    """The count of a `count % interval == 0` has grown."""
+
+    site: str
+    backwards: float  # backward passes for each one that it grew by
+    is_divisor: bool  # the script also divides by this interval
 
 
 class Stopped(_CheckEvent, frozen=True):
@@ -336,6 +344,7 @@ Event = (
     | Remark
     | Retry
     | Skipped
+    | Interval
     | Stopped
     | Work
     | Crashed

@@ -5,6 +5,18 @@ from msgspec import Struct
 EVERYTHING = "*"
 
 
+class Resumable(Struct, frozen=True, kw_only=True):
+    """Shortening that counts nothing from the start of a launch, so that a resumed one can go on as an unbroken one."""
+
+    period: int  # optimizer steps between a trainer's saves
+    batches_a_step: int = 1
+    intervals: dict[str, int] = {}  # by the site of a `count % interval == 0`, the interval that it gets
+    lengths: dict[int, int] = {}  # by a training dataset's size, the size that it shows
+    dataset_kinds: tuple[str, ...] = ()  # the classes of those datasets
+    seconds_a_step: float = 0.0  # that each step adds to the clock that the user's code reads
+    cuts_epochs: bool = False  # for saves at the end of an epoch that no dataset's size decides
+
+
 class Limits(Struct, frozen=True, kw_only=True):
     """How much of a job runs. None is no limit."""
 
@@ -21,6 +33,7 @@ class Limits(Struct, frozen=True, kw_only=True):
     seconds: float | None = None  # of CPU time from the first forward pass, for work that is not counted
     finishes: bool = True  # a framework's trainer is asked to finish, where it would otherwise be stopped
     tightest: bool = False  # there is nothing to fall back on, so such a job is stopped and not tried again
+    resumable: Resumable | None = None
 
 
 class Variation(Struct, frozen=True, kw_only=True):

@@ -66,7 +66,7 @@ def prepare(config: launch_config.LaunchConfig, lineage: str, launched: bool) ->
     frameworks.FrameworkProbe().install()
     group_probe.install()
     loaders.LoaderProbe(config.limits, config.variation, config.audited).install()
-    hooks.install(config.limits, fixed_hashes=os.environ.get("PYTHONHASHSEED", "random").isdigit())
+    hooks.ScriptHooks(config.limits, fixed_hashes=os.environ.get("PYTHONHASHSEED", "random").isdigit()).install()
     for name, settings in config.plugins.items():
         importlib.import_module(name).install(settings, directory)
     Budget(config.limits, end).install()

@@ -47,9 +47,9 @@ class DrawCall:
     caller: tuple[Any, int] | None = None  # code and instruction, except for torch
 
 
-def intercept(hook: Hook) -> Handle:
-    """Run `hook(call, proceed)` in place of each outermost draw. Later hooks are further in."""
-    _hooks.append(hook)
+def intercept(hook: Hook, outermost: bool = False) -> Handle:
+    """Run `hook(call, proceed)` in place of each outermost draw. Later hooks are further in, unless `outermost`."""
+    _hooks.insert(0 if outermost else len(_hooks), hook)
     return Handle(lambda: _hooks.remove(hook))
 
 

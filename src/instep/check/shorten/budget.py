@@ -15,6 +15,7 @@ from instep.check.probes.work import WorkCounter
 from instep.check.shorten import loaders, trainers
 from instep.instrument import steps
 from instep.instrument.probe import Probe
+from instep.report import phrases
 
 _BACKWARDS_A_STEP = 64  # more than this many without a step, and the script is taken to update its weights by hand
 _BACKWARDS_A_LATER_STEP = 256  # a script that has stepped once does use an optimizer
@@ -90,6 +91,8 @@ class Budget(Probe):
         self._limit_work(done)
 
     def _finish(self, reason: events.Stopped, done: int) -> None:
+        if self._asked_at is None:
+            journal.once(events.Remark("stopped", f"training was cut off after {phrases.count(done, 'step')}"))
         if self._asked_at is None and self._limits.finishes and trainers.ask_to_finish():
             self._asked_at = done
         if self._asked_at is None or done > self._asked_at + _STEPS_OF_GRACE:
@@ -106,6 +109,9 @@ class Budget(Probe):
             return
         if limits.tightest and (done or steps.finished) < _FEWEST_STEPS_OF_HEAVY_JOB:
             return
+        if limits.tightest:
+            text = f"training was cut off after {phrases.count(done or steps.finished, 'step')}"
+            journal.write(events.Remark("stopped", text))
         if not is_spent:
             outcome = "it was stopped" if limits.tightest else "it got fewer steps and smaller batches"
             text = f"training took over {limits.seconds:g} s of CPU time, so {outcome}"

@@ -10,12 +10,13 @@ from torch.utils.data import BatchSampler, DataLoader, IterableDataset
 
 from instep.check import events
 from instep.check.launch.plan import Limits, Variation
-from instep.check.probes import contents, datasets, endless, journal, nondeterminism, position
+from instep.check.probes import contents, datasets, endless, journal, nondeterminism, position, timeline
 from instep.torch_compat import loading
 
 _EPOCHS_IN_FULL = 2  # of a long loader; of later ones only the first batches are recorded
 MOST_INDICES = 16_000_000  # of one rank's epoch; a longer one is judged by its beginning
 _UNSIZED_INDICES = 100_000  # a sampler with no length that gives more than this is taken to be endless
+_EVALUATED_BATCHES = 3  # a job that saves every few steps evaluates as often
 # A stream is read on until one of these is reached, which takes about a second where its samples are cheap.
 _SKIM_BATCHES, _SKIM_SAMPLES, _SKIM_BYTES = 5_000, 50_000, 128 << 20
 _SKIM_CPU_SECONDS, _SKIM_SECONDS = 3.0, 10.0  # for streams whose samples are slow to make or to fetch
@@ -57,20 +58,21 @@ class Epochs:
 
     def __init__(self, number: int, loader: DataLoader, limits: Limits, variation: Variation, audited: bool) -> None:
         self.number, self.limits, self.epoch, self.altered = number, limits, -1, False
-        self._variation, self._audited = variation, audited
+        self._variation, self._notes_indices = variation, audited or limits.resumable is not None
         self._iterable = isinstance(loader.dataset, IterableDataset)
         self._batched = loader.batch_sampler is not None
         self._whole = None if number in variation.whole_loaders else limits.whole
         self._samples = None if number in variation.whole_loaders else limits.samples
         self._unordered: str | None = None
         self._extra = (position.rank(), number) in variation.longer
-        if self._iterable and endless.looks_endless(loader.dataset):
+        self._cuts_evaluation_only = limits.resumable is not None and not limits.resumable.cuts_epochs
+        if self._cuts_evaluation_only or (self._iterable and endless.looks_endless(loader.dataset)):
             self._whole = None
 
     def begin(self, loader: DataLoader) -> None:
         self.epoch += 1
         if not self.epoch or not self.source.is_current(loader.dataset):
-            self.source = datasets.UnderlyingDataset.of(loader.dataset, self._audited)
+            self.source = datasets.UnderlyingDataset.of(loader.dataset, self._notes_indices)
         self._sampler = loading.index_sampler(loader)
         self.length = _length_of(loader.dataset) if self._iterable else _length_of(self._sampler)
         if self._iterable and self.length is not None:
@@ -96,6 +98,8 @@ class Epochs:
         if self._iterable and self._whole is not None and not is_replay:
             most = self._whole + self._extra if self.length is None else self.shortened(self.length)
             batches = self._ended(batches, most)
+        if self._cuts_evaluation_only:
+            batches = self._ended_if_evaluated(batches)
         return nondeterminism.in_some_order(self._unordered, batches) if self._unordered else batches
 
     def __len__(self) -> int:
@@ -115,6 +119,16 @@ class Epochs:
             self._note(f"an iterable dataset was ended after {most} batches an epoch")
             if self._variation.skims:
                 self._skim(chain([following], batches))
+
+    def _ended_if_evaluated(self, batches: Iterator[Any]) -> Iterator[Any]:
+        """An evaluation begins at its first batch in a resumed launch too, so it can be cut by counting."""
+        backwards, evaluated = position.backwards, 0
+        for batch in batches:
+            evaluations = timeline.evaluations
+            yield batch
+            evaluated += timeline.evaluations > evaluations
+            if evaluated >= _EVALUATED_BATCHES and position.backwards == backwards:
+                return
 
     def _skim(self, batches: Iterator[Any]) -> None:
         """It advances the generators that the stream draws from, so a launch that skims is compared with no other."""
@@ -194,7 +208,7 @@ class Epochs:
 
     @journal.shielded
     def _record(self, epoch: int, batches: list[Any], complete: bool, count: int | None = None) -> None:
-        if self._audited:
+        if self._notes_indices:
             indices, last_size = self._sample(lambda: self.source.underlying(batches))
             count = len(batches) if count is None else count
             journal.write(events.Indices(self.number, epoch, indices.tobytes(), count, last_size, complete))

@@ -17,20 +17,23 @@ import torch
 from instep.check.launch.plan import Limits
 from instep.check.probes import journal, nondeterminism, position
 from instep.check.shorten import rewriting
+from instep.check.shorten.intervals import Intervals
+from instep.check.shorten.lengths import LengthProbe
 from instep.check.shorten.loops import Loops
+from instep.check.shorten.pauses import PauseProbe
+from instep.check.shorten.trainers import SaveIntervalProbe
 from instep.check.unrepeatable.probes import listings
-from instep.instrument import source_rewriting
+from instep.instrument import source_rewriting, steps
+from instep.instrument.probe import Handle, Probe
 from instep.torch_compat import modes, sharding
 
 _MOST_ELEMENTS = 1_000_000  # of a set that is put in order
 _MOST_POPPED = 1000  # each pop sorts the set
+_SHORTEST_INTERVAL = 2  # `count % 2 == 1` asks for parity, and not for the end of an interval
 
-waives_dtypes = False  # the launch runs in another precision than the script insists on
 
-
-def install(limits: Limits, fixed_hashes: bool) -> None:
-    setattr(builtins, rewriting.HOOK, _Hooks(Loops(limits), fixed_hashes))
-    source_rewriting.add_pass("check", rewriting.rewrite)
+def installed() -> "ScriptHooks":
+    return getattr(builtins, rewriting.HOOK)
 
 
 class _InOrder(set):
@@ -44,24 +47,47 @@ class _InOrder(set):
         return iter(self._elements)
 
 
-class _Hooks:
-    def __init__(self, loops: Loops, fixed_hashes: bool) -> None:
-        self._loops, self._fixed_hashes = loops, fixed_hashes
+class ScriptHooks(Probe):
+    """Once it is removed, code that has been rewritten can no longer run."""
+
+    def __init__(self, limits: Limits, fixed_hashes: bool) -> None:
+        super().__init__()
+        self.loops, self._intervals = Loops(limits), Intervals(limits)
+        self.waives_dtypes = False  # the launch runs in another precision than the script insists on
+        self._resumable, self._fixed_hashes = limits.resumable, fixed_hashes
+
+    def install(self) -> None:
+        setattr(builtins, rewriting.HOOK, self)
+        self.keep(Handle(lambda: delattr(builtins, rewriting.HOOK)))
+        source_rewriting.add_pass("check", rewriting.rewrite)
+        parts: list[Probe] = [self.loops]
+        if self._resumable:
+            parts += SaveIntervalProbe(self._resumable), PauseProbe()
+            parts += [LengthProbe(self._resumable)] if self._resumable.lengths else []
+        for part in parts:
+            part.install()
+            self.keep(part)
 
     def loop(self, values: Any) -> Any:
-        return self._loops.shortened(self.order(values))
+        return self.loops.shortened(self.order(values))
 
     def goes_on(self, condition: Any) -> Any:
-        return self._loops.goes_on(sys._getframe(1), condition)
+        return self.loops.goes_on(sys._getframe(1), condition)
 
-    def remainder(self, count: Any, interval: Any) -> Any:
-        return self._loops.remainder(sys._getframe(1), count, interval)
+    def remainder(self, count: Any, interval: Any, column: int, is_divisor: bool, wanted: Any = 0) -> Any:
+        """`count % interval`, where the script compares that with `wanted`. None stands for `interval - 1`."""
+        if type(count) is int and type(interval) is int and self.loops.may_shorten():
+            wanted = interval - 1 if wanted is None else wanted
+            is_test = wanted == 0 or wanted == interval - 1 >= _SHORTEST_INTERVAL
+            if is_test and self._intervals.is_due(sys._getframe(1), count + bool(wanted), interval, column, is_divisor):
+                return wanted
+        return count % interval
 
     def dtype_holds(self, condition: Any) -> Any:
-        return waives_dtypes or condition
+        return self.waives_dtypes or condition
 
     def dtype_fails(self, condition: Any) -> Any:
-        return not waives_dtypes and condition
+        return not self.waives_dtypes and condition
 
     def order(self, values: Any) -> Any:
         if type(values) not in (set, frozenset) or not 1 < len(values) <= _MOST_ELEMENTS:
@@ -121,10 +147,18 @@ class _Hooks:
         if function not in (time.time, time.time_ns) and getattr(function, "__self__", None) is not datetime.datetime:
             return function
         nondeterminism.suspect("clock", "the clock", position.stack())
-        seconds = nondeterminism.variation.clock
+        seconds = nondeterminism.variation.clock + self._added_seconds()
         shifts = {time.time: seconds, time.time_ns: int(seconds * 1e9)}
         shift = shifts.get(function, datetime.timedelta(seconds=seconds))
         return lambda *args, **kwargs: function(*args, **kwargs) + shift
+
+    def timer(self, function: Any) -> Any:
+        if function not in (time.monotonic, time.perf_counter) or not (seconds := self._added_seconds()):
+            return function
+        return lambda: function() + seconds
+
+    def _added_seconds(self) -> float:
+        return self._resumable.seconds_a_step * steps.finished if self._resumable else 0.0
 
     def listed(self, function: Any) -> Any:
         return listings.in_fixed_order(function)

@@ -1,10 +1,9 @@
-"""Ends the user's long loops early and brings rare events forward, so that the script reaches its evaluation.
+"""Ends the user's long loops early, so that the script reaches its evaluation.
 
 Each choice rests on numbers of iterations, and not on how much they did, which may differ between ranks.
 """
 
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass
 from types import FrameType
 from typing import Any, NamedTuple
 
@@ -16,6 +15,8 @@ from instep.check.launch.plan import Limits
 from instep.check.probes import journal, nondeterminism, position, timeline
 from instep.check.shorten import loaders
 from instep.instrument import steps
+from instep.instrument.probe import Probe
+from instep.report.places import Place
 
 _SEQUENCES = (range, list, tuple, np.ndarray, torch.Tensor)
 _STEPS_OF_AN_EPOCH = 6  # an iteration with more is an epoch; fewer may be one batch's, with several optimizers
@@ -29,52 +30,38 @@ class _Totals(NamedTuple):
     evaluations: int
 
 
-@dataclass
-class _Counter:
-    """What has been seen of the `count` in one `count % interval == 0`."""
+class Iteration(NamedTuple):
+    """Where a loop over a range is."""
 
+    place: Place | None
     value: int
-    steps: int  # that had finished when it was last read
-    reached_at: int  # the steps that had finished when it took this value
-    previous: int | None = None  # the value before this one
-    was_nonzero: bool = False  # a remainder, before this value's
-    steps_regardless: bool = False  # the optimizer has stepped while the remainder was not zero
-
-    def advance(self, value: int, interval: int) -> None:
-        if value != self.value:
-            is_nonzero = self.value % interval != 0
-            self.was_nonzero |= is_nonzero
-            self.steps_regardless |= is_nonzero and value > self.value and steps.finished > self.steps
-            self.previous, self.value, self.reached_at = self.value, value, steps.finished
-        self.steps = steps.finished
-
-    @property
-    def counts_iterations(self) -> bool:
-        """And does not decide when the optimizer steps, as the counter of gradient accumulation does."""
-        follows_steps = abs(self.value - self.reached_at) <= 1
-        if not self.was_nonzero:
-            return follows_steps
-        return self.steps_regardless and (follows_steps or self.previous == self.value - 1)
+    remaining: int  # iterations after this one
 
 
-class Loops:
+class Loops(Probe):
     def __init__(self, limits: Limits) -> None:
+        super().__init__()
+        self.running: dict[object, Iteration] = {}  # the outermost first; kept only where the limits are resumable
         self._limits = limits
+        self._fewest = (limits.whole or 0) if limits.resumable else limits.epochs  # a longer loop may be shortened
         self._passes = self._batches = 0
         self._whiles: dict[tuple[int, int], tuple[_Totals, int]] = {}
-        self._counters: dict[tuple[Any, int, int], _Counter] = {}
-        loaders.listen(began=self._pass, delivered=self._batch)
+
+    def install(self) -> None:
+        self.keep(loaders.listen(began=self._pass, delivered=self._batch))
 
     def shortened(self, values: Any) -> Any:
         """What a `for` statement runs over: its first iterations, and then its last."""
         iterations: Any = getattr(values, "iterable", None) if type(values).__module__.startswith("tqdm") else values
-        if type(iterations) not in _SEQUENCES or getattr(iterations, "ndim", 1) == 0 or not self._may_shorten():
+        if type(iterations) not in _SEQUENCES or getattr(iterations, "ndim", 1) == 0 or not self.may_shorten():
             return values
-        return values if len(iterations) <= self._limits.epochs else self._iterations(iter(values), iterations)
+        if self._limits.resumable and type(iterations) is range:
+            return self._followed(self._iterations(iter(values), iterations), iterations, position.place())
+        return values if len(iterations) <= self._fewest else self._iterations(iter(values), iterations)
 
     def goes_on(self, frame: FrameType, condition: Any) -> Any:
         """The condition of a `while` statement that counts up to a limit."""
-        if not steps.finished or not self._may_shorten():
+        if not steps.finished or self._limits.resumable or not self.may_shorten():
             return condition
         start, done = self._whiles.pop(key := (id(frame), frame.f_lineno), (self._totals(), 0))
         if condition is True and done and (progress := self._since(start)).steps and self._is_enough(progress, done):
@@ -84,20 +71,7 @@ class Loops:
             self._whiles[key] = start, done + 1
         return condition
 
-    def remainder(self, frame: FrameType, count: Any, interval: Any) -> Any:
-        """`count % interval`, where the script compares that with zero. A rare event also happens once early."""
-        due, whole = self._limits.head - 1, self._limits.whole or 0
-        is_early = type(count) is int and type(interval) is int and 0 <= count <= due + 1 and interval > whole
-        if is_early and self._may_shorten():
-            key = frame.f_code, frame.f_lasti, interval
-            counter = self._counters.setdefault(key, _Counter(count, steps.finished, steps.finished))
-            counter.advance(count, interval)
-            if count == due and steps.finished and counter.counts_iterations:
-                _remark(f"what the script does every so many steps was also done at step {count}")
-                return 0
-        return count % interval
-
-    def _may_shorten(self) -> bool:
+    def may_shorten(self) -> bool:
         return self._limits.whole is not None and not position.thread.depth and not position.is_loading()
 
     def _pass(self, *_: Any) -> None:
@@ -111,6 +85,14 @@ class Loops:
 
     def _since(self, start: _Totals) -> _Totals:
         return _Totals(*(now - then for now, then in zip(self._totals(), start, strict=True)))
+
+    def _followed(self, iterations: Iterator[int], values: range, place: Place | None) -> Iterator[int]:
+        try:
+            for value in iterations:
+                self.running[iterations] = Iteration(place, value, (values[-1] - value) // values.step)
+                yield value
+        finally:
+            self.running.pop(iterations, None)
 
     def _iterations(self, iterations: Iterator[Any], values: Sequence[Any]) -> Iterator[Any]:
         start = self._totals()
@@ -132,6 +114,8 @@ class Loops:
     def _is_enough(self, progress: _Totals, done: int, length: int | None = None) -> bool:
         """Whether one more iteration will do."""
         limits, whole = self._limits, self._limits.whole or 0
+        if limits.resumable and not limits.resumable.cuts_epochs and (progress.steps or progress.backwards):
+            return False
         if progress.steps and (
             progress.passes >= max(done, 2 if progress.batches <= done else 1) or _has_many_steps(progress, done)
         ):

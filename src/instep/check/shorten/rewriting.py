@@ -4,6 +4,7 @@ It only wraps expressions in calls of the object named HOOK, which hands most va
 """
 
 import ast
+from collections.abc import Iterator
 
 HOOK = "__instep_check__"
 
@@ -19,6 +20,7 @@ CALLS = {
     "empty": ("empty", "empty_like", "new_empty", "empty_strided", "to_empty", "skip_init"),
     "legacy": ("Tensor", "FloatTensor", "DoubleTensor", "HalfTensor", "ndarray"),
     "clock": ("time", "time_ns", "now", "utcnow", "today"),
+    "timer": ("monotonic", "perf_counter"),
     "listed": ("listdir", "scandir", "walk", "glob", "iglob", "rglob", "iterdir"),
     "hashed": ("hash",),
     "completed": ("as_completed", "imap_unordered"),
@@ -27,7 +29,7 @@ _METHODS = {name: method for method, names in CALLS.items() for name in names}
 
 
 def rewrite(tree: ast.Module, text: str) -> ast.Module:
-    return _HookInserter(defined_names(tree)).visit(tree)
+    return _HookInserter(defined_names(tree), _divisors(tree)).visit(tree)
 
 
 def defined_names(tree: ast.Module) -> set[str]:
@@ -35,6 +37,33 @@ def defined_names(tree: ast.Module) -> set[str]:
     nodes = list(ast.walk(tree))
     imported = {node.asname or node.name for node in nodes if isinstance(node, ast.alias)}
     return {node.name for node in nodes if isinstance(node, ast.FunctionDef | ast.ClassDef)} - imported
+
+
+def _tested_remainders(node: ast.AST) -> Iterator[tuple[ast.BinOp, int | None]]:
+    """Those that this node asks whether an interval has ended, each with the value that says so.
+
+    None stands for the interval less one.
+    """
+    match node:
+        case ast.Compare(ast.BinOp(_, ast.Mod(), interval) as tested, [ast.Eq() | ast.NotEq()], [wanted]):
+            if isinstance(wanted, ast.Constant) and type(wanted.value) is int:
+                yield tested, wanted.value
+            elif ast.dump(wanted) == ast.dump(ast.BinOp(interval, ast.Sub(), ast.Constant(1))):
+                yield tested, None
+        case ast.If(test) | ast.IfExp(test) | ast.UnaryOp(ast.Not(), test):
+            for each in test.values if isinstance(test, ast.BoolOp) else [test]:
+                if isinstance(each, ast.BinOp) and isinstance(each.op, ast.Mod):
+                    yield each, 0
+
+
+def _divisors(tree: ast.Module) -> set[str]:
+    """The variables that the file divides by, other than to test a remainder. Such a one may be an epoch's length."""
+    nodes = list(ast.walk(tree))
+    tested = {remainder for node in nodes for remainder, _ in _tested_remainders(node)}
+    divisions = (node for node in nodes if isinstance(node, ast.BinOp) and node not in tested)
+    found = [node.right for node in divisions if isinstance(node.op, ast.FloorDiv | ast.Mod)]
+    found += [node.args[-1] for node in nodes if isinstance(node, ast.Call) and _name(node) == "divmod" and node.args]
+    return {ast.dump(each) for each in found if not isinstance(each, ast.Constant)}
 
 
 def _hooked(method: str, node: ast.expr, *parts: ast.expr) -> ast.expr:
@@ -58,8 +87,13 @@ def _reads_dtype(test: ast.expr) -> bool:
 
 
 class _HookInserter(ast.NodeTransformer):
-    def __init__(self, defined: set[str]) -> None:
-        self._defined = defined
+    def __init__(self, defined: set[str], divisors: set[str]) -> None:
+        self._defined, self._divisors = defined, divisors
+        self._tested: dict[ast.BinOp, int | None] = {}
+
+    def generic_visit(self, node: ast.AST) -> ast.AST:
+        self._tested.update(_tested_remainders(node))
+        return super().generic_visit(node)
 
     def visit_For(self, node: ast.For) -> ast.AST:
         self.generic_visit(node)
@@ -84,12 +118,12 @@ class _HookInserter(ast.NodeTransformer):
             node.test = _hooked("dtype_fails", node.test)
         return node
 
-    def visit_Compare(self, node: ast.Compare) -> ast.AST:
+    def visit_BinOp(self, node: ast.BinOp) -> ast.AST:
+        if node not in self._tested:
+            return self.generic_visit(node)
+        facts = node.col_offset, ast.dump(node.right) in self._divisors, self._tested[node]
         self.generic_visit(node)
-        match node:
-            case ast.Compare(ast.BinOp(count, ast.Mod(), interval), [ast.Eq() | ast.NotEq()], [ast.Constant(0)]):
-                node.left = _hooked("remainder", node.left, count, interval)
-        return node
+        return _hooked("remainder", node, node.left, node.right, *map(ast.Constant, facts))
 
     def _looped(self, node: ast.expr) -> ast.expr:
         if isinstance(node, ast.Call) and _name(node) in _TRANSPARENT - self._defined and node.args:

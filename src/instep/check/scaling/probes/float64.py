@@ -29,7 +29,7 @@ class Float64Script(ScalingProbe):
         self.enter(Float64(self._rounded))
         self.wrap(nn.parallel.DistributedDataParallel, "__init__", _make_ddp)
         self.keep(position.listen(forward=self._forward))
-        self.replace(hooks, "waives_dtypes", True)
+        self.replace(hooks.installed(), "waives_dtypes", True)
 
     @shielded
     def _forward(self, module: nn.Module, args: Any, kwargs: Any) -> None:

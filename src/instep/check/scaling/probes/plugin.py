@@ -1,7 +1,5 @@
 """Records what N ranks were given and what they computed, and replays that recording on one process or on N."""
 
-import time
-from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
@@ -21,9 +19,7 @@ from instep.check.scaling.probes.rows import RowReplay
 from instep.check.scaling.probes.schedules import SchedulerProbe
 from instep.check.scaling.probes.tracing import StepTracer
 from instep.check.scaling.probes.weights import WeightReplay
-from instep.instrument import steps, user_code
-
-_LONGEST_PAUSE = 0.05  # seconds; a loop that polls still lets other processes run
+from instep.check.shorten.pauses import PauseProbe
 
 
 def install(settings: dict[str, Any], directory: Path) -> None:
@@ -51,9 +47,5 @@ class ReplayProbes(ScalingProbe):
             probes.append(StepTracer(context, models, gradients))
         for probe in probes:
             self.include(probe)
-        self.wrap(time, "sleep", self._sleep)
-
-    def _sleep(self, original: Callable[[float], None], seconds: float) -> None:
-        """The first run has waited through the script's pauses, such as for an upload; the others need not."""
-        is_pause = steps.finished and user_code.is_user_file(user_code.calling_frame().f_code.co_filename)
-        original(min(seconds, _LONGEST_PAUSE) if is_pause else seconds)
+        (pauses := PauseProbe()).install()
+        self.keep(pauses)
