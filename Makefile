@@ -27,11 +27,12 @@ corpus: $(VENV)/.installed-dev
 corpus-renamed: $(VENV)/.installed-dev
 	$(PYTEST) -m slow tests/test_corpus.py::test_renamed
 
-# The guard's and the recorder's tests on CPUs that behave as GPUs do. GPU_LIKE_ALWAYS ran so in `make test`.
+# The tests of the guard, the recorder and Exact on CPUs that behave as GPUs do. GPU_LIKE_ALWAYS ran so in `make test`.
 GPU_LIKE_ALWAYS := tests/guard/test_streams.py tests/guard/test_gpu_like_mode.py
 test-gpu-like: $(VENV)/.installed-dev
 	$(PYTEST) --gpu-like -m "not quick and (not slow or gpu_like)" tests/guard tests/record \
 		$(addprefix --ignore ,$(GPU_LIKE_ALWAYS))
+	$(PYTEST) --gpu-like -m "gpu_like and not slow" tests/exact
 
 # It installs nothing, and runs in the Python that has your torch. That needs instep's dependencies, pytest,
 # pytest-timeout and hypothesis. Each file has a process of its own, since one that has started CUDA cannot fork ranks.

@@ -1,6 +1,6 @@
 """Exact beside DDP with `no_sync` on the same micro-batches, and Sampler beside DistributedSampler.
 
-usage: exact.py [steps] [sum] [fixed] [memory] [sampler] [shards] [wide] [helpers]
+usage: exact.py [steps] [sum] [hosts] [calls] [fixed] [memory] [sampler] [shards] [wide] [helpers]
 
 Ranks are forked processes with one thread each, on loopback. Both sides load through a DataLoader and step AdamW.
 """
@@ -11,6 +11,7 @@ import copy
 import functools
 import hashlib
 import itertools
+import json
 import multiprocessing
 import os
 import resource
@@ -19,18 +20,20 @@ import sys
 import tempfile
 import time
 import tracemalloc
+from pathlib import Path
 
 import psutil
 import torch
 import torch._dynamo  # once, and not in every rank
 import torch.distributed as dist
 import torch.nn.functional as F
-from harness import figure, interleave, seconds
+from harness import SCRIPTS, figure, interleave, seconds
 from torch import nn
 from torch.nn.parallel import DistributedDataParallel
 from torch.utils.data import DataLoader, DistributedSampler, RandomSampler, TensorDataset
 
 import instep
+from instep.exact import pool
 
 RANKS = 2
 MB = 1 << 20
@@ -199,6 +202,50 @@ def sums():
         figure(f"the sum over gloo's all_reduce, {megabytes} MB", times["exact"] / times["gloo"], "x", 0.25, beside)
 
 
+def between_hosts():
+    """Two network namespaces and one wire between them. The ring is gloo's all_reduce."""
+    sys.path.append(str(Path(__file__).parents[1] / "tests"))
+    from support import hosts
+
+    if not hosts.can_make_hosts():
+        return print("bytes between hosts: not measured, since this user cannot make network namespaces")
+    with tempfile.TemporaryDirectory() as folder, contextlib.ExitStack() as stack:
+        pair = [stack.enter_context(contextlib.closing(host)) for host in hosts.pair(Path(folder))]
+        jobs = [host.launch(sys.executable, SCRIPTS / "exact_host.py", host.number, f"{folder}/store") for host in pair]
+        for job in jobs:
+            if job.process.wait(150):
+                raise SystemExit(job.err)
+        found = json.loads(jobs[0].out)
+    beside = f"{found['exact'] / MB:.1f} MB; ring: {found['ring'] / MB:.1f} MB"
+    figure("bytes between 2 hosts of 4 ranks over a ring's", found["exact"] / found["ring"], "x", 1.15, beside)
+
+
+def calls_in_a_step(buckets):
+    """Of Python's functions and of built-in ones, on this rank."""
+    weight, counts = nn.Parameter(torch.zeros(buckets * MB // 4)), collections.Counter()
+    with instep.Exact([weight], shards=dist.get_world_size()) as run:
+        for step in run.loader(range(3 * run.shards), run.shards):
+            weight.grad = None
+            sys.setprofile((lambda frame, event, argument: counts.update([event])) if run.step == 2 else None)
+            for _ in step:
+                run.backward(weight.sum())
+            sys.setprofile(None)
+    return counts
+
+
+def calls():
+    def work(hosts):
+        os.environ["NCCL_HOSTID"], pool._LARGEST_BUCKET = str(dist.get_rank() * hosts // dist.get_world_size()), MB
+        fewer, more = calls_in_a_step(6), calls_in_a_step(8)
+        return (more["call"] - fewer["call"]) / 2, (more["c_call"] - fewer["c_call"]) / 2
+
+    first = None
+    for hosts, each in (2, 4), (2, 8), (2, 16):
+        python, built_in = on_ranks(hosts * each, work, hosts)
+        title = f"Python calls for a bucket, {hosts} hosts of {each} ranks"
+        figure(title, python, "", first := first or python, f"and {built_in:g} of built-in functions")
+
+
 def peak_megabytes(loop, shards):
     """The ranks' proportional set sizes together, so that a shared page counts once."""
     samples = []
@@ -343,6 +390,8 @@ def helpers():
 SECTIONS = {
     "steps": steps,
     "sum": sums,
+    "hosts": between_hosts,
+    "calls": calls,
     "fixed": fixed,
     "memory": memory,
     "sampler": sampler,

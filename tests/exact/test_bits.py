@@ -1,6 +1,7 @@
 """The promise: the same bits on any number of ranks, and the gradient of one big batch."""
 
 import copy
+import os
 from functools import cache
 
 import pytest
@@ -36,6 +37,7 @@ def alone(shards):
 def small_pieces(monkeypatch):
     """So that small models too span many buckets and blocks, and take both rounds of messages."""
     monkeypatch.setattr(pool, "_HOST_MESSAGE", 1024)
+    monkeypatch.setattr(pool, "_LARGEST_BUCKET", 4096)
     monkeypatch.setattr(exchange, "_BLOCK", 512)
     monkeypatch.setattr(exchange, "_SMALL", 1024)
 
@@ -50,6 +52,28 @@ def test_every_transport_gives_those_bits(transport, monkeypatch):
     small_pieces(monkeypatch)
     builds = [workloads.resnet, workloads.experts, workloads.checkpointed, workloads.bf16_weights, workloads.fourier]
     assert agreed(3, train_all, TRANSPORTS[transport], builds).items() <= alone(8).items()
+
+
+@pytest.mark.parametrize(
+    ("hosts", "shards", "overlap"),
+    [
+        ("abab", 8, True),
+        ("abbaaba", 8, False),
+        *(
+            pytest.param(*each, marks=pytest.mark.slow)
+            for each in [("aab", 8, True), ("aabbcc", 3, True), ("abc", 8, False)]
+        ),
+    ],
+)
+@pytest.mark.gpu_like
+def test_any_placement_of_ranks_on_hosts_gives_those_bits(hosts, shards, overlap, monkeypatch):
+    def work():
+        os.environ["NCCL_HOSTID"] = hosts[torch.distributed.get_rank()]
+        return train_all({"shards": shards, "overlap": overlap}, [workloads.checkpointed, workloads.bf16_weights])
+
+    expected = agreed(1, work)
+    small_pieces(monkeypatch)
+    assert agreed(len(hosts), work) == expected
 
 
 @pytest.mark.slow

@@ -397,7 +397,7 @@ def test_an_exact_that_drives_nothing_says_so():
 
 def python(source, folder, **variables):
     (folder / "script.py").write_text(source)
-    environment = {name: value for name, value in os.environ.items() if not name.endswith("_NUM_THREADS")}
+    environment = {name: value for name, value in os.environ.items() if not name.endswith(("_NUM_THREADS", "_CONFIG"))}
     command = [sys.executable, "script.py"]
     return subprocess.run(command, cwd=folder, env=environment | variables, capture_output=True, text=True, timeout=120)
 
@@ -427,5 +427,6 @@ def test_only_a_program_with_exact_gets_one_thread(start, threads, uses, tmp_pat
     (tmp_path / "other.py").write_text(f"import instep\ndef main():\n    return {uses}")
     line = uses if start == "import instep, torch" else ""
     source = f"{start.replace('helper', 'helper, other')}\nprint(torch.get_num_threads())\n{line}"
+    source += "\nimport os; print('CUBLAS_WORKSPACE_CONFIG' in os.environ)"
     expected = threads if uses == "instep.Exact" else 2
-    assert python(source, tmp_path, OMP_NUM_THREADS="2").stdout == f"{expected}\n"
+    assert python(source, tmp_path, OMP_NUM_THREADS="2").stdout == f"{expected}\n{uses == 'instep.Exact'}\n"

@@ -46,6 +46,7 @@ def fail_at(shard):
 
 @transports
 @pytest.mark.parametrize("shard", [0, 1])
+@pytest.mark.gpu_like
 def test_an_exception_in_a_shard_reaches_all_ranks(options, shard):
     first, *others = on_ranks(3, lambda: loop(inside=fail_at(shard), **options))
     assert first == "KeyError: 'boom'"
@@ -53,6 +54,7 @@ def test_an_exception_in_a_shard_reaches_all_ranks(options, shard):
 
 
 @transports
+@pytest.mark.gpu_like
 def test_a_run_goes_on_exactly_after_all_ranks_caught_a_failure(options):
     def work(fail):
         instep.seed(0)
@@ -149,6 +151,7 @@ class Codebook(nn.Linear):
         lambda self, x: setattr(self, "usage", x),
     ],
 )
+@pytest.mark.gpu_like
 def test_unknown_buffer_updates(update):
     assert all("`usage` changed while a shard ran" in error for error in on_ranks(2, lambda: loop(Codebook(update))))
     assert agreed(2, lambda: loop(Codebook(update), ignore_buffers=["us*"])) == "no error"

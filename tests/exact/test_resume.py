@@ -83,7 +83,9 @@ def leg(kind, saved, stop):
     return file.getvalue(), instep.fingerprint(parts)
 
 
-@pytest.mark.parametrize("kind", LOADERS)
+@pytest.mark.parametrize(
+    "kind", [pytest.param(each, marks=[pytest.mark.gpu_like] * (each == "weighted")) for each in LOADERS]
+)
 def test_resuming_on_other_world_sizes_changes_nothing(kind, monkeypatch):
     monkeypatch.setattr(order, "_BLOCK", 20)
     saved = None

@@ -5,6 +5,9 @@ import json
 import os
 from contextlib import contextmanager
 from dataclasses import replace
+from datetime import timedelta
+from functools import partialmethod
+from unittest import mock
 
 import torch
 import torch.distributed as dist
@@ -13,7 +16,8 @@ from support import exact_workloads as workloads
 from support import gpu_like
 
 import instep
-from instep.exact import pool
+from instep.exact import exchange, network, pool
+from instep.instrument import nested
 
 
 def on_gpu(build):
@@ -26,6 +30,19 @@ def on_gpu(build):
         return replace(work, loss=loss)
 
     return moved
+
+
+def join_simulated_group(store, rank, count):
+    """From here on a test that was written for CPUs has its model and its batches on a simulated GPU."""
+    gpu_like.install()
+    torch.cuda.set_device(rank)
+    dist.distributed_c10d.default_pg_nccl_timeout = timedelta(minutes=1)  # a torch without NCCL has none, and warns
+    dist.init_process_group("nccl", store, rank=rank, world_size=count)
+    instep.Exact.__init__ = partialmethod(instep.Exact.__init__, device="cuda")
+    make_step = instep.exact.Step.__init__
+    instep.exact.Step.__init__ = lambda step, loader, label, batches: make_step(
+        step, loader, label, nested.map_leaves(lambda _, each: each.cuda() if torch.is_tensor(each) else each, batches)
+    )
 
 
 def half():
@@ -123,6 +140,15 @@ def results(strictly=torch.enable_grad):
     found = {"masked": masked_shards(strictly), "loading": noise_while_loading()}
     for build in (workloads.resnet, workloads.experts, workloads.checkpointed, workloads.diffusion, half):
         found[build.__name__] = list(workloads.train(on_gpu(build), device="cuda"))
+    # Two hosts, so that three ranks or more sum in two stages, each with both of its rounds.
+    with (
+        mock.patch.object(network, "host_name", lambda: str(dist.get_rank() % 2)),
+        mock.patch.object(exchange, "_SMALL", 0),
+    ):
+        found["two hosts"] = list(workloads.train(on_gpu(workloads.experts), device="cuda"))
+    assert found["two hosts"] == found["experts"]
+    with mock.patch.object(exchange, "_SMALL", 0):
+        assert list(workloads.train(on_gpu(workloads.experts), device="cuda")) == found["experts"]
     return found
 
 

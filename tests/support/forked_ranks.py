@@ -10,6 +10,10 @@ import torch.distributed as dist
 from support.forking import forked
 
 
+def join_group(store, rank, count):
+    dist.init_process_group("gloo", store, rank=rank, world_size=count)
+
+
 def on_ranks(count, function, *arguments, join=True, seconds=240):
     """Each rank's result, or None from one that called os._exit. With `join=False` no process group is started."""
 
@@ -18,7 +22,7 @@ def on_ranks(count, function, *arguments, join=True, seconds=240):
         torch.set_num_threads(1)
         os.environ.update(GLOO_SOCKET_IFNAME="lo", LOCAL_RANK=str(rank), WORLD_SIZE=str(count))
         if join:
-            dist.init_process_group("gloo", init_method=f"file://{folder}/store", rank=rank, world_size=count)
+            join_group(f"file://{folder}/store", rank, count)
             dist.barrier()  # or a rank that ends at once breaks a connection that its peer is still making
         return function(*arguments)
 

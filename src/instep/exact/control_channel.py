@@ -16,10 +16,11 @@ from typing import Any
 import torch
 import torch.distributed as dist
 
-from instep.exact import network, pickling
+from instep.exact import network, pickling, stages
 from instep.exact.errors import ExactError, SharedError, describe
 from instep.exact.shared_memory import Segment, SharedAllGather
 from instep.library import ranks
+from instep.torch_compat import training as internals
 
 GROUP_NAME = "instep"
 _PLACE, _HEADER = 192, 1024  # a row holds the place, then a failure's text up to _HEADER, then the payload
@@ -28,16 +29,20 @@ _REPORT_SECONDS = 10  # for the others to hear of a failure, before this rank ex
 
 class ControlChannel:
     def __init__(self, device: torch.device, timeout: timedelta | None) -> None:
-        network.choose_interface()
+        network.choose_interface(ranks.world_size())
         self._own_world = _join(device, timeout)
         self._world = dist.group.WORLD
         self.rank, self.size = dist.get_rank(), dist.get_world_size()
         self.host_group: Any = None  # gloo, so that no synchronization waits for a GPU
         self.device_group: Any = None  # carries tensors of the model's device
+        self.hosts = (0,) * self.size  # until `find_hosts`
+        self.layout = stages.groups(self.hosts)
+        self._backend, self._timeout = "nccl" if device.type == "cuda" else "gloo", timeout
+        self._made: list[Any] = []
+        self._groups: dict[stages.Members, Any] = {}
         if self.size > 1:
-            self.host_group = self.device_group = dist.new_group(backend="gloo", timeout=timeout, group_desc=GROUP_NAME)
-            if device.type == "cuda":
-                self.device_group = dist.new_group(backend="nccl", timeout=timeout, group_desc=GROUP_NAME)
+            self.host_group = self._new_group("gloo")
+            self.device_group = self._new_group("nccl") if device.type == "cuda" else self.host_group
         self._width = _HEADER
         self._all_gather: SharedAllGather | None = None
         self._shared_pools = False
@@ -46,11 +51,36 @@ class ControlChannel:
     def set_payload_size(self, payload: int, shared_memory: bool, shared_pools: bool) -> None:
         """For all later calls of `synchronize`. On one host, those and the pools may use shared memory."""
         width = self._width = _HEADER + payload
-        if shared_memory and self.size > 1:
+        if shared_memory and self.size > 1 and not any(self.hosts):
             sizes = [SharedAllGather.bytes_needed(self.size, width)] + [0] * (self.size - 1)
             if segment := Segment.open(sizes, self.rank, self.collect):
                 self._all_gather = SharedAllGather(segment, self.rank, self.size, width, self._barrier)
                 self._shared_pools = shared_pools
+
+    def find_hosts(self) -> None:
+        """After `synchronize`. Every rank makes every group, in one order, as torch requires."""
+        numbers: dict[str, int] = {}
+        self.hosts = tuple(numbers.setdefault(name, len(numbers)) for name in self.collect(network.host_name()))
+        self.layout = stages.groups(self.hosts)
+        if not self.layout.between:
+            self._groups[self.layout.within[0]] = self.device_group
+            return
+        for members in self.layout.within + self.layout.between:
+            if len(members) > 1:
+                self._groups[members] = self._new_group(self._backend, members)
+
+    def group_of(self, members: stages.Members) -> Any:
+        """For tensors of the model's device."""
+        return self._groups[members]
+
+    def owns(self, group: object) -> bool:
+        return group in self._made
+
+    def _new_group(self, backend: str, members: stages.Members | None = None) -> Any:
+        group = dist.new_group(members and list(members), self._timeout, backend, group_desc=GROUP_NAME)
+        if members is None or self.rank in members:
+            self._made.append(group)
+        return group
 
     def segment(self, sizes: list[int]) -> Segment | None:
         return Segment.open(sizes, self.rank, self.collect) if self._shared_pools else None
@@ -115,11 +145,12 @@ class ControlChannel:
     def close(self) -> None:
         waiting = self.wait_for_report()
         if ranks.joined() and dist.group.WORLD is self._world and not waiting:
-            for group in dict.fromkeys([self.device_group, self.host_group] if self.size > 1 else []):
+            for group in reversed(self._made):
                 dist.destroy_process_group(group)
             if self._own_world and self.size == 1:
                 dist.destroy_process_group()
         self.host_group = self.device_group = self._world = self._all_gather = self._failure_sender = None
+        self._made, self._groups = [], {}
 
     def _send_failure(self, failure: str) -> None:
         with suppress(ExactError):  # the others are gone, and this rank is raising already
@@ -140,7 +171,7 @@ class ControlChannel:
         padded = torch.frombuffer(bytearray(own).ljust(self._width), dtype=torch.uint8)
         rows = padded.new_empty(self.size, self._width)
         with _peer_errors():
-            dist.all_gather(list(rows), padded, group=self.host_group)
+            internals.all_gather(rows.view(-1), padded, self.host_group)
         return [row[: len(own)].tobytes() for row in rows.numpy()]
 
     def _barrier(self) -> None:

@@ -3,9 +3,9 @@
 The transport only moves bytes, so shared memory, gloo and NCCL give the same bits.
 """
 
-from collections.abc import Iterator
-from contextlib import contextmanager
-from typing import Any, NamedTuple
+import math
+from collections.abc import Callable, Iterator
+from typing import Any
 
 import torch
 import torch.distributed as dist
@@ -13,10 +13,15 @@ from torch import Tensor
 
 from instep.exact.control_channel import ControlChannel
 from instep.exact.pool import Pool
+from instep.exact.stages import Stage, stages
 from instep.exact.tree import ReductionPlan, split
+from instep.torch_compat import training as internals
 
 _BLOCK = 256 << 10  # bytes that stay in a core's cache from the first addition to the last copy
 _SMALL = 512 << 10  # up to this many bytes in all, a second round of messages costs more than every rank summing all
+_SCRATCH_BUFFERS = 16  # that are kept: enough for all buckets under way, and for the shorter last one
+
+Scratch = Callable[..., Tensor]  # takes a shape, and gives room that lasts until the bucket is done
 
 
 def sum_in_memory(pool: Pool, bucket: int, plan: ReductionPlan, rank: int, scale: float) -> None:
@@ -47,96 +52,134 @@ def _slices(pool: Pool, bucket: int, ranks: int) -> list[slice]:
     return [slice(start + part.start * unit, start + part.stop * unit) for part in parts]
 
 
-class _Round(NamedTuple):
-    """A bucket whose parts are on their way here."""
+class CollectiveSum:
+    """The sum over gloo or NCCL: for each of a bucket's `stages`, an all-to-all, and then an all-gather of the results.
 
-    pool: Pool
-    plan: ReductionPlan
-    slices: list[slice]
-    parts: list[Tensor]
-    requests: list[Any]
-
-
-class P2PReduction:
-    """The sum over send and recv. One bucket travels while the one before is summed.
-
-    On a GPU all of it is queued on a stream of its own, and the host never waits. All ranks must start the same
-    buckets in the same order.
+    All ranks must start the same buckets in the same order. On gloo, one bucket travels while others are summed. On a
+    GPU all of it is queued on one stream of its own and the host never waits. That stream orders the calls on the
+    several NCCL groups alike on all ranks, and it alone uses the scratch buffers.
     """
 
     def __init__(self, channel: ControlChannel, device: torch.device) -> None:
         self._channel, self._device = channel, device
         self._stream = torch.cuda.Stream(device, priority=-1) if device.type == "cuda" else None
-        self._scratch = [torch.empty(0, dtype=torch.uint8, device=device)] * 2
-        self._arriving: _Round | None = None
-        self._results: list[Any] = []
+        self._scratch: list[Tensor] = []  # that no bucket is using
+        self._under_way: list[Iterator[bool]] = []  # the latest first
+        self._started = False
 
     def start(self, pool: Pool, bucket: int, plan: ReductionPlan) -> None:
         """Sum a bucket, once the work queued so far has filled it."""
-        if self._channel.size > 1:
-            with self._on_side_stream():
-                earlier, self._arriving = self._arriving, self._scatter(pool, bucket, plan)
-                if earlier:
-                    self._sum(earlier)
-
-    def finish(self) -> None:
-        if not (self._arriving or self._results):
+        if self._channel.size == 1:
             return
-        with self._on_side_stream():
-            if self._arriving:
-                self._sum(self._arriving)
-            for request in self._results:
-                request.wait()
-        self._arriving, self._results = None, []
-        if self._stream:
-            torch.cuda.current_stream(self._device).wait_stream(self._stream)
-
-    @contextmanager
-    def _on_side_stream(self) -> Iterator[None]:
+        self._started = True
         if self._stream is None:
-            yield
+            self._under_way.insert(0, self._bucket(pool, bucket, plan))
+            self._advance()
             return
         self._stream.wait_stream(torch.cuda.current_stream(self._device))
         with torch.cuda.stream(self._stream):
-            yield
+            list(self._bucket(pool, bucket, plan))
 
-    def _scatter(self, pool: Pool, bucket: int, plan: ReductionPlan) -> _Round:
-        rank, whole = self._channel.rank, pool.buckets[bucket]
-        slices = _slices(pool, bucket, self._channel.size)
-        if len(whole) * pool.flats[0].element_size() * max(len(plan.sources) - 1, 1) <= _SMALL:
-            slices = [slice(whole.start, whole.stop)] * self._channel.size
-        own = slices[rank]
-        spare = iter(self._spare(len(plan.sources) - plan.slots[rank], pool.flats[0][own]))
-        parts = [pool.flats[slot][own] if holder == rank else next(spare) for holder, slot in plan.sources]
-        receives = [(part, holder) for part, (holder, _) in zip(parts, plan.sources, strict=True)]
-        sends = [(flat[part], peer) for peer, part in enumerate(slices) for flat in pool.flats[: plan.slots[rank]]]
-        return _Round(pool, plan, slices, parts, self._post(receives, sends))
+    def finish(self) -> None:
+        while self._under_way:
+            self._advance()
+        if self._stream and self._started:
+            torch.cuda.current_stream(self._device).wait_stream(self._stream)
+        self._started = False
 
-    def _sum(self, round: _Round) -> None:
-        for request in round.requests:
-            request.wait()
-        rank, result, own = self._channel.rank, round.pool.flats[0], round.slices[self._channel.rank]
-        if round.plan.slots[rank]:
-            total = round.plan.fold(round.parts, round.plan.sources.index((rank, 0)))
-        else:
-            total = result[own].copy_(round.plan.fold(round.parts))
-        if round.slices[0] != round.slices[1]:
-            receives = [(result[part], peer) for peer, part in enumerate(round.slices)]
-            self._results += self._post(receives, [(total, peer) for peer in range(self._channel.size)])
+    def _advance(self) -> None:
+        buckets, self._under_way = self._under_way, []
+        self._under_way = [each for each in buckets if next(each, False)]
 
-    def _spare(self, count: int, like: Tensor) -> Tensor:
-        """Room for that many tensors like this one, apart from the room of the round before."""
-        size = count * like.nbytes
-        self._scratch.reverse()
-        if len(self._scratch[0]) < size:
-            self._scratch[0] = torch.empty(size, dtype=torch.uint8, device=self._device)
-        return self._scratch[0][:size].view(like.dtype).view(count, len(like))
+    def _bucket(self, pool: Pool, bucket: int, plan: ReductionPlan) -> Iterator[bool]:
+        """Pauses after it has issued each collective, as often on every rank."""
+        channel, whole = self._channel, pool.buckets[bucket]
+        borrowed: list[Tensor] = []
 
-    def _post(self, receives: list[tuple[Tensor, int]], sends: list[tuple[Tensor, int]]) -> list[Any]:
-        operations = [
-            dist.P2POp(operation, tensor, peer, self._channel.device_group)
-            for operation, pairs in ((dist.isend, sends), (dist.irecv, receives))
-            for tensor, peer in pairs
-            if peer != self._channel.rank and len(tensor)
-        ]
-        return dist.batch_isend_irecv(operations) if operations else []
+        def scratch(*shape: int) -> Tensor:
+            size = math.prod(shape) * result.element_size()
+            if not size:
+                return result.new_empty(shape)
+            fits = [index for index, each in enumerate(self._scratch) if size <= each.numel() <= 2 * size]
+            borrowed.append(self._scratch.pop(fits[0]) if fits else result.new_empty(size, dtype=torch.uint8))
+            return borrowed[-1][:size].view(result.dtype).view(shape)
+
+        route = stages(plan.shards, channel.hosts, channel.rank)
+        result, *others = (flat[whole.start : whole.stop] for flat in pool.flats)
+        sums_all = len(route) == 1 and result.nbytes * max(len(plan.sources) - 1, 1) <= _SMALL
+        for work in self._sum(route, [result, *others][: plan.slots[channel.rank]], result, sums_all, scratch):
+            yield True
+            if work is not None:
+                work.wait()
+        self._scratch = (borrowed + self._scratch)[:_SCRATCH_BUFFERS]
+
+    def _sum(
+        self, route: list[Stage | None], parts: list[Tensor], result: Tensor, sums_all: bool, scratch: Scratch
+    ) -> Iterator[Any]:
+        """Make `result` the sum of all ranks' parts, which are spoilt. With `sums_all`, each rank sums all of it."""
+        stage, *later = route
+        if stage is None:
+            yield from (None, None)
+            return
+        is_owner, width = stage.place < stage.owners, len(result) // (1 if sums_all else stage.owners)
+        tables = [part.view(-1, width).expand(stage.owners, width) for part in parts]
+        peers = slice(1 - stage.place, 2 - stage.place) if stage.is_pair else slice(None)
+        received = scratch(sum(stage.receives), width)
+        sent = _interleaved([table[peers] for table in tables], sum(stage.sends), width, scratch)
+        yield self._all_to_all(stage, received, sent, stage.receives, stage.sends)
+        rows = list(received.unbind())
+        if stage.is_pair and is_owner:
+            kept = [table[stage.place] for table in tables]
+            rows = rows + kept if stage.place else kept + rows
+        own = result if sums_all else result[stage.place * width : (stage.place + 1) * width]
+        sums = _add(stage, rows, None if later else own) if is_owner else []
+        if later:
+            yield from self._sum(later, sums, own, False, scratch)
+        if not sums_all:
+            yield self._all_gather(stage, result.view(stage.owners, width), scratch)
+
+    def _all_gather(self, stage: Stage, slices: Tensor, scratch: Scratch) -> Any:
+        size, own = len(stage.members), slices[stage.place : stage.place + 1]
+        if stage.owners < size:
+            sent = scratch(size * len(own), slices.shape[1])
+            if len(own):
+                sent.copy_(own)
+            owners = [1] * stage.owners + [0] * (size - stage.owners)
+            return self._all_to_all(stage, slices, sent, owners, [len(own)] * size)
+        if stage.is_pair:  # gloo's all-gather makes two more copies
+            other = [stage.place, 1 - stage.place]
+            return self._all_to_all(stage, slices[1 - stage.place : 2 - stage.place], own, other, other)
+        group = self._channel.group_of(stage.members)
+        return internals.all_gather(_bytes(slices).view(-1), _bytes(own).view(-1), group, self._stream is None)
+
+    def _all_to_all(self, stage: Stage, received: Tensor, sent: Tensor, receives: list[int], sends: list[int]) -> Any:
+        if len(stage.members) == 1:
+            return None
+        group = self._channel.group_of(stage.members)
+        return dist.all_to_all_single(_bytes(received), _bytes(sent), receives, sends, group, self._stream is None)
+
+
+def _interleaved(tables: list[Tensor], rows: int, width: int, scratch: Scratch) -> Tensor:
+    """The first row of each table, then the second of each, and so on."""
+    if len(tables) == 1 and tables[0].is_contiguous():
+        return tables[0]
+    joined = scratch(rows, width)
+    if rows:
+        torch.stack(tables, 1, out=joined.view(-1, len(tables), width))
+    return joined
+
+
+def _add(stage: Stage, rows: list[Tensor], total: Tensor | None) -> list[Tensor]:
+    """The stage's sums. The last stage has one, which goes into `total`."""
+    for lefts, rights in stage.additions if total is None else stage.additions[:-1]:
+        internals.add_all(list(map(rows.__getitem__, lefts)), list(map(rows.__getitem__, rights)))
+    if total is None:
+        return [rows[each] for each in stage.sums]
+    if not stage.additions:
+        return [total.copy_(rows[0])]
+    (left,), (right,) = stage.additions[-1]
+    return [torch.add(rows[left], rows[right], out=total)]
+
+
+def _bytes(tensor: Tensor) -> Tensor:
+    return tensor.view(torch.uint8)

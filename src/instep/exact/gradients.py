@@ -30,7 +30,7 @@ class Gradients:
         ]
         self.names, self.parameters = [name for name, _ in named], [each for _, each in named]
         self.device, self.channel = device, channel
-        self.p2p = exchange.P2PReduction(channel, device)
+        self.collective = exchange.CollectiveSum(channel, device)
         self.pools: list[Pool] = []
         self.receiver: Callable[[int, Tensor], None] | None = None  # None leaves a gradient where autograd put it
         self.plain_backward = False  # whether that has happened
@@ -95,7 +95,7 @@ class GradientSum:
         self._first.add(index)
         self._partials.add(index, gradient)
         while self._queue and self._queue[-1][0].members[self._queue[-1][1]] <= self._first:
-            self._all.p2p.start(*self._queue.pop(), self._plan)
+            self._all.collective.start(*self._queue.pop(), self._plan)
 
     def own(self) -> None:
         """After a backward pass: keep nothing that the next one could overwrite."""
@@ -118,9 +118,9 @@ class GradientSum:
     def flush(self) -> None:
         """Start the buckets that `overlap` promised to the other ranks, whether or not the shard succeeded."""
         while self._queue:
-            self._all.p2p.start(*self._queue.pop(), self._plan)
+            self._all.collective.start(*self._queue.pop(), self._plan)
         if self._started:
-            self._all.p2p.finish()
+            self._all.collective.finish()
 
     def seal(self) -> bytearray:
         """After the last shard: make the pools ready for other ranks to read, and flag the keys that were used."""
@@ -147,7 +147,7 @@ class GradientSum:
         self._publish({key: total for pool in pools for key, total in pool.lend(keys).items()})
 
     def _exchange(self, pools: list[Pool], keys: set[int], scale: float | Tensor) -> None:
-        channel, p2p = self._all.channel, self._all.p2p
+        channel, collective = self._all.channel, self._all.collective
         if new := [pool for pool in pools if pool not in self._pools]:
             for pool in new:
                 self._partials.settle(pool)
@@ -157,8 +157,8 @@ class GradientSum:
                 if pool.everyone:
                     exchange.sum_in_memory(pool, bucket, self._plan, channel.rank, float(scale))
                 else:
-                    p2p.start(pool, bucket, self._plan)
-        p2p.finish()
+                    collective.start(pool, bucket, self._plan)
+        collective.finish()
         channel.barrier()
 
     def _publish(self, totals: dict[int, Tensor]) -> None:

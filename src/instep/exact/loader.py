@@ -171,7 +171,7 @@ class Loader:
         checks_data = engine.compare_data and (self.cursor.restored or not self.cursor.position)
         for position, (batch, digest) in enumerate(self._order.batches(self.cursor, key), self.cursor.position):
             sizes, parts = split_batch(
-                len(batch), self.batch_size, engine.shards, engine.channel.rank, engine.channel.size
+                len(batch), self.batch_size, engine.shards, engine.channel.rank, engine.channel.hosts
             )
             *own, other = [((*key, "load", epoch, position, shard), batch[part]) for shard, part in parts]
             label = BatchInfo(position, digest, sizes, other, parts[-1][0])
@@ -210,11 +210,11 @@ class _EpochRequests:
 
 @lru_cache(maxsize=64)
 def split_batch(
-    samples: int, batch_size: int | None, shards: int, rank: int, ranks: int
+    samples: int, batch_size: int | None, shards: int, rank: int, hosts: tree.Hosts
 ) -> tuple[list[int], list[tuple[int, slice]]]:
     """Every shard's size, and the places in the batch of this rank's shards, followed by the next rank's first."""
     parts = tree.split(samples, shard_count(samples, batch_size, shards))
-    moves = tree.plan(len(parts), ranks).moves
+    moves = tree.plan(len(parts), hosts).moves
     spare = next(each[0] for each in moves[rank + 1 :] + moves if each)
     return [part.stop - part.start for part in parts], [
         (move.shard, parts[move.shard]) for move in (*moves[rank], spare)

@@ -81,7 +81,7 @@ def _before_batch(iterator: Any, given: int) -> None:
 def _before_collective(group: Any, name: str) -> None:
     for engine in list(_engines):
         inside = engine.thread is not None and internals.works_for(engine.thread)
-        if inside and group is not engine.channel.host_group and group is not engine.channel.device_group:
+        if inside and not engine.channel.owns(group):
             raise ExactError(
                 f"a collective ({name}) was called inside a shard. Ranks run different numbers of shards, so it would "
                 "hang, or mix shards that depend on the number of ranks. A shard needs no agreement with others; "

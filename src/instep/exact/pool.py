@@ -31,7 +31,8 @@ class Pool:
         dtype = next(iter(shapes.values())).dtype
         self.unit = ALIGNMENT // dtype.itemsize
         starts = [0, *accumulate(max(-(-shape.numel() // self.unit), 1) * self.unit for shape in shapes.values())]
-        self.length = starts[-1]
+        multiple = self.unit * channel.layout.slices  # so that all slices of a bucket are equal, and aligned
+        self.length = starts[-1] + -starts[-1] % multiple
         self._places = {
             key: (shape.shape, shape.stride(), start)
             for (key, shape), start in zip(shapes.items(), starts, strict=False)
@@ -43,7 +44,7 @@ class Pool:
             self._use([torch.zeros(self.length, dtype=dtype, device=device) for _ in range(self.slots[channel.rank])])
         self.retired = False  # then all ranks build another at the end of the shard loop
         size = min(_HOST_MESSAGE * channel.size, _LARGEST_BUCKET) if device.type == "cpu" else _LARGEST_BUCKET
-        size //= dtype.itemsize
+        size = max(size // dtype.itemsize // multiple, 1) * multiple
         self.buckets = [range(start, min(start + size, self.length)) for start in range(0, self.length, size)]
         keys = list(shapes)
         self.members = [

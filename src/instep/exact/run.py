@@ -89,6 +89,7 @@ class Exact:
             arguments = {"seed": seed, "shards": shards, "overlap": engine.overlap, "shared_memory": shared_memory}
             facts = [f"{name}={value}" for name, value in arguments.items()]
             engine.require_equal(facts + environment.essential(self._environment) + models.layout(self.model))
+            channel.find_hosts()
             models.broadcast(self.model, self.device, channel)
             channel.set_payload_size(engine.payload, shared_memory, self.device.type == "cpu" and not engine.overlap)
             self._undo = undo.pop_all()

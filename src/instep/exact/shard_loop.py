@@ -9,7 +9,6 @@ from typing import Any
 
 import numpy as np
 import torch
-import torch.distributed as dist
 from torch import Tensor
 
 from instep.exact import data_check, tree
@@ -25,7 +24,7 @@ class ShardLoop:
     def __init__(self, engine: Replica, step: Step) -> None:
         self._engine, self._step, self._channel = engine, step, engine.channel
         self._number = engine.step if step._number is None else step._number
-        self._plan = tree.plan(len(step._label.sizes), self._channel.size)
+        self._plan = tree.plan(len(step._label.sizes), self._channel.hosts)
         self._moves = self._plan.moves[self._channel.rank]
         self._sum = GradientSum(engine.gradients, self._plan)
         self._rows = torch.zeros(engine.table_shape, dtype=torch.float64, device=engine.device)
@@ -193,7 +192,7 @@ class ShardLoop:
 
     def _table(self, payloads: list[bytes] | None) -> Any:
         """Every shard's row, in shard order: an array from the ranks' payloads, or else a tensor on the device."""
-        counts = list(enumerate(map(len, self._plan.moves)))
+        counts = [(rank, len(self._plan.moves[rank])) for rank in self._plan.order]
         if payloads is not None:
             columns = self._engine.table_shape[1]
             rows = bytearray().join(payloads[rank][: 8 * columns * count] for rank, count in counts)
@@ -201,7 +200,7 @@ class ShardLoop:
         everyone = self._rows[None]
         if self._channel.size > 1:
             everyone = self._rows.new_empty(self._channel.size, *self._rows.shape)
-            dist.all_gather(list(everyone), self._rows, group=self._channel.device_group)
+            internals.all_gather(everyone.view(-1), self._rows.view(-1), self._channel.device_group)
         return torch.cat([everyone[rank, :count] for rank, count in counts if count])
 
     def _scale(self, weight: float | Tensor) -> float | Tensor:

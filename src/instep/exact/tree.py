@@ -13,6 +13,8 @@ from typing import NamedTuple
 
 from torch import Tensor
 
+Hosts = tuple[int, ...]  # for each rank, the number of its host
+
 
 class Move(NamedTuple):
     """What a rank does with one shard's gradient, on a stack of partial sums whose bottom is a slot."""
@@ -26,32 +28,54 @@ class Move(NamedTuple):
 @dataclass(frozen=True)
 class ReductionPlan:
     shards: int
+    order: list[int]  # the ranks, from the tree's left to its right
+    subtrees: list[list[range]]  # of each rank, the shards that each slot sums
     moves: list[list[Move]]  # of each rank
     slots: list[int]  # how many each rank fills
     sources: list[tuple[int, int]]  # every slot as (rank, slot), from left to right
     additions: list[tuple[int, int]]  # pairs of indices into `sources`; the first then stands for both
 
-    def fold(self, parts: Sequence[Tensor], target: int = 0) -> Tensor:
-        """Sum one part for each source, in place. The result is `parts[target]`, and the others are spoilt."""
-        partial = list(parts)
+    def fold(self, parts: Sequence[Tensor]) -> Tensor:
+        """Sum one part for each source, in place. The result is the first, and the others are spoilt."""
         for left, right in self.additions:
-            if partial[right] is parts[target]:  # addition commutes exactly
-                partial[left] = partial[right].add_(partial[left])
-            else:
-                partial[left].add_(partial[right])
-        return partial[0]
+            parts[left].add_(parts[right])
+        return parts[0]
 
 
 @lru_cache(maxsize=64)
-def plan(shards: int, ranks: int) -> ReductionPlan:
-    runs = _deal(range(shards), ranks)
-    subtrees = [list(_subtrees(range(shards), run)) for run in runs]
+def plan(shards: int, hosts: Hosts) -> ReductionPlan:
+    """A host's ranks get neighbouring shards, so that the host can sum them by itself."""
+    whole, order = range(shards), [rank for ranks in ranks_by_host(hosts) for rank in ranks]
+    runs = dict(zip(order, _deal(whole, len(hosts)), strict=True))
+    subtrees = [list(_subtrees(whole, runs[rank])) for rank in range(len(hosts))]
     moves = [[move for slot, tree in enumerate(trees) for move in _moves(tree, slot, 0, 0)] for trees in subtrees]
-    sources = [(rank, slot) for rank, trees in enumerate(subtrees) for slot in range(len(trees))]
+    sources = [(rank, slot) for rank in order for slot in range(len(subtrees[rank]))]
     starts = {subtrees[rank][slot].start: index for index, (rank, slot) in enumerate(sources)}
     leaves = {tree for trees in subtrees for tree in trees}
-    additions = [(starts[left], starts[right]) for left, right in _joins(range(shards), leaves)]
-    return ReductionPlan(shards, moves, [len(trees) for trees in subtrees], sources, additions)
+    additions = [(starts[left], starts[right]) for level in levels([whole], leaves) for left, right in level]
+    return ReductionPlan(shards, order, subtrees, moves, list(map(len, subtrees)), sources, additions)
+
+
+def ranks_by_host(hosts: Hosts) -> list[tuple[int, ...]]:
+    found: dict[int, list[int]] = {}
+    for rank, host in enumerate(hosts):
+        found.setdefault(host, []).append(rank)
+    return list(map(tuple, found.values()))
+
+
+def merged(shards: int, subtrees: list[range]) -> list[range]:
+    """The largest subtrees that these neighbouring ones add up to."""
+    run = range(min(each.start for each in subtrees), max(each.stop for each in subtrees)) if subtrees else range(0)
+    return list(_subtrees(range(shards), run))
+
+
+def levels(trees: list[range], leaves: set[range]) -> list[list[tuple[int, int]]]:
+    """The additions that make the trees from the leaves, each side by its first shard. A level's are independent."""
+    found = []
+    while pairs := [_halves(tree) for tree in trees if tree not in leaves]:
+        found.append([(left.start, right.start) for left, right in pairs])
+        trees = [half for pair in pairs for half in pair]
+    return found[::-1]
 
 
 def split(length: int, parts: int) -> list[slice]:
@@ -88,11 +112,3 @@ def _moves(tree: range, slot: int, depth: int, floor: int) -> Iterator[Move]:
         left, right = _halves(tree)
         yield from _moves(left, slot, depth, depth)
         yield from _moves(right, slot, depth + 1, floor)
-
-
-def _joins(tree: range, leaves: set[range]) -> Iterator[tuple[int, int]]:
-    if tree not in leaves:
-        left, right = _halves(tree)
-        yield from _joins(left, leaves)
-        yield from _joins(right, leaves)
-        yield left.start, right.start

@@ -21,7 +21,7 @@ from instep.torch_compat.dynamo import is_tracing as is_tracing
 
 Norm = _NormBase
 graph_nodes = torch._C._autograd._get_sequence_nr  # how many this thread has made
-copy_all = torch._foreach_copy_
+copy_all, add_all = torch._foreach_copy_, torch._foreach_add_
 
 _TWISTER_WORDS = 624
 TWISTER_BYTES = 8 + 4 * _TWISTER_WORDS
@@ -107,6 +107,12 @@ def inductor_times_kernels() -> bool:
     return "torch._inductor.compile_fx" in sys.modules and not hasattr(
         sys.modules["torch._inductor.config"], "deterministic"
     )
+
+
+def all_gather(output: torch.Tensor, own: torch.Tensor, group: Any, async_op: bool = False) -> Any:
+    """Into one tensor. Its name in torch has changed."""
+    gather = getattr(torch.distributed, "all_gather_single", None) or torch.distributed.all_gather_into_tensor
+    return gather(output, own, group=group, async_op=async_op)
 
 
 def default_store() -> torch.distributed.Store:
