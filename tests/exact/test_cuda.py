@@ -2,14 +2,21 @@ import json
 import os
 import subprocess
 import sys
+import warnings
+from itertools import islice
 from pathlib import Path
+from types import SimpleNamespace
+from unittest import mock
 
 import pytest
 import torch
 from support import exact_on_gpus, gpu_like
 from support.forked_ranks import agreed
 
+import instep
 from instep.check import fake_cuda
+from instep.exact import environment
+from instep.torch_compat import training as internals
 
 
 def on_pretend_devices(ranks, install, function, folder):
@@ -33,6 +40,42 @@ def test_the_helpers_work_on_pretend_devices(tmp_path):
     assert on_pretend_devices(
         3, lambda: fake_cuda.install(fake_cuda.DeviceSettings(3, "cpu")), exact_on_gpus.helpers, tmp_path
     )
+
+
+def one_step(state=None, precision="ieee"):
+    with instep.Exact(model := torch.nn.Linear(1, 1), device="cuda", shards=1) as run:
+        if state:
+            run.load_state_dict(state)
+        torch.backends.cuda.matmul.fp32_precision = precision
+        for step in islice(run.loader(torch.ones(4, 1), 1), 2):
+            for x in step:
+                run.backward(model(x.cuda()).sum())
+        torch.backends.cuda.matmul.fp32_precision = "none"
+        return run.state_dict()
+
+
+def gpu_settings():
+    versions = {"nvidia-cublas": "13.0"}
+    with mock.patch.object(environment.metadata, "version", lambda name: versions["nvidia-cublas"]):
+        state = one_step(precision="tf32")
+        with warnings.catch_warnings(record=True, action="always") as caught:
+            one_step(state, "tf32")
+        assert not [each for each in caught if "bits may differ" in str(each.message)]
+        with pytest.warns(UserWarning, match="matmul precision was tf32 and is ieee"):
+            one_step(state)
+        versions["nvidia-cublas"] = "13.1"
+        with pytest.warns(UserWarning, match="cublas was 13.0 and is 13.1"):
+            one_step(state, "tf32")
+    older = {"torch._inductor.compile_fx": SimpleNamespace(), "torch._inductor.config": SimpleNamespace()}
+    with (
+        mock.patch.object(internals, "sys", SimpleNamespace(modules=older)),
+        pytest.warns(UserWarning, match="chooses GPU kernels by timing"),
+    ):
+        one_step()
+
+
+def test_a_gpus_settings_that_change_the_bits_are_reported(tmp_path):
+    assert on_pretend_devices(1, lambda: fake_cuda.install(fake_cuda.DeviceSettings(1, "cpu")), gpu_settings, tmp_path)
 
 
 def launch(ranks):

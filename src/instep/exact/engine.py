@@ -10,6 +10,7 @@ from typing import Any
 
 import torch
 
+from instep.exact import environment
 from instep.exact.errors import ExactError, SharedError, describe, some
 from instep.exact.replica import FINISH_THE_LOOP, Replica
 from instep.exact.shard_loop import ShardLoop
@@ -40,6 +41,9 @@ class Engine(Replica):
         self.thread = threading.get_ident()
         if self.device.type == "cuda":
             torch.backends.cudnn.benchmark = False  # again, since scripts turn it on after building their model
+            self.precisions = environment.precisions(self.device)
+            environment.warn_of_changes(self.saved_precisions, self.precisions, stacklevel=1)
+            self.saved_precisions = {}
             if self.monitor.compares_values and internals.inductor_times_kernels():
                 warnings.warn(_TIMED_KERNELS, stacklevel=1)
         try:

@@ -2,6 +2,7 @@
 
 import platform
 import sys
+import warnings
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager, suppress
 from importlib import metadata
@@ -16,7 +17,8 @@ from instep.library import early_settings
 from instep.library.hardware import processor_name
 from instep.torch_compat import training as internals
 
-_MUST_MATCH = ("torch", "device", "cuda", "cudnn", "threads", "deterministic")
+_PRECISIONS = "matmul precision", "convolution precision"
+_MUST_MATCH = ("torch", "device", "cuda", "cudnn", "threads", "deterministic", *_PRECISIONS)
 _undo = ExitStack()
 _pins = 0
 
@@ -74,6 +76,7 @@ def describe(device: torch.device, threads: int, deterministic: bool) -> dict[st
     }
     if device.type == "cuda":
         facts |= {"cuda": torch.version.cuda, "cudnn": torch.backends.cudnn.version()} | _gpu_facts()
+        facts |= precisions(device)
     return {name: str(value) for name, value in facts.items()}
 
 
@@ -82,20 +85,31 @@ def essential(facts: dict[str, str]) -> list[str]:
     return [f"{name} {facts[name]}" for name in _MUST_MATCH if name in facts]
 
 
-def changes(saved: dict[str, str], now: dict[str, str]) -> list[str]:
-    return [
-        f"{name} was {saved.get(name)} and is {now.get(name)}"
-        for name in saved  # an older state names fewer
-        if saved.get(name) != now.get(name)
-    ]
+def warn_of_changes(saved: dict[str, str], now: dict[str, str], stacklevel: int) -> bool:
+    """Whether there are any. An older state names fewer facts."""
+    changes = [f"{name} was {saved[name]} and is {now.get(name)}" for name in saved if saved[name] != now.get(name)]
+    if changes:
+        problem = f"the bits may differ from those of a run that never stopped: {'; '.join(changes)}"
+        warnings.warn(problem, stacklevel=stacklevel + 1)
+    return bool(changes)
 
 
-def _gpu_facts() -> dict[str, Any]:
-    backends = torch.backends
-    facts = {
-        "matmul precision": backends.cuda.matmul.fp32_precision,
-        "convolution precision": backends.cudnn.conv.fp32_precision,  # type: ignore[attr-defined]
-    }
+def warn_of_processors(of_ranks: list[str]) -> None:
+    if len(kinds := sorted(set(of_ranks))) > 1:
+        problem = "the ranks' processors differ, so the bits may depend on which rank computes a shard"
+        warnings.warn(f"{problem}: {', '.join(kinds)}", stacklevel=3)
+
+
+def precisions(device: torch.device) -> dict[str, str]:
+    """Whether TF32 is on. A script may set that at any time before its first step."""
+    if device.type != "cuda":
+        return {}
+    settings = torch.backends.cuda.matmul, torch.backends.cudnn.conv  # type: ignore[attr-defined]
+    return {name: str(each.fp32_precision) for name, each in zip(_PRECISIONS, settings, strict=True)}
+
+
+def _gpu_facts() -> dict[str, str]:
+    facts = {}
     with suppress(OSError):
         facts["driver"] = Path("/sys/module/nvidia/version").read_text().strip()
     for name in "nvidia-cublas", f"nvidia-cublas-cu{str(torch.version.cuda).partition('.')[0]}":

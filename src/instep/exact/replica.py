@@ -6,6 +6,7 @@ from itertools import zip_longest
 import torch
 from torch import nn
 
+from instep.exact import environment
 from instep.exact import model as models
 from instep.exact.control_channel import ControlChannel
 from instep.exact.cursors import Cursors
@@ -49,6 +50,8 @@ class Replica:
         self.table_shape = (-(-shards // channel.size), LOSS_COLUMNS + self.statistics.width)
         double = any(parameter.dtype == torch.float64 for parameter in model.parameters())
         self.loss_dtype = torch.float64 if double else torch.float32
+        self.precisions = environment.precisions(device)  # in the latest shards
+        self.saved_precisions: dict[str, str] = {}  # of a loaded state, until shards run
         self.threads = torch.get_num_threads()
         self.overlap = self.verify_next = self.closed = False
         self.compare_data = True

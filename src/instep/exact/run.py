@@ -5,7 +5,6 @@ import json
 import operator
 import os
 import sys
-import warnings
 import weakref
 from collections.abc import Callable, Iterable, Mapping
 from contextlib import ExitStack
@@ -90,6 +89,8 @@ class Exact:
             facts = [f"{name}={value}" for name, value in arguments.items()]
             engine.require_equal(facts + environment.essential(self._environment) + models.layout(self.model))
             channel.find_hosts()
+            if self.device.type == "cpu":
+                environment.warn_of_processors(channel.collect(self._environment["processor"]))
             models.broadcast(self.model, self.device, channel)
             channel.set_payload_size(engine.payload, shared_memory, self.device.type == "cpu" and not engine.overlap)
             self._undo = undo.pop_all()
@@ -152,7 +153,7 @@ class Exact:
             "shards": self.shards,
             "step": self.step,
             "loaders": json.dumps(self._position(), sort_keys=True, separators=(",", ":")),
-            "environment": json.dumps(self._environment),
+            "environment": json.dumps(self._environment | self._engine.precisions),
         }
 
     def _position(self) -> dict[str, Any]:
@@ -183,10 +184,10 @@ class Exact:
                     f"the state was saved with {name}={state[name]}, and this run has {name}={own}, which is another "
                     f"experiment. Pass {name}={state[name]}, which works on any number of ranks, or load no state"
                 )
-        if changes := environment.changes(json.loads(state["environment"]), self._environment):
-            warnings.warn(
-                f"the bits may differ from those of a run that never stopped: {'; '.join(changes)}", stacklevel=2
-            )
+        saved = json.loads(state["environment"])
+        engine.saved_precisions = {name: saved.pop(name) for name in engine.precisions if name in saved}
+        engine.precisions |= engine.saved_precisions
+        changes = environment.warn_of_changes(saved, self._environment, stacklevel=2)
         step, position = int(state["step"]), json.loads(state["loaders"])
         engine.cursors.load(position, version == 1, not changes, strict)
         between_epochs = step > 0 and not (position["latest"] and engine.cursors[position["latest"]].position)
