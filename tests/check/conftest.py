@@ -1,6 +1,8 @@
 import pytest
 from support.checking import Asker
 
+from instep.check.memory.available import AvailableMemory
+
 
 @pytest.fixture(scope="package")
 def audit():
@@ -8,3 +10,9 @@ def audit():
     asker = Asker()
     yield lambda text, *arguments, **options: asker(text, *arguments, **{"skip": ["scaling"], **options})
     asker.close()
+
+
+@pytest.fixture
+def little_memory(monkeypatch):
+    """A check is told that 1 GB is available."""
+    monkeypatch.setattr(AvailableMemory, "bytes", lambda self: 10**9)

@@ -50,12 +50,12 @@ def run(job: CheckJob, ignores: Ignores, progress: Progress = lambda text: None)
             _note(session, lengths.findings, ignores)
         answers |= _ask(asked, session, ignores)
         report = session.report
-        report.remarks = _remarks(session)
+        report.remarks = [*session.scale_down.remarks(session.first), *_remarks(session)]
         if (last := failure.launch if failure else session.first).ending == "crashed":
             report.traceback = last.crash.traceback
-        if failure:
+        if reason := session.scale_down.doubt(last) or (failure and failure.reason):
             for answer in answers.values():
-                answer.gaps.insert(0, failure.reason)
+                answer.gaps.insert(0, reason)
     return conclude(report, answers, job.skip)
 
 

@@ -41,7 +41,7 @@ class Joined(_CheckEvent, frozen=True):
 
 
 class Remark(_CheckEvent, frozen=True):
-    topic: Literal["substituted", "shortened", "cut", "stopped", "time limit"]
+    topic: Literal["substituted", "shortened", "cut", "stopped", "time limit", "scaled down", "dropped"]
     text: str
 
 
@@ -69,7 +69,7 @@ class Interval(_CheckEvent, frozen=True):
 
 
 class Stopped(_CheckEvent, frozen=True):
-    reason: Literal["steps", "epochs", "work", "time"]
+    reason: Literal["steps", "epochs", "work", "time", "size"]
 
 
 class Work(_CheckEvent, frozen=True):
@@ -88,6 +88,35 @@ class Crashed(_CheckEvent, frozen=True):
 
 class ProbeFailed(_CheckEvent, frozen=True):
     text: str
+
+
+# The model's size
+
+
+class ScaledDown(_CheckEvent, frozen=True):
+    model: str  # its class
+    config_module: str
+    config_class: str
+    fingerprint: str  # of the config at full size
+    parameters: int
+    scaled_parameters: int
+    changes: tuple[tuple[str, int, int], ...]  # a size's name, and what it was before and after
+
+
+class LeftAtFullSize(_CheckEvent, frozen=True):
+    """A Transformers model that could have been scaled down."""
+
+    parameters: int
+
+
+class MemoryNeeded(_CheckEvent, frozen=True):
+    """More than there is."""
+
+    parameters: int
+    bytes: int  # on each rank
+    ranks: int
+    available: int  # to all ranks
+    what: str  # they are needed for
 
 
 # Loading
@@ -349,6 +378,9 @@ Event = (
     | Work
     | Crashed
     | ProbeFailed
+    | ScaledDown
+    | LeftAtFullSize
+    | MemoryNeeded
     | LoaderInfo
     | Length
     | PassBegan

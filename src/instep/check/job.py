@@ -20,6 +20,7 @@ class CheckJob:
     nproc: int = 2
     skip: frozenset[Kind] = frozenset()
     device: Literal["auto", "cpu", "cuda"] = "auto"
+    full_size: bool = False  # no model is scaled down
     allow_network: bool = False
     sandbox: bool = True
     timeout: float = TIMEOUT_SECONDS  # of one launch

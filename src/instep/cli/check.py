@@ -26,6 +26,7 @@ def main(argv: list[str]) -> int:
                 skip=[kind for kinds in options.skip for kind in kinds.split(",")],
                 ignore=options.ignore,
                 device=options.device,
+                full_size=options.full_size,
                 allow_network=options.allow_network,
                 sandbox=not options.no_sandbox,
                 timeout=options.timeout,
@@ -50,6 +51,7 @@ def _parser() -> Parser:
     add("-m", "--module", action="store_true", help="run a module, as `python -m` does")
     add("--skip", action="append", default=[], metavar="KIND", help="waive a question; may be repeated")
     add("--device", choices=("auto", "cpu", "cuda"), default="auto", help="auto uses GPUs where there are some")
+    add("--full-size", action=argparse.BooleanOptionalAction, help="never scale a large Transformers model down")
     add("--allow-network", action="store_true", help="let the script reach the network; trackers stay off")
     add("--no-sandbox", action="store_true", help="accept that the script's writes reach your real files")
     add("--timeout", type=float, default=TIMEOUT_SECONDS, metavar="SECONDS", help="for each launch (%(default)g)")

@@ -21,6 +21,14 @@ def count(number: int, noun: str) -> str:
     return f"{number:,} {noun}" + ("" if number == 1 else "s")
 
 
+def large_number(number: int) -> str:
+    """'70.6 billion', '1.8 million' or '320,000'."""
+    for unit, word in (10**12, "trillion"), (10**9, "billion"), (10**6, "million"):
+        if number >= unit:
+            return f"{number / unit:.1f} {word}"
+    return f"{number:,}"
+
+
 def names(items: Sequence[str], most: int = 4) -> str:
     """'`a`, `b` and 3 more'."""
     text = ", ".join(f"`{item}`" for item in items[:most])

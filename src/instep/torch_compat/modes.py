@@ -20,6 +20,18 @@ def without_modes() -> Iterator[None]:
         yield
 
 
+@contextmanager
+def with_modes_removed() -> Iterator[None]:
+    """The modes that are active see nothing within, but one that is entered there does, such as `torch.device`."""
+    removed = [torch._C._pop_torch_function_stack() for _ in range(torch._C._len_torch_function_stack())]
+    try:
+        with torch._C._ExcludeDispatchKeyGuard(PYTHON_KEYS):
+            yield
+    finally:
+        for mode in reversed(removed):
+            torch._C._push_on_torch_function_stack(mode)
+
+
 class DispatchMode(TorchDispatchMode):
     @classmethod
     def _should_skip_dynamo(cls) -> bool:

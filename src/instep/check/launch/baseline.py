@@ -44,6 +44,10 @@ def run(session: Session, plugins: Plugins) -> tuple[Launch, Failure | None]:
             _set_up_again(session, launch.run.everywhere(events.Retry)[0])
         elif launch.better_methods and not session.methods:
             session.methods = launch.better_methods
+        elif session.scale_down.revise(launch):
+            continue
+        elif _inputs_filled_memory(launch) and not session.limits.tightest:
+            session.limits = limits.tighter(session.limits, 0)
         elif launch.ending in ("crashed", "hung") and (gentler := limits.gentler(session.limits, altered)):
             failure, session.limits = Failure(launch, session.limits), gentler
         elif (
@@ -70,6 +74,12 @@ def _set_up_again(session: Session, retry: events.Retry) -> None:
         session.limits = limits.tighter(session.limits, retry.parameters)
     else:
         session.solo = True
+
+
+def _inputs_filled_memory(launch: Launch) -> bool:
+    """Smaller batches would not help where the weights alone are too large."""
+    is_estimated = bool(launch.run.everywhere(events.MemoryNeeded))
+    return launch.ending == "no memory" and not is_estimated and bool(launch.run.everywhere(events.Forward))
 
 
 def _never_stepped(launch: Launch) -> bool:

@@ -40,9 +40,14 @@ class Crash:
         return "\n".join(_OWN_FRAME.sub("", text).strip().splitlines()[-_MOST_LINES:])
 
     @property
+    def frames(self) -> list[tuple[str, str]]:
+        """The file and line of each, which are the same when a crash recurs."""
+        return _FRAME.findall(self.traceback)
+
+    @property
     def place(self) -> str:
         """Words that name the last of the user's lines in the traceback, to follow a summary."""
-        frames = _FRAME.findall(self.traceback)
+        frames = self.frames
         return "".join([f" at {Path(file).name}:{line}" for file, line in frames if user_code.is_user_file(file)][-1:])
 
     @property

@@ -8,6 +8,7 @@ import msgspec
 
 from instep.check.fake_cuda import DeviceSettings
 from instep.check.launch.plan import Limits, Variation
+from instep.check.scale_down.settings import ScaleDownSettings
 
 VARIABLE = "INSTEP_CHECK"  # the launch's directory
 LINEAGE = "INSTEP_LINEAGE"
@@ -20,6 +21,8 @@ class LaunchConfig(msgspec.Struct, frozen=True, kw_only=True):
     devices: DeviceSettings
     limits: Limits
     variation: Variation
+    scale_down: ScaleDownSettings
+    memory: int = 0  # bytes that were available when the launch began
     audited: bool  # record whole epochs, survey datasets and list operations
     solo: bool  # the script is started once, and not once for each rank
     probes: tuple[str, ...]  # modules with `install(config)`, which the questions want in every launch

@@ -17,7 +17,9 @@ import msgspec
 
 from instep.check import events, fake_cuda, sandbox
 from instep.check.launch import fork_requests, groups, launch_config, spawning
+from instep.check.memory.probe import MemoryProbe
 from instep.check.probes import draws, frameworks, journal, nondeterminism, position, timeline
+from instep.check.scale_down.probe import ScaleDownProbe
 from instep.check.shorten import hooks, loaders
 from instep.check.shorten.budget import Budget
 from instep.guard.in_rank import attach
@@ -67,6 +69,9 @@ def prepare(config: launch_config.LaunchConfig, lineage: str, launched: bool) ->
     group_probe.install()
     loaders.LoaderProbe(config.limits, config.variation, config.audited).install()
     hooks.ScriptHooks(config.limits, fixed_hashes=os.environ.get("PYTHONHASHSEED", "random").isdigit()).install()
+    memory = MemoryProbe(config.memory, keeps_state=config.audited, end=end)
+    memory.install()
+    ScaleDownProbe(config.scale_down, journal.once, end, memory.expect).install()
     for name, settings in config.plugins.items():
         importlib.import_module(name).install(settings, directory)
     Budget(config.limits, end).install()

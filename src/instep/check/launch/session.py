@@ -19,8 +19,10 @@ from instep.check.launch.fork_servers import Parents
 from instep.check.launch.plan import Limits, Variation
 from instep.check.launch.scratch import Scratch
 from instep.check.launch.supervisor import Launch, Supervisor, output_path
+from instep.check.memory.watch import MemoryWatch
 from instep.check.sandbox import space
 from instep.check.sandbox.saved_files import LayerFiles, SavedFiles
+from instep.check.scale_down.fallback import ScaleDownChoice
 from instep.check.shorten import limits
 from instep.guard.launcher import Watcher
 from instep.guard.launcher.processes import kill_tree
@@ -43,6 +45,7 @@ class Session:
         self._probes = tuple(probes)
         self.limits = limits.LIGHT
         self.solo = False
+        self.scale_down = ScaleDownChoice(job.full_size)
         self.report = Report(command="check")
         self.speaker: threading.Thread | None = threading.current_thread()  # whose progress is shown; None is any
         self.abandoned = threading.Event()  # ends the launches of other threads
@@ -116,6 +119,7 @@ class Session:
             ),
             limits=bounds if steps is None else replace(bounds, steps=steps, finishes=False),
             variation=variation,
+            scale_down=replace(self.scale_down.settings, ranks=self.nproc),
             audited=audited,
             solo=self.solo,
             probes=self._probes,
@@ -148,19 +152,24 @@ class Session:
         """None if the script wrote to a file that the sandbox had hoped not to copy."""
         launch = Launch(self.directory / f"launch-{next(self._numbers)}", config.variation)
         launch.directory.mkdir()
+        memory = MemoryWatch(self.job.full_size)
         with Watcher() as watcher, self._sandbox(watcher.directory) as box, self._scratch.compiled_caches() as caches:
             if files:
                 box.files.restore(files)
             shared = {**watcher.environment, **box.environment, launch_config.VARIABLE: str(launch.directory)}
-            launch_config.write(replace(config, directory=str(launch.directory), variables=shared))
+            config = replace(config, directory=str(launch.directory), variables=shared, memory=memory.at_start)
+            launch_config.write(config)
             with observer(launch.directory, box.files):
                 self._supervise(
-                    launch, label, config.arguments, {**caches, **shared, **environment}, world, watcher, box
+                    launch, label, config.arguments, {**caches, **shared, **environment}, world, watcher, box, memory
                 )
             outputs = [launch.output(process) for process in range(len(launch.statuses))]
             if box.must_copy_mapped_files("\n".join([launch.problem or "", *outputs])):
                 return None
             crash_text = launch.crash.traceback if launch.ending == "crashed" else ""
+            if shortage := memory.shortage(launch, crash_text):
+                launch.ending, launch.shortage = "no memory", shortage
+                return launch
             if shortage := box.shortage(crash_text):
                 launch.ending, launch.shortage = "no space", shortage
                 return launch
@@ -191,6 +200,7 @@ class Session:
         world: int,
         watcher: Watcher,
         box: sandbox.Sandbox,
+        memory: MemoryWatch,
     ) -> None:
         packages = self.job.packages
         processes = [environments.for_one_process(packages)] if self.solo else environments.for_ranks(world, packages)
@@ -198,7 +208,7 @@ class Session:
         try:
             for process, own in enumerate(processes):
                 started.append(self._fork(launch, process, arguments, own | variables))
-            supervisor = Supervisor(launch, started, watcher.halted, box.is_void)
+            supervisor = Supervisor(launch, started, watcher.halted, lambda: box.is_void() or memory.is_running_out())
             supervisor.follow(self.job.timeout, partial(self._tick, label))
         except (EOFError, ConnectionError):
             raise self._parents.failure() from None

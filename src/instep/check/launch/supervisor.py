@@ -22,7 +22,7 @@ from instep.check.sandbox.saved_files import SavedFiles
 from instep.instrument.log import Reader
 from instep.report import Report
 
-Ending = Literal["finished", "stopped", "retry", "hung", "crashed", "timed out", "no space"]
+Ending = Literal["finished", "stopped", "retry", "hung", "crashed", "timed out", "no space", "no memory"]
 
 _POLL_SECONDS = 0.02
 _IDLE_SECONDS = 2.0  # how long the others may do nothing, once a rank has been stopped

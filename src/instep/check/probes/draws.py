@@ -4,7 +4,8 @@ import functools
 import random
 import sys
 import threading
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from dataclasses import dataclass
 from typing import Any, Literal
 
@@ -57,6 +58,16 @@ def only(hook: Hook) -> None:
     """Put this hook in the place of all others, in a process whose draws are not the script's."""
     _hooks[:] = [hook]
     muted.clear()
+
+
+@contextmanager
+def unobserved() -> Iterator[None]:
+    """For draws that are instep's own."""
+    before, _thread.drawing = _thread.drawing, True
+    try:
+        yield
+    finally:
+        _thread.drawing = before
 
 
 class DrawProbe(Probe):

@@ -1,0 +1,1 @@
+"""Ends a launch, with an estimate and advice, before it runs the machine out of memory."""

@@ -1,0 +1,1 @@
+"""Scales a large Transformers model down as the script builds it."""
