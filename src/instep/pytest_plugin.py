@@ -2,7 +2,7 @@
 
 import os
 import warnings
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from functools import partial
 from typing import TYPE_CHECKING, Any
 
@@ -14,18 +14,21 @@ if TYPE_CHECKING:
 
 @pytest.fixture
 def instep_check(request: pytest.FixtureRequest) -> Callable[..., "Report"]:
-    """Check a script as `instep.check` does. The test fails, with the findings, unless the report is `ok`."""
+    """Check a script or a command as `instep.check` does. Unless the report is `ok`, the test fails and shows it."""
     return partial(_check, request.node)
 
 
-def _check(test: pytest.Item, script: str | os.PathLike[str], *args: object, **options: Any) -> "Report":
+def _check(
+    test: pytest.Item, script: str | os.PathLike[str] | Sequence[object], *args: object, **options: Any
+) -> "Report":
     __tracebackhide__ = True
     from instep.check.api import check
     from instep.report import terminal
     from instep.report.text import plain
 
-    report = check(os.fspath(script), *map(str, args), **options)
-    text = f"instep check {plain(os.fspath(script))}\n\n{terminal.report_text(report).plain}"
+    report = check(script, *args, **options)
+    name = os.fspath(script) if isinstance(script, str | os.PathLike) else f"-- {script[0]}"
+    text = f"instep check {plain(name)}\n\n{terminal.report_text(report).plain}"
     if not report.ok:
         pytest.fail(text, pytrace=False)
     test.add_report_section("call", "instep", text)

@@ -52,6 +52,9 @@ def test_a_module_with_arguments(tmp_path):
     [
         ([], "name the script"),
         (["missing.py"], "there is no script 'missing.py'"),
+        (["torchrun", "--standalone", __file__], "put `--` before it: `instep check -- torchrun ...`"),
+        (["--", "trochrun", __file__], "there is no script or program 'trochrun'"),
+        (["--", "missing.py"], "there is no script or program 'missing.py'"),
         (["--skip", "dta", __file__], "cannot skip 'dta'"),
         (["--nproc-per-node", "0", __file__], "from 1 to 64"),
         (["--ignore", "same-ordre", __file__], "did you mean 'same-order'"),

@@ -32,7 +32,12 @@ _QUICK_SECONDS = 3.0  # this chooses only whether launches run side by side, and
 
 
 def run(job: CheckJob, ignores: Ignores, progress: Progress = lambda text: None) -> Report:
-    with Session(job, probes(), progress) as session:
+    return examine(Session(job, probes(), progress), ignores)
+
+
+def examine(session: Session, ignores: Ignores) -> Report:
+    job = session.job
+    with session:
         asked = {kind: importlib.import_module(name) for kind, name in QUESTIONS.items() if kind not in job.skip}
 
         def plugins() -> dict[str, dict[str, Any]]:

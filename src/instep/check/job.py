@@ -1,8 +1,12 @@
 """What is to be checked, and how."""
 
-from dataclasses import dataclass
+import os
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+from pathlib import Path
 from typing import Literal
 
+from instep.check.sandbox.saved_files import SavedFiles
 from instep.report import Kind
 
 TIMEOUT_SECONDS = 600.0
@@ -25,3 +29,8 @@ class CheckJob:
     sandbox: bool = True
     timeout: float = TIMEOUT_SECONDS  # of one launch
     packages: tuple[str, ...] = ()  # installed packages that count as the user's code
+    # Where the script starts. A command may have changed all of these on its way there.
+    environment: Mapping[str, str] = field(default_factory=lambda: dict(os.environ))
+    folder: str = field(default_factory=os.getcwd)
+    files: SavedFiles | None = None
+    save_in: Path | None = None  # for the files that the first launch leaves, if the command goes on

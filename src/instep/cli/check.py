@@ -15,12 +15,13 @@ def main(argv: list[str]) -> int:
     options = _parser().parse_args(argv)
     words = options.program[options.program[:1] == ["--"] :]
     if not words:
-        raise UsageError("name the script to check (see `instep check --help`)")
+        raise UsageError("name the script to check, or a launch command after `--` (see `instep check --help`)")
+    has_separator = argv[-len(words) - 1 : -len(words)] == ["--"]
     signal.signal(signal.SIGTERM, lambda number, frame: sys.exit(128 + number))
     try:
         with Progress(sys.stderr) as progress:
             report = api.check(
-                *words,
+                *([words] if has_separator else words),
                 nproc=options.nproc_per_node,
                 module=options.module,
                 skip=[kind for kinds in options.skip for kind in kinds.split(",")],
@@ -42,7 +43,7 @@ def main(argv: list[str]) -> int:
 def _parser() -> Parser:
     parser = Parser(
         prog="instep check",
-        usage="%(prog)s [flags] (SCRIPT | -m MODULE) [ARGS...]",
+        usage="%(prog)s [flags] (SCRIPT | -m MODULE | -- COMMAND) [ARGS...]",
         description="Run a few steps of a training script in a sandbox, on any machine, and name its faults.",
         allow_abbrev=False,
     )
@@ -56,5 +57,9 @@ def _parser() -> Parser:
     add("--no-sandbox", action="store_true", help="accept that the script's writes reach your real files")
     add("--timeout", type=float, default=TIMEOUT_SECONDS, metavar="SECONDS", help="for each launch (%(default)g)")
     outputs.add_flags(parser)
-    add("program", nargs=argparse.REMAINDER, help="the script and its arguments")
+    add(
+        "program",
+        nargs=argparse.REMAINDER,
+        help="the script, or a command such as `accelerate launch`, and its arguments",
+    )
     return parser

@@ -21,7 +21,7 @@ MODULES_THAT_SEE_CUDA = frozenset(
         "torch.utils.checkpoint",
     }
 )
-FUNCTIONS_THAT_SEE_CUDA = frozenset({"_check_comm_hook"})
+FUNCTIONS_THAT_SEE_CUDA = frozenset({"determine_local_world_size", "_check_comm_hook"})
 # This one compares devices that it read before and after a result was marked.
 FUNCTIONS_THAT_SEE_CPU = frozenset({"_default_meta_extractor"})
 

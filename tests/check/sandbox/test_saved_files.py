@@ -16,6 +16,7 @@ pytestmark = [pytest.mark.slow, pytest.mark.ci]
 def change(elsewhere):
     Path("changed").write_text("new")
     subprocess.run(["rm", "deleted"], check=True)
+    shutil.rmtree("gone")
     shutil.rmtree("emptied")
     os.makedirs("emptied/made/empty")
     os.rename("moved", "renamed")
@@ -43,7 +44,7 @@ def overwrite():
 @pytest.mark.parametrize("methods", [("overlay", "landlock"), ("landlock", "overlay"), ("overlay-in-memory",) * 2])
 def test_a_sandbox_begins_from_anothers_files(tmp_path, methods, unprivileged):
     work, elsewhere = tmp_path / "work", tmp_path / "elsewhere"
-    for name in "changed", "deleted", "emptied/old", "moved/inner/file", "now-a-link/file", "../elsewhere/file":
+    for name in "changed", "deleted", "gone/a", "emptied/old", "moved/inner/file", "now-a-link/a", "../elsewhere/a":
         (work / name).parent.mkdir(parents=True, exist_ok=True)
         (work / name).write_text("old")
 

@@ -38,7 +38,7 @@ def run(session: Session, plugins: Plugins) -> tuple[Launch, Failure | None]:
     """The first launch, and any failure that no run has got past. Shortening caused those that one has."""
     failure: Failure | None = None
     while True:
-        launch = session.launch("first run", plugins=plugins(), audited=True)
+        launch = session.launch("first run", plugins=plugins(), audited=True, save_in=session.job.save_in)
         altered: set[str] = {remark.topic for remark in launch.run.everywhere(events.Remark)}
         if launch.ending == "retry":
             _set_up_again(session, launch.run.everywhere(events.Retry)[0])

@@ -20,6 +20,7 @@ _CHAIN = re.compile(
 )
 _ERROR = re.compile(r"^(\[rank\d+\]: )?([\w.]+(Error|Exception|Interrupt|Exit|Iteration)\b.*)$", re.M)
 _FRAME = re.compile(r'File "([^"]+)", line (\d+)')
+_MOST_BYTES = 2**20
 _MOST_LINES = 120
 _TAIL_LINES = 12
 _MOST_CHARACTERS = 160  # of an error in a summary
@@ -61,6 +62,12 @@ class Crash:
         if printed := _last_traceback(self.exception.error if self.exception else self.output):
             errors += [error for _, error, _ in _ERROR.findall(printed)]
         return f"crashed with {errors[-1][:_MOST_CHARACTERS]}" if errors else f"exited with status {self.status}"
+
+
+def end_of(log: Path) -> str:
+    with open(log, "rb") as file:
+        file.seek(max(file.seek(0, 2) - _MOST_BYTES, 0))
+        return file.read().decode(errors="replace")
 
 
 def _last_traceback(text: str) -> str | None:

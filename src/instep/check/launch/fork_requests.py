@@ -26,10 +26,12 @@ def request(
     argv: Sequence[str | bytes],
     variables: Mapping[str, str],
     lineage: str,
+    folder: str | None = None,
 ) -> Request:
     environment = {os.fsencode(name): os.fsencode(value) for name, value in variables.items()}
     words = [os.fsencode(word) for word in argv]
-    return Request(form=form, argv=words, environment=environment, folder=os.getcwdb(), lineage=lineage)
+    where = os.fsencode(folder or os.getcwd())
+    return Request(form=form, argv=words, environment=environment, folder=where, lineage=lineage)
 
 
 class Fork:

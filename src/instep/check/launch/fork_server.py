@@ -1,11 +1,12 @@
 """The warm parent: imports torch and the script's heavy libraries once, and then forks a process for each request.
 
-Its arguments are the control socket's descriptor, a scratch folder, and import statements. It ends, and ends all
-its descendants, when its standard input closes.
+Its arguments are the control socket's descriptor, a scratch folder, and import statements. A line on its standard input
+gives more statements, and variables for them. It ends, and ends all its descendants, when that input closes.
 """
 
 import ctypes
 import gc
+import json
 import os
 import select
 import signal
@@ -13,7 +14,8 @@ import socket
 import sys
 import traceback
 import warnings
-from contextlib import suppress
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager, suppress
 from multiprocessing.connection import Connection
 from typing import Any
 
@@ -30,31 +32,49 @@ _scratch: str | None = None
 
 
 def main(control: str, scratch: str, *statements: str) -> None:
-    global _scratch
     linux.adopt_orphans()
-    linux.signal_at_parents_death(signal.SIGKILL)  # until it listens to its input
-    gc.disable()
-    _scratch = scratch
     sys.addaudithook(_forbid_writing)
-    from instep.check.launch import rank
+    with _importing(scratch):
+        from instep.check.launch import rank
 
-    rank.preload()
-    for done, statement in enumerate(statements):
-        with suppress(Exception):  # the script will meet the same error, and show it
-            exec(statement, {})
-        if _has_started_cuda():  # no fork could use it now, so the ranks must make this import and the rest themselves
-            os.execv(sys.executable, sys.orig_argv[: done - len(statements)])
-    _scratch = None
-    gc.freeze()
-    gc.enable()
-    linux.signal_at_parents_death(0)
+        rank.preload()
+        _import(statements, sys.orig_argv[: len(sys.orig_argv) - len(statements)])
+
+    def import_more(line: bytes) -> None:
+        more, variables = json.loads(line)
+        os.environ.update(variables)
+        with _importing(scratch):
+            _import(more, sys.orig_argv)
+
     try:
-        _serve(socket.socket(fileno=int(control)), rank.main)
+        _serve(socket.socket(fileno=int(control)), rank.main, import_more)
     except Exception:
         traceback.print_exc()
     finally:
         processes.kill(psutil.Process().children(recursive=True))
         os._exit(0)
+
+
+@contextmanager
+def _importing(scratch: str) -> Iterator[None]:
+    global _scratch
+    linux.signal_at_parents_death(signal.SIGKILL)  # since it does not listen to its input meanwhile
+    gc.disable()
+    _scratch = scratch
+    yield
+    _scratch = None
+    gc.freeze()
+    gc.enable()
+    linux.signal_at_parents_death(0)
+
+
+def _import(statements: Sequence[str], command: Sequence[str]) -> None:
+    """`command` starts this parent again without them."""
+    for done, statement in enumerate(statements):
+        with suppress(Exception):  # the script will meet the same error, and show it
+            exec(statement, {})
+        if _has_started_cuda():  # no fork could use it now, so the ranks must make this import and the rest themselves
+            os.execv(sys.executable, [*command, *statements[:done]])
 
 
 def _has_started_cuda() -> bool:
@@ -73,7 +93,7 @@ def _forbid_writing(event: str, args: tuple[Any, ...]) -> None:
             raise PermissionError(13, "instep check writes no real file", path)
 
 
-def _serve(control: socket.socket, become: Any) -> None:
+def _serve(control: socket.socket, become: Any, import_more: Callable[[bytes], None]) -> None:
     lines: dict[int, Connection] = {}  # by pid
     killed: set[int] = set()
     woken, waker = os.pipe()
@@ -88,7 +108,10 @@ def _serve(control: socket.socket, become: Any) -> None:
             with suppress(OSError):
                 os.killpg(pid, signal.SIGKILL)
         if 0 in ready:
-            return
+            with open(0, "rb", closefd=False) as given:
+                if not (line_of_input := given.readline()):
+                    return
+            import_more(line_of_input)
         if woken in ready:
             os.read(woken, 4096)
             _reap(lines, killed)

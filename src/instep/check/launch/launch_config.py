@@ -29,6 +29,7 @@ class LaunchConfig(msgspec.Struct, frozen=True, kw_only=True):
     plugins: dict[str, dict[str, Any]]  # modules with `install(settings, directory)`, for this launch alone
     variables: dict[str, str]  # those that every process of the launch must have
     arguments: tuple[str, ...] = ()  # of the script
+    path_files: tuple[str, ...] = ()  # `.pth` files that the warm parents have not seen
 
 
 def write(config: LaunchConfig) -> None:

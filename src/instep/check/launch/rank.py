@@ -4,6 +4,7 @@ import atexit
 import fcntl
 import importlib
 import os
+import site
 import sys
 import threading
 import time
@@ -24,6 +25,7 @@ from instep.check.shorten import hooks, loaders
 from instep.check.shorten.budget import Budget
 from instep.guard.in_rank import attach
 from instep.instrument import main_script, source_rewriting
+from instep.instrument.environment import python_path
 from instep.torch_compat import warming
 
 
@@ -106,7 +108,10 @@ def _take_place(wanted: fork_requests.Request, descriptors: list[int]) -> None:
 
 
 def _forget_what_imports_saw() -> None:
-    sys.path.insert(0, "")
+    # A command may have set PYTHONPATH, or have installed a package in development mode.
+    sys.path[:] = ["", *dict.fromkeys([*map(os.path.abspath, python_path(os.environ)), *sys.path])]
+    for path in launch_config.read().path_files:
+        site.addpackage(*os.path.split(path), None)
     sys.path_importer_cache.clear()
     if tempfile := sys.modules.get("tempfile"):
         tempfile.tempdir = None  # type: ignore[attr-defined]

@@ -5,7 +5,7 @@ import threading
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext
 from functools import partial
-from itertools import count
+from itertools import count, islice
 from pathlib import Path
 from typing import Any, TypeVar
 
@@ -15,6 +15,7 @@ from instep.check import events, sandbox
 from instep.check.fake_cuda import DeviceSettings
 from instep.check.job import CannotCheck, CheckJob
 from instep.check.launch import environments, fork_requests, launch_config, preloading
+from instep.check.launch.early_start import EarlyStart
 from instep.check.launch.fork_servers import Parents
 from instep.check.launch.plan import Limits, Variation
 from instep.check.launch.scratch import Scratch
@@ -33,16 +34,24 @@ Observer = Callable[[Path, LayerFiles], AbstractContextManager[object]]  # it is
 HASH_SEED = "hash seed"  # the key that varies it
 
 _PARENT_DESCRIPTORS = (100, 101)
+_MOST_HINTS_FROM_FILES = 64  # the first are the folders, and a data set would add thousands
 _Made = TypeVar("_Made")
 
 
 class Session:
     first: Launch  # the launch that the questions begin from
 
-    def __init__(self, job: CheckJob, probes: Iterable[str], progress: Progress = lambda text: None) -> None:
+    def __init__(
+        self,
+        job: CheckJob,
+        probes: Iterable[str],
+        progress: Progress = lambda text: None,
+        early: EarlyStart | None = None,
+    ) -> None:
         """`probes` are modules that every launch installs."""
         self.job, self.nproc, self.progress = job, job.nproc, progress
-        self._probes = tuple(probes)
+        self._probes, self._early = tuple(probes), early
+        self._path_files = tuple(path for path in preloading.newly_installed(job) if path.endswith(".pth"))
         self.limits = limits.LIGHT
         self.solo = False
         self.scale_down = ScaleDownChoice(job.full_size)
@@ -57,9 +66,9 @@ class Session:
         self._made: dict[Callable[[Session], Any], Any] = {}
 
     def __enter__(self) -> "Session":
-        with _naming_a_full_disk():
-            self._scratch = Scratch()
-        self._cleanup.callback(self._scratch.close)
+        with naming_a_full_disk():
+            self._scratch = self._early.scratch if self._early else Scratch()
+        self._cleanup.callback((self._early or self._scratch).close)
         self.directory = self._scratch.directory
         return self
 
@@ -85,10 +94,13 @@ class Session:
     def warm_up(self, modules: Iterable[str] = ()) -> None:
         """Start the warm parents, which import these modules too. The first launch waits for them."""
         statements = [*preloading.statements(self.job), *(f"import {name}" for name in (*self._probes, *modules))]
-        variables = sandbox.library_environment(self.job.allow_network)
-        with _naming_a_full_disk():
-            self._parents = Parents(self.directory, statements, variables, [self._scratch.hold])
-        self._cleanup.callback(self._parents.close)
+        variables = {**self.job.environment, **sandbox.library_environment(self.job.allow_network)}
+        if self._early and self._early.parents.go_on(statements, variables):
+            self._parents = self._early.parents
+        else:
+            with naming_a_full_disk():
+                self._parents = Parents(self.directory, statements, variables, [self._scratch.hold])
+            self._cleanup.callback(self._parents.close)
         self.progress("loading torch")
 
     def launch(
@@ -105,7 +117,7 @@ class Session:
         audited: bool = False,
         arguments: Iterable[str] = (),  # added to the script's own
         files: SavedFiles | None = None,  # to begin from, as another launch left them
-        save_in: Path | None = None,  # a new folder, for `Launch.files`
+        save_in: Path | None = None,  # a folder, for `Launch.files`
         observer: Observer = lambda directory, files: nullcontext(),  # entered for as long as the script runs
         bounds: Limits | None = None,  # in place of the session's limits
     ) -> Launch:
@@ -126,8 +138,9 @@ class Session:
             plugins=dict(plugins),
             variables={},
             arguments=(*self.job.arguments, *arguments),
+            path_files=self._path_files,
         )
-        with _naming_a_full_disk():
+        with naming_a_full_disk():
             while not (
                 launch := self._attempt(label, config, environment, world or self.nproc, files, save_in, observer)
             ):
@@ -154,7 +167,7 @@ class Session:
         launch.directory.mkdir()
         memory = MemoryWatch(self.job.full_size)
         with Watcher() as watcher, self._sandbox(watcher.directory) as box, self._scratch.compiled_caches() as caches:
-            if files:
+            if files := files or self.job.files:
                 box.files.restore(files)
             shared = {**watcher.environment, **box.environment, launch_config.VARIABLE: str(launch.directory)}
             config = replace(config, directory=str(launch.directory), variables=shared, memory=memory.at_start)
@@ -173,9 +186,11 @@ class Session:
             if shortage := box.shortage(crash_text):
                 launch.ending, launch.shortage = "no space", shortage
                 return launch
-            launch.files = box.files.save(save_in) if save_in else None
+            launch.files = box.files.save(save_in / launch.directory.name) if save_in else None
             launch.written = box.files.modification_times() if config.audited else {}
             launch.remarks = _sandbox_remarks(launch, box, crash_text)
+            if launch.ending != "crashed":
+                box.keep_downloads(self.job.environment)
             launch.better_methods = box.better_methods(crash_text)
         launch.guard = watcher.report
         return launch
@@ -186,7 +201,7 @@ class Session:
             shared=[guards, self.directory],
             network=job.allow_network,
             unprotected=not job.sandbox,
-            arguments=job.arguments,
+            arguments=_hints(job),
             methods=self.methods,
             copies_mapped_files=self._copies_mapped_files,
         )
@@ -202,8 +217,8 @@ class Session:
         box: sandbox.Sandbox,
         memory: MemoryWatch,
     ) -> None:
-        packages = self.job.packages
-        processes = [environments.for_one_process(packages)] if self.solo else environments.for_ranks(world, packages)
+        given = self.job.packages, self.job.environment
+        processes = [environments.for_one_process(*given)] if self.solo else environments.for_ranks(world, *given)
         started: list[fork_requests.Fork] = []
         try:
             for process, own in enumerate(processes):
@@ -231,7 +246,8 @@ class Session:
         controls = [control.fileno() for control in self._parents.controls]
         controls = controls[::-1] if launch.variation.varies(HASH_SEED) else controls
         form: Any = "module" if self.job.module else "script"
-        wanted = fork_requests.request(form, [self.job.program, *arguments], variables, str(process))
+        words = [self.job.program, *environments.arguments_for(process, arguments)]
+        wanted = fork_requests.request(form, words, variables, str(process), self.job.folder)
         parents = dict(zip(_PARENT_DESCRIPTORS, controls, strict=False))
         wanted.parents = list(parents)
         with open(os.devnull, "rb") as nothing, open(output_path(launch.directory, process), "ab") as output:
@@ -239,8 +255,15 @@ class Session:
             return fork_requests.Fork(controls[process % len(controls)], wanted, descriptors)
 
 
+def _hints(job: CheckJob) -> list[str]:
+    """Paths near which the script may write."""
+    exported = [value for name, value in job.environment.items() if os.environ.get(name) != value]
+    written = islice(job.files.written if job.files else (), _MOST_HINTS_FROM_FILES)
+    return [*job.arguments, job.folder, *(value for value in exported if value.startswith("/")), *written]
+
+
 @contextmanager
-def _naming_a_full_disk() -> Iterator[None]:
+def naming_a_full_disk() -> Iterator[None]:
     try:
         yield
     except OSError as error:
@@ -255,7 +278,6 @@ def _sandbox_remarks(launch: Launch, box: sandbox.Sandbox, crash_text: str) -> l
         remarks.append(f"under {box.method}, the script could not {', nor '.join(refused[:3])}, which it had made")
     if launch.ending == "crashed":
         return [*remarks, *filter(None, [box.advice(crash_text)])]
-    box.keep_downloads()
     remarks.append(f"the script's writes went to scratch space ({box.method})")
     for resumed in box.resumed():
         where = f" at {os.path.relpath(resumed.place.file)}:{resumed.place.line}" if resumed.place else ""

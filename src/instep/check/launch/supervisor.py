@@ -91,9 +91,7 @@ class Launch:
 
     def output(self, rank: int) -> str:
         """What a rank printed. Ranks that the script started itself share one output."""
-        with open(output_path(self.directory, min(rank, len(self.statuses) - 1)), "rb") as file:
-            file.seek(max(file.seek(0, 2) - (1 << 20), 0))
-            return file.read().decode(errors="replace")
+        return crashes.end_of(output_path(self.directory, min(rank, len(self.statuses) - 1)))
 
 
 _PROBLEMS = {

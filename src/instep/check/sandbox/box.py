@@ -12,7 +12,7 @@ import subprocess
 import sys
 import tempfile
 import time
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from pathlib import Path
 
 from instep.check.sandbox import downloads, landlock, mappings, notes, space, trackers
@@ -33,7 +33,8 @@ _NAMESPACE_HOLDER = (
     "import sys; sys.path.append(sys.argv.pop(1)); from instep.check.sandbox.namespace_holder import main; main()"
 )
 _NETWORK_TROUBLE = re.compile(
-    r"Network is unreachable|name resolution|Could not resolve host|OfflineModeIsEnabled|LocalEntryNotFoundError"
+    r"Network is unreachable|name resolution|Could not resolve host|unable to resolve host"
+    r"|OfflineModeIsEnabled|LocalEntryNotFoundError"
     r"|offline mode|[Cc]ouldn't (connect to|reach) |urlopen error|ConnectError|ConnectionRefusedError"
 )
 _OVERLAY_TROUBLE = re.compile(r"Read-only file system|Value too large for defined data type")
@@ -55,6 +56,7 @@ class Sandbox:
         arguments: Iterable[str] = (),
         methods: Sequence[Method] = (),
         copies_mapped_files: bool = False,
+        for_command: bool = False,
     ) -> None:
         """`shared` folders stay really writable. `unprotected` accepts a machine on which no method works.
 
@@ -64,15 +66,15 @@ class Sandbox:
         self._network, self._copies_mapped_files = network, copies_mapped_files
         self._likely = _likely_folders(arguments)
         self._methods = [*(methods or _methods()), *(["none"] if unprotected else [])]
-        self._refused: list[str] = []
+        self._for_command = for_command
+        self._gate: SyscallSupervisor | None = None
         self._was_full = False
 
     def __enter__(self) -> "Sandbox":
         with contextlib.ExitStack() as cleanup:
             self._plan = self._start_namespace_holder(cleanup)
             if self._plan.has_gate:
-                gate = cleanup.enter_context(contextlib.closing(SyscallSupervisor(self._plan)))
-                self._refused = gate.files.refused
+                self._gate = cleanup.enter_context(contextlib.closing(SyscallSupervisor(self._plan)))
             self.files = LayerFiles(self._plan)
             self._cleanup = cleanup.pop_all()
         return self
@@ -97,7 +99,30 @@ class Sandbox:
 
     def refused(self) -> list[str]:
         """What the launch tried and this method cannot do, as in "run /path"."""
-        return list(dict.fromkeys(self._refused))
+        return list(dict.fromkeys(self._gate.files.refused if self._gate else []))
+
+    @property
+    def is_seen_by_all_programs(self) -> bool:
+        """And not only by Python, as with --no-sandbox."""
+        return self._plan.method != "none"
+
+    @property
+    def layer_of_new_folders(self) -> str:
+        """What a program must put before a folder that was made in the sandbox, to change into it."""
+        return "" if self._plan.is_overlay else self._plan.upper
+
+    def limit_signals_to(self, ancestor: int) -> None:
+        """For a command: only the descendants of this process get its signals."""
+        if self._gate:
+            self._gate.ancestor = ancestor
+
+    def has_kept_a_signal(self) -> bool:
+        return bool(self._gate and self._gate.has_kept_a_signal)
+
+    def close_network(self) -> None:
+        """For a command: from now on it makes no new connection but to its own processes."""
+        if self._gate:
+            self._gate.is_network_open = False
 
     def is_void(self) -> bool:
         """Whether the launch may as well end, as `shortage` or `must_copy_mapped_files` will tell. Ask often."""
@@ -121,12 +146,12 @@ class Sandbox:
         blamed = self._plan.is_overlay and _OVERLAY_TROUBLE.search(output)
         return ["landlock"] if blamed and landlock.version() else []
 
-    def advice(self, output: str) -> str | None:
+    def advice(self, output: str, who: str = "the script") -> str | None:
         """What to tell the user, if the traceback of a script suggests that the sandbox is why."""
         if not self._network and _NETWORK_TROUBLE.search(output):
             hosts = [note.host for note in notes.read(self._plan.notes) if isinstance(note, notes.Refused)]
             wanted = f"reach {', '.join(hosts[:3])}" if hosts else "use the network"
-            return f"the script seems to have failed because it may not {wanted}; --allow-network lets it"
+            return f"{who} seems to have failed because it may not {wanted}; --allow-network lets it"
         if self._plan.method != "none" and _WRITE_TROUBLE.search(output):
             return (
                 f"your files are protected by {self.method}, and this may be a write that was refused and could not "
@@ -134,19 +159,19 @@ class Sandbox:
             )
         return None
 
-    def keep_downloads(self) -> None:
+    def keep_downloads(self, variables: Mapping[str, str] = os.environ) -> None:
         """Call it after a launch that did not crash, so that no half of a file is kept."""
         if self._network:
             fetched = [note.path for note in notes.read(self._plan.notes) if isinstance(note, notes.Downloaded)]
             with contextlib.suppress(OSError):  # a full or read-only cache costs only another download
-                downloads.keep(self._plan, fetched)
+                downloads.keep(self._plan, fetched, variables)
 
     def _start_namespace_holder(self, cleanup: contextlib.ExitStack) -> SandboxPlan:
         scratch = os.path.join(os.path.realpath(tempfile.gettempdir()), f"instep-{secrets.token_hex(4)}")
         plan = SandboxPlan(
             scratch, self._shared, self._likely, self._network, downloads.location(), time.time(), free_port()
         )
-        plan.copies_mapped_files = self._copies_mapped_files
+        plan.copies_mapped_files, plan.for_command = self._copies_mapped_files, self._for_command
         command = [
             sys.executable,
             "-ISB",

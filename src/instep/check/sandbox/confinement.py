@@ -32,15 +32,21 @@ def gated(plan: SandboxPlan) -> Iterator[None]:
 
 def try_out(plan: SandboxPlan) -> None:
     """Confine this process, and raise OSError unless that works."""
-    if plan.has_gate:
+    if plan.needs_gate:
         _try_reading_a_child()
-        if plan.method == "landlock":
-            _try_landlock(plan)
+    if plan.method == "landlock":
+        _try_landlock(plan)
+    if plan.has_gate:
         os.close(_filter_calls(plan))
 
 
 def _filter_calls(plan: SandboxPlan) -> int:
-    return seccomp.restrict(files=not plan.is_overlay, connections=not plan.network)
+    return seccomp.restrict(
+        files=not plan.is_overlay,
+        connections=not plan.has_own_network and (plan.for_command or not plan.network),
+        datagrams=not (plan.has_own_network or plan.network),
+        signals=plan.for_command,
+    )
 
 
 def _try_landlock(plan: SandboxPlan) -> None:

@@ -6,7 +6,7 @@ in its layer, unless a real file has that name by then.
 
 import os
 import shutil
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Mapping
 
 from instep.check.sandbox.plan import SandboxPlan, is_within
 
@@ -27,23 +27,23 @@ def restore(plan: SandboxPlan, folder: str = "/") -> None:
             restore(plan, path)
 
 
-def keep(plan: SandboxPlan, fetched: Iterable[str]) -> None:
+def keep(plan: SandboxPlan, fetched: Iterable[str], variables: Mapping[str, str] = os.environ) -> None:
     """Copy the hubs' new files, and the `fetched` ones, out of the layer."""
-    for wanted in {path.removeprefix(plan.downloads) for path in (*hubs(), *fetched)}:
+    for wanted in {path.removeprefix(plan.downloads) for path in (*hubs(variables), *fetched)}:
         for prefix in "", plan.downloads:  # the second is for what was written through one of our links
             upper = plan.view + plan.upper_for(prefix + wanted)
             for source in _files(upper + prefix, wanted):
                 _store(source, plan.downloads + source.removeprefix(upper + prefix))
 
 
-def _caches() -> str:
-    return os.environ.get("XDG_CACHE_HOME") or os.path.expanduser("~/.cache")
+def _caches(variables: Mapping[str, str] = os.environ) -> str:
+    return variables.get("XDG_CACHE_HOME") or os.path.expanduser("~/.cache")
 
 
-def hubs() -> list[str]:
-    hugging_face = os.environ.get("HF_HOME") or os.path.join(_caches(), "huggingface")
-    torch = os.environ.get("TORCH_HOME") or os.path.join(_caches(), "torch")
-    folders = [os.environ.get("HF_HUB_CACHE") or os.path.join(hugging_face, "hub"), os.path.join(torch, "hub")]
+def hubs(variables: Mapping[str, str] = os.environ) -> list[str]:
+    hugging_face = variables.get("HF_HOME") or os.path.join(_caches(variables), "huggingface")
+    torch = variables.get("TORCH_HOME") or os.path.join(_caches(variables), "torch")
+    folders = [variables.get("HF_HUB_CACHE") or os.path.join(hugging_face, "hub"), os.path.join(torch, "hub")]
     return [os.path.realpath(os.path.expanduser(folder)) for folder in folders]
 
 

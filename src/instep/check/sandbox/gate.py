@@ -1,10 +1,12 @@
 """Where namespaces are missing, a thread of the driver answers the system calls that a launch's filter holds up.
 
 It lets the processes connect only to one another, and passes calls on files to `NativeCalls`. It must be in the driver,
-since most kernels let only an ancestor read a process's memory.
+since most kernels let only an ancestor read a process's memory. A command always has one, so that its `pkill` ends no
+process but its own.
 """
 
 import contextlib
+import ctypes
 import errno
 import ipaddress
 import os
@@ -12,6 +14,8 @@ import select
 import socket
 import sys
 import threading
+
+import psutil
 
 from instep.check.sandbox.native import NativeCalls
 from instep.check.sandbox.plan import SandboxPlan, is_within
@@ -27,6 +31,9 @@ class SyscallSupervisor:
     def __init__(self, plan: SandboxPlan) -> None:
         self.files = NativeCalls(plan)
         self._plan = plan
+        self.is_network_open = plan.network
+        self.ancestor = 0  # of all the processes that may be signalled
+        self.has_kept_a_signal = False
         self._server = socket.socket(socket.AF_UNIX)
         with plan.gate() as path:
             self._server.bind(path)
@@ -69,7 +76,11 @@ class SyscallSupervisor:
             if call.name == "listen":
                 self._own.add(os.readlink(call.descriptor(call.arguments[0])))
             elif call.name == "connect":
-                error = self._judge(call.read(call.arguments[1], min(call.arguments[2], _LONGEST_ADDRESS)))
+                if not self.is_network_open:
+                    error = self._judge(call.read(call.arguments[1], min(call.arguments[2], _LONGEST_ADDRESS)))
+            elif call.name == "kill":
+                if not self._may_signal(*(ctypes.c_int(each).value for each in call.arguments[:2])):
+                    self.has_kept_a_signal, result = True, 0
             else:
                 result = self.files.answer(call)
         except Unreadable:  # Landlock still refuses what would change a real file
@@ -77,6 +88,21 @@ class SyscallSupervisor:
         except Exception as failure:  # of any kind, or the caller would wait for ever
             error = getattr(failure, "errno", None) or errno.EACCES
         call.reply(result, error)
+
+    def _may_signal(self, target: int, number: int) -> bool:
+        """A negative target is a process group, and 0 is the caller's own."""
+        if not (number and target):
+            return True
+        if target == -1:
+            return False
+        own = {each.pid for each in psutil.Process(self.ancestor).children(recursive=True)} if self.ancestor else set()
+        if target > 0:
+            return target in own or not psutil.pid_exists(target)
+        for pid in own:  # a group lies within one session, and the command has its own
+            with contextlib.suppress(ProcessLookupError):
+                if os.getpgid(pid) == -target:
+                    return True
+        return False
 
     def _judge(self, address: bytes) -> int:
         destination = parse(address)

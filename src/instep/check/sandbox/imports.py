@@ -19,9 +19,13 @@ def install(plan: SandboxPlan) -> None:
     twins = {f"{folder}/": plan.in_layer(os.path.realpath(folder)) for folder in folders}
 
     def is_installed(path: Any) -> bool:
-        """And as it was: any change beneath a folder makes its twin in the layer."""
-        twin = next((twin for folder, twin in twins.items() if str(path).startswith(folder)), None)
-        return twin is not None and not posix.access(twin, os.F_OK, dir_fd=RESOLVED)
+        """And as it was: any change beneath a package's folder makes its twin in the layer."""
+        folder = next((folder for folder in twins if str(path).startswith(folder)), None)
+        if folder is None:
+            return False
+        package, is_inside, rest = str(path).removeprefix(folder).partition("/")
+        twin = f"{twins[folder]}/{package}" if is_inside and rest else twins[folder]
+        return not posix.access(twin, os.F_OK, dir_fd=RESOLVED)
 
     def stat(original: Callable[..., os.stat_result], path: Any) -> os.stat_result:
         return posix.stat(path, dir_fd=RESOLVED) if is_installed(f"{path}/") else original(path)

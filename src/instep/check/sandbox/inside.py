@@ -21,13 +21,18 @@ _PATIENCE_SECONDS = 30  # for rank 0's store; after that, torch does the waiting
 
 def enter() -> None:
     """Call it in a process that has one thread and the sandbox's environment. Its descendants are inside too."""
+    confine()
+    attach()
+
+
+def confine() -> None:
+    """The part that lives in the kernel."""
     plan = plans.decode(os.environ[plans.VARIABLE])
     with confinement.gated(plan):
         if plan.is_overlay:
             overlay.join(plan)
         elif plan.method == "landlock":
             confinement.restrict_writes(plan)
-    attach()
 
 
 def attach() -> None:

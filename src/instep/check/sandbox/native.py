@@ -9,6 +9,7 @@ import ctypes
 import errno
 import os
 import posix
+import re
 import stat
 import struct
 from collections.abc import Callable
@@ -26,6 +27,8 @@ _NO_FOLLOW, _REMOVE_FOLDER, _FOLLOW = 0x100, 0x200, 0x400  # the AT_ flags
 _NO_REPLACE = 1
 _OWN_VIEW = "/proc"  # which means something else to each process, as an empty path does
 _STATX_BYTES, _TWO_TIMES_BYTES = 256, 32
+_SHELL_SCRIPT = re.compile(rb"#!.*\b(ba|da)?sh\b")
+_LONGEST_FIRST_LINE = 256  # as the kernel reads it
 _ENTRY = struct.Struct("QqHB")  # struct linux_dirent64, up to its name
 
 # Each older call as the one that has superseded it.
@@ -55,6 +58,7 @@ class NativeCalls:
     def __init__(self, plan: SandboxPlan) -> None:
         self.refused: list[str] = []  # what could not be done, as in "run /path"
         self._layer, self._writable = Layer(plan), plan.writable
+        self._is_for_command = plan.for_command
         self._files = Files(self._layer)
         # A thread of its own, since one that is confined may not read the memory of the launch's processes.
         self._confined = ThreadPoolExecutor(1, "instep-layer", landlock.restrict, (plan.writable,))
@@ -163,10 +167,14 @@ class NativeCalls:
         return call.write(into, chunk)
 
     def chdir(self, call: HeldCall, path: int, *_: int) -> None:
-        self._only_if_unaltered("change into", self._find(call, AT_CWD, path))
+        if resolved := self._beyond_the_kernel(call, path):
+            self._refuse(f"change into {resolved.path}")
 
     def execve(self, call: HeldCall, path: int, *_: int) -> None:
-        self._only_if_unaltered("run", self._find(call, AT_CWD, path))
+        if resolved := self._beyond_the_kernel(call, path):
+            if self._is_for_command and _is_shell_script(resolved.where):
+                raise OSError(errno.ENOEXEC, "so that the calling shell reads the script itself")
+            self._refuse(f"run {resolved.path}")
 
     def _find(self, call: HeldCall, folder: int, address: int, follow: bool = True) -> ResolvedPath:
         path = call.text(address)
@@ -208,11 +216,13 @@ class NativeCalls:
                 os.close(handle)
         return 0
 
-    def _only_if_unaltered(self, action: str, resolved: ResolvedPath) -> None:
-        """No other process can make these calls for the caller."""
-        if resolved.altered:
-            posix.lstat(resolved.where)
-            self._refuse(f"{action} {resolved.path}")
+    def _beyond_the_kernel(self, call: HeldCall, path: int) -> ResolvedPath | None:
+        """For a call that no other process can make for the caller: what it names, unless the kernel finds that too."""
+        if not (resolved := self._find(call, AT_CWD, path)).altered:
+            return None
+        posix.lstat(resolved.where)
+        given = os.path.join(os.readlink(call.descriptor(AT_CWD)), call.text(path))
+        return None if os.path.realpath(given) == resolved.where else resolved
 
     def _refuse(self, what: str) -> None:
         self.refused.append(what)
@@ -233,6 +243,13 @@ class NativeCalls:
                 if os.readlink(descriptor) == folder:
                     continue
             del self._unlisted[descriptor, folder]
+
+
+def _is_shell_script(path: str) -> bool:
+    if not os.path.isfile(path):
+        return False
+    with open(path, "rb") as program:
+        return bool(_SHELL_SCRIPT.match(program.readline(_LONGEST_FIRST_LINE)))
 
 
 def _permissions(argument: int) -> int:

@@ -34,6 +34,7 @@ class SandboxPlan:
     started: float
     port: int  # for the ranks' rendezvous
     copies_mapped_files: bool = False  # however large they are
+    for_command: bool = False  # its signals are filtered, and its network can be closed later
     memory: str = ""  # the part of the layer that covers shared memory, if that is kept apart
     method: Method = "none"
     holder: int = 0  # the process whose namespaces the ranks join
@@ -44,11 +45,16 @@ class SandboxPlan:
 
     @property
     def has_own_network(self) -> bool:
-        return self.is_overlay and not (self.network or self.has_gate)
+        return self.is_overlay and not (self.network or self.needs_gate)
+
+    @property
+    def needs_gate(self) -> bool:
+        """To keep the launch from files or from the network."""
+        return self.method == "landlock" or (self.method == "overlay-with-gate" and not self.network)
 
     @property
     def has_gate(self) -> bool:
-        return self.method == "landlock" or (self.method == "overlay-with-gate" and not self.network)
+        return self.needs_gate or (self.for_command and self.method != "none")
 
     @property
     def layer(self) -> str:

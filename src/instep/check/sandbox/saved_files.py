@@ -36,7 +36,7 @@ class LayerFiles:
 
     def __init__(self, plan: SandboxPlan) -> None:
         self._plan = plan
-        self._last = SavedFiles("")
+        self._last = self._restored = SavedFiles("")
         self._own = {path: _stamp(status) for path, _, status in self._entries()}
 
     def save(self, folder: Path) -> SavedFiles:
@@ -68,7 +68,7 @@ class LayerFiles:
     def restore(self, files: SavedFiles) -> None:
         """Deletions that this sandbox has saved itself are not made again."""
         for path in sorted(files.deleted - self._last.deleted):
-            if target := self._target(path):
+            if files.deleted.isdisjoint(map(str, Path(path).parents)) and (target := self._target(path)):
                 _remove(target)
                 if not self._plan.is_overlay:
                     Layer(self._plan).hide(path)
@@ -85,11 +85,17 @@ class LayerFiles:
                     else:
                         shutil.copy2(source, target, follow_symlinks=False)
         self._restore_times(files)
+        self._restored = files
 
     def modification_times(self) -> dict[str, int]:
-        """Of each file that was written, in nanoseconds."""
-        found = ((path, status) for path, _, status in self._entries() if stat.S_ISREG(status.st_mode))
-        return {path: status.st_mtime_ns for path, status in found if self._own.get(path) != _stamp(status)}
+        """Of each file that was written, and not merely restored, in nanoseconds."""
+        return {
+            path: status.st_mtime_ns
+            for path, source, status in self._entries()
+            if stat.S_ISREG(status.st_mode)
+            and self._own.get(path) != _stamp(status)
+            and not (path in self._restored.written and _is_same(source, self._restored.folder + path))
+        }
 
     def _restore_times(self, files: SavedFiles) -> None:
         """Scripts take the newest entry of a folder for their checkpoint, by any of its timestamps."""

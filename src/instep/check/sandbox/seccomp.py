@@ -21,6 +21,7 @@ class SyscallNumbers(NamedTuple):
     seccomp: int
     socket: int
     truncate: int
+    kill: int
     attributes: list[int]  # the chown and xattr families, and the obsolete forms of utime
     network: dict[str, int]
     files: dict[str, int]
@@ -28,11 +29,11 @@ class SyscallNumbers(NamedTuple):
 
 
 _NEWER_ATTRIBUTES = [452, 463, 466, 469]  # numbered alike on all machines
-_IO_URING_SETUP, _OPENAT2 = 425, 437  # programs do without these, as on an older kernel
+_PIDFD_SEND_SIGNAL, _IO_URING_SETUP, _OPENAT2 = 424, 425, 437  # programs do without these, as on an older kernel
 # fmt: off
 _MACHINES = {
     "x86_64": SyscallNumbers(
-        0xC000003E, 317, 41, 76, [92, 93, 94, 132, 188, 189, 190, 197, 198, 199, 235, 260, 261],
+        0xC000003E, 317, 41, 76, 62, [92, 93, 94, 132, 188, 189, 190, 197, 198, 199, 235, 260, 261],
         {"connect": 42, "listen": 50},
         {
             "open": 2, "stat": 4, "lstat": 6, "access": 21, "execve": 59, "chdir": 80, "rename": 82, "mkdir": 83,
@@ -44,7 +45,7 @@ _MACHINES = {
         144,
     ),
     "aarch64": SyscallNumbers(
-        0xC00000B7, 277, 198, 45, [5, 6, 7, 14, 15, 16, 54, 55],
+        0xC00000B7, 277, 198, 45, 129, [5, 6, 7, 14, 15, 16, 54, 55],
         {"connect": 203, "listen": 201},
         {
             "mkdirat": 34, "unlinkat": 35, "symlinkat": 36, "linkat": 37, "renameat": 38, "faccessat": 48, "chdir": 49,
@@ -129,12 +130,13 @@ class HeldCall:
 
 @functools.cache
 def _names() -> dict[int, str]:
-    return {number: name for name, number in (calls().files | calls().network).items()}
+    return {number: name for name, number in (calls().files | calls().network | {"kill": calls().kill}).items()}
 
 
-def restrict(files: bool, connections: bool) -> int:
-    """Returns the listener on which calls wait for a `SyscallSupervisor`: those on files, on connections, or both."""
-    program = _program(calls(), files, connections)
+def restrict(files: bool, connections: bool, datagrams: bool, signals: bool) -> int:
+    """Returns the listener on which the chosen kinds of call wait for a `SyscallSupervisor`. Datagrams are refused."""
+    program = _program(calls(), files, connections, signals)
+    program += [*(_only_streams(calls()) if datagrams else []), (_RETURN, 0, 0, _ALLOW)]
     code = ctypes.create_string_buffer(b"".join(struct.pack("HBBI", *each) for each in program))
     header = struct.pack("HP", len(program), ctypes.addressof(code))
     linux.forbid_new_privileges()
@@ -145,13 +147,15 @@ def restrict(files: bool, connections: bool) -> int:
         return install(_NEW_LISTENER, header)
 
 
-def _program(numbers: SyscallNumbers, files: bool, connections: bool) -> list[Instruction]:
+def _program(numbers: SyscallNumbers, files: bool, connections: bool, signals: bool) -> list[Instruction]:
     answers = {_IO_URING_SETUP: _FAIL | errno.ENOSYS}
     if files:
         answers |= dict.fromkeys([*numbers.attributes, *_NEWER_ATTRIBUTES], _FAIL)  # error 0: success, and nothing done
         answers |= {numbers.truncate: _FAIL | errno.EACCES, _OPENAT2: _FAIL | errno.ENOSYS}
     if connections:
         answers |= dict.fromkeys(numbers.network.values(), _ASK)
+    if signals:
+        answers |= {numbers.kill: _ASK, _PIDFD_SEND_SIGNAL: _FAIL | errno.ENOSYS}
     program = [
         (_LOAD, 0, 0, _ARCHITECTURE),
         (_IF_EQUAL, 1, 0, numbers.architecture),
@@ -163,7 +167,7 @@ def _program(numbers: SyscallNumbers, files: bool, connections: bool) -> list[In
     for name, number in numbers.files.items() if files else ():
         steps = _unless_resolved(name)
         program += [(_IF_EQUAL, 0, len(steps), number), *steps]
-    return [*program, *(_only_streams(numbers) if connections else []), (_RETURN, 0, 0, _ALLOW)]
+    return program
 
 
 def _unless_resolved(name: str) -> list[Instruction]:
