@@ -6,7 +6,7 @@ is looked up in the class that `OWNERS` gives for it. Any other must at least oc
 
 import ast
 import functools
-import importlib
+import importlib.util
 import inspect
 import re
 from pathlib import Path
@@ -93,6 +93,7 @@ def _names_in(path):
 
 
 FOUND = {path: _names_in(path) for path in sorted((SOURCE / "torch_compat").glob("*.py"))}
+OF_DEEPSPEED = sorted(FOUND.pop(SOURCE / "torch_compat" / "zero.py")[1])
 DOTTED = sorted({name for dotted, _ in FOUND.values() for name in dotted})
 LOOSE = sorted({name for _, loose in FOUND.values() for name in loose})
 
@@ -136,6 +137,13 @@ def test_an_attribute_still_exists(name):
     else:
         names = next((group for group in ALTERNATIVES if name in group), {name})
         assert any(re.search(rf"{each}\b".encode(), _all_of_torch()) for each in names)
+
+
+def test_deepspeed_still_has_its_names():
+    if (spec := importlib.util.find_spec("deepspeed")) is None:
+        pytest.skip("needs DeepSpeed")
+    source = "".join(path.read_text("utf-8") for path in Path(spec.origin).with_name("runtime").rglob("*.py"))
+    assert OF_DEEPSPEED and not [name for name in OF_DEEPSPEED if f"def {name}(" not in source]
 
 
 def test_the_search_finds_each_form_of_use(tmp_path):

@@ -10,9 +10,10 @@ A listener that is told before a call may return a function, which is then given
 import functools
 import sys
 from collections.abc import Callable
-from types import FrameType
+from types import FrameType, ModuleType
 from typing import TYPE_CHECKING, Any, NamedTuple
 
+import wrapt
 from torch import nn
 from torch.nn.parallel import DistributedDataParallel
 from torch.optim import Optimizer
@@ -65,6 +66,13 @@ def on_made(kind: type, listener: Callable[[Any], object]) -> Handle:
         return lambda result: result is RAISED or listener(made)
 
     return on_call(kind, "__init__", before)
+
+
+def on_import(name: str, listener: Callable[[ModuleType], object]) -> Handle:
+    """`listener(module)`, now if it has been imported, and otherwise as soon as it is."""
+    waiting = [listener]
+    wrapt.register_post_import_hook(lambda module: [each(module) for each in waiting], name)
+    return Handle(waiting.clear)
 
 
 def on_optimizer_made(listener: Callable[[Optimizer], object]) -> Handle:

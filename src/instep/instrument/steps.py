@@ -1,8 +1,10 @@
 """Counts finished optimizer steps, and tells probes of each.
 
-An optimizer that steps another one inside its own step (ZeRO, Lookahead, a subclass) counts once.
+An optimizer that steps another one inside its own step (ZeRO, Lookahead, a subclass) counts once. So does a step
+of DeepSpeed's engine, which calls its optimizer once for each group of parameters.
 """
 
+import functools
 import sys
 from collections.abc import Callable
 from typing import Any
@@ -11,11 +13,12 @@ from torch.optim.optimizer import Optimizer, register_optimizer_step_post_hook, 
 from torch.utils.hooks import RemovableHandle
 
 from instep.instrument.probe import Handle
-from instep.torch_compat import dynamo
+from instep.torch_compat import dynamo, patch, zero
 
 Listener = Callable[[Optimizer], None]
 
 finished = 0
+engine: Any = None  # DeepSpeed's, while it steps. Its optimizer then holds flat master weights, without gradients
 _before: list[Listener] = []
 _after: list[Listener] = []
 _torch_hooks: list[RemovableHandle] = []
@@ -31,6 +34,7 @@ def listen(before: Listener | None = None, after: Listener | None = None) -> Han
     _after.extend(filter(None, [after]))
     if not _subscriptions:
         _torch_hooks[:] = register_optimizer_step_pre_hook(_on_begin), register_optimizer_step_post_hook(_on_end)
+        _follow_deepspeed()
 
     def remove() -> None:
         for listeners, listener in ((_before, before), (_after, after)):
@@ -44,7 +48,37 @@ def listen(before: Listener | None = None, after: Listener | None = None) -> Han
     return Handle(remove)
 
 
+@functools.cache
+def _follow_deepspeed() -> None:
+    zero.when_imported(lambda kind: hasattr(kind, zero.STEP_SEAM) and patch.wrap(kind, zero.STEP_SEAM, _engine_step))
+
+
+def _engine_step(original: Callable[..., Any], stepping: Any, /, *args: Any, **kwargs: Any) -> Any:
+    """A step that is skipped for an overflow begins and never finishes, like one that raises."""
+    global engine, finished
+    if not _subscriptions or not isinstance(stepping.basic_optimizer, Optimizer):
+        return original(stepping, *args, **kwargs)
+    engine = stepping
+    try:
+        _tell_of_engine(_before)
+        result = original(stepping, *args, **kwargs)
+        if stepping.was_step_applied():
+            _tell_of_engine(_after)
+            finished += 1
+        return result
+    finally:
+        engine = None
+
+
+def _tell_of_engine(listeners: list[Listener]) -> None:
+    with zero.holding_master_weights(engine):
+        for listener in listeners:
+            listener(engine.basic_optimizer)
+
+
 def _is_outermost() -> bool:
+    if engine is not None:
+        return False
     # Read from the stack and not from a depth counter, which a step that raises would leave wrong.
     stepping = sys._getframe(2)
     code, frame = stepping.f_code, stepping.f_back

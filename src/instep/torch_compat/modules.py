@@ -7,16 +7,20 @@ import torch
 from torch import nn
 from torch.nn.modules.batchnorm import _BatchNorm
 
+from instep.torch_compat import zero
+
 BatchNorm = _BatchNorm  # the base of every kind
 
 COMPILED_CHILD = "_orig_mod"  # of what torch.compile returns
-_INNER_CHILDREN = COMPILED_CHILD, "_fsdp_wrapped_module"
+_INNER_CHILDREN = COMPILED_CHILD, "_fsdp_wrapped_module", "_checkpoint_wrapped_module"
 
 
 def inner_module(module: nn.Module) -> nn.Module | None:
-    """The module that DDP, DataParallel, FSDP1 or torch.compile wraps; None for any other."""
+    """The module that DDP, DataParallel, FSDP1, DeepSpeed, checkpointing or torch.compile wraps; else None."""
     if isinstance(module, nn.parallel.DistributedDataParallel | nn.DataParallel):
         return module.module
+    if zero.is_engine(module):
+        return module._modules.get("module")
     return next((module._modules[name] for name in _INNER_CHILDREN if name in module._modules), None)
 
 

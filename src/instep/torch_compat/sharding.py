@@ -6,6 +6,8 @@ from typing import Any, NamedTuple
 
 import torch
 
+from instep.torch_compat import zero
+
 
 class Shard(NamedTuple):
     local: torch.Tensor
@@ -60,7 +62,9 @@ def window(start: tuple[int, ...], shape: tuple[int, ...]) -> tuple[slice, ...]:
 
 
 def fsdp_ranks(module: Any) -> list[int]:
-    """The ranks with which FSDP reduces this module's gradients; none if the module is not FSDP's."""
+    """The ranks with which FSDP or ZeRO reduces this module's gradients; none if the module is neither's."""
+    if zero.is_engine(module):
+        return zero.sharding_ranks(module)
     fsdp = sys.modules.get("torch.distributed.fsdp")
     if fsdp and isinstance(module, fsdp.FullyShardedDataParallel):
         groups = filter(None, (module.process_group, getattr(module, "_inter_node_pg", None)))

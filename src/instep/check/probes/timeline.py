@@ -93,10 +93,11 @@ class TimelineProbe(Probe):
             self._optimizers[optimizer] = next(self._optimizer_numbers)
         with modes.without_overrides():
             # A parameter without a gradient has had no effect, whatever it holds.
-            trained = [each for group in optimizer.param_groups for each in group["params"] if each.grad is not None]
+            held = [each for group in optimizer.param_groups for each in group["params"]]
+            trained = [each for each in held if each.grad is not None]
             # Sorted, since scripts group their parameters with sets.
             gradients = sorted(contents.digest_of(each.grad) for each in trained)
-            weights = sorted(contents.digest_of(each) for each in trained)
+            weights = sorted(contents.digest_of(each) for each in (trained if steps.engine is None else held))
             # Under tensor parallelism a bias gets the same gradient on all ranks, whatever their data.
             grads = [each.grad for each in trained if is_first and each.ndim > 1]
             nonzero = [contents.digest_of(each) for each in grads if any(part.any() for part in dense_parts(each))]
