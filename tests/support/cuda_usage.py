@@ -246,6 +246,21 @@ def sums_that_multiply_first():
 
 
 @together
+def a_gather_takes_a_tensor_with_a_gradient():
+    gathered = torch.empty(2, device="cuda")
+    dist.all_gather_into_tensor(gathered, torch.ones(1, device="cuda", requires_grad=True) * 2)
+    assert gathered.tolist() == [2, 2]
+
+
+@together
+def fsdp1_offloads_its_weights_and_its_checkpoint():
+    model = fsdp.FullyShardedDataParallel(nn.Linear(4, 4).cuda(), cpu_offload=fsdp.CPUOffload(True))
+    model(torch.ones(4).cuda()).sum().backward()
+    with model.summon_full_params(model, writeback=False, offload_to_cpu=True):
+        assert model.weight.clone().shape == (4, 4)
+
+
+@together
 def groups_name_the_backend_that_was_asked_for():
     groups = [None, dist.new_group([0, 1]), dist.new_group(backend="gloo")]
     assert [dist.get_backend(group) for group in groups] == ["nccl", "nccl", "gloo"]
@@ -320,7 +335,15 @@ def tensor_parallelism():
 
 
 # Gloo lacks some of their collectives for CUDA tensors.
-_NEED_A_GPU_EACH = [collectives_that_only_nccl_takes, sums_that_multiply_first, fsdp1, fsdp2, tensor_parallelism]
+_NEED_A_GPU_EACH = [
+    a_gather_takes_a_tensor_with_a_gradient,
+    fsdp1_offloads_its_weights_and_its_checkpoint,
+    collectives_that_only_nccl_takes,
+    sums_that_multiply_first,
+    fsdp1,
+    fsdp2,
+    tensor_parallelism,
+]
 
 if __name__ == "__main__":
     sharing = torch.cuda.device_count() == 1 and sys.argv[1] == "cuda"

@@ -38,6 +38,7 @@ CHECK_BALANCE = data_parallel_module, "_check_balance"
 ALLOW_PLAIN_ATTENTION = torch._C, "_set_sdp_use_math"
 REFUSE_FLEX_ATTENTION = "_validate_device"
 REFUSE_TO_SYNC_FSDP = "torch.distributed.fsdp._init_utils", "_check_module_states_for_sync_module_states"
+OFFLOAD_GATHERED_FSDP = "torch.distributed.fsdp._flat_param", "FlatParamHandle", "to_cpu"
 CUDNN = torch.backends.cudnn.m  # type: ignore[attr-defined]  # the module behind the one with properties
 MEMORY_HISTORY = ["_record_memory_history", "_dump_snapshot"]  # in torch.cuda.memory, and in torch's own manual
 SCATTER = parallel_functions.Scatter, "apply"

@@ -19,6 +19,8 @@ def _sees_cuda(module: str, function: str) -> bool:
     if package == "torch":
         sees = module in cuda_seams.MODULES_THAT_SEE_CUDA or function in cuda_seams.FUNCTIONS_THAT_SEE_CUDA
         return sees and function not in cuda_seams.FUNCTIONS_THAT_SEE_CPU
+    if module.startswith("deepspeed.ops.op_builder"):  # it would look for CUDA's compiler
+        return False
     return package != "instep" or module.startswith(("instep.library", "instep.exact"))
 
 

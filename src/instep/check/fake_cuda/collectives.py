@@ -20,6 +20,7 @@ def install() -> None:
     flat = [name for name in _FLAT if hasattr(c10d, name)]
     for name in flat:
         edit_arguments(c10d, name, _flatten)
+        patch.wrap(c10d, name, _without_autograd)
         if name.startswith("reduce_scatter"):
             patch.wrap(c10d, name, _with_future)
     patch.wrap(c10d, "all_gather", _all_gather)
@@ -89,6 +90,12 @@ def _premultiply(given: dict[str, Any]) -> None:
         given["input_list"] = [each * factor for each in given["input_list"]]
     else:
         given["input"] = given["input"] * factor
+
+
+def _without_autograd(original: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
+    """Gloo copies its result with operations that autograd refuses for a tensor with a gradient, as TRL gathers."""
+    with torch.no_grad():
+        return original(*args, **kwargs)
 
 
 def _with_future(original: Callable[..., Any], output: torch.Tensor, *args: Any, **kwargs: Any) -> Any:

@@ -5,6 +5,7 @@ import torch
 from instep.check.fake_cuda import (
     collectives,
     data_parallel,
+    deepspeed_runtime,
     frameworks,
     generators,
     groups,
@@ -53,6 +54,7 @@ def _put_in_place(asked: settings.DeviceSettings) -> None:
     precision.install()
     data_parallel.install()
     frameworks.install()
+    deepspeed_runtime.install()
 
 
 def _simulate_cuda() -> None:

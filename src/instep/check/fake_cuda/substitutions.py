@@ -17,6 +17,8 @@ TEXTS = {
     "hub-kernels": "Transformers kept its own layers in place of kernels from the Hub",
     "graphs": "make_graphed_callables left its callables as they were",
     "compile": "torch.compile ran its functions uncompiled",
+    "deepspeed-adam": "DeepSpeed's Adam ran on torch's operations in place of its own kernels",
+    "deepspeed-batch-size": "DeepSpeed's `train_batch_size` was set for the ranks of this check",
     "spawn": "the script started its own ranks",
     "lightning": "Lightning's `devices` and `num_nodes` were set to the ranks of this check",
 }

@@ -3,6 +3,7 @@
 import os
 import sys
 from collections.abc import Callable
+from contextlib import nullcontext
 from types import ModuleType
 from typing import Any
 
@@ -63,6 +64,11 @@ def _patch_fsdp(module: ModuleType) -> None:
     edit_arguments(module.FullyShardedDataParallel, "__init__", on_cpu)
     home, refusal = cuda_seams.REFUSE_TO_SYNC_FSDP
     patch.replace(sys.modules[home], refusal, callers.constant(None))
+    # For a checkpoint it moves the gathered weights to the CPU and frees the old memory, which here is the same.
+    home, handle, offload = cuda_seams.OFFLOAD_GATHERED_FSDP
+    patch.replace(getattr(sys.modules[home], handle), offload, lambda handle: nullcontext())
+    if not hasattr(torch.cpu.Stream, "synchronize"):  # CPU offload waits for its gradients
+        torch.cpu.Stream.synchronize = callers.constant(None)  # type: ignore[attr-defined]
 
 
 def _mesh_on_cpu(given: dict[str, Any]) -> None:
