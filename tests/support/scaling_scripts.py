@@ -122,6 +122,7 @@ for p, piece in zip(net.parameters(), flat.split([p.numel() for p in net.paramet
     p.grad.copy_(piece.view_as(p) / world)
 """
 _SHARD = "Xr, Yr = X[rank::world], Y[rank::world]"
+_PIECES = "pieces = list(zip(X[rank::world].split(B), Y[rank::world].split(B)))"
 _DRAWN = "((Xr[j], Yr[j]) for j in (torch.randint(len(Xr), (B,)) for _ in range(4)))"
 
 SCRIPTS = {
@@ -161,6 +162,15 @@ SCRIPTS = {
     ),
     "a literal batch size and as many accumulated batches": script(
         "pass", _SUMMED + " / 2\nloss = loss / every", step=_ACCUMULATE, batch=2, before="every = 2"
+    ),
+    "a literal that is the batch size or the accumulation": script(
+        "abstain both the batch size", _SUMMED + " / 2  #!", step=_ACCUMULATE, batch=2, before="every = 2"
+    ),
+    "a weight on a sum over a fixed batch": script("abstain may be a weight", _SUMMED + " * 0.001  #!", batch=FIXED),
+    "a sum over a literal count of elements": script("pass", "loss = model(x).square().sum() / 12", batch=FIXED),
+    "batches that were split before training": script("pass", setup=_PIECES, batches="pieces", batch=FIXED),
+    "a sum over batches that were split before training": script(
+        "summed-loss", _SUMMED + "  #!", setup=_PIECES, batches="pieces", batch=FIXED
     ),
     "a view by the size of drawn rows": script(
         "pass", "loss = model(x).view(B, -1).norm(dim=1).mean()", before=_SHARD, batches=_DRAWN, batch=FIXED

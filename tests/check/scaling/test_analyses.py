@@ -8,7 +8,7 @@ import numpy as np
 import pytest
 
 from instep.check.scaling import events
-from instep.check.scaling.analysis import NoVerdict, forward, graphs, settings, wording
+from instep.check.scaling.analysis import NoVerdict, divisors, forward, graphs, settings, wording
 from instep.check.scaling.analysis.traced_step import TracedStep
 from instep.check.scaling.launch_events import ScalingProcess, ScalingRecords
 from instep.check.scaling.question import steps_to_compare
@@ -99,7 +99,25 @@ def test_a_mismatch_is_traced_to_the_first_operation_that_does_not_fit():
 )
 def test_a_division_by_the_batch_size_is_told_by_its_values(operations, backwards, sites):
     found = traced(*operations, sizes=[FIXED_BATCH], backwards=backwards)
-    assert forward.constant_divisors(found) == dict.fromkeys(sites, 0.5)
+    assert [each[:2] for each in divisors.find(found)] == [(site, 0.5) for site in sites]
+
+
+def test_a_literal_that_is_both_the_batch_size_and_the_accumulation_gives_no_verdict():
+    found = traced(("sum",), ("div", 4), sizes=[FIXED_BATCH], backwards=4)
+    [divisor] = divisors.find(replace(found, literal_divisors=frozenset({("/train.py", 2, 4.0)})))
+    assert "both the batch size and the number of accumulated batches" in divisor.doubt
+
+
+def test_a_multiple_of_the_batch_size_that_no_tensor_has_may_be_a_weight():
+    [weight], [size] = (
+        divisors.find(traced(("sum",), each, sizes=[FIXED_BATCH])) for each in [("mul", 1e-3), ("div", 4)]
+    )
+    assert "may be a weight" in weight.doubt and not size.doubt
+
+
+def test_a_weight_on_a_sum_that_is_averaged_later_is_no_batch_size():
+    weighted = ("sum",), ("mul", 1e-3)
+    assert not divisors.find(traced(*weighted, ("div", 4), reference=[*weighted, ("div", 8)], sizes=[FIXED_BATCH]))
 
 
 def test_a_sum_that_is_scaled_on_a_line_that_reads_the_batch_size_is_not_blamed():

@@ -105,3 +105,14 @@ def test_the_trainers_switch_is_named(ask, ranks):
 
 def test_a_fault_is_found_where_one_rank_loads_for_all(ask):
     assert [each.slug for each in ask(DISPATCHED.replace(".mean()", ".sum()")).errors] == ["summed-loss"]
+
+
+def test_the_trainers_factor_on_a_classifiers_loss_is_named_with_its_switch(ask):
+    text = TRAINER.replace("ForCausalLM", "ForSequenceClassification").replace("=40,", "=40, pad_token_id=0,")
+    text = text.replace("tokens.masked_fill(tokens == 0, -100)", "tokens[:, 0] % 2")
+    [error] = ask(text).errors
+    assert (
+        error.slug == "gradient-scale" and error.fix == "set average_tokens_across_devices=False in TrainingArguments"
+    )
+    assert "in the code of transformers and not in yours" in error.details[-1]
+    assert "scaling" in ask(text.replace("across_devices=True", "across_devices=False")).passed

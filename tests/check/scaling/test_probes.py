@@ -1,5 +1,7 @@
 """The probes of `scaling`, installed in this process."""
 
+from types import SimpleNamespace
+
 import pytest
 import torch
 from torch.distributed.optim import ZeroRedundancyOptimizer
@@ -8,6 +10,7 @@ from torch.optim import lr_scheduler
 from instep.check.scaling import events
 from instep.check.scaling.probes import plugin, schedules
 from instep.check.scaling.probes.context import ProbeContext
+from instep.check.shorten import hooks
 from instep.torch_compat import optimizers
 
 
@@ -25,7 +28,9 @@ def test_a_forecast_tells_of_an_error_that_is_not_the_schedules_end(make, length
     assert (len(rates), raised.partition("(")[0]) == (length, error)
 
 
-def test_the_probes_can_be_removed(tmp_path):
+def test_the_probes_can_be_removed(tmp_path, monkeypatch):
+    monkeypatch.setattr(hooks, "installed", lambda: SimpleNamespace(waives_dtypes=False))
+
     def patched():
         return torch.from_numpy, torch.nn.utils.clip_grad_norm_, torch.nn.BatchNorm1d.forward, torch.ones(1).dtype
 

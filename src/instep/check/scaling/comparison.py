@@ -97,6 +97,8 @@ class ScalingComparison:
             ranks, reference = self._launcher.both(forecast=True)
         ended = (each for run in (ranks, reference) for each in run.of(events.ScheduleForecast, 0) if each.error)
         self._answer.remarks += dict.fromkeys(map(wording.short_forecast, ended))
+        if settings.is_scheduled(ranks, self._steps) and not any(each[0].ticks for each in ranks.steps):
+            self._answer.remarks.append(wording.schedule_by_hand(self._steps))
         found = settings.findings(ranks, reference, self._steps, self._devices, counts_batches)
         is_known = any(each.slug == "scaled-learning-rate" for each in self._answer.findings)
         return [each for each in found if not is_known or each.slug == "schedule-speed"]

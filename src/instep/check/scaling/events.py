@@ -198,6 +198,7 @@ class OptimizerStep(_Event, frozen=True):
     groups: list[ParamGroup]
     gradients: dict[Stage, list[GradientSketch]]
     ticks: int  # steps of this optimizer's scheduler so far
+    clip_sees: Literal["all", "shard", "nothing"] = "all"  # of the gradient: FSDP1 shards it, and ZeRO takes it away
 
 
 class ScheduleForecast(_Event, frozen=True):

@@ -3,7 +3,7 @@
 from dataclasses import dataclass
 from functools import cached_property
 
-from instep.check.scaling.analysis import measures
+from instep.check.scaling.analysis import measures, size_reads
 from instep.check.scaling.analysis.differences import GradientDifference
 from instep.check.scaling.analysis.measures import Measure
 from instep.check.scaling.analysis.traced_step import TracedStep, batch_growth_of
@@ -64,7 +64,8 @@ class Experiment:
         ranks = self.ranks64 if step == _faulty(self.swapped_measures).step else self.traced_ranks()
         reference = self.launcher.reference(float64=True, traced=step, steps=step + 1)
         lines = self.references.batch_size_reads(reference).lines if batch_growth_of(reference) else frozenset()
-        return TracedStep(ranks, reference, step, self.launcher.config.micro_batches, self.devices, lines)
+        literals = size_reads.literal_divisors(self.launcher.data_flow) if batch_growth_of(reference) else frozenset()
+        return TracedStep(ranks, reference, step, self.launcher.config.micro_batches, self.devices, lines, literals)
 
     def traced_ranks(self, shift: int = 0) -> ScalingRecords:
         return self.launcher.ranks(float64=True, traced=self.fault.step, steps=self.fault.step + 1, shift=shift)

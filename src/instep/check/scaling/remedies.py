@@ -8,7 +8,7 @@ from collections.abc import Callable
 from dataclasses import dataclass
 
 from instep.check.scaling import controls
-from instep.check.scaling.analysis import NoVerdict, blame, forward, graphs, measures, pairing, settings, wording
+from instep.check.scaling.analysis import NoVerdict, blame, divisors, graphs, measures, pairing, settings, wording
 from instep.check.scaling.analysis.differences import RankSteps
 from instep.check.scaling.experiment import Experiment
 from instep.check.scaling.launch_events import ScalingRecords
@@ -100,10 +100,11 @@ def _fix_annealed_weights(experiment: Experiment) -> Rerun | None:
 
 
 def _rescale_constant_divisors(experiment: Experiment) -> Rerun | None:
-    if experiment.launcher.config.rescaled or not (divisors := forward.constant_divisors(experiment.traced)):
+    if experiment.launcher.config.rescaled or not (found := divisors.find(experiment.traced)):
         return None
-    experiment.launcher.change(rescaled=divisors)
-    return Rerun(experiment.ranks, experiment.launcher.reference())
+    experiment.launcher.change(rescaled={each.site: each.factor for each in found})
+    doubt = next((each.doubt for each in found if each.doubt), "")
+    return Rerun(experiment.ranks, experiment.launcher.reference(), no_pass=doubt)
 
 
 REMEDIES: tuple[Callable[[Experiment], Explanation | None], ...] = (

@@ -36,11 +36,15 @@ def cause_of(traced: TracedStep) -> ScalingCause:
 def local_clip(ranks: RankSteps) -> ScalingCause | None:
     """This is a fault whether or not the limit is reached in the steps that were run."""
     step = ranks[0]
-    if (
-        "unclipped" not in step.gradients
-        or differences.agree(ranks, "unclipped")
-        or (step.clip_limit or 0) >= _NEVER_BINDS
-    ):
+    if (step.clip_limit or 0) >= _NEVER_BINDS:
+        return None
+    if step.clip_sees == "shard":
+        message = "each rank clips its shard of the gradient by that shard's own norm"
+        return ScalingCause("clip-sharded-gradient", message, [(step.clipped_at, "sees only this rank's shards")])
+    if step.clip_sees == "nothing":
+        message = "this clips nothing, because ZeRO has taken the gradients off the parameters"
+        return ScalingCause("clip-sharded-gradient", message, [(step.clipped_at, "every `.grad` is None here")])
+    if "unclipped" not in step.gradients or differences.agree(ranks, "unclipped"):
         return None
     message = "each rank clips its own gradient, before the ranks have averaged theirs"
     return ScalingCause("clip-before-reduce", message, [(step.clipped_at, "the ranks' gradients still differ here")])

@@ -53,50 +53,34 @@ def multiple(graph: MatchedGraph, loss: MatchedOp, traced: TracedStep) -> Scalin
     factor = (loss.fit.factor or 1) / traced.micro_batches
     if loss.fit.factor == 1:
         message = "the loss is not divided by the number of accumulated batches, which depends on the world size"
-        scalings = [each for each in chain if _scales(each) and each.op.numbers]
+        scalings = [each for each in chain if scales(each) and each.op.numbers]
         places = [(place_of(each.op), "the same on any number of ranks") for each in scalings[:1]]
         fix = "divide the loss by the number of batches that this rank accumulates"
         return ScalingCause("gradient-scale", message, [*places, (place_of(loss.op), "accumulated")], fix=fix)
+    if factor > 1 and "trainer-multiplies" in origin.op.facts:
+        return _multiplied_by_trainer(origin.op, factor, traced)
     if factor > 1:
         message = f"the loss is multiplied by {factor:g} on {devices} {unit}s, and their average keeps that factor"
         return ScalingCause("gradient-scale", message, [(place_of(origin.op), "")], op=origin.op)
     size = sum(sum(step.sizes[:1]) for step in traced.ours)
     global_ones = [each for each in chain if _divides_by_all(graph, each, size)]
-    if divided := next(iter([origin] if _scales(origin) or origin is loss else global_ones), None):
+    if divided := next(iter([origin] if scales(origin) or origin is loss else global_ones), None):
         message = f"the loss is divided for all {unit}s here, and their gradients are then averaged as well"
         return ScalingCause("loss-divided-twice", message, [(place_of(divided.op), "")], op=divided.op)
     for each in chain if traced.batch_growth else ():
-        if _scales(each) and each.op.numbers and traced.reads_batch_size(each.op):
+        if scales(each) and each.op.numbers and traced.reads_batch_size(each.op):
             raise _constant_batch(each.op)
     return _summed(origin, traced)
 
 
-def constant_divisors(traced: TracedStep) -> dict[str, float]:
-    """Where a sum over a fixed batch is divided by its size: on one process that size would be larger."""
-    if not (sizes := traced.batch_growth) or not sizes.rank or not sizes.own:
-        return {}
-    found = {}
-    for graph in traced.graphs:
-        nodes = graph.ancestors(graph.loss) if graph.loss else []
-        scalings = [each for each in nodes if _scales(each) and each.op.grad]
-        # The last division by the number of backward passes averages over those, even if a batch has as many samples.
-        averaging = [each for each in scalings if _divisor(each.op) == traced.ours[0].backwards][-1:]
-        for node in scalings:
-            if not node.reference or node in averaging or not _is_multiple(_divisor(node.op), sizes.rank):
-                continue
-            is_first = not any(each.op.site in found for each in graph.ancestors(node))
-            if is_first and _is_multiple(_divisor(node.reference), sizes.own) and _divides_a_sum(graph, node, nodes):
-                found[node.op.site] = sizes.own / sizes.joined
-    return found
-
-
-def _divides_a_sum(graph: MatchedGraph, node: MatchedOp, nodes: list[MatchedOp]) -> bool:
-    """It is given a sum over the batch, or the terms that are summed next."""
-    inputs = graph.inputs(node)
-    if any((each.fit.factor or 1) < 1 for each in inputs):
-        return True
-    is_summed = any(each.op.name == "sum" and not each.op.shape and node.number in each.op.inputs for each in nodes)
-    return any(each.fit.joined for each in inputs) and (is_summed or not node.op.shape)
+def _multiplied_by_trainer(op: events.TracedOp, factor: float, traced: TracedStep) -> ScalingCause:
+    message = f"the Trainer multiplies the loss by {factor:g} on {traced.devices} {traced.unit}s"
+    why = (
+        "it expects a loss that was divided by `num_items_in_batch`, the count over all ranks, "
+        "but this one is a mean over one rank's batch, as a sequence classifier's is"
+    )
+    fix = "set average_tokens_across_devices=False in TrainingArguments"
+    return ScalingCause("gradient-scale", message, [(place_of(op), "")], [why], fix, op)
 
 
 def differing_weights(traced: TracedStep) -> dict[str, float]:
@@ -104,7 +88,7 @@ def differing_weights(traced: TracedStep) -> dict[str, float]:
     found = {}
     for graph in traced.graphs if traced.batch_growth else ():
         for node in graph.ancestors(graph.loss) if graph.loss else ():
-            if not (_scales(node) and node.reference and len(node.op.numbers) == 1):
+            if not (scales(node) and node.reference and len(node.op.numbers) == 1):
                 continue
             if _follows_all_reduce(graph, node):
                 break
@@ -117,7 +101,7 @@ def differing_weights(traced: TracedStep) -> dict[str, float]:
 
 def _first_mismatch(graph: MatchedGraph, node: MatchedOp) -> MatchedOp:
     while wrong := [each for each in graph.inputs(node) if not each.fit.holds]:
-        if _scales(node) and all(_is_count(graph, each) for each in wrong):
+        if scales(node) and all(_is_count(graph, each) for each in wrong):
             break
         node = min(wrong, key=lambda each: each.number)
     return node
@@ -189,9 +173,9 @@ def _is_cut_to_a_ranks_batch(graph: MatchedGraph, node: MatchedOp, sizes: events
 
 def _own_count(graph: MatchedGraph, node: MatchedOp, traced: TracedStep) -> ScalingCause | None:
     op, unit, inputs = node.op, traced.unit, graph.inputs(node)
-    if _scales(node):
+    if scales(node):
         counts = [each for each in inputs if _is_count(graph, each) and not each.fit.equal]
-        numbers = [_value(peer) for peer in counts[-1].peers] if counts else [_divisor(peer) for peer in node.peers]
+        numbers = [_value(peer) for peer in counts[-1].peers] if counts else [divisor_of(peer) for peer in node.peers]
         if len(set(numbers)) < 2 or not any(each.op.grad or each.fit.joined for each in inputs):
             return None
         note = "divided by " + ", ".join(
@@ -229,7 +213,7 @@ def _statistic(graph: MatchedGraph, node: MatchedOp, traced: TracedStep) -> Scal
     reduces = (node.reference and node.op.shape == node.reference.shape) or "softmax" in node.op.name
     if _STATISTIC.fullmatch(node.op.name) and reduces and any(each.fit.joined for each in inputs):
         pooled = [node]
-    if not pooled or (_scales(node) and len(inputs) == 1):
+    if not pooled or (scales(node) and len(inputs) == 1):
         return None
     source = pooled[0]
     while earlier := [each for each in graph.inputs(source) if each.fit.is_pooled]:
@@ -284,27 +268,29 @@ def _constant_batch(op: events.TracedOp) -> NoVerdict:
     )
 
 
-def _scales(node: MatchedOp) -> bool:
+def scales(node: MatchedOp) -> bool:
     return bool(re.fullmatch(r"_*[ri]?(mul|multiply|(true_?)?div(ide)?)_*", node.op.name))
 
 
-def _divisor(op: events.TracedOp) -> float:
+def divisor_of(op: events.TracedOp) -> float:
     number = op.numbers[0] if op.numbers else 0.0
     return 1 / number if number and "mul" in op.name else number
 
 
-def _is_multiple(number: float, size: int) -> bool:
+def is_multiple(number: float, size: int) -> bool:
     return size <= number < math.inf and abs(number / size - round(number / size)) < _ROUNDING
 
 
 def _divides_by_all(graph: MatchedGraph, node: MatchedOp, size: int) -> bool:
-    if not _scales(node):
+    if not scales(node):
         return False
     shared = any(not each.op.grad and each.fit.equal for each in graph.inputs(node))
+    counts = (each for each in map(graph.node, node.op.inputs) if not each.op.grad)
+    gathered = any(each.op.name.startswith(GATHER) for count in counts for each in graph.ancestors(count))
     reduced = any(each.op.name == "dist.all_reduce" for each in graph.ancestors(node))
     same = node.reference is not None and node.reference.numbers == node.op.numbers
-    is_number_of_all = _follows_all_reduce(graph, node) or (size > 0 and _is_multiple(_divisor(node.op), size))
-    return (shared and reduced) or (same and bool(node.op.numbers) and is_number_of_all)
+    is_number_of_all = _follows_all_reduce(graph, node) or (size > 0 and is_multiple(divisor_of(node.op), size))
+    return (shared and reduced) or gathered or (same and bool(node.op.numbers) and is_number_of_all)
 
 
 def _follows_all_reduce(graph: MatchedGraph, node: MatchedOp) -> bool:

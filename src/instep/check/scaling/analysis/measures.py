@@ -59,6 +59,11 @@ def largest(measures: list[Measure], ranks: ScalingRecords) -> Measure:
     nonzero = [each for each in measures if not each.is_blank]
     for each in measures:
         if not any(records[other.step].number == records[each.step].number for other in nonzero):
+            if not any(step.gradients["final"] for step in ranks.steps[each.step]):
+                raise NoVerdict(
+                    f"no parameter of the optimizer made at {line(records[each.step].made_at)} has a gradient; "
+                    "if a wrapper such as FSDP replaces the parameters, make the optimizer after it"
+                )
             raise NoVerdict(f"every gradient from {line(records[each.step].backward_at)} is zero, which proves nothing")
     worst = max(nonzero, key=lambda each: (each.nature != "rounding", each.native.size))
     if worst.native.size > precision.MOST_ROUNDING:

@@ -56,6 +56,22 @@ class BatchSizeReads:
         return False
 
 
+def literal_divisors(flow: DataFlow) -> frozenset[tuple[str, int, float]]:
+    """The numbers that the script divides by as they are written, each after the file and line of its division."""
+    found = set()
+    for node, path in flow.nodes.items():
+        match node:
+            case (
+                ast.BinOp(op=ast.Div(), right=ast.Constant(value=int() | float() as number))
+                | ast.AugAssign(op=ast.Div(), value=ast.Constant(value=int() | float() as number))
+                | ast.Call(
+                    func=ast.Attribute(attr="div" | "div_"), args=[ast.Constant(value=int() | float() as number)]
+                )
+            ):
+                found.add((path, node.lineno, float(number)))
+    return frozenset(found)
+
+
 def one_rank(flow: DataFlow, ranks: int) -> events.Override | None:
     """Has a script that spawns a constant number of ranks start one."""
     reads = flow.reads(flow.constants(flow.dependencies(flow.library_arguments("nprocs")).variables))

@@ -29,6 +29,7 @@ class TracedStep:
     micro_batches: int
     devices: int
     batch_size_lines: frozenset[tuple[str, int]] = frozenset()  # the files and lines that read it
+    literal_divisors: frozenset[tuple[str, int, float]] = frozenset()  # each after its file and line
 
     @property
     def ours(self) -> tuple[events.OptimizerStep, ...]:
@@ -59,6 +60,10 @@ class TracedStep:
 
     def reads_batch_size(self, op: events.TracedOp) -> bool:
         return any((os.path.abspath(each.file), each.line) in self.batch_size_lines for each in op.stack[:1])
+
+    def has_literal_divisor(self, op: events.TracedOp) -> bool:
+        found = ((os.path.abspath(each.file), each.line, number) for each in op.stack[:1] for number in op.numbers)
+        return op.library is None and not self.literal_divisors.isdisjoint(found)
 
     @property
     def batch_growth(self) -> events.BatchSizes | None:

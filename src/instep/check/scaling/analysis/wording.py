@@ -26,7 +26,9 @@ def fault(
     if sizes:
         details.insert(0, _measured(*sizes))
     else:
-        details.append("the limit was not reached in the steps that were run; once it is, the updates will differ")
+        details.append(
+            "it changed nothing in the steps that were run; once the limit is reached, the updates are wrong"
+        )
     fix = {"fix": cause.fix} if cause.fix else {}
     layers = _layers(*sizes) if sizes else []
     fields = {"step": step, "ranks": list(range(world)), "locations": locations, "details": details, "layers": layers}
@@ -72,6 +74,10 @@ def short_forecast(schedule: events.ScheduleForecast) -> str:
     return f"the scheduler made at {line(schedule.made_at)} was compared for {steps}, and then raised {schedule.error}"
 
 
+def schedule_by_hand(steps: int) -> str:
+    return f"the learning rate is set without a scheduler, so it was compared for {phrases.count(steps, 'step')} only"
+
+
 def scaled_clip(feature: events.Feature) -> Finding:
     message = f"gradients are clipped while GradScaler still has them multiplied by {feature.detail}"
     locations = [Location.at(feature.place)] if feature.place else []
@@ -90,10 +96,12 @@ def _origin(op: events.TracedOp | None) -> list[str]:
     if op is None:
         return []
     module = f" in `{op.module}`" if op.module else ""
-    library = (
-        f", called at {op.library.file.rpartition('-packages' + os.sep)[2]}:{op.library.line}" if op.library else ""
-    )
-    return [f"they first diverge at `{op.name}`{module}{library}"]
+    found = f"they first diverge at `{op.name}`{module}"
+    if op.library is None:
+        return [found]
+    path = op.library.file.rpartition("-packages" + os.sep)[2]
+    library = path.partition(os.sep)[0].removesuffix(".py") or "Python"
+    return [f"{found}, in the code of {library} and not in yours: {path}:{op.library.line}"]
 
 
 def _setting_of(switch: str, cause: ScalingCause) -> list[Location]:
@@ -101,7 +109,7 @@ def _setting_of(switch: str, cause: ScalingCause) -> list[Location]:
         here = Location.at(place)
         for number, text in enumerate(sources.lines_of(here), 1):
             if (start := text.partition("#")[0].find(switch)) >= 0:
-                return [Location(here.file, number, "this is off", text, (start, start + len(switch)))]
+                return [Location(here.file, number, "change this", text, (start, start + len(switch)))]
     return []
 
 

@@ -49,7 +49,7 @@ class FirstRunProbe(ScalingProbe):
         self._clipped.clear()
         self._unscaled.clear()
 
-    def _clipping(self, parameters: list[torch.Tensor], limit: float) -> None:
+    def _clipping(self, parameters: list[torch.Tensor], limit: float, is_local: bool) -> None:
         if self._scale > 1 and limit * _NEAR_THE_SCALE < self._scale:
             self._clipped.update(dict.fromkeys({id(each) for each in parameters} - self._unscaled, position.place()))
 

@@ -7,7 +7,7 @@ import sys
 from collections.abc import Callable, Iterable
 from dataclasses import dataclass, field
 from types import ModuleType
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch
@@ -19,6 +19,7 @@ from instep.check.probes import position
 from instep.check.scaling import events
 from instep.check.scaling.probes.clipping import ClippingProbe
 from instep.check.scaling.probes.context import ProbeContext, ScalingProbe
+from instep.check.scaling.probes.flat_parameters import Parameter, holder_of
 from instep.check.scaling.probes.models import ModelLabels
 from instep.check.scaling.probes.schedules import SchedulerProbe
 from instep.check.shorten import loaders
@@ -26,12 +27,20 @@ from instep.instrument import hooks, nested, sketches, steps, user_code
 from instep.instrument.journal import shielded
 from instep.instrument.tensors import array_of
 from instep.report.places import Place
-from instep.torch_compat import modes, sharding
+from instep.torch_compat import modes, sharding, zero
+from instep.torch_compat.flat_parameters import FlatPart
 
 _BUCKETS = 512  # of a sketch, which then gives a distance to about 3%
 _LARGE = 2_000_000  # parameters, from which a replay saves the time and memory of updates that it would overwrite
 
 Sketch = tuple[bytes, bool]
+
+
+class _Clipped(NamedTuple):
+    before: Sketch | None  # the gradient
+    place: Place | None
+    limit: float
+    is_of_shard: bool  # the norm was that of this rank's shards alone
 
 
 @dataclass
@@ -51,7 +60,7 @@ class GradientProbe(ScalingProbe):
         self.current = StepSoFar()
         self.before_writing: list[Callable[[], None]] = []
         self._models, self._schedulers = models, schedulers
-        self._unclipped: dict[int, tuple[Sketch | None, Place | None, float]] = {}  # by the parameter's id
+        self._unclipped: dict[int, _Clipped] = {}  # by the parameter's id
         self._after_backward: dict[int, Sketch | None] = {}
         self._hidden: list[tuple[torch.Tensor, torch.Tensor | None]] = []
         self._stepping: list[Optimizer] = []
@@ -62,7 +71,7 @@ class GradientProbe(ScalingProbe):
         )
         self.keep(loaders.listen(delivered=lambda key, batch: self.current.batches.append(key)))
         self.keep(
-            steps.listen(before=self._stepping.append, after=self._stepped),
+            steps.listen(before=self._begin_step, after=self._stepped),
             register_optimizer_step_pre_hook(self._before_step),
             hooks.on_call(nn.parallel.DistributedDataParallel, "register_comm_hook", self._hooked),
         )
@@ -71,7 +80,7 @@ class GradientProbe(ScalingProbe):
     def held(self) -> list[torch.Tensor]:
         """The gradients of all optimizers' parameters, at the end of a backward pass."""
         with modes.without_modes():
-            kept = [each.grad for _, each in self._models.trained()]
+            kept = [holder_of(each).grad for _, each in self._models.trained()]
         return [sharding.local_part(each) for each in (*kept, *position.returned.values()) if each is not None]
 
     def _hooked(self, /, *args: Any, **kwargs: Any) -> None:
@@ -99,11 +108,21 @@ class GradientProbe(ScalingProbe):
             self._after_backward.update({id(each): _sketch(each) for _, each in self._models.trained()})
 
     @shielded
-    def _clipping(self, parameters: list[torch.Tensor], limit: float) -> None:
+    def _clipping(self, parameters: list[torch.Tensor], limit: float, is_local: bool) -> None:
+        if limit == math.inf:  # this is how scripts measure the norm
+            return
         place = position.place()
-        if limit < math.inf:  # an infinite limit is how scripts measure the norm
-            fresh = (each for each in parameters if id(each) not in self._unclipped)
-            self._unclipped.update({id(each): (_sketch(each), place, limit) for each in fresh})
+        for each in (each for tensor in parameters for each in self._models.flat.within(tensor)):
+            if id(each) not in self._unclipped:
+                is_of_shard = is_local and isinstance(each, FlatPart) and each.weights().shares > 1
+                self._unclipped[id(each)] = _Clipped(_sketch(each), place, limit, is_of_shard)
+
+    def _begin_step(self, optimizer: Optimizer) -> None:
+        """DeepSpeed clips within its step, by the norm over all ranks, so only the gradient before that is compared."""
+        if steps.engine is None:
+            self._stepping.append(optimizer)
+        else:
+            self._write(optimizer)
 
     def _before_step(self, optimizer: Optimizer, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         """Lightning runs forward, backward and clipping inside the step, in its closure."""
@@ -141,35 +160,42 @@ class GradientProbe(ScalingProbe):
         if self.config.role == "record" and not steps.finished and not position.rank():
             self.journal.write(events.UserFiles(_user_files()))
         named = list(self._models.parameters_of(optimizer))
-        final = {id(each): _sketch(each) for _, each in named}
+        engine = steps.engine
+        final = {id(each): (_sketch if engine is None else _sketch_under_deepspeed)(each) for _, each in named}
         clipped = {key: self._unclipped.pop(key) for key in final if key in self._unclipped}
         stages: dict[events.Stage, dict[int, Sketch | None]] = {"final": final}
-        if clipped:
-            stages["unclipped"] = final | {key: each[0] for key, each in clipped.items()}
-        if self._after_backward:
+        if seen := {key: each.before for key, each in clipped.items() if each.before}:
+            stages["unclipped"] = final | seen
+        if self._after_backward and engine is None:
             stages["backward"] = self._after_backward
-        _, clipped_at, limit = next(iter(clipped.values()), (None, None, None))
+        clip, groups = next(iter(clipped.values()), None), self._schedulers.groups_of(optimizer)
+        engine_limit = 0.0 if engine is None else engine.gradient_clipping()
+        if engine_limit:
+            groups[0].settings["gradient_clipping"] = float(engine_limit)
+        is_missed = engine is not None and clipped and not (seen or engine_limit)
+        is_of_shard = engine is None and any(each.is_of_shard for each in clipped.values())
         number, made_at = self._models.optimizers.get(optimizer, (0, None))
-        step = events.OptimizerStep(
+        step = events.OptimizerStep(  # torch's ZeroRedundancyOptimizer keeps the real one in `optim`
             place=position.place(),
-            is_plain_sgd=type(getattr(optimizer, "optim", optimizer)) is torch.optim.SGD,  # ZeRO keeps one in `optim`
+            is_plain_sgd=not engine_limit and type(getattr(optimizer, "optim", optimizer)) is torch.optim.SGD,
             number=number,
             made_at=made_at,
             backward_at=current.backward_at,
-            clipped_at=clipped_at,
-            clip_limit=limit,
+            clipped_at=clip and clip.place,
+            clip_limit=clip and clip.limit,
             backwards=current.backwards,
             batches=current.batches,
             inputs=current.inputs % (1 << 64),
             sizes=current.sizes,
-            groups=self._schedulers.groups_of(optimizer),
+            groups=groups,
             gradients={stage: _listed(named, found) for stage, found in stages.items()},
             ticks=self._schedulers.ticks_of(optimizer),
+            clip_sees="nothing" if is_missed else "shard" if is_of_shard else "all",
         )
         self.journal.write(step)
-        if self.config.role == "replay" and sum(each.numel() for _, each in named) > _LARGE:
-            self._hidden.extend((each, each.grad) for _, each in named)
-            for _, each in named:
+        if self.config.role == "replay" and engine is None and sum(each.numel() for _, each in named) > _LARGE:
+            for each in dict.fromkeys(holder_of(each) for _, each in named):
+                self._hidden.append((each, each.grad))
                 each.grad = None
 
 
@@ -183,16 +209,28 @@ def _user_files() -> list[str]:
     return sorted(os.path.abspath(path) for path in paths if user_code.is_user_file(path))
 
 
-def _listed(named: Iterable[tuple[str, torch.Tensor]], found: dict[int, Sketch | None]) -> list[events.GradientSketch]:
+def _listed(named: Iterable[tuple[str, Parameter]], found: dict[int, Sketch | None]) -> list[events.GradientSketch]:
     return [events.GradientSketch(name, *sketch) for name, each in named if (sketch := found.get(id(each)))]
 
 
-def _sketch(parameter: torch.Tensor) -> Sketch | None:
-    if (gradient := position.returned.get(id(parameter), parameter.grad)) is None:
-        return None
-    local, start, shares = sharding.shard_of(gradient)
+def _sketch(parameter: Parameter) -> Sketch | None:
+    if isinstance(parameter, FlatPart):
+        with modes.without_modes():
+            shard = parameter.gradient()
+        return shard and _sketch_of(shard, parameter.shape)
+    gradient = position.returned.get(id(parameter), parameter.grad)
+    return None if gradient is None else _sketch_of(sharding.shard_of(gradient), gradient.shape)
+
+
+def _sketch_under_deepspeed(parameter: Parameter) -> Sketch | None:
+    gradient = zero.full_gradient(holder_of(parameter))
+    return None if gradient is None else _sketch_of(sharding.shard_of(gradient), gradient.shape)
+
+
+def _sketch_of(shard: sharding.Shard, shape: torch.Size) -> Sketch:
+    local, start, shares = shard
     array = array_of(local)
     if start is not None:
-        part, array = array, np.zeros(tuple(gradient.shape), array.dtype)
+        part, array = array, np.zeros(tuple(shape), array.dtype)
         array[sharding.window(start, part.shape)] = part
     return (sketches.sketch(array, _BUCKETS) * shares).tobytes(), start is not None

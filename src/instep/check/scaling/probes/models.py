@@ -15,6 +15,7 @@ from xxhash import xxh3_64_hexdigest
 
 from instep.check.probes import position
 from instep.check.scaling.probes.context import ProbeContext, ScalingProbe
+from instep.check.scaling.probes.flat_parameters import FlatParameters, Parameter
 from instep.instrument import hooks, models, user_code
 from instep.instrument.journal import shielded
 from instep.torch_compat import optimizers
@@ -26,6 +27,7 @@ class ModelLabels(ScalingProbe):
     def __init__(self, context: ProbeContext) -> None:
         super().__init__(context)
         self.optimizers: weakref.WeakKeyDictionary[Optimizer, models.OptimizerInfo] = weakref.WeakKeyDictionary()
+        self.flat = FlatParameters(context.journal.fail)
         self._registry = models.ModelRegistry()
         self._roots: weakref.WeakKeyDictionary[nn.Module, str] = weakref.WeakKeyDictionary()
         self._names = WeakIdKeyDictionary()  # a parameter keeps its first, whichever model a rank runs later
@@ -34,6 +36,7 @@ class ModelLabels(ScalingProbe):
         self._is_replicating = False
 
     def install(self) -> None:
+        self.include(self.flat)
         self.keep(hooks.on_optimizer_made(self._add_optimizer))
         if self.config.reference:
             self.replace(DataParallel, "forward", _without_replicas)
@@ -57,29 +60,29 @@ class ModelLabels(ScalingProbe):
         root = models.unwrapped(owners[-1] if owners else called)
         if root not in self._roots:
             # Modules of one kind are told apart by what they hold, and then by the order in which they first run.
-            held = sorted(name for name, _, _ in models.tensors_of(root) if "_flat_param" not in name)
+            held = sorted(name for name, _, _ in self.flat.tensors_of(root))
             kind = xxh3_64_hexdigest(repr(held).encode())[:6] if held else ""
             self._kinds[kind] += 1
             self._roots[root] = f"{type(root).__name__.removeprefix('FSDP')}#{kind}-{self._kinds[kind]}" if held else ""
         return (self._roots[root], root) if self._roots[root] else None
 
-    def add(self, root: nn.Module, label: str) -> Iterator[tuple[str, torch.Tensor, bool]]:
+    def add(self, root: nn.Module, label: str) -> Iterator[tuple[str, Parameter, bool]]:
         """As `tensors_of`. The names of its modules and parameters are remembered as it is read."""
         for path, module in models.modules_of(root):
             self._registry.name_module(module, path.removesuffix(".") or type(module).__name__)
-        for name, tensor, is_parameter in models.tensors_of(root):
+        for name, tensor, is_parameter in self.flat.tensors_of(root):
             if is_parameter:
                 self._names.setdefault(tensor, f"{label}/{name}")
             yield name, tensor, is_parameter
 
-    def parameters_of(self, optimizer: Optimizer) -> Iterator[tuple[str, torch.Tensor]]:
+    def parameters_of(self, optimizer: Optimizer) -> Iterator[tuple[str, Parameter]]:
         """One that no module holds is named by its place in the optimizer."""
         number = self.optimizers.get(optimizer, (0,))[0]
-        for index, group in enumerate(optimizer.param_groups):
-            for slot, parameter in enumerate(group["params"]):
+        for index, group in enumerate(self.flat.groups_of(optimizer)):
+            for slot, parameter in enumerate(group):
                 yield self._names.get(parameter) or f"{UNOWNED}{number}/param_groups[{index}][{slot}]", parameter
 
-    def trained(self) -> list[tuple[str, torch.Tensor]]:
+    def trained(self) -> list[tuple[str, Parameter]]:
         """The parameters of all optimizers."""
         return [each for optimizer in list(self.optimizers) for each in self.parameters_of(optimizer)]
 

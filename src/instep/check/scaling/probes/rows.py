@@ -2,6 +2,7 @@
 
 Those are a choice of rows from a larger tensor, a conversion from numpy or Python, a stack, or a copy to the device.
 What is computed from such a tensor is left to the script, but for the rows that it makes of a flat window of tokens.
+Data that was split into batches before the optimizer was made counts too, once the model is given one of those.
 """
 
 import sys
@@ -44,7 +45,8 @@ class _RowMode(TorchFunctionMode):
     def __torch_function__(self, function: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         if self._replay.is_fetching():
             return self._replay.call(function, args, kwargs or {})
-        return function(*args, **(kwargs or {}))
+        result = function(*args, **(kwargs or {}))
+        return self._replay.split_early(result) if getattr(function, "__name__", "") in _PIECES else result
 
 
 class RowReplay(ScalingProbe):
@@ -56,12 +58,13 @@ class RowReplay(ScalingProbe):
         self._from_gradients = Storages()  # never a batch
         self._counts: Counter[str] = Counter()
         self._recent: Counter[tuple[str, int]] = Counter()
+        self._early: list[tuple[str, tuple[torch.Tensor, ...]]] = []  # by site, splits that are not yet recorded
         self._is_shared = cache(self._find_shared)
 
     def install(self) -> None:
         self.enter(_RowMode(self))
         self.wrap(torch, "from_numpy", self._from_numpy)
-        self.keep(position.listen(after_backward=self._finished_backward))
+        self.keep(position.listen(forward=self._forward, after_backward=self._finished_backward))
 
     def is_fetching(self) -> bool:
         busy = position.thread.depth or position.in_backward or position.is_loading()
@@ -89,6 +92,26 @@ class RowReplay(ScalingProbe):
             _mark(result, marked)
         return result
 
+    def split_early(self, pieces: tuple[torch.Tensor, ...]) -> tuple[torch.Tensor, ...]:
+        is_early = not (self._models.has_optimizer or position.thread.depth or sites.is_in_wrapper())
+        if not (is_early and (frames := self.context.sites.user_frames()[:1]) and all(map(_is_data, pieces))):
+            return pieces
+        site = sites.name("early split", frames)
+        if self.config.role == "record":
+            self._early.append((site, pieces))
+        elif recorded := self.recorded.first(0, site):
+            return self._exchange(site, pieces, len(recorded.read()[0]) in self.recorded.batch_sizes) or pieces
+        return pieces
+
+    @shielded
+    def _forward(self, module: torch.nn.Module, args: Any, kwargs: Any) -> None:
+        if self._early and self._models.has_optimizer and torch.is_grad_enabled():
+            early, self._early, given = self._early, [], {*map(id, fake_device.tensors_in(args, kwargs))}
+            counts = {len(pieces) for _, pieces in early if not given.isdisjoint(map(id, pieces))}
+            for site, pieces in early:  # the targets are split into as many pieces as the inputs
+                if len(pieces) in counts:
+                    self._exchange(site, pieces, False)
+
     @shielded
     def _finished_backward(self) -> None:
         _mark(self._gradients.held(), self._from_gradients)
@@ -100,6 +123,8 @@ class RowReplay(ScalingProbe):
 
     def _batch(self, name: str, result: Any, replays: bool = True) -> Any:
         """The result is a batch, a tuple of pieces of one, or a list of its samples."""
+        if sites.is_in_wrapper():
+            return result
         if frames := self.context.sites.user_frames()[:1]:
             replacement = self._exchange(sites.name(name, frames), result, replays)
             result = result if replacement is None else replacement

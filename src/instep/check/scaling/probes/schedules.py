@@ -3,6 +3,7 @@
 import warnings
 import weakref
 from dataclasses import dataclass
+from types import ModuleType
 from typing import Any
 
 import torch
@@ -55,6 +56,14 @@ class SchedulerProbe(ScalingProbe):
                 self.keep(hooks.on_call(kind, "step", self._stepping))
         if self.config.forecast:
             self.keep(steps.listen(after=self._forecast))
+        self.keep(hooks.on_import("deepspeed.runtime.lr_schedules", self._follow_deepspeed))
+
+    def _follow_deepspeed(self, module: ModuleType) -> None:
+        """The schedulers that its config can name are no subclasses of torch's."""
+        for kind in (getattr(module, name) for name in module.VALID_LR_SCHEDULES):
+            self.keep(hooks.on_call(kind, "__init__", self._making))
+            if "step" in vars(kind):
+                self.keep(hooks.on_call(kind, "step", self._stepping))
 
     def groups_of(self, optimizer: Optimizer) -> list[events.ParamGroup]:
         groups = optimizer.param_groups

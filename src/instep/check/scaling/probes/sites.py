@@ -6,6 +6,9 @@ from types import CodeType, FrameType
 from xxhash import xxh3_64_hexdigest
 
 from instep.instrument import user_code
+from instep.torch_compat import zero
+
+_WRAPPERS = "deepspeed.", *(f"torch.distributed.{name}" for name in ("distributed_c10d", "fsdp", "checkpoint"))
 
 
 class CallSites:
@@ -42,7 +45,22 @@ def caller() -> FrameType:
     return frame
 
 
+def is_sharding() -> bool:
+    """Whether ZeRO is gathering or partitioning, which is no part of the script's arithmetic."""
+    return any(home.startswith(zero.SHARDING_MODULES) and home != zero.LINEAR_MODULE for home in _libraries())
+
+
+def is_in_wrapper() -> bool:
+    """Whether a distributed library is working on tensors of its own, such as a pickled object's bytes."""
+    return any(home.startswith(_WRAPPERS) for home in _libraries())
+
+
 def name(what: str, frames: list[FrameType]) -> str:
     """By the text's position: the guard compiles some lines twice, and runs either copy."""
     calls = [(place.function, place.line, place.columns) for place in map(user_code.place_of, frames)]
     return f"{what}:{xxh3_64_hexdigest(repr(calls).encode())}"
+
+
+def _libraries() -> list[str]:
+    """The modules that are running between here and the user's code."""
+    return [frame.f_globals.get("__name__") or "" for frame in user_code.library_frames(sys._getframe(1))]

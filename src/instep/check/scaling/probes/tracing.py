@@ -45,7 +45,7 @@ class StepTracer(ScalingProbe):
     def _is_wanted(self) -> bool:
         if steps.finished != self.config.traced or self._gradients.current.written or not self._models.has_optimizer:
             return False
-        return not (position.in_backward or position.is_loading())
+        return not (position.in_backward or position.is_loading() or sites.is_sharding())
 
     def _call(self, module: nn.Module, /, *args: Any, **kwargs: Any) -> hooks.After:
         self._running.append(module)
@@ -126,8 +126,8 @@ def _facts(result: operations.Operation) -> list[str]:
         facts.append("differentiable")
     if isinstance(result.kwargs.get("weight"), torch.Tensor):
         facts.append("weighted")
-    if (result.tensor is not None and not result.tensor.ndim) or "batch_norm" in result.name:
-        facts += _frameworks()
+    if result.tensor is not None and not result.tensor.ndim:
+        facts += _trainer_facts(result.name)
     return facts
 
 
@@ -137,14 +137,14 @@ def _is_differentiable() -> bool:
     return any(home.startswith(autograd.DIFFERENTIABLE_COLLECTIVES) for home in homes)
 
 
-def _frameworks() -> list[str]:
-    """Those with a switch for the usual causes."""
-    facts = set()
+def _trainer_facts(operation: str) -> list[str]:
+    """What the Hugging Face Trainer's `average_tokens_across_devices` has to do with this number."""
+    caller = sites.caller()
     for frame in user_code.frames():
-        module = frame.f_globals.get("__name__", "")
-        if module == "transformers.trainer" and frame.f_code.co_name == "training_step":
-            averaged = getattr(frame.f_locals["self"].args, "average_tokens_across_devices", True)
-            facts.add("trainer" if averaged else "trainer-local-tokens")
-        elif module.startswith(("lightning.pytorch", "pytorch_lightning")):
-            facts.add("lightning")
-    return sorted(facts)
+        if frame.f_globals.get("__name__") == "transformers.trainer" and frame.f_code.co_name == "compute_loss":
+            if frame is caller and "mul" in operation:
+                return ["trainer-multiplies"]
+        elif frame.f_globals.get("__name__") == "transformers.trainer" and frame.f_code.co_name == "training_step":
+            is_averaged = getattr(frame.f_locals["self"].args, "average_tokens_across_devices", True)
+            return [] if is_averaged else ["trainer-local-tokens"]
+    return []

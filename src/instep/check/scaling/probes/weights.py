@@ -3,6 +3,7 @@
 Each step is then compared from the same weights, and one step's rounding never reaches the next.
 """
 
+import math
 from collections.abc import Iterable
 from functools import cache
 from typing import Any
@@ -15,13 +16,15 @@ from xxhash import xxh3_64
 from instep.check.probes import position
 from instep.check.scaling import events
 from instep.check.scaling.probes.context import ProbeContext, ScalingProbe
+from instep.check.scaling.probes.flat_parameters import Parameter, weights_of
 from instep.check.scaling.probes.models import UNOWNED, ModelLabels
 from instep.instrument import steps
 from instep.instrument.journal import shielded
 from instep.instrument.tensors import array_of, fill
 from instep.torch_compat import observing, sharding
+from instep.torch_compat.flat_parameters import FlatPart
 
-Named = Iterable[tuple[str, torch.Tensor, bool]]
+Named = Iterable[tuple[str, Parameter, bool]]
 
 
 class WeightReplay(ScalingProbe):
@@ -59,7 +62,7 @@ class WeightReplay(ScalingProbe):
         if (step, moment) in self._done:
             return
         self._done.add((step, moment))
-        plain = [(name, tensor, sharding.shard_of(tensor), trained) for name, tensor, trained in named]
+        plain = [(name, tensor, weights_of(tensor), trained) for name, tensor, trained in named]
         plain = [each for each in plain if _is_readable(each[2].local)]
         # A parameter that no optimizer holds may be a rank's own, as a moving average made before DDP's broadcast is.
         held = {id(each) for _, each in self._models.trained()}
@@ -70,8 +73,11 @@ class WeightReplay(ScalingProbe):
             ]
             return self.journal.write(events.Weights(step, moment, parts))
         for name, tensor, shard, trained in plain:
-            array = self._read(step, moment, name, tuple(tensor.shape))
-            if array is not None and array.shape == tuple(shard.local.shape):
+            is_flat = isinstance(tensor, FlatPart)
+            array = self._read(step, moment, name, tuple(tensor.shape), whole=is_flat or self.config.reference)
+            if isinstance(tensor, FlatPart) and array is not None and array.size == tensor.numel():
+                _fill_flat(tensor, shard, array.reshape(-1))
+            elif array is not None and array.shape == tuple(shard.local.shape):
                 fill(shard.local, array)
             elif trained and required and (self.config.reference or id(tensor) in held):
                 reason = f"the script builds another model for one process: `{name}` is not the same"
@@ -93,7 +99,7 @@ class WeightReplay(ScalingProbe):
         found = self.recorded.events.of(events.Weights, rank)
         return {(each.step, each.moment): {part.name: part for part in each.pieces} for each in found}
 
-    def _read(self, step: int, moment: str, name: str, shape: tuple[int, ...]) -> np.ndarray | None:
+    def _read(self, step: int, moment: str, name: str, shape: tuple[int, ...], whole: bool) -> np.ndarray | None:
         def read(rank: int) -> tuple[events.TensorPart | None, np.ndarray | None]:
             part = self._parts(rank).get((step, moment), {}).get(name)
             key = f"weights {part.digest}" if part else ""
@@ -101,14 +107,23 @@ class WeightReplay(ScalingProbe):
             return part, entry.read() if entry else None
 
         part, array = read(0 if self.config.reference else position.rank())
-        if not self.config.reference or part is None or part.start is None or array is None:
+        if part is None or array is None:
             return array
-        whole = np.zeros(shape, array.dtype)
+        is_flattened = array.ndim == 1 != len(shape)
+        if not whole or part.start is None:
+            return array.reshape(shape) if is_flattened and array.size == math.prod(shape) else array
+        joined = np.zeros(math.prod(shape) if is_flattened else shape, array.dtype)
         for part, array in map(read, range(self.recorded.world)):
             if part is None or part.start is None or array is None:
                 return None
-            whole[sharding.window(part.start, array.shape)] = array
-        return whole
+            joined[sharding.window(part.start, array.shape)] = array
+        return joined.reshape(shape)
+
+
+def _fill_flat(part: FlatPart, shard: sharding.Shard, whole: np.ndarray) -> None:
+    fill(shard.local, whole[sharding.window(shard.start or (0,), shard.local.shape)])
+    if (gathered := part.gathered()) is not None:
+        fill(gathered, whole)
 
 
 def _is_readable(tensor: torch.Tensor) -> bool:
