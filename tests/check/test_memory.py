@@ -19,6 +19,9 @@ for step in range(2):
     model(torch.full((2, 2000), 1.0 + step + 2 * dist.get_rank())).square().mean().backward()
     optimizer.step()
 """
+LOADER = """rows = torch.randn(8, 2000)
+loader = torch.utils.data.DataLoader(rows, 2, sampler=torch.utils.data.DistributedSampler(rows))
+"""
 OTHERS = "scaling", "unrepeatable", "data"
 VERSION_2 = {"memory.max": "3000", "memory.current": "2500", "memory.stat": "active_file 100\ninactive_file 200"}
 VERSION_1 = {
@@ -56,12 +59,20 @@ def test_without_cgroups_the_machine_is_the_limit(tmp_path):
     ("layers", "needed"),
     [
         pytest.param(1000, "4.0 billion parameters it needs 32.0 GB on 2 ranks for its weights", marks=pytest.mark.ci),
-        (10, "40.0 million parameters it needs 1.3 GB on 2 ranks for its weights, gradients and optimizer state"),
+        (10, "40.0 million parameters it needs 1.6 GB on 2 ranks for its weights, gradients and optimizer state"),
     ],
 )
 def test_a_model_that_cannot_fit_gets_an_estimate(audit, little_memory, layers, needed):
     report = audit(SCRIPT.format(f"model = layers({layers})"), skip=OTHERS)
     assert needed in report.not_checked[0].reason and not report.passed and not report.traceback
+
+
+@pytest.mark.slow
+def test_only_scaling_is_not_checked_if_float64_does_not_fit(audit, little_memory):
+    script = SCRIPT.format("model = layers(6)").replace("torch.full((2, 2000), 1.0 + step + 2 * dist.get_rank())", "x")
+    script = script.replace("step in range(2)", "x in loader").replace("optimizer =", LOADER + "optimizer =")
+    report = audit(script, skip=["unrepeatable"])
+    assert "data" in report.passed and "in float64, the model does not fit" in report.not_checked[0].reason, report
 
 
 @pytest.mark.slow

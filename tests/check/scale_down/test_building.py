@@ -96,11 +96,11 @@ def test_full_size_is_left_alone():
 
 
 @pytest.mark.parametrize("ranks", [2, 4, 8])
-def test_the_ranks_can_share_the_heads(ranks):
+def test_the_ranks_can_share_the_heads_and_the_layers(ranks):
     with Scaling(ranks=ranks), torch.device("meta"):
         config = transformers.MistralForCausalLM(transformers.MistralConfig()).config
     shared = config.num_attention_heads, config.num_key_value_heads, config.intermediate_size, config.vocab_size
-    assert [each % ranks for each in shared] == [0] * 4
+    assert not any(each % ranks for each in (*shared, config.num_hidden_layers))
 
 
 def test_pretrained_weights_do_not_depend_on_the_seed_and_draw_nothing(scaling, checkpoint):

@@ -102,7 +102,7 @@ class MemoryProbe(Probe):
             trained: dict[int, tuple[torch.Tensor, int]] = {}
             for optimizer in self._optimizers:
                 for group in optimizer.param_groups:
-                    copies = 1 + self._keeps_state * _state_tensors(optimizer, group)
+                    copies = 1 + _has_buckets(module) + self._keeps_state * _state_tensors(optimizer, group)
                     trained |= {id(each): (each, copies) for each in group["params"] if each.requires_grad}
             parameters, needed = _size_of([*self._alive(), *module.parameters()])
             needed += sum(_size_of([each])[1] * copies for each, copies in trained.values())
@@ -137,6 +137,11 @@ def _size_of(parameters: Iterable[torch.Tensor]) -> tuple[int, int]:
     distinct = [each for each in {id(each): each for each in parameters}.values() if not nn.parameter.is_lazy(each)]
     parts = (part for each in distinct for part in dense_parts(each) if part.is_cpu)
     return sum(each.numel() for each in distinct), sum(part.numel() * part.element_size() for part in parts)
+
+
+def _has_buckets(model: nn.Module) -> bool:
+    """Whether DDP holds a second copy of the gradients."""
+    return isinstance(model, nn.parallel.DistributedDataParallel) and not model.gradient_as_bucket_view
 
 
 def _state_tensors(optimizer: Any, group: dict[str, Any]) -> int:

@@ -68,12 +68,12 @@ class Builder:
 
 def buildable_classes(model_class: Any, config: Any) -> Iterator[Any]:
     """Transformers' own come first, since the script's constructor may want more arguments, or have other effects."""
-    from transformers import MODEL_MAPPING
-
     for each in model_class.__mro__:
         is_model = each.__module__.startswith(("transformers.models.", "transformers_modules."))
         if is_model and hasattr(each, "config_class") and each.forward is not nn.Module.forward:
             yield each
+    from transformers import MODEL_MAPPING  # slow to import, and seldom reached
+
     if type(config) in MODEL_MAPPING and isinstance(base := MODEL_MAPPING[type(config)], type):
         yield base
     yield model_class

@@ -53,6 +53,8 @@ class ScaleDownChoice:
     def remarks(self, launch: Launch) -> list[str]:
         said = (each.text for each in launch.run.everywhere(events.Remark) if each.topic in ("scaled down", "dropped"))
         texts = [*map(_described, _models(launch)), *dict.fromkeys(said), *self._causes]
+        if any(each.slug == "mismatched-payload" for each in launch.guard.errors):
+            texts.append("a buffer whose width is written as a number may mismatch only for this reason")
         return [f"scaled down: {'; '.join(texts)}; --full-size turns this off"] if _models(launch) else []
 
     def _begin(self, crashed: Launch) -> bool:

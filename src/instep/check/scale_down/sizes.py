@@ -19,6 +19,7 @@ _HEAD_SIZE = 32
 _FEWEST_HEADS = 2
 _LARGEST_TENSOR_PARALLEL = 48  # each number of ranks that shares out a layer in practice divides this
 _FEWEST_LAYERS, _MOST_LAYERS = 2, 12  # between these, as many as it takes for each kind to appear
+_MOST_STAGES = 8  # of a pipeline, each of which gets as many layers as the others
 _MOST_KINDS = 4  # a list with more values than this gives each layer a number, and not a kind
 _EXPERTS, _CHOSEN_EXPERTS = 8, 2
 _ALIGNMENT = 16  # elements; grouped matrix products want rows of whole 16-byte words on each rank
@@ -27,7 +28,7 @@ _MAIN_WIDTHS = ("d_model", "hidden_size", "n_embd", "embed_dim", "emb_dim", "dim
 _WIDTH = re.compile(
     r"(hidden|intermediate|embed|embedding|emb|ffn?|mlp|projection|proj|inner|model|output|feedforward|expert)"
     r"_(size|dim)(_mlp|_global)?$|^d_(model|ff|inner|embed)$|^(n_embd|n_inner|dim|dff|dim_ff|dim_feedforward)$"
-    r"|lora_rank$|^lru_width$|_d_ssm$"
+    r"|lora_rank$|^projector_input_dim$|^lru_width$|_d_ssm$"
 )
 _HEADS = re.compile(r"(attention_heads|^(\w+coder_)?(n|num)_heads?|^heads|^num_attention_heads_per_layer)$")
 _KEY_HEADS = re.compile(r"(^|coder_|cross_|swa_|global_)(num_)?(key_value|kv|kv_n)_heads(_per_layer)?$")
@@ -80,7 +81,7 @@ def scale_down(configs: list[Any], ranks: int, kept: frozenset[Part]) -> None:
     """Change the configs of one model in place."""
     if "layers" not in kept:
         for config in configs:
-            _cut_layers(config)
+            _cut_layers(config, ranks)
     if "widths" not in kept:
         _Widths(ranks).narrow(configs)
     if "vocabulary" not in kept:
@@ -115,7 +116,7 @@ def _per_layer_fields(config: Any) -> dict[int, Fields]:
     return spec.per_layer_overrides if spec else {}
 
 
-def _cut_layers(config: Any) -> None:
+def _cut_layers(config: Any, ranks: int) -> None:
     fields = vars(config)
     counts = {*_numbers(fields, _LAYERS).values()} or {len(fields.get("layers_block_type") or ())}
     sequences = {name: value for name, value in fields.items() if isinstance(value, list | tuple) and value}
@@ -127,7 +128,8 @@ def _cut_layers(config: Any) -> None:
         if name not in per_layer or len({*value}) == len(value)
     }
     per_layer = {name: value for name, value in per_layer.items() if name not in numbered}
-    depth = _layers_needed(fields, list(per_layer.values()))
+    stages = math.gcd(ranks, _MOST_STAGES, max(counts))
+    depth = math.ceil(_layers_needed(fields, list(per_layer.values())) / stages) * stages
     for name in _numbers(fields, _LAYERS):
         fields[name] = min(fields[name], depth)
     fields.update({name: value[:depth] for name, value in per_layer.items()})
@@ -151,7 +153,7 @@ def _layers_needed(fields: Fields, per_layer: list[Any]) -> int:
     for values in ([*map(repr, each)] for each in per_layer):
         if len({*values}) <= _MOST_KINDS:
             needed += [values.index(kind) + 1 for kind in {*values}]
-    return max(_FEWEST_LAYERS, *(each for each in needed if each <= _MOST_LAYERS), 0)
+    return max([_FEWEST_LAYERS, *(each for each in needed if each <= _MOST_LAYERS)])
 
 
 class _Widths:
