@@ -206,7 +206,11 @@ def test_the_data_parallel_axis_is_judged_beside_another(audit, layout):
     assert {"data", "rng"} <= {*check("2, rank // 2").passed}
     assert [each.slug for each in check("2, 0").errors] == ["same-batches"]
     assert [each.slug for each in check("2, rank // 2, seed=100 * (rank // 2)").errors] == ["ranks-overlap"]
-    assert "cannot tell what they should share" in reason(check("4, rank"), "data")
+    by_rank = check("4, rank")
+    if layout == MESH:
+        assert [each.slug for each in by_rank.errors] == ["batches-differ"]
+    else:
+        assert "cannot tell what they should share" in reason(by_rank, "data")
 
 
 @pytest.mark.slow

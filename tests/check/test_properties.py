@@ -14,6 +14,7 @@ from instep.check.data.analysis import sample_identity
 from instep.check.data.analysis.rules import DataAnalysis
 from instep.check.launch_events import Run
 from instep.check.shorten import epochs, hooks, limits, rewriting
+from instep.instrument.topology import GradientGroup, ModelLayout
 from instep.report.places import Place
 
 pytestmark = pytest.mark.quick
@@ -34,7 +35,7 @@ def record(size, orders, batch, drop_last=False):
         events = [
             check_events.Born(str(rank), rank),
             check_events.Joined(rank, len(orders)),
-            check_events.Wrapper((*range(len(orders)),)),
+            ModelLayout((GradientGroup((*range(len(orders)),)),)),
             loader,
         ]
         events.append(check_events.SampleDigests(0, size, [*range(size)], [*range(1000, 1000 + size)]))

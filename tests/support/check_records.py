@@ -4,6 +4,7 @@ import numpy as np
 
 from instep.check import events
 from instep.check.launch_events import Run
+from instep.instrument.topology import GradientGroup, ModelLayout
 from instep.report.places import Place
 
 
@@ -30,7 +31,11 @@ class RankBuilder:
     def __init__(self, number, world, groups):
         self.number, self.world = number, world
         group = next(tuple(each) for each in groups if number in each)
-        self.events = [events.Born(str(number), number), events.Joined(number, world), events.Wrapper(group)]
+        self.events = [
+            events.Born(str(number), number),
+            events.Joined(number, world),
+        ]
+        self.events += [ModelLayout((GradientGroup(group),))] * (len(group) > 1)
         self._epochs = []
 
     def add(self, *more):

@@ -15,6 +15,7 @@ from instep.check.launch import baseline
 from instep.check.launch.session import Progress, Session
 from instep.check.launch.supervisor import Launch
 from instep.check.shorten import limits
+from instep.instrument.topology import ModelLayout
 from instep.report import SEVERITIES, Finding, Kind, NotChecked, Report
 from instep.report.ignores import Ignores
 
@@ -130,7 +131,9 @@ def _guards_answer(kind: Kind, launch: Launch) -> Answer:
     remarks = guard.remarks if kind == GUARDED[0] else []
     if launch.world == 1 or not launch.run.everywhere(events.Joined):
         return Answer(not_applicable=ONE_PROCESS)
-    is_sharded = {each.sharded for each in launch.run.everywhere(events.Wrapper)} == {True}
+    layouts = launch.run.everywhere(ModelLayout)
+    is_sharded = {group.sharded for each in layouts for group in each.gradient_groups} == {True}
+    is_sharded &= all(layout.source != "dtensor" for each in layouts for _, layout in each.parameters)  # as in FSDP1
     if is_sharded and launch.steps and [each.kind for each in guard.not_checked] == ["drift"] == [kind]:
         return Answer(not_applicable="each rank holds its own shard of the weights, so there are no replicas")
     gaps = [each.reason for each in guard.not_checked if each.kind == kind]

@@ -4,6 +4,7 @@ from typing import Literal
 
 from msgspec import Struct
 
+from instep.instrument.topology import Exchange, ModelLayout
 from instep.report.places import Place
 
 SUFFIX = ".check"
@@ -256,6 +257,7 @@ class Backward(_CheckEvent, frozen=True):
     loss: int
     is_nan: bool = False
     value: float = 0.0  # the sum of the loss's elements
+    is_scalar: bool = True  # and not the activations from which a pipeline's earlier stage begins
 
 
 class Stepped(_CheckEvent, frozen=True):
@@ -266,11 +268,10 @@ class Stepped(_CheckEvent, frozen=True):
     each_gradient: list[int] = []  # in an optimizer's first step, a digest of each weight matrix's, unless zero
 
 
-class Wrapper(_CheckEvent, frozen=True):
-    """DDP or FSDP reduces a model's gradients over these ranks."""
+class SequenceSlice(_CheckEvent, frozen=True):
+    """The model's first input was only these positions, along the second dimension, of the batch that was loaded."""
 
-    ranks: tuple[int, ...]
-    sharded: bool = False  # it is FSDP
+    positions: tuple[int, ...]
 
 
 class Frameworks(_CheckEvent, frozen=True):
@@ -397,7 +398,9 @@ Event = (
     | Output
     | Backward
     | Stepped
-    | Wrapper
+    | ModelLayout
+    | Exchange
+    | SequenceSlice
     | Frameworks
     | Parts
     | Summed

@@ -21,12 +21,14 @@ ORDER = 3 << TAG  # a loop over a set or dict begins; the value is the key of it
 BACKWARD = 4 << TAG  # the key of a BackwardGraph; the value is the sequence number that the graph counts from
 STEP = 5 << TAG  # the value is the number of finished optimizer steps
 SAMPLE = 6 << TAG  # the key of a Sample; the value digests its weights, and has its part in the low bits
+ROW = 7 << TAG  # one parameter of the next SAMPLE: its index, and a digest of its gradient; the value is its weights'
 
 IN_BACKWARD = -1
 
 INDEX_BITS = 36
 INDEX = (1 << INDEX_BITS) - 1
 REPLICA_SET_SHIFT = 40  # of a replica set's key within a sample's
+GRADIENT_BITS = 40  # of a ROW
 SOURCE_SHIFT = 22  # of a source's key within a marker
 
 # A marker's role at its site.
@@ -48,6 +50,20 @@ def sample_key(replica_set: int, *identity: int) -> int:
         replica_set >> REPLICA_SET_SHIFT << REPLICA_SET_SHIFT
         | hash((replica_set, *identity)) >> 8 & (1 << REPLICA_SET_SHIFT) - 1
     )
+
+
+def set_of(key: int) -> int:
+    """The number by which the judge knows a replica set, from its key or from that of one of its samples."""
+    return key >> REPLICA_SET_SHIFT
+
+
+def row(index: int, gradient: int) -> int:
+    return ROW | index << GRADIENT_BITS | gradient % (1 << GRADIENT_BITS)
+
+
+def row_of(code: int) -> tuple[int, int]:
+    """A ROW's index and its digest of the gradient."""
+    return divmod(code & BODY, 1 << GRADIENT_BITS)
 
 
 def part_of(*identity: int) -> int:
@@ -191,6 +207,9 @@ class Parameter(Struct, array_like=True):
     made: Place | None  # where its module was built
     wrapped: Place | None  # where its wrapper was, if it has one
     frozen_at_wrap: bool = False
+    is_matrix: bool = False
+    defined: Place | None = None  # the line that built its module, which may lie in a constructor
+    to_local: Place | None = None  # where it was taken out of its DTensor, with no placements for its gradient
 
 
 class ReplicaSet(LogRecord):
@@ -201,7 +220,31 @@ class ReplicaSet(LogRecord):
     beside_wrapper: bool
     parameters: list[Parameter]
     optimizer: Place | None
-    kind: Literal["parameters", "buffers", "scalars"] = "parameters"  # scalars are buffers of integers or of one number
+    # Of "possible copies" the judge learns who holds each. "scalars" are buffers of integers or of one number.
+    kind: Literal["parameters", "possible copies", "buffers", "scalars", "statistics"] = "parameters"
+
+
+class PossibleCopy(Struct, array_like=True):
+    """A parameter of a split model, of which other ranks may hold copies though nothing declares it."""
+
+    shape: tuple[int, ...]  # of this rank's part
+    declared: int = 0  # an index into `OptimizerLayout.declared`
+    region: int | None = None  # the part of the autograd graph, between collectives, in which it is used
+    is_alone: bool = False  # its module has only vectors of this length, as a normalization layer does
+    embedding: Parameter | None = None  # itself, if it is an nn.Embedding's on a pipeline's stage
+
+
+class OptimizerLayout(LogRecord):
+    """What one rank knows, at an optimizer's first step, of how the model is split. Sets are given by `set_of`."""
+
+    by_hand: list[tuple[int, ...]] = []  # the groups and peers with which it exchanges activations
+    by_dtensor: list[tuple[int, ...]] = []
+    stages: list[int] = []  # its neighbours in a pipeline
+    declared: list[tuple[int, ...]] = []  # the ranks of its parameters' meshes and DDP wrappers
+    parameters: dict[int, list[PossibleCopy]] = {}  # by set
+    outer: list[int] = []  # the regions that hold the loss and also feed a collective
+    buffers: dict[int, int] = {}  # sets outside DDP. Each is a copy only where this set of parameters is, unless 0
+    is_complete: bool = False  # each parameter is a DTensor's shard or a possible copy
 
 
 class Sample(Struct, array_like=True):
@@ -222,6 +265,8 @@ class Sample(Struct, array_like=True):
     gradients: list[int] = []
     after: list[int] = []
     hyperparameters: list[dict[str, float]] = []
+    initial: list[int] = []  # of buffers outside DDP, in their first sample: the digests from before training
+    is_early: bool = False  # of buffers: it was taken after the step, so the script may yet have synchronized them
 
 
 class BackwardGraph(Struct):
@@ -272,4 +317,15 @@ class GuardFailed(LogRecord):
     reason: str
 
 
-LogEntry = SourceFile | Muted | RankJoined | Collective | Unchecked | LoopOrder | ReplicaSet | RankEnded | GuardFailed
+LogEntry = (
+    SourceFile
+    | Muted
+    | RankJoined
+    | Collective
+    | Unchecked
+    | LoopOrder
+    | ReplicaSet
+    | OptimizerLayout
+    | RankEnded
+    | GuardFailed
+)

@@ -9,6 +9,7 @@ from instep.guard.events import (
     Fate,
     LoopOrder,
     Muted,
+    OptimizerLayout,
     RankEnded,
     ReplicaSet,
     Snapshot,
@@ -55,6 +56,8 @@ class RankProgress(Struct, tag=True, omit_defaults=True):
     runs: dict[int, CallRun] = {}
     unchecked: list[Unchecked] = []
     samples: dict[int, bytes] = {}  # by replica set, pairs of 64-bit words: a sample's key and its digest
+    layouts: list[OptimizerLayout] = []
+    rows: dict[int, bytes] = {}  # by set of possible copies, its ROW and SAMPLE events
     pending: PendingCalls | None = None
     moved: bool = False  # its last list of pending calls no longer holds
     failure: str = ""
@@ -106,6 +109,7 @@ class Release(Struct, tag=True):
     final: bool = False  # the judge has nothing more to say
     gaps: dict[str, str] = {}  # by kind, why the job has not been checked in full
     examined: dict[str, str] = {}  # by kind, how much was compared
+    not_applicable: dict[str, str] = {}  # by kind, why there was nothing to compare
 
 
 Upward = RankProgress | TraceExcerpt

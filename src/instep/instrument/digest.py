@@ -3,6 +3,7 @@
 from functools import lru_cache
 
 import torch
+from xxhash import xxh3_64_intdigest
 
 from instep.torch_compat.memory import MASK, digest_memory
 
@@ -24,6 +25,17 @@ def digest(tensor: torch.Tensor, start: int = 0, stop: int | None = None) -> int
     size, total = tensor.element_size(), tensor.numel()
     length = max((total if stop is None else min(stop, total)) - start, 0) * size
     return digest_memory(tensor.data_ptr() + start * size, length)
+
+
+def is_of_zeros(value: int | torch.Tensor, tensor: torch.Tensor, start: int, stop: int) -> bool:
+    """Whether the digest of a CPU tensor's slice is that of zeros. On a device such a digest is itself zero."""
+    length = max(min(stop, tensor.numel()) - start, 0) * tensor.element_size()
+    return isinstance(value, int) and value == _digest_of_zeros(length)
+
+
+@lru_cache(maxsize=1024)
+def _digest_of_zeros(length: int) -> int:
+    return xxh3_64_intdigest(bytes(length)) & MASK
 
 
 def digest_in_place(flat: torch.Tensor) -> torch.Tensor:

@@ -61,6 +61,12 @@ class Probe(ABC):
         """These are removed with the probe. They may be hooks of instep's or of torch's, or other probes."""
         self._handles += handles
 
+    def keep_installed(self, *probes: "Probe") -> None:
+        """Install other probes, which are removed with this one."""
+        for probe in probes:
+            probe.install()
+            self.keep(probe)
+
     def wrap(self, owner: Any, name: str, around: Callable[..., Any]) -> None:
         """For a probe that alters calls. One that only observes them uses `hooks`."""
         self.keep(Handle(patch.wrap(owner, name, around)))

@@ -1,9 +1,10 @@
 """Which ranks should agree: on the values of each parameter, and on each batch. This module imports no torch.
 
-What wrappers and DTensor placements declare comes first. Where nothing is declared, digests of values decide.
+What wrappers and DTensor placements declare comes first. Where nothing is declared, the activations that ranks
+exchange and digests of values decide.
 """
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Collection, Iterable, Sequence
 from dataclasses import dataclass, field
 from itertools import combinations
 from typing import Literal
@@ -38,6 +39,37 @@ class ModelLayout(Struct, frozen=True, array_like=True, tag=True):
     parameters: tuple[tuple[str, ParameterLayout], ...] = ()  # by name
 
 
+class Exchange(Struct, frozen=True, array_like=True, tag=True):
+    """A collective, a send or a receive before the end of the first optimizer step, other than DDP's and FSDP's."""
+
+    carries: Literal["activations", "stage", "other"]  # "stage": what one stage of a pipeline passes to the next
+    op: str
+    ranks: Ranks  # the group, or the peer of a send or a receive
+    shape: tuple[int, ...] = ()
+    during: Literal["forward", "backward", "other"] = "forward"  # the first is within the call of a module
+    library: Literal["", "dtensor", "context_parallel", "pipelining"] = ""  # the part of torch that issued it
+
+
+def stage_peers(exchanges: Iterable[Exchange]) -> set[int]:
+    """The neighbouring stages: activations go one way, and their gradients the other."""
+    passed = [each for each in exchanges if each.carries == "stage"]
+    sent, received = ({each.ranks[0] for each in passed if each.op == op} for op in ("send", "recv"))
+    return sent & received | {each.ranks[0] for each in passed if each.library}
+
+
+def connected(ranks: Iterable[int], links: Iterable[Collection[int]]) -> dict[int, Ranks]:
+    """For each rank, all that it reaches through links, in ascending order. A link joins any number of ranks."""
+    groups = {rank: [rank] for rank in ranks}
+    for link in links:
+        found = {id(group): group for rank in link if (group := groups.get(rank))}
+        largest, *others = sorted(found.values(), key=len, reverse=True) or [[]]
+        for group in others:
+            largest += group
+            groups |= dict.fromkeys(group, largest)
+    ordered = {key: tuple(sorted(group)) for key, group in {id(each): each for each in groups.values()}.items()}
+    return {rank: ordered[id(group)] for rank, group in groups.items()}
+
+
 @dataclass
 class RankEvidence:
     """All that is known of one rank that trains. The numbers are digests, and any list may be empty."""
@@ -50,41 +82,65 @@ class RankEvidence:
     batches: Sequence[int] = ()  # from the training loaders
     inputs: Sequence[int] = ()  # of the first model call before each backward pass
     losses: Sequence[int] = ()
+    draws: Sequence[int] = ()  # the generators' states at each draw of the first iteration
+    exchanges: Sequence[Exchange] = ()  # in order
+    input_rows: Collection[int] = ()  # how many samples or tokens the model's inputs have
+    sequence_positions: Collection[int] = ()  # those that the model got, if it got only some of the loaded batch
 
     @property
     def gradient_groups(self) -> list[GradientGroup]:
         return [group for layout in self.layouts for group in layout.gradient_groups]
 
+    def activations_with(self, rank: int) -> list[Exchange]:
+        return [each for each in self.exchanges if each.carries == "activations" and rank in each.ranks]
+
 
 class Topology(Struct, frozen=True):
     """Each rank is in one group of each kind. Groups and their ranks are in ascending order."""
 
-    data_parallel: tuple[Ranks, ...]  # they train one model together, so their batches and random streams should differ
-    same_batches: tuple[Ranks, ...]  # they were seen to get the same batches, as tensor-parallel ranks should
+    data_parallel: tuple[Ranks, ...]  # they do the same work on other samples, so their random streams should differ
+    model_parallel: tuple[Ranks, ...]  # they work on one batch together: as stages, or on parts of layers or sequences
+    same_batches: tuple[Ranks, ...]  # they were seen to get the same batches
+    same_inputs: tuple[Ranks, ...]  # they sum partial results of a layer, or attend across slices of one sequence
+    pipelines: tuple[Ranks, ...]
+    readers: Ranks  # those that a training loader feeds
     parameters: dict[int, dict[str, ParameterLayout]]  # by rank and name
 
     @classmethod
     def of(cls, evidence: Sequence[RankEvidence]) -> "Topology":
-        declared = {each.rank: dict(pair for layout in each.layouts for pair in layout.parameters) for each in evidence}
-        return cls(_groups(evidence, _train_together), _groups(evidence, _have_same_batches), declared)
+        model_parallel = _groups(evidence, _work_on_one_batch)
+        # Meshes number their ranks in order, so ranks at the same index of their groups hold the same part.
+        index = {rank: at for group in model_parallel for at, rank in enumerate(group)}
+        return cls(
+            data_parallel=_groups(evidence, lambda a, b: index[a.rank] == index[b.rank] and _train_together(a, b)),
+            model_parallel=model_parallel,
+            same_batches=_groups(evidence, _have_same_batches),
+            same_inputs=_groups(evidence, lambda a, b: _split_a_layer(a, b) or _split_a_sequence(a, b)),
+            pipelines=_groups(evidence, _are_stages),
+            readers=tuple(each.rank for each in evidence if each.batches),
+            parameters={
+                each.rank: dict(pair for layout in each.layouts for pair in layout.parameters) for each in evidence
+            },
+        )
 
     @property
     def largest_group(self) -> Ranks:
         """Under model parallelism each data-parallel group gets the same data, so one stands for all."""
-        return max(self.data_parallel, key=len, default=())
+        return max(self.data_parallel, key=lambda group: (len(group), group[0] in self.readers), default=())
 
     @property
     def unexplained(self) -> Ranks:
-        """Ranks that train other weights than the largest group, and on other data than any rank of it."""
-        largest = set(self.largest_group)
-        return tuple(sorted(rank for group in self.same_batches if largest.isdisjoint(group) for rank in group))
+        """Ranks that neither work with a rank of the largest group nor get the same batches as one."""
+        ranks = [rank for group in self.data_parallel for rank in group]
+        groups = connected(ranks, (*self.model_parallel, *self.same_batches, self.largest_group))
+        return tuple(sorted(rank for rank in ranks if self.largest_group[0] not in groups[rank]))
 
     def data_parallel_group(self, rank: int) -> Ranks:
         return next((group for group in self.data_parallel if rank in group), (rank,))
 
     def should_share_batches(self, one: int, other: int) -> bool:
-        """Whether the two get the same batches because they hold different parts of one model."""
-        together = any(one in group and other in group for group in self.same_batches)
+        """Whether the two hold different parts of one model, or of one batch."""
+        together = any(one in group and other in group for group in (*self.model_parallel, *self.same_batches))
         return together and other not in self.data_parallel_group(one)
 
     def replicas_of(self, parameter: str, rank: int) -> Ranks:
@@ -98,22 +154,83 @@ class Topology(Struct, frozen=True):
 def _groups(
     evidence: Sequence[RankEvidence], related: Callable[[RankEvidence, RankEvidence], bool]
 ) -> tuple[Ranks, ...]:
-    groups = {each.rank: frozenset([each.rank]) for each in evidence}
-    for one, other in combinations(evidence, 2):
-        if other.rank not in groups[one.rank] and related(one, other):
-            joined = groups[one.rank] | groups[other.rank]
-            groups |= dict.fromkeys(joined, joined)
-    return tuple(sorted(tuple(sorted(group)) for group in set(groups.values())))
+    links = ((one.rank, other.rank) for one, other in combinations(evidence, 2) if related(one, other))
+    return tuple(sorted({*connected((each.rank for each in evidence), links).values()}))
+
+
+def _work_on_one_batch(one: RankEvidence, other: RankEvidence) -> bool:
+    if _are_stages(one, other) or _split_a_layer(one, other) or _split_a_sequence(one, other):
+        return True
+    if not (exchanges := one.activations_with(other.rank)):
+        return False
+    same_weights, same_batches = _hold_same_weights(one, other), _have_same_batches(one, other)
+    if _exchange_with_experts(one, other):
+        # Experts serve the tokens of different batches, unless the ranks each keep a part of one batch.
+        same_work = _begin_alike(one.inputs, other.inputs) and (
+            _begin_alike(one.losses, other.losses) or one.draws != other.draws
+        )
+        return same_batches and not same_work
+    if any(map(_may_carry_a_sequence, exchanges)):
+        return same_batches or not (one.batches and other.batches)  # without loaders, slices show no common batch
+    return same_batches and not (same_weights or _share_a_wrapper(one, other))
+
+
+def _are_stages(one: RankEvidence, other: RankEvidence) -> bool:
+    return other.rank in stage_peers(one.exchanges) and not _share_a_wrapper(one, other)
+
+
+def _split_a_layer(one: RankEvidence, other: RankEvidence) -> bool:
+    """They add up partial results for each sample, without having gathered each other's samples first."""
+    first = next((each for each in one.activations_with(other.rank) if each.during != "backward"), None)
+    if not first or first.op not in ("all_reduce", "reduce_scatter") or _share_a_wrapper(one, other):
+        return False
+    has_samples = len(first.shape) > 2 or any(rows in one.input_rows for rows in first.shape[:1])
+    return has_samples and (_have_same_batches(one, other) or not _have_reduced_gradients(one, other))
+
+
+def _split_a_sequence(one: RankEvidence, other: RankEvidence) -> bool:
+    mine, theirs = one.sequence_positions, other.sequence_positions
+    if not (mine and theirs and {*mine}.isdisjoint(theirs)) or _exchange_with_experts(one, other):
+        return False
+    return any(map(_may_carry_a_sequence, one.activations_with(other.rank)))
+
+
+def _may_carry_a_sequence(exchange: Exchange) -> bool:
+    """A gather of one vector for each sample, as for a contrastive loss, does not."""
+    is_gather = exchange.op == "all_gather" and (len(exchange.shape) > 2 or exchange.library == "context_parallel")
+    return exchange.during == "forward" and (is_gather or exchange.op in ("all_to_all", "send", "recv"))
+
+
+def _exchange_with_experts(one: RankEvidence, other: RankEvidence) -> bool:
+    return {each.op for each in one.activations_with(other.rank)} == {"all_to_all"} and not _hold_same_weights(
+        one, other
+    )
+
+
+def _share_a_wrapper(one: RankEvidence, other: RankEvidence) -> bool:
+    return any(other.rank in group.ranks for group in one.gradient_groups)
+
+
+def _hold_same_weights(one: RankEvidence, other: RankEvidence) -> bool:
+    """During the forward pass, when FSDP has gathered its shards."""
+    if any(group.sharded for group in one.gradient_groups):
+        return all(other.rank in group.ranks for group in one.gradient_groups)
+    return one.stepped_weights is not None and one.stepped_weights == other.stepped_weights
+
+
+def _have_reduced_gradients(one: RankEvidence, other: RankEvidence) -> bool:
+    """For ranks with different batches, whose gradients are not equal otherwise."""
+    return _hold_same_weights(one, other) or bool(one.first_gradients & other.first_gradients)
 
 
 def _train_together(one: RankEvidence, other: RankEvidence) -> bool:
-    if any(other.rank in group.ranks for group in one.gradient_groups):
+    if _share_a_wrapper(one, other) or _exchange_with_experts(one, other):
         return True
-    if one.stepped_weights is not None and one.stepped_weights == other.stepped_weights and not one.gradient_groups:
+    if not one.gradient_groups and _hold_same_weights(one, other):
         return True
-    # Equal gradients from different data have been reduced, as those of the layers around parallel experts are.
     same_batches = _have_same_batches(one, other)
-    if one.first_gradients & other.first_gradients and not same_batches:
+    # Equal gradients from different data have been reduced, as those of the layers around parallel experts are.
+    if not same_batches and one.first_gradients & other.first_gradients:
         return True
     # ZeRO steps a shard of the weights on each rank, and local SGD lets them diverge, but all start from the same.
     if not one.initial_weights or not _begin_alike(one.initial_weights, other.initial_weights):

@@ -40,10 +40,10 @@ class TopologyProbe(Probe):
     @shielded
     def add_model(self, model: nn.Module, prefix: str = "") -> None:
         """Call it as the model first runs, since FSDP shards it in place at some time before that."""
-        ranks = tuple(sorted({rank for each in model.modules() for rank in sharding.fsdp_ranks(each)}))
+        groups = dict.fromkeys(tuple(sorted({*sharding.fsdp_ranks(each)})) for each in model.modules())
         held = ((prefix + name, tensor) for name, tensor, is_parameter in models.tensors_of(model) if is_parameter)
         parameters = tuple((name, layout_of(tensor, self.registry)) for name, tensor in held)
-        self._write(ModelLayout((GradientGroup(ranks, sharded=True),) if ranks else (), parameters))
+        self._write(ModelLayout(tuple(GradientGroup(ranks, sharded=True) for ranks in groups if ranks), parameters))
 
     @shielded
     def _add_ddp(self, model: DistributedDataParallel) -> None:

@@ -1,11 +1,13 @@
 """Autograd's counters, its engine and its graph."""
 
+import inspect
 from collections.abc import Callable
 from typing import Any
 
 import torch
 
 BACKWARD_SEAM = torch.autograd, "_engine_run_backward"  # called by `backward` and `grad`, with the roots first
+FUNCTION_APPLY = inspect.unwrap(vars(torch.autograd.Function)["apply"].__func__).__code__
 # The modules whose autograd functions wrap collectives.
 DIFFERENTIABLE_COLLECTIVES = "torch.distributed.nn", "torch.nn.modules._functions", "torch.distributed.fsdp"
 
@@ -40,6 +42,15 @@ def is_plain_eager() -> bool:
 def running_node() -> str:
     node = torch._C._current_autograd_node()
     return node.name() if node else ""
+
+
+def running_node_number() -> int:
+    return node_number(torch._C._current_autograd_node())
+
+
+def accumulates_gradient(node_name: str) -> bool:
+    """Such a node stands for a leaf, and runs its hooks."""
+    return node_name.endswith("AccumulateGrad")
 
 
 def at_end_of_backward(callback: Callable[[], None]) -> None:

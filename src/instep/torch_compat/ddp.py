@@ -1,7 +1,6 @@
 """What DDP and the sharding wrappers keep about their parameters."""
 
 import re
-from collections.abc import Iterator
 from typing import Any
 
 import torch
@@ -23,20 +22,6 @@ def managed(wrapper: DistributedDataParallel) -> list[torch.nn.Parameter]:
 
 def uses_local_sgd(wrapper: DistributedDataParallel) -> bool:
     return any("localSGD" in getattr(hook, "__name__", "") for hook, _ in wrapper._comm_hooks)
-
-
-def saved_buffers_not_broadcast(wrapper: DistributedDataParallel) -> Iterator[tuple[str, torch.nn.Module, str]]:
-    """Each one's path, module and name. Left out are those that DDP is told to ignore, and running statistics.
-
-    A normalization layer is known by torch's names for these, which others' layers keep for the sake of checkpoints.
-    """
-    for prefix, module in () if wrapper.broadcast_buffers else wrapper.module.named_modules():
-        if not {"running_mean", "running_var"} <= module._buffers.keys():
-            for name, buffer in module._buffers.items():
-                path = f"{prefix}.{name}".lstrip(".")
-                saved = name not in module._non_persistent_buffers_set and local(buffer) is not None
-                if saved and path not in wrapper.parameters_to_ignore:
-                    yield path, module, name
 
 
 def version_of(tensors: list[torch.Tensor]) -> int:

@@ -1,5 +1,6 @@
 """What modules keep privately: their own tables, and the module inside each of torch's wrappers."""
 
+import inspect
 from collections.abc import Iterator
 from typing import Any
 
@@ -11,6 +12,7 @@ from instep.torch_compat import zero
 
 BatchNorm = _BatchNorm  # the base of every kind
 
+MODULE_CALL = inspect.unwrap(nn.Module.__call__).__code__  # on the stack while a module runs, under any hooks
 COMPILED_CHILD = "_orig_mod"  # of what torch.compile returns
 _INNER_CHILDREN = COMPILED_CHILD, "_fsdp_wrapped_module", "_checkpoint_wrapped_module"
 
@@ -32,6 +34,16 @@ def own_parameters(module: nn.Module) -> dict[str, Any]:
 def own_buffers(module: nn.Module) -> dict[str, Any]:
     """The live table, so that reading it again shows buffers that were replaced or added."""
     return module._buffers
+
+
+def saved_buffers(module: nn.Module) -> list[tuple[str, Any]]:
+    """Those of its own that are in its `state_dict`."""
+    return [pair for pair in module._buffers.items() if pair[0] not in module._non_persistent_buffers_set]
+
+
+def has_running_statistics(module: nn.Module) -> bool:
+    """A normalization layer is known by torch's names for these, which others' layers keep for their checkpoints."""
+    return {"running_mean", "running_var"} <= module._buffers.keys()
 
 
 def is_replica(module: nn.Module) -> bool:

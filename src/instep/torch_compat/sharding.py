@@ -8,6 +8,8 @@ import torch
 
 from instep.torch_compat import zero
 
+DTENSOR_MODULE = "torch.distributed.tensor"
+
 
 class Shard(NamedTuple):
     local: torch.Tensor
@@ -16,7 +18,7 @@ class Shard(NamedTuple):
 
 
 def is_dtensor(tensor: Any) -> bool:
-    module = sys.modules.get("torch.distributed.tensor")
+    module = sys.modules.get(DTENSOR_MODULE)
     return module is not None and isinstance(tensor, module.DTensor)
 
 
@@ -40,6 +42,11 @@ def replica_ranks(tensor: Any) -> tuple[int, ...] | None:
         return ()
     index = tuple(slice(None) if each.is_replicate() else at for each, at in zip(tensor.placements, here, strict=True))
     return tuple(sorted(tensor.device_mesh.mesh[index].flatten().tolist()))
+
+
+def mesh_ranks(tensor: Any) -> tuple[int, ...]:
+    """All ranks of a DTensor's mesh; none for another tensor."""
+    return tuple(sorted(tensor.device_mesh.mesh.flatten().tolist())) if is_dtensor(tensor) else ()
 
 
 def shard_of(tensor: Any) -> Shard:

@@ -2,7 +2,7 @@
 
 from instep.check import events
 from instep.check.analysis.rank_trace import RankTrace
-from instep.instrument.topology import GradientGroup, ModelLayout, RankEvidence, Topology
+from instep.instrument.topology import Exchange, ModelLayout, RankEvidence, Topology
 from instep.report import phrases
 
 
@@ -15,6 +15,11 @@ class RankGroups:
         self.data_parallel = [[by_rank[rank] for rank in group] for group in groups]
         self.largest = [by_rank[rank] for rank in topology.largest_group]
         self.unexplained = [by_rank[rank] for rank in topology.unexplained]
+        self.is_model_parallel = any(len(group) > 1 for group in topology.model_parallel)
+        self.same_inputs, self.pipelines = (
+            [[by_rank[rank] for rank in group] for group in kind if len(group) > 1]
+            for kind in (topology.same_inputs, topology.pipelines)
+        )
 
     @property
     def gap(self) -> str:
@@ -23,19 +28,24 @@ class RankGroups:
         return (
             f"both the weights and the data of {others} differ from those of {group}, "
             "so instep cannot tell what they should share; if they are meant as replicas, start them from the same "
-            "weights, and otherwise check with data parallelism alone"
+            "weights, and if they split a model, give them the same batches"
         )
 
 
 def _evidence(trace: RankTrace) -> RankEvidence:
-    steps = trace.rank.of(events.Stepped)
+    steps, first = trace.rank.of(events.Stepped), trace.iterations[:1]
+    forwards = [forward for iteration in first for forward in iteration.forwards]
     return RankEvidence(
         rank=trace.number,
-        layouts=[ModelLayout((GradientGroup(each.ranks, each.sharded),)) for each in trace.rank.of(events.Wrapper)],
+        layouts=trace.rank.of(ModelLayout),
         initial_weights=[each.weights for each in trace.rank.of(events.Parts)],
         stepped_weights=steps[0].weights if steps else None,
         first_gradients={digest for step in steps for digest in step.each_gradient},
         batches=[batch.digest for each in trace.of("train") for batch in each.delivered],
         inputs=[iteration.forwards[0].inputs for iteration in trace.iterations if iteration.forwards],
         losses=[iteration.backward.loss for iteration in trace.iterations],
+        draws=[draw.state for iteration in first for draw in iteration.draws if draw.during == "forward"],
+        exchanges=trace.rank.of(Exchange),
+        input_rows={rows for forward in forwards for rows in (*forward.sizes, forward.positions)},
+        sequence_positions=[at for each in trace.rank.of(events.SequenceSlice) for at in each.positions],
     )

@@ -27,6 +27,7 @@ def answer(session: Session) -> Answer:
         result.findings += DataAnalysis(streams.run).without_augmentation()
     if any(each.slug == "same-batches" for each in errors) and analysis.repeats_on_every_rank():
         _excuse_repeated_augmentation(session, result.findings, len(analysis.traces))
+    _blame_drift_on_batches(session, errors)
     result.seen = sample_map.lanes(analysis.traces)
     padding.follow(session, analysis.paddings(), result)
     cause = next((each for each in session.report.errors if each.slug in _REORDERING), None)
@@ -36,6 +37,14 @@ def answer(session: Session) -> Answer:
         result.findings = [each for each in result.findings if each not in effects]
         result.gaps.append(f"the ranks disagree on their data until {cause.slug} is fixed")
     return result
+
+
+def _blame_drift_on_batches(session: Session, errors: list[Finding]) -> None:
+    """Ranks that split a model do not reduce the gradients of what they both hold, so other batches make it diverge."""
+    cause = next((each for each in errors if each.slug == "batches-differ"), None)
+    for drift in session.report.findings:
+        if cause and drift.slug in ("unreduced-gradient", "gradients-differ"):
+            drift.locations[:0], drift.fix = cause.locations[:1], "give these ranks the same batches, as `data` says"
 
 
 def _excuse_repeated_augmentation(session: Session, findings: list[Finding], world: int) -> None:

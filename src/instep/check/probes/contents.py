@@ -55,7 +55,7 @@ def _digest_of(batch: Any) -> int:
 
 def rows_of(inputs: list[torch.Tensor], most: int) -> list[int]:
     """A digest for each row of the tensors that have as many rows as the first."""
-    columns = [each for each in inputs if _has_rows(each)]
+    columns = [each for each in inputs if has_rows(each)]
     columns = [each.detach().contiguous() for each in columns if len(each) == len(columns[0])]
     rows = range(min(len(columns[0]), most) if columns else 0)
     widths = [(each, each.numel() // len(each)) for each in columns]
@@ -75,10 +75,10 @@ def _is_fraction(value: Any) -> bool:
 
 
 def first_rows(inputs: list[torch.Tensor]) -> list[torch.Tensor]:
-    return [each.detach()[0] for each in inputs if _has_rows(each)]
+    return [each.detach()[0] for each in inputs if has_rows(each)]
 
 
-def _has_rows(each: torch.Tensor) -> bool:
+def has_rows(each: torch.Tensor) -> bool:
     return type(each) is torch.Tensor and is_dense(each) and bool(each.ndim and each.numel())
 
 

@@ -7,7 +7,7 @@ from array import array
 from collections.abc import Callable, Iterator, Sized
 from contextlib import suppress
 from dataclasses import dataclass
-from itertools import chain, islice
+from itertools import chain, count, islice
 from numbers import Number
 from typing import Any
 
@@ -39,49 +39,91 @@ _MOST_COLUMNS = 7  # a longer tuple holds samples, and not an array for each of 
 _INDICES_COMPARED = 64  # a subset that was given other indices differs within these
 _FRAMES_READ, _FRAMES_KEPT = 6, 4  # of the stack that made an object: enough to pass constructors and helpers
 _RANDOM_SPLIT = torch.utils.data.random_split.__code__
-_split_parts: dict[int, bool] = {}
-_concatenated: dict[int, bool] = {}
-_made: dict[int, tuple[Place, ...]] = {}  # by id, since a dataset may be unhashable
-_makers: dict[int, str] = {}
-_first_loaders: dict[int, tuple[tuple[Place, ...], str]] = {}  # where and by whom, by the id of their dataset
-_sources: dict[int, int] = {}
-_source_numbers = iter(range(1 << 62))
 
 
 class DatasetProbe(Probe):
     """Remembers where loaders, samplers and subsets are made, and how datasets are split and joined."""
 
+    def __init__(self) -> None:
+        super().__init__()
+        self._made: dict[int, tuple[Place, ...]] = {}  # all tables are by id, since a dataset may be unhashable
+        self._makers: dict[int, str] = {}
+        self._split_parts: dict[int, bool] = {}
+        self._concatenated: dict[int, bool] = {}
+        self._first_loaders: dict[int, tuple[tuple[Place, ...], str]] = {}  # where and by whom, for each dataset
+        self._sources: dict[int, int] = {}
+        self._source_numbers = count()
+
     def install(self) -> None:
         for kind in (DataLoader, DistributedSampler, Subset):
-            self.keep(hooks.on_made(kind, _remember))
-        self.keep(hooks.on_made(ConcatDataset, _remember_parts))
+            self.keep(hooks.on_made(kind, self._remember))
+        self.keep(hooks.on_made(ConcatDataset, self._remember_parts))
 
+    def underlying(self, dataset: Any, through_subsets: bool) -> "UnderlyingDataset":
+        members, sign = None, _sign(dataset)
+        while through_subsets and isinstance(dataset, Subset) and (outer := _integers(dataset.indices)) is not None:
+            members, dataset = outer if members is None else outer[members], dataset.dataset
+        if id(dataset) not in self._sources:
+            _keep(self._sources, dataset, next(self._source_numbers))
+        return UnderlyingDataset(self._sources[id(dataset)], dataset, members, sign)
 
-def made_at(made: object) -> tuple[Place, ...]:
-    return _made.get(id(made), ())
+    def made_at(self, made: object) -> tuple[Place, ...]:
+        return self._made.get(id(made), ())
 
+    def _remember(self, made: Any) -> None:
+        # A subclass's constructor is not where the object was made.
+        stack = tuple(place for place in position.stack(_FRAMES_READ) if not _constructs(place, made))[:_FRAMES_KEPT]
+        caller = user_code.calling_frame()
+        # Before Python 3.12 a comprehension has a frame of its own.
+        if any(each.f_code is _RANDOM_SPLIT for each in islice(user_code.frames(caller), 2)):
+            _keep(self._split_parts, made, True)
+        if isinstance(made, DataLoader):
+            maker = ""
+            if not user_code.is_user_file(caller.f_code.co_filename):  # a framework rebuilds the script's loader
+                package = caller.f_globals.get("__name__", "").partition(".")[0]
+                stack, maker = self._first_loaders.get(id(made.dataset), (stack, package))
+            _keep(self._first_loaders, made.dataset, (stack, maker))
+            _keep(self._makers, made, maker)
+        _keep(self._made, made, stack)
 
-def _remember(made: Any) -> None:
-    # A subclass's constructor is not where the object was made.
-    stack = tuple(place for place in position.stack(_FRAMES_READ) if not _constructs(place, made))[:_FRAMES_KEPT]
-    caller = user_code.calling_frame()
-    # Before Python 3.12 a comprehension has a frame of its own.
-    if any(each.f_code is _RANDOM_SPLIT for each in islice(user_code.frames(caller), 2)):
-        _keep(_split_parts, made, True)
-    if isinstance(made, DataLoader):
-        maker = ""
-        if not user_code.is_user_file(caller.f_code.co_filename):  # a framework rebuilds the script's loader
-            package = caller.f_globals.get("__name__", "").partition(".")[0]
-            stack, maker = _first_loaders.get(id(made.dataset), (stack, package))
-        _keep(_first_loaders, made.dataset, (stack, maker))
-        _keep(_makers, made, maker)
-    _keep(_made, made, stack)
+    def _remember_parts(self, made: Any) -> None:
+        for part in made.datasets:
+            if isinstance(part, Dataset):
+                _keep(self._concatenated, part, True)
 
-
-def _remember_parts(made: Any) -> None:
-    for part in made.datasets:
-        if isinstance(part, Dataset):
-            _keep(_concatenated, part, True)
+    @journal.shielded
+    def describe(self, number: int, loader: DataLoader, source: "UnderlyingDataset") -> None:
+        samplers = list(_layers(loading.index_sampler(loader), ("batch_sampler", "sampler", "_sampler"), _is_sampler))
+        stock = [each for each in samplers if _has_library_attributes(each)]
+        has_own_batches = _is_users(loader.batch_sampler)  # it may drop the last one
+        distributed = next((each for each in samplers if isinstance(each, DistributedSampler)), None)
+        iterable = isinstance(loader.dataset, IterableDataset)
+        stored = [] if iterable else stored_rows(source.dataset)
+        journal.write(
+            events.LoaderInfo(
+                number=number,
+                stack=self.made_at(loader),
+                maker=self._makers.get(id(loader), ""),
+                sampler_place=next(iter(self.made_at(distributed)), None),
+                split_place=next(iter(self.made_at(loader.dataset)), None),
+                stream_place=_stream_place(loader.dataset) if iterable else None,
+                iterable=iterable,
+                drops_last=has_own_batches or any(getattr(each, "drop_last", False) is True for each in stock),
+                shuffles=any(getattr(each, "shuffle", False) is True for each in stock),
+                replacement=any(map(_has_replacement, stock)) or bool(_has_repeats(source.members)),
+                partitions=distributed is not None and type(distributed).__iter__ is DistributedSampler.__iter__,
+                members=0 if source.members is None else contents.digest_of(source.members),
+                size=len(loader.dataset) if not iterable and isinstance(loader.dataset, Sized) else None,
+                source=source.number,
+                stores_rows=_has_data(loader.dataset) if iterable else bool(stored),
+                stores_arrays=any(getattr(rows[0], "ndim", 0) for rows in stored if len(rows)),
+                lists_indices=isinstance(samplers[-1], _INDEX_LISTS),
+                exact=type(loader.dataset).__module__.startswith(("instep.library.", "instep.exact.")),
+                sampler_classes=tuple(type(each).__qualname__ for each in samplers if _is_users(each)),
+                from_random_split=id(loader.dataset) in self._split_parts,
+                concatenated=id(loader.dataset) in self._concatenated,
+            )
+        )
 
 
 def _constructs(place: Place, made: object) -> bool:
@@ -102,15 +144,6 @@ class UnderlyingDataset:
     dataset: Any
     members: np.ndarray | None  # the underlying index of each of the loader's, where they differ
     sign: object  # changes when a subset is given other indices
-
-    @classmethod
-    def of(cls, dataset: Any, through_subsets: bool) -> "UnderlyingDataset":
-        members, sign = None, _sign(dataset)
-        while through_subsets and isinstance(dataset, Subset) and (outer := _integers(dataset.indices)) is not None:
-            members, dataset = outer if members is None else outer[members], dataset.dataset
-        if id(dataset) not in _sources:
-            _keep(_sources, dataset, next(_source_numbers))
-        return cls(_sources[id(dataset)], dataset, members, sign)
 
     def is_current(self, dataset: Any) -> bool:
         return self.sign == _sign(dataset)
@@ -142,41 +175,6 @@ def _integers(keys: Any) -> np.ndarray | None:
         if found.ndim == 1 and (found.dtype.kind in "iu" or not len(found)):
             return found.astype(np.int64)
     return None
-
-
-@journal.shielded
-def describe(number: int, loader: DataLoader, source: UnderlyingDataset) -> None:
-    samplers = list(_layers(loading.index_sampler(loader), ("batch_sampler", "sampler", "_sampler"), _is_sampler))
-    stock = [each for each in samplers if _has_library_attributes(each)]
-    has_own_batches = _is_users(loader.batch_sampler)  # it may drop the last one
-    distributed = next((each for each in samplers if isinstance(each, DistributedSampler)), None)
-    iterable = isinstance(loader.dataset, IterableDataset)
-    stored = [] if iterable else stored_rows(source.dataset)
-    journal.write(
-        events.LoaderInfo(
-            number=number,
-            stack=made_at(loader),
-            maker=_makers.get(id(loader), ""),
-            sampler_place=next(iter(made_at(distributed)), None),
-            split_place=next(iter(made_at(loader.dataset)), None),
-            stream_place=_stream_place(loader.dataset) if iterable else None,
-            iterable=iterable,
-            drops_last=has_own_batches or any(getattr(each, "drop_last", False) is True for each in stock),
-            shuffles=any(getattr(each, "shuffle", False) is True for each in stock),
-            replacement=any(map(_has_replacement, stock)) or bool(_has_repeats(source.members)),
-            partitions=distributed is not None and type(distributed).__iter__ is DistributedSampler.__iter__,
-            members=0 if source.members is None else contents.digest_of(source.members),
-            size=len(loader.dataset) if not iterable and isinstance(loader.dataset, Sized) else None,
-            source=source.number,
-            stores_rows=_has_data(loader.dataset) if iterable else bool(stored),
-            stores_arrays=any(getattr(rows[0], "ndim", 0) for rows in stored if len(rows)),
-            lists_indices=isinstance(samplers[-1], _INDEX_LISTS),
-            exact=type(loader.dataset).__module__.startswith(("instep.library.", "instep.exact.")),
-            sampler_classes=tuple(type(each).__qualname__ for each in samplers if _is_users(each)),
-            from_random_split=id(loader.dataset) in _split_parts,
-            concatenated=id(loader.dataset) in _concatenated,
-        )
-    )
 
 
 def layers(dataset: Any) -> Iterator[Any]:

@@ -5,30 +5,46 @@ from itertools import count
 from typing import Any
 
 import torch
-import torch.distributed as dist
 from torch import nn
 
 from instep.check import events
 from instep.check.probes import contents, journal, position
-from instep.instrument import hooks, steps
+from instep.instrument import steps
+from instep.instrument.exchanges import ExchangeProbe
 from instep.instrument.probe import Probe
 from instep.instrument.tensors import dense_parts
-from instep.torch_compat import modes, sharding
+from instep.instrument.topology_probe import TopologyProbe
+from instep.torch_compat import modes
 
 _MOST_ROWS = 256  # the largest batch that a check runs
 _MOST_FORWARDS = 5000  # a loop that generates tokens would otherwise fill the record
 
-started = False  # whether a model has run
-evaluations = 0  # forward passes without gradients or in eval mode
-
-_is_model: "weakref.WeakKeyDictionary[nn.Module, bool]" = weakref.WeakKeyDictionary()
-
 
 def is_model(module: nn.Module) -> bool:
     """Losses and transforms are modules too."""
-    if module not in _is_model:
-        _is_model[module] = next(module.parameters(), None) is not None
-    return _is_model[module]
+    return next(module.parameters(), None) is not None
+
+
+def _is_evaluating(model: nn.Module) -> bool:
+    return not (torch.is_grad_enabled() and model.training)
+
+
+class ForwardCounter(Probe):
+    """Counts the calls of models, for another probe."""
+
+    def __init__(self) -> None:
+        super().__init__()
+        self.passes = 0
+        self.evaluations = 0  # those without gradients or in eval mode
+
+    def install(self) -> None:
+        self.keep(position.listen(forward=self._forward))
+
+    @journal.shielded
+    def _forward(self, module: nn.Module, args: Any, kwargs: Any) -> None:
+        if is_model(module):
+            self.passes += 1
+            self.evaluations += _is_evaluating(module)
 
 
 class TimelineProbe(Probe):
@@ -39,34 +55,29 @@ class TimelineProbe(Probe):
         self._described: weakref.WeakSet[nn.Module] = weakref.WeakSet()
         self._optimizers: weakref.WeakKeyDictionary[Any, int] = weakref.WeakKeyDictionary()
         self._optimizer_numbers = count()
+        self._topology = TopologyProbe(journal.write, journal.fail)
+        self._exchanges = ExchangeProbe(journal.write, journal.fail)
 
     def install(self) -> None:
+        self.keep_installed(self._topology, self._exchanges)
         self.keep(
             position.listen(forward=self._forward, after_forward=self._after_forward, backward=self._backward),
             steps.listen(after=self._step),
-            hooks.on_ddp_made(self._note_ddp),
         )
 
     @journal.shielded
-    def _note_ddp(self, wrapper: Any) -> None:
-        journal.once(events.Wrapper(tuple(dist.get_process_group_ranks(wrapper.process_group))))
-
-    @journal.shielded
     def _forward(self, module: nn.Module, args: Any, kwargs: Any) -> None:
-        global evaluations, started
         self._awaits_output = False
         if not is_model(module):
             return
-        evaluating = not (torch.is_grad_enabled() and module.training)
-        evaluations += evaluating
+        evaluating = _is_evaluating(module)
         self._forwards += 1
         with modes.without_overrides():
-            started = True
             if module not in self._described:
                 self._described.add(module)
                 journal.write(_parts(module))
-                if ranks := {rank for each in module.modules() for rank in sharding.fsdp_ranks(each)}:
-                    journal.once(events.Wrapper(tuple(sorted(ranks)), sharded=True))
+                with modes.without_modes():
+                    self._topology.add_model(module)
             if self._forwards <= _MOST_FORWARDS:
                 self._awaits_output = evaluating
                 # Written now, so that the draws of this pass come after it.
@@ -85,10 +96,13 @@ class TimelineProbe(Probe):
             parts = [part for loss in contents.tensors(position.losses) for part in dense_parts(loss)]
             is_nan = any(bool(part.isnan().any()) for part in parts)
             value = sum(float(part.detach().real.sum()) for part in parts)
-            journal.write(events.Backward(position.place(), contents.digest_of(position.losses), is_nan, value))
+            is_scalar = any(part.numel() == 1 for part in parts)
+            digest = contents.digest_of(position.losses)
+            journal.write(events.Backward(position.place(), digest, is_nan, value, is_scalar))
 
     @journal.shielded
     def _step(self, optimizer: torch.optim.Optimizer) -> None:
+        self._exchanges.remove()
         if is_first := optimizer not in self._optimizers:
             self._optimizers[optimizer] = next(self._optimizer_numbers)
         with modes.without_overrides():

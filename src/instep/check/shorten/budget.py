@@ -10,7 +10,7 @@ from torch import nn
 from instep.check import events
 from instep.check.fake_cuda import interception
 from instep.check.launch.plan import Limits
-from instep.check.probes import contents, datasets, journal, position, timeline
+from instep.check.probes import contents, journal, position, timeline
 from instep.check.probes.work import WorkCounter
 from instep.check.shorten import loaders, trainers
 from instep.instrument import steps
@@ -49,7 +49,7 @@ class Budget(Probe):
             self.keep(interception.observe(self._work.count))
 
     def _pass(self, loader: Any, epochs: Any) -> None:
-        self._sites[epochs.number] = datasets.made_at(loader)
+        self._sites[epochs.number] = epochs.made_at
         if trainers.is_dispatching():  # only rank 0 could count its epochs, and would then stop alone
             self._dispatched.add(epochs.number)
 

@@ -56,7 +56,18 @@ class Epochs:
 
     source: datasets.UnderlyingDataset
 
-    def __init__(self, number: int, loader: DataLoader, limits: Limits, variation: Variation, audited: bool) -> None:
+    def __init__(
+        self,
+        number: int,
+        loader: DataLoader,
+        limits: Limits,
+        variation: Variation,
+        audited: bool,
+        registry: datasets.DatasetProbe,
+        forwards: timeline.ForwardCounter,
+    ) -> None:
+        self.made_at = registry.made_at(loader)
+        self._datasets, self._forwards = registry, forwards
         self.number, self.limits, self.epoch, self.altered = number, limits, -1, False
         self._variation, self._notes_indices = variation, audited or limits.resumable is not None
         self._iterable = isinstance(loader.dataset, IterableDataset)
@@ -72,18 +83,16 @@ class Epochs:
     def begin(self, loader: DataLoader) -> None:
         self.epoch += 1
         if not self.epoch or not self.source.is_current(loader.dataset):
-            self.source = datasets.UnderlyingDataset.of(loader.dataset, self._notes_indices)
+            self.source = self._datasets.underlying(loader.dataset, self._notes_indices)
         self._sampler = loading.index_sampler(loader)
         self.length = _length_of(loader.dataset) if self._iterable else _length_of(self._sampler)
         if self._iterable and self.length is not None:
             size = loader.batch_size or 1
             self.length = self.length // size if loader.drop_last else -(-self.length // size)
         if not self.epoch:
-            datasets.describe(self.number, loader, self.source)
+            self._datasets.describe(self.number, loader, self.source)
         if not loader.in_order and loader.num_workers > 1:
-            self._unordered = nondeterminism.suspect(
-                "completion", "a DataLoader with in_order=False", datasets.made_at(loader)
-            )
+            self._unordered = nondeterminism.suspect("completion", "a DataLoader with in_order=False", self.made_at)
 
     def shortened(self, length: int) -> int:
         """How many batches the script gets of an epoch that has `length`."""
@@ -124,9 +133,9 @@ class Epochs:
         """An evaluation begins at its first batch in a resumed launch too, so it can be cut by counting."""
         backwards, evaluated = position.backwards, 0
         for batch in batches:
-            evaluations = timeline.evaluations
+            evaluations = self._forwards.evaluations
             yield batch
-            evaluated += timeline.evaluations > evaluations
+            evaluated += self._forwards.evaluations > evaluations
             if evaluated >= _EVALUATED_BATCHES and position.backwards == backwards:
                 return
 

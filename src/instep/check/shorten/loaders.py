@@ -13,7 +13,7 @@ from torch.utils.data import DataLoader, get_worker_info
 from instep.check import events
 from instep.check.events import BatchKey
 from instep.check.launch.plan import Limits, Variation
-from instep.check.probes import contents, datasets, journal, position
+from instep.check.probes import contents, datasets, journal, position, timeline
 from instep.check.probes.listeners import Listener, Listeners
 from instep.check.shorten.epochs import Epochs, FetchRequest
 from instep.instrument import user_code
@@ -60,13 +60,13 @@ def replay(feed: Feed, length: Callable[[int], int | None]) -> Handle:
 class LoaderProbe(Probe):
     def __init__(self, limits: Limits, variation: Variation, audited: bool) -> None:
         super().__init__()
-        self._settings = limits, variation, audited
+        self._datasets, self._forwards = datasets.DatasetProbe(), timeline.ForwardCounter()
+        self._settings = limits, variation, audited, self._datasets, self._forwards
         self._known: weakref.WeakKeyDictionary[DataLoader, Epochs] = weakref.WeakKeyDictionary()
         self._numbers = count()
 
     def install(self) -> None:
-        (dataset_probe := datasets.DatasetProbe()).install()
-        self.keep(dataset_probe)
+        self.keep_installed(self._datasets, self._forwards)
         self.wrap(DataLoader, "__len__", self._len)
         self.wrap(DataLoader, "__iter__", self._iter)
         self.keep(

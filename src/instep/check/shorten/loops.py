@@ -41,6 +41,7 @@ class Iteration(NamedTuple):
 class Loops(Probe):
     def __init__(self, limits: Limits) -> None:
         super().__init__()
+        self._forwards = timeline.ForwardCounter()
         self.running: dict[object, Iteration] = {}  # the outermost first; kept only where the limits are resumable
         self._limits = limits
         self._fewest = (limits.whole or 0) if limits.resumable else limits.epochs  # a longer loop may be shortened
@@ -48,6 +49,7 @@ class Loops(Probe):
         self._whiles: dict[tuple[int, int], tuple[_Totals, int]] = {}
 
     def install(self) -> None:
+        self.keep_installed(self._forwards)
         self.keep(loaders.listen(began=self._pass, delivered=self._batch))
 
     def shortened(self, values: Any) -> Any:
@@ -81,7 +83,7 @@ class Loops(Probe):
         self._batches += 1
 
     def _totals(self) -> _Totals:
-        return _Totals(steps.finished, self._passes, self._batches, position.backwards, timeline.evaluations)
+        return _Totals(steps.finished, self._passes, self._batches, position.backwards, self._forwards.evaluations)
 
     def _since(self, start: _Totals) -> _Totals:
         return _Totals(*(now - then for now, then in zip(self._totals(), start, strict=True)))

@@ -15,8 +15,11 @@ def explain(replica_set: ReplicaSet, pairs: list[tuple[Sample, Sample]], sides: 
     mine, theirs = pairs[-1]
     if mine.part == events.FINAL:
         return None
-    buffers = [each for each, a, b in zip(replica_set.parameters, mine.before, theirs.before, strict=True) if a != b]
-    names, began_equal = [each.name for each in buffers], mine.since[0] >= 0
+    differing = [at for at, (a, b) in enumerate(zip(mine.before, theirs.before, strict=True)) if a != b]
+    has_initial = mine.initial and theirs.initial
+    learnt = [at for at in differing if mine.since[0] >= 0 or (has_initial and mine.initial[at] == theirs.initial[at])]
+    buffers = [replica_set.parameters[at] for at in learnt or differing]
+    names, began_equal = [each.name for each in buffers], bool(learnt)
     locations = []
     if began_equal:
         spans = [writers.since(side.timeline, each.since[0]) for side, each in zip(sides, pairs[-1], strict=False)]
@@ -24,6 +27,8 @@ def explain(replica_set: ReplicaSet, pairs: list[tuple[Sample, Sample]], sides: 
         locations = writers.find(alignment, sides, spans, "weights", writers.to_buffers(names))[1]
     if wrapped := buffers[0].wrapped:
         locations.append(Location.at(wrapped, "this DDP does not broadcast buffers"))
+    elif made := buffers[0].made:
+        locations.append(Location.at(made, "nothing makes this module's buffers equal"))
     finding = catalogue.finding(
         "buffers-differ",
         f"the buffer `{names[0]}` on {sides[0]} "
@@ -36,4 +41,15 @@ def explain(replica_set: ReplicaSet, pairs: list[tuple[Sample, Sample]], sides: 
     if replica_set.kind == "scalars" or not began_equal:
         finding.severity = "note"
         finding.details.append("it may be meant as each rank's own; a checkpoint will hold only the saving rank's")
+    elif replica_set.kind == "statistics":
+        finding.severity = "warning"
+        finding.details.append("training is not affected, but each rank evaluates and saves its own running statistics")
+        finding.fix = (
+            "use nn.SyncBatchNorm, or average the running statistics over the ranks before you evaluate or save"
+        )
+    elif mine.is_early:
+        finding.severity = "warning"
+        finding.details.append(
+            "it is no fault if the script makes them equal between the step and the next forward pass"
+        )
     return finding

@@ -2,6 +2,9 @@
 
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
+from typing import Literal
+
+from msgspec.structs import replace
 
 from instep.guard import events
 from instep.guard.analysis import blame, buffers, writers
@@ -14,6 +17,12 @@ from instep.report import Finding, Location, catalogue, phrases
 from instep.report.places import Place
 
 _SHARDING_OPS = {"all_gather", "all_to_all", "reduce_scatter", "send", "recv"}
+# In the place of those of the catalogue's fixes that speak of DDP, for ranks that no DDP keeps equal.
+_FIXES_WITHOUT_DDP = {
+    "unowned-parameter": "all-reduce its gradient, over the ranks that hold it, before the optimizer's step",
+    "weights-changed": "make the same change on every rank that holds these weights, or broadcast them after it",
+}
+_TO_LOCAL_FIX = "where each rank uses it on its own part of the data, call to_local(grad_placements=[Partial()])"
 
 
 @dataclass
@@ -32,10 +41,14 @@ class _DriftCause:
     stage: str
     locations: list[Location]
     doubtful: bool = False
+    fix: str = ""
 
 
-def explain(key: int, sides: Sequence[RankGroup]) -> Drift | None:
-    """None if these were never meant to be equal. Raises `Unexplained` if that cannot be told."""
+def explain(key: int, sides: Sequence[RankGroup], copies: frozenset[int] | None = None) -> Drift | None:
+    """None if these were never meant to be equal. Raises `Unexplained` if that cannot be told.
+
+    Of a set of possible copies, only the `copies` count.
+    """
     histories = [{sample.key: sample for sample in side.timeline.snapshot.samples} for side in sides[:2]]
     pairs = [(sample, histories[1][each]) for each, sample in histories[0].items() if each in histories[1]]
     replica_set = replica_set_of(key, [side.timeline.excerpt for side in sides])
@@ -43,17 +56,34 @@ def explain(key: int, sides: Sequence[RankGroup]) -> Drift | None:
         return without_samples(key, [side.ranks for side in sides], [side.timeline.excerpt for side in sides])
     for side, sample in zip(sides, pairs[-1], strict=False):
         _end_at(side.timeline, sample)
-    if replica_set.kind != "parameters":
+    if copies is not None:
+        pairs = [(_only(mine, copies), _only(theirs, copies)) for mine, theirs in pairs]
+    elif replica_set.kind != "parameters":
         finding = buffers.explain(replica_set, pairs, sides)
         return Drift(finding, doubtful=True) if finding else None
     return _DriftSearch(replica_set, pairs, sides).drift()
 
 
+def of_tied_weights(embedding: Parameter, ranks: Sequence[int]) -> Finding:
+    return catalogue.finding(
+        "unreduced-gradient",
+        f"`{embedding.name}` and the weight that is tied to it on another stage diverged, on {phrases.ranks(ranks)}",
+        ranks=sorted(ranks),
+        locations=_at(embedding.defined, "another stage begins with the same values"),
+        details=["each stage updates its copy with only its own part of the gradient"],
+        fix="before the optimizer's step, all-reduce this gradient over the stages that hold the weight",
+    )
+
+
 def replica_set_of(key: int, excerpts: Iterable[TraceExcerpt]) -> ReplicaSet | None:
     replica_sets = (replica_set for excerpt in excerpts for replica_set in excerpt.replica_sets)
-    return next(
-        (each for each in replica_sets if each.key >> events.REPLICA_SET_SHIFT == key >> events.REPLICA_SET_SHIFT), None
-    )
+    return next((each for each in replica_sets if events.set_of(each.key) == events.set_of(key)), None)
+
+
+def _only(sample: Sample, parameters: frozenset[int]) -> Sample:
+    kept = [at for at, index in enumerate(sample.chosen) if index in parameters]
+    columns = "chosen", "since", "before", "gradients", "after"
+    return replace(sample, **{name: [getattr(sample, name)[at] for at in kept] for name in columns})
 
 
 def without_samples(key: int, sides: Sequence[Sequence[int]], excerpts: Iterable[TraceExcerpt]) -> Drift:
@@ -90,6 +120,10 @@ def _at(place: Place | None, note: str) -> list[Location]:
     return [Location.at(place, note)] if place else []
 
 
+def _once(locations: list[Location]) -> list[Location]:
+    return [*{(each.file, each.line): each for each in reversed(locations)}.values()][::-1]
+
+
 def _differing(pair: tuple[Sample, Sample], stage: str) -> list[int]:
     rows = zip(pair[0].chosen, getattr(pair[0], stage), getattr(pair[1], stage), strict=True)
     return [index for index, mine, theirs in rows if mine != theirs]
@@ -108,13 +142,16 @@ class _DriftSearch:
         # Where weights are made equal after each step, they always differ at its end.
         differed = [bool(_differing(pair, "after")) for pair in pairs[-3:-1]]
         self._last_step_diverged = differed in ([True], [False, True])
-        self._side = 0
+        self._side, self._is_learnt = 0, replica_set.kind == "possible copies"
         self._agreed_ago = self._now[0].step - (self._before[0].step if self._before else -1)  # in steps
 
     def drift(self) -> Drift | None:
-        unowned = not self._cohort.owned and not self._was_kept_equal()
-        cause = self._unowned() if unowned else self._skipped_step() or self._in_the_step() or self._between_steps()
-        if not cause or self._changed_after_training(cause):
+        unowned = not (self._cohort.owned or self._is_learnt or self._was_kept_equal())
+        cause = self._never_equal() or (
+            self._unowned() if unowned else self._skipped_step() or self._in_the_step() or self._between_steps()
+        )
+        when = self._when_changed(cause) if cause else "after training"
+        if not cause or when == "after training":
             return None
         culprit, other = self._sides[self._side], self._sides[1 - self._side]
         in_step = self._before and (cause.slug == "skipped-step" or _differing(self._before, "after"))
@@ -131,7 +168,16 @@ class _DriftSearch:
             locations=cause.locations or _at(self._now[0].place, "seen before this step"),
             details=[cause.stage, *([f"so did {phrases.names(names[1:])}"] if names[1:] else [])],
         )
-        if unowned and self._may_be_shards():
+        if cause.slug == "initial-weights-differ":
+            finding.message = f"`{names[0]}` on {culprit} never equalled that on {other}"
+        has_ddp = self._cohort.beside_wrapper and not self._is_learnt
+        finding.fix = cause.fix or (None if has_ddp else _FIXES_WITHOUT_DDP.get(cause.slug)) or finding.fix
+        if when == "unknown":
+            finding.severity = "warning"
+            finding.details.append(
+                "it was first seen as the job ended; a write through `.data` after training is no fault"
+            )
+        if cause.slug == "unowned-parameter" and unowned and self._may_be_shards():
             finding.severity = "note"
             finding.details.append(
                 "the forward pass exchanges activations, so these may be shards that differ on purpose"
@@ -140,17 +186,35 @@ class _DriftSearch:
         in_part = self._now[0].part != events.FINAL and _moved(self._now[0]) - {*_differing(self._now, "before")}
         return Drift(finding, cause.doubtful and not in_part)
 
-    def _changed_after_training(self, cause: _DriftCause) -> bool:
+    def _when_changed(self, cause: _DriftCause) -> Literal["in training", "after training", "unknown"]:
         """Rank 0 may well load its best checkpoint, or train on by itself, once the loop has ended."""
         if self._now[0].part != events.FINAL:
-            return False
+            return "in training"
         if cause.slug == "skipped-step":
-            return self._now[1 - self._side].sync == "bypassed"
+            return "after training" if self._now[1 - self._side].sync == "bypassed" else "in training"
         if self._last_step_diverged:
-            return False
-        writes = [writers.since_last_step(self._alignment.sites, side.timeline) for side in self._sides[:2]]
-        inside, outside = (any(each) for each in zip(*writes, strict=True))
-        return outside or (not inside and any(sample.written for sample in self._now))
+            return "in training"
+        in_loop, after_loop = writers.branched_since_last_step(self._alignment.sites, self._sides)
+        if any(sample.written for sample in self._now):
+            return "in training" if in_loop and not after_loop else "after training"
+        return "unknown" if after_loop else "in training"
+
+    def _never_equal(self) -> _DriftCause | None:
+        """A matrix that gets the same gradient on two ranks is a copy. A shard's bias may get one without being so."""
+        mine, theirs = self._now
+        has_reduced = any(issue.call.reduce for issue in self._sides[0].timeline.issues)
+        if self._before or self._cohort.owned or not has_reduced:
+            return None
+        reduced = {
+            index for index, a, b in zip(mine.chosen, mine.gradients, theirs.gradients, strict=True) if a and a == b
+        }
+        found = [self._cohort.parameters[index] for index in _differing(self._now, "before") if index in reduced]
+        if not (found := [each for each in found if each.is_matrix]):
+            return None
+        self._diverged = found
+        locations = _at(found[0].made, "built with other values on each rank") + _at(found[0].defined, "defined here")
+        stage = "stage: the initial weights; the ranks apply the same gradient to different values"
+        return _DriftCause("initial-weights-differ", stage, _once(locations), doubtful=True)
 
     def _was_kept_equal(self) -> bool:
         """Whether the script averages these gradients itself: the parameters have been through an update as equals."""
@@ -174,7 +238,7 @@ class _DriftSearch:
             return None  # each rank trains a model of its own
         locations = _at(parameter.made, "made here") + _at(self._cohort.optimizer, "and trained by this optimizer")
         others_kept_equal = bool(_moved(mine) - {*_differing(self._before, "after")})
-        stage = "it began equal on all ranks, but is in no DDP wrapper and its gradients differ"
+        stage = "it began equal on all ranks, but nothing reduces its gradient"
         return _DriftCause(
             "unowned-parameter", stage, locations, not (self._cohort.beside_wrapper or others_kept_equal)
         )
@@ -270,13 +334,24 @@ class _DriftSearch:
             )
             # Local SGD steps alone on purpose, but averages the weights before it reduces gradients again.
             return _DriftCause("unsynced-step", stage, locations, doubtful=self._now[0].sync == "no_sync")
+        writer = self._writer("gradients", writers.lacking("requires_grad"))
+        # A line that scales gradients, as clipping does, acts on all of them, and may begin to act late.
+        differ = _differing(pair, "gradients")
+        is_rescaled = writer and (len(differ) == sum(map(bool, pair[0].gradients)) > 1 or self._was_kept_equal())
+        if (self._is_learnt or (self._cohort.owned and not parameter.wrapped)) and not is_rescaled:
+            return self._unreduced(parameter)
         stage = "stage: the gradients; they were not equal when the optimizer used them"
-        return _DriftCause(
-            "gradients-differ",
-            stage,
-            self._writer("gradients", writers.lacking("requires_grad")) or self._guess(),
-            not self._cohort.owned,
-        )
+        return _DriftCause("gradients-differ", stage, writer or self._guess(), not self._cohort.owned)
+
+    def _unreduced(self, parameter: Parameter) -> _DriftCause:
+        locations = [
+            *_at(parameter.to_local, "this labels each rank's own gradient as replicated"),
+            *_at(parameter.defined, "each of these ranks holds a copy"),
+            *_at(self._now[0].place, "updates each copy with that rank's own gradient"),
+        ]
+        stage = "stage: the gradients; the copies began equal, but their gradients differ and nothing sums them"
+        fix = _TO_LOCAL_FIX if parameter.to_local else ""
+        return _DriftCause("unreduced-gradient", stage, locations, not self._cohort.owned, fix)
 
     def _between_steps(self) -> _DriftCause:
         when = "between two optimizer steps" if self._before else "before the first optimizer step"

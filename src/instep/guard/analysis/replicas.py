@@ -7,7 +7,7 @@ from dataclasses import dataclass, field
 
 from instep.guard import events
 
-_KEPT = 1 << 13  # samples by which one rank may lead another and still be compared with it
+KEPT_SAMPLES = 1 << 13  # samples by which one rank may lead another and still be compared with it
 _KEPT_SPANS = 64
 
 
@@ -21,6 +21,7 @@ class ReplicaDivergence:
     since: int = 0  # samples that have differed after it
     agreed_again: bool = False  # elements that differed have agreed again
     parts: set[int] = field(default_factory=set)  # those of the samples that have differed
+    copies: frozenset[int] | None = None  # of possible copies, those that these ranks were found to hold
 
     @property
     def is_final(self) -> bool:
@@ -86,9 +87,9 @@ class _SampleLog:
                 self.compared += max(place + count - max(place, self._compared_up_to), 0)
                 self._compared_up_to = max(self._compared_up_to, place + count)
                 self.compared_final |= _part(digests[done - 1]) == events.FINAL
-        if len(self._keys) > 2 * _KEPT:
-            self._base += len(self._keys) - _KEPT
-            del self._keys[:-_KEPT], self._digests[:-_KEPT]
+        if len(self._keys) > 2 * KEPT_SAMPLES:
+            self._base += len(self._keys) - KEPT_SAMPLES
+            del self._keys[:-KEPT_SAMPLES], self._digests[:-KEPT_SAMPLES]
             self._places = {key: place for place, key in enumerate(self._keys, self._base)}
 
     def _agrees(self, rank: int, places: range, is_first: bool) -> None:

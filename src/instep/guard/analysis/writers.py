@@ -2,6 +2,7 @@
 
 import re
 from collections.abc import Callable, Sequence
+from typing import get_args
 
 from instep.guard import events
 from instep.guard.analysis.alignment import Alignment
@@ -43,19 +44,26 @@ def since(timeline: Timeline, step: int) -> range:
     return range(max(starts, default=0), timeline.end)
 
 
-def since_last_step(sites: Sites, timeline: Timeline) -> tuple[bool, bool]:
-    """Whether a line that seems to write to weights ran in the rest of the training loop, and whether one ran later."""
-    entered, writes, loop_end = set(), [], 0
+def branched_since_last_step(sites: Sites, sides: Sequence[RankGroup]) -> tuple[bool, bool]:
+    """Whether one side alone took a new branch in the rest of the training loop, and whether one took any after it."""
+    (mine, my_later), (theirs, their_later) = (_branches_since_last_step(sites, side.timeline) for side in sides[:2])
+    earlier = (side.timeline.tallies_at(max(side.timeline.positions(events.STEP), default=0)) for side in sides[:2])
+    return bool((mine ^ theirs).difference(*earlier)), my_later != their_later
+
+
+def _branches_since_last_step(sites: Sites, timeline: Timeline) -> tuple[set[int], set[int]]:
+    """Their markers, up to the end of the training loop and after it."""
+    entered, marks, loop_end = set(), [], 0
     for at in timeline.positions(events.MARK, max(timeline.positions(events.STEP), default=0)):
         code = timeline.codes[at]
-        if sites[code].kind == "weights":
-            writes.append(at)
-        elif sites[code].kind == "loop" and code & 3 == events.TAKEN:
+        if sites[code].kind not in get_args(Act) and not sites.is_muted(code):  # those are placed by a line's text
+            marks.append((at, code))
+        if sites[code].kind == "loop" and code & 3 == events.TAKEN:
             entered.add(code & ~3)
         elif sites[code].kind == "loop" and not loop_end and code & ~3 not in entered:
             # A loop that never began its body leaves the same markers, so this one must have been running before.
             loop_end = at if code & ~3 | events.TAKEN in timeline.codes[:at] else 0
-    return any(at < loop_end for at in writes), any(at > loop_end for at in writes)
+    return {code for at, code in marks if at < loop_end}, {code for at, code in marks if at > loop_end}
 
 
 def find(

@@ -3,7 +3,7 @@
 import time
 from itertools import pairwise
 from threading import get_ident
-from typing import Any
+from typing import Any, NamedTuple
 
 import msgspec
 
@@ -12,12 +12,22 @@ from instep.guard.events import BackwardGraph
 from instep.guard.in_rank.journal import RankJournal
 from instep.guard.in_rank.models import ModelTracker
 from instep.guard.ring import RankFiles
+from instep.instrument import steps
 from instep.torch_compat import autograd
 
 _KEPT = 32
+_FIRST_GRAPHS = 8  # one for each virtual stage
 _MOST_EVENTS = 4096
 _SHARE = 0.003  # of the job's time that walking graphs may take, after an allowance to begin with
 _ALLOWANCE = 0.25
+
+
+class FirstGraph(NamedTuple):
+    """One from before the first optimizer step."""
+
+    graph: BackwardGraph
+    base: int  # the sequence number that it counts from
+    leaves: dict[int, int]  # by node, the id of its tensor
 
 
 class BackwardRecorder:
@@ -25,6 +35,7 @@ class BackwardRecorder:
 
     def __init__(self, journal: RankJournal, models: ModelTracker) -> None:
         self.calling_thread = 0  # the one that began the latest backward pass
+        self.first_graphs: list[FirstGraph] = []
         self._journal, self._models = journal, models
         self._slots: dict[int, int] = {}  # by key, least recently used first
         self._event = self._base = 0
@@ -40,8 +51,8 @@ class BackwardRecorder:
         logged = ring.read(max(self._event, ring.count - _MOST_EVENTS), ring.count)[1]
         pairs = zip(logged[::2], logged[1::2], strict=True)
         marks = [pair for pair in pairs if pair[0] <= events.BODY and pair[1] != events.IN_BACKWARD]
-        steps = pairwise([(0, self._base), *marks, (0, now)])
-        key = hash(tuple((code, end - start) for (code, start), (_, end) in steps if end != start)) & events.BODY
+        spans = pairwise([(0, self._base), *marks, (0, now)])
+        key = hash(tuple((code, end - start) for (code, start), (_, end) in spans if end != start)) & events.BODY
         if key in self._slots:
             self._slots[key] = self._slots.pop(key)
         else:
@@ -55,14 +66,15 @@ class BackwardRecorder:
         if self._credit > 0:
             slot = len(self._slots) if len(self._slots) < _KEPT else self._slots.pop(next(iter(self._slots)))
             self._slots[key] = slot
-            RankFiles.replace(
-                self._journal.files.graph(slot), msgspec.msgpack.encode((key, _walk(roots, self._base, self._models)))
-            )
+            graph, leaves = _walk(roots, self._base, self._models)
+            RankFiles.replace(self._journal.files.graph(slot), msgspec.msgpack.encode((key, graph)))
+            if not steps.finished and len(self.first_graphs) < _FIRST_GRAPHS:
+                self.first_graphs.append(FirstGraph(graph, self._base, leaves))
             self._credit -= time.perf_counter() - start
 
 
-def _walk(roots: Any, base: int, models: ModelTracker) -> BackwardGraph:
-    graph = BackwardGraph([None], [], {})
+def _walk(roots: Any, base: int, models: ModelTracker) -> tuple[BackwardGraph, dict[int, int]]:
+    graph, leaves = BackwardGraph([None], [], {}), {}
     numbers: dict[Any, int] = {}
     queue = [[getattr(root, "grad_fn", None) or getattr(root, "node", None) for root in roots]]
     for following in queue:
@@ -73,9 +85,9 @@ def _walk(roots: Any, base: int, models: ModelTracker) -> BackwardGraph:
             queue.append([each for each, _ in node.next_functions])
             if autograd.is_custom(node):
                 graph.targets[number] = f"<{node.name()}>"
-            is_leaf = node.name().endswith("AccumulateGrad")
+            is_leaf = autograd.accumulates_gradient(node.name())
             if is_leaf:
-                graph.targets[number] = models.name_of(node.variable)
+                graph.targets[number], leaves[number] = models.name_of(node.variable), id(node.variable)
             graph.sequence.append(None if is_leaf else autograd.node_number(node) - base)
         graph.edges.append([numbers[node] for node in following if node is not None])
-    return graph
+    return graph, leaves

@@ -111,7 +111,7 @@ def _origin(op: str, library: list[FrameType], node: str | None) -> tuple[Origin
     files = [code.co_filename for code in codes]
     part = next((name for folder, name in _PARTS.items() if any(folder in file for file in files)), "")
     if node is not None:
-        is_bucket = node.endswith("AccumulateGrad") and not part
+        is_bucket = autograd.accumulates_gradient(node) and not part
         return ("bucket", "") if is_bucket else ("backward", part or node.rpartition("::")[2])
     if ddp.SOURCE_FILE in files[:3]:
         return "wrapper", "DDP"

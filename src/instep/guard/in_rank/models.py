@@ -1,23 +1,31 @@
 """What the guard knows of models beyond the registry: where their modules were built, and how each DDP is used."""
 
 import weakref
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass
+from types import ModuleType
+from typing import NamedTuple
 
 import torch
-from torch.nn.modules.module import register_module_forward_pre_hook, register_module_parameter_registration_hook
+import wrapt
+from torch.nn.modules.module import (
+    register_module_buffer_registration_hook,
+    register_module_forward_pre_hook,
+    register_module_module_registration_hook,
+    register_module_parameter_registration_hook,
+)
 from torch.nn.parallel import DistributedDataParallel
 from torch.optim import Optimizer
 from torch.utils.hooks import RemovableHandle
 
 from instep.guard.events import Parameter
 from instep.guard.in_rank import branches
-from instep.instrument import hooks, user_code
+from instep.instrument import hooks, steps, user_code
 from instep.instrument.journal import OnFailure, shielded
-from instep.instrument.models import DdpInfo, ModelRegistry
+from instep.instrument.models import DdpInfo, ModelRegistry, modules_of
 from instep.instrument.probe import Probe
 from instep.report.places import Place
-from instep.torch_compat import ddp
+from instep.torch_compat import ddp, modules, sharding
 
 
 @dataclass
@@ -49,12 +57,20 @@ class DdpActivity:
             self.sync_place = outside and user_code.place_of(outside)
 
 
+class _Built(NamedTuple):
+    module: "weakref.ref[torch.nn.Module]"
+    made: Place | None = None  # outside any constructor
+    defined: Place | None = None  # outside its own
+
+
 class ModelTracker(Probe):
     def __init__(self, on_failure: OnFailure) -> None:
         super().__init__(on_failure)
         self.registry = ModelRegistry(on_failure)
         self._activities: weakref.WeakKeyDictionary[DdpInfo, DdpActivity] = weakref.WeakKeyDictionary()
-        self._built: dict[int, tuple[weakref.ref[torch.nn.Module], Place | None]] = {}
+        self._built: dict[int, _Built] = {}  # the modules that were given a parameter or a buffer
+        self._parents: weakref.WeakValueDictionary[int, torch.nn.Module] = weakref.WeakValueDictionary()
+        self._to_local: dict[object, Place | None] = {}  # by a DTensor's id, and by its shape, as FSDP makes another
         self._made_late: weakref.WeakSet[Optimizer] = weakref.WeakSet()
         self._is_training = False
 
@@ -64,8 +80,11 @@ class ModelTracker(Probe):
             self.registry,
             hooks.on_optimizer_made(self._on_optimizer),
             hooks.on_call(DistributedDataParallel, "no_sync", self._on_no_sync),
-            register_module_parameter_registration_hook(self._on_parameter),
+            register_module_parameter_registration_hook(self._on_tensor),
+            register_module_buffer_registration_hook(self._on_tensor),
+            register_module_module_registration_hook(self._on_child),
         )
+        wrapt.register_post_import_hook(self._watch_dtensors, sharding.DTENSOR_MODULE)
 
     def activity_of(self, info: DdpInfo) -> DdpActivity:
         if not (activity := self._activities.get(info)):
@@ -94,36 +113,82 @@ class ModelTracker(Probe):
         info = self.registry.optimizers.get(optimizer)
         return (info.place, optimizer not in self._made_late) if info else (None, False)
 
-    def describe(self, parameters: Sequence[torch.Tensor]) -> list[Parameter]:
-        known = {id(parameter): (name, place) for name, parameter, place in self._registered()}
+    def made_at(self, module: torch.nn.Module) -> Place | None:
+        return built.defined if (built := self._built.get(id(module))) else None
+
+    def models_of(self, optimizer: Optimizer) -> list[torch.nn.Module]:
+        """The outermost modules that hold its parameters, other than those of a DDP."""
+        held = (each for group in optimizer.param_groups for each in group["params"])
+        wanted = {id(each) for each in held if not self.registry.wrapper_of(each)}
+        return [root for root in (self._roots() if wanted else ()) if not wanted.isdisjoint(map(id, root.parameters()))]
+
+    def owners(self) -> dict[int, tuple[str, torch.nn.Module]]:
+        """By id, the path of each parameter in its model, and its module."""
+        return {
+            id(parameter): (path + name, module)
+            for root in self._roots()
+            for path, module in reversed(list(modules_of(root)))  # one that is shared gets its first path
+            for name, parameter in modules.own_parameters(module).items()
+        }
+
+    def describe(self, parameters: Sequence[torch.Tensor], by_path: bool = False) -> list[Parameter]:
+        """One outside DDP is named after its module's class, unless `by_path`."""
         inside = {
             id(parameter): (name, info)
             for info in list(self.registry.wrappers.values())
             if (model := info.model())
             for name, parameter in model.module.named_parameters()
         }
-        described = []
+        owners, described = self.owners(), []
         for parameter in parameters:
-            name, made = known.get(id(parameter), ("", None))
+            name, module = owners.get(id(parameter), ("", None))
+            if module is not None and not by_path:
+                name = f"{type(module).__name__}.{name.rpartition('.')[2]}"
             name, info = inside.get(id(parameter), (name, None))
-            frozen = bool(info and id(parameter) in info.frozen)
-            described.append(Parameter(name, parameter.numel(), made, info.place if info else None, frozen))
+            each = Parameter(name, parameter.numel(), None, info.place if info else None, is_matrix=parameter.ndim > 1)
+            each.frozen_at_wrap = bool(info and id(parameter) in info.frozen)
+            if built := self._built.get(id(module)):
+                each.made, each.defined = built.made, built.defined
+            if sharding.is_dtensor(parameter):
+                each.to_local = self._to_local.get(id(parameter)) or self._to_local.get(parameter.shape)
+            described.append(each)
         return described
 
-    def _registered(self) -> Iterator[tuple[str, torch.Tensor, Place | None]]:
-        for reference, place in list(self._built.values()):
-            if (module := reference()) is not None:
-                for name, parameter in module.named_parameters(recurse=False):
-                    yield f"{type(module).__name__}.{name}", parameter, place
+    def _roots(self) -> list[torch.nn.Module]:
+        """A module that was copied was never built, but is found through the one that it was put into."""
+        built = {key: module for key, each in list(self._built.items()) if (module := each.module()) is not None}
+        known = [*(built | dict(self._parents)).values()]
+        inner = {id(child) for module in known for child in module.children()}
+        return [module for module in known if id(module) not in inner]
 
     @shielded
-    def _on_parameter(self, module: torch.nn.Module, name: str, parameter: torch.Tensor) -> None:
+    def _on_tensor(self, module: torch.nn.Module, name: str, tensor: torch.Tensor) -> None:
         key, built = id(module), self._built
         if key not in built:
-            outside = next(
-                (place for place in user_code.user_stack() if not place.function.endswith(".__init__")), None
-            )
-            built[key] = weakref.ref(module, lambda _: built.pop(key, None)), outside
+            stack, own = user_code.user_stack(), {f"{kind.__qualname__}.__init__" for kind in type(module).__mro__}
+            made = next((place for place in stack if not place.function.endswith(".__init__")), None)
+            defined = next((place for place in stack if place.function not in own), None)
+            built[key] = _Built(weakref.ref(module, lambda _: built.pop(key, None)), made, defined)
+
+    @shielded
+    def _on_child(self, module: torch.nn.Module, name: str, child: torch.nn.Module | None) -> None:
+        self._parents[id(module)] = module
+
+    @shielded
+    def _watch_dtensors(self, package: ModuleType) -> None:
+        if self.is_installed:
+            self.keep(hooks.on_call(package.DTensor, "to_local", self._on_to_local))
+
+    def _on_to_local(self, tensor: torch.Tensor, /, *args: object, **kwargs: object) -> None:
+        if not steps.finished and kwargs.get("grad_placements") is None:
+            self._note_to_local(tensor)
+
+    @shielded
+    def _note_to_local(self, tensor: torch.Tensor) -> None:
+        caller = hooks.caller()
+        is_users = caller and user_code.is_user_file(caller.f_code.co_filename)
+        if is_users and torch.is_grad_enabled() and tensor.requires_grad and tensor.is_leaf:
+            self._to_local[id(tensor)] = self._to_local[tensor.shape] = user_code.user_place()
 
     @shielded
     def _on_no_sync(self, model: DistributedDataParallel) -> None:

@@ -11,15 +11,17 @@ import torch
 from torch.optim import Optimizer
 
 from instep.guard import events
-from instep.guard.events import ReplicaSet, Sample
+from instep.guard.events import OptimizerLayout, ReplicaSet, Sample
 from instep.guard.in_rank.channels import Channels
+from instep.guard.in_rank.layouts import LayoutRecorder
 from instep.guard.in_rank.models import DdpActivity, ModelTracker
-from instep.guard.in_rank.sampling import Digests, Samples, Slice, digest_slice, digest_whole
+from instep.guard.in_rank.sampling import Digests, Samples, Slice, digest_gradient, digest_slice, digest_whole
 from instep.instrument import steps, user_code
 from instep.instrument.models import ModelRegistry
 from instep.instrument.topology_probe import layout_of
 from instep.library import generator_state
 from instep.torch_compat import ddp
+from instep.torch_compat.sharding import is_dtensor
 
 # Most faults show at once, and short jobs should be seen whole. So the first steps take more than the later ones.
 _THOROUGH_STEPS, _THOROUGH_ELEMENTS = 3, 1 << 16  # from each tensor
@@ -27,6 +29,7 @@ _EARLY_STEPS, _EARLY_TENSORS = 64, 16
 _CPU_ELEMENTS, _DEVICE_ELEMENTS = 1 << 12, 1 << 20  # in a slice: about what costs as much as the call itself
 _HYPERPARAMETERS = "lr", "weight_decay", "momentum", "eps"
 _MOST_GROUPS = 64
+_UNDECLARED, _DTENSOR = 0, -1  # in the place of the id of a DDP
 
 
 class ParameterSampler:
@@ -40,8 +43,10 @@ class ParameterSampler:
         first: torch.Tensor,
         largest: int,
         wrapper: DdpActivity | None,
+        is_declared: bool,
     ) -> None:
-        self._samples, self._key, self._wrapper, self._largest = samples, key, wrapper, largest
+        self.is_declared = is_declared  # by DDP or by a DTensor's placements
+        self._samples, self.key, self._wrapper, self._largest = samples, key, wrapper, largest
         self._places = places  # in the optimizer's groups, since holding the parameters could keep them alive
         self.device, self._is_cpu = first.device, first.is_cpu
         self._taken = self._cursor = self._forwards = 0
@@ -77,9 +82,9 @@ class ParameterSampler:
             since.append(self._sampled_at.get((index, start), -1))
             self._sampled_at[index, start] = step
         complete = len(chosen) == len(self._places) and length >= self._largest
-        part = events.EVERYTHING if complete else events.part_of(len(chosen), length, *self._bounds[0], round_)
-        key = events.sample_key(self._key, *self._position, part)
-        sample = Sample(key, self._key, step, chosen, part, user_code.user_place(), since)
+        part = events.EVERYTHING if complete else events.part_of(len(chosen), length, chosen[0], round_)
+        key = events.sample_key(self.key, *self._position, part)
+        sample = Sample(key, self.key, step, chosen, part, user_code.user_place(), since)
         self._running = sample, slices, [digest_slice(*each) for each in slices]
         self.note_generators()
 
@@ -108,7 +113,10 @@ class ParameterSampler:
         (sample, slices, digests), self._running = self._running, None
         if self._taken <= _THOROUGH_STEPS:
             self._draws |= self._generator_state != _generator_state(self.device)
-        digests += [digest_slice(tensor.grad, start, stop) for tensor, start, stop in slices]
+        if self.is_declared:
+            digests += [digest_slice(tensor.grad, start, stop) for tensor, start, stop in slices]
+        else:
+            digests += [digest_gradient(*each) for each in slices]
         digests += [digest_slice(*each) for each in slices]
         sample.hyperparameters = [_settings(group) for group in optimizer.param_groups[:_MOST_GROUPS]]
         sample.draws = self._draws
@@ -134,7 +142,7 @@ class ParameterSampler:
         slices = [(tensors[index], start, stop) for index, start, stop in self._bounds]
         chosen = list(range(len(tensors)))
         since = [last.step if last.part == events.EVERYTHING else -1] * len(chosen)
-        final = Sample(events.sample_key(self._key), self._key, last.step + 1, chosen, events.FINAL, last.place, since)
+        final = Sample(events.sample_key(self.key), self.key, last.step + 1, chosen, events.FINAL, last.place, since)
         final.sync, final.sync_place = last.sync, last.sync_place
         final.written = self._version != ddp.version_of([tensor for tensor, _, _ in slices])
         digests = [*digest_whole(tensors), *(digest_slice(*each) for each in slices)]
@@ -164,39 +172,60 @@ def _generator_state(device: torch.device) -> object:
     return generator_state.digest(torch.default_generator), offset
 
 
-def samplers_for(optimizer: Optimizer, samples: Samples, models: ModelTracker, world: int) -> list[ParameterSampler]:
+def samplers_for(
+    optimizer: Optimizer, samples: Samples, models: ModelTracker, layouts: LayoutRecorder, world: int
+) -> tuple[list[ParameterSampler], OptimizerLayout]:
     places = [(g, i) for g, group in enumerate(optimizer.param_groups) for i in range(len(group["params"]))]
     tensors = [optimizer.param_groups[g]["params"][i] for g, i in places]
-    described, registry = models.describe(tensors), models.registry
-    made, early = models.origin_of(optimizer)
+    registry, (made, early) = models.registry, models.origin_of(optimizer)
+    declared = [layouts.declared_ranks(tensor) for tensor in tensors]
+    # Where a DDP spans all ranks the model is not split, whatever its layers exchange.
+    is_split = any(is_dtensor(tensor) and len(ranks) < world for tensor, ranks in zip(tensors, declared, strict=True))
+    is_split |= layouts.is_model_parallel and all(len(each.ranks) < world for each in registry.wrappers.values())
+    described = models.describe(tensors, by_path=is_split)
     beside_wrapper = any(registry.wrapper_of(tensor) for tensor in tensors)
     replica_sets: dict[tuple[tuple[int, ...], int, torch.device], list[int]] = {}
+    is_complete = True
     for index, tensor in enumerate(tensors):
         # A bare tensor may be a rank's own: a perturbation of its batch, or its shard of the master weights.
         suspect = early and bool(described[index].name or beside_wrapper or tensor.numel() == 1)
         members, wrapper = _replicas(tensor, registry, range(world) if suspect else ())
-        if len(members) > 1 and ddp.local(tensor) is not None:
+        is_open = is_split and bool(members) and len(declared[index]) < world
+        if is_open:
+            replica_sets.setdefault(((), _UNDECLARED, tensor.device), []).append(index)
+        if len(members) > 1 and ddp.local(tensor) is not None and not (is_open and wrapper == _UNDECLARED):
             replica_sets.setdefault((members, wrapper, tensor.device), []).append(index)
-    samplers = []
+            is_complete = False
+        is_complete &= bool(members) or not tensor.requires_grad
+    samplers, possible_copies = [], {}
     for (members, wrapper, _), indices in replica_sets.items():
-        shapes = [(described[index].name, tuple(tensors[index].shape)) for index in indices]
-        parameters = [described[index] for index in indices]
+        # Ranks whose shards are uneven still hold copies of the other parameters.
+        shapes = [(described[index].name, tuple(tensors[index].shape) if members else ()) for index in indices]
         replica_set = ReplicaSet(
-            events.key(members, shapes, made and made.line), wrapper != 0, bool(registry.wrappers), parameters, made
+            events.key(members, shapes, made and made.line),
+            wrapper != _UNDECLARED,
+            bool(registry.wrappers),
+            [described[index] for index in indices],
+            made,
+            "parameters" if members else "possible copies",
         )
         largest = max(tensors[index].numel() for index in indices)
         own = [places[index] for index in indices]
         activity = models.activity_of(registry.wrappers[wrapper]) if wrapper in registry.wrappers else None
         key = samples.new_replica_set(replica_set)
-        samplers.append(ParameterSampler(samples, key, own, tensors[indices[0]], largest, activity))
-    return samplers
+        samplers.append(ParameterSampler(samples, key, own, tensors[indices[0]], largest, activity, replica_set.owned))
+        if not members:
+            possible_copies[events.set_of(key)] = [tensors[index] for index in indices]
+    layout = layouts.layout(possible_copies, declared)
+    layout.is_complete = is_complete
+    return samplers, layout
 
 
 def _replicas(tensor: torch.Tensor, registry: ModelRegistry, suspected: Sequence[int]) -> tuple[tuple[int, ...], int]:
-    """The ranks on which a parameter should be equal, and the id of the DDP that sees to it (-1: a DTensor)."""
+    """The ranks on which a parameter should be equal, and the id of the DDP that sees to it."""
     layout = layout_of(tensor, registry)
     if layout.source == "undeclared":
         trained = tensor.requires_grad or tensor.grad is not None  # a GAN may freeze its network before the step
-        return tuple(suspected) if trained else (), 0
+        return tuple(suspected) if trained else (), _UNDECLARED
     wrapper = registry.wrapper_of(tensor) if layout.source == "ddp" else None
-    return layout.replicas, id(wrapper.model()) if wrapper else -1
+    return layout.replicas, id(wrapper.model()) if wrapper else _DTENSOR

@@ -17,6 +17,7 @@ from instep.guard.in_rank import branches, compiled
 from instep.guard.in_rank.backward import BackwardRecorder
 from instep.guard.in_rank.collectives import Collectives
 from instep.guard.in_rank.journal import RankJournal, report_failure
+from instep.guard.in_rank.layouts import LayoutRecorder
 from instep.guard.in_rank.models import ModelTracker
 from instep.guard.in_rank.replicas import ReplicaSamplers
 from instep.instrument import hooks, original_code, steps
@@ -33,7 +34,14 @@ class JobState:
         self.journal, self.captures = journal, guard.captures
         self.backward = BackwardRecorder(journal, guard.models)
         self.collectives = Collectives(journal, self.backward, guard.fail)
-        self.replicas = ReplicaSamplers(journal, self.collectives.channels, guard.models, guard.captures)
+        self._layouts = LayoutRecorder(guard.models, self.backward.first_graphs, guard.fail)
+        self._layouts.probe.install()
+        channels = self.collectives.channels
+        self.replicas = ReplicaSamplers(journal, channels, guard.models, self._layouts, guard.captures, guard.fail)
+
+    def remove_hooks(self) -> None:
+        self._layouts.probe.remove()
+        self.replicas.unwrapped_buffers.remove()
 
 
 class GuardProbe(Probe):
@@ -56,6 +64,7 @@ class GuardProbe(Probe):
             hooks.on_call(*c10d.END_COALESCING_SEAM, self._on_end_coalescing),
             hooks.on_backward(self._on_backward),
             hooks.on_call(*ddp.FORWARD_SEAM, self._on_ddp_forward),
+            hooks.on_optimizer_made(self._on_optimizer_made),
             steps.listen(self._before_step, self._after_step),
         )
         self.wrap(*c10d.ESTIMATE_SEAM, self._around_estimate)
@@ -64,6 +73,8 @@ class GuardProbe(Probe):
 
     def watch(self, journal: RankJournal | None) -> None:
         """Begin to record a job, or with None stop."""
+        if self.job:
+            self.job.remove_hooks()
         self.job = JobState(journal, self) if journal else None
         branches.record_to(journal)
         self.ignore_freed_optimizers()
@@ -116,6 +127,11 @@ class GuardProbe(Probe):
             original_code.registry.restore()
         if (job := self.job) and torch.is_grad_enabled() and (activity := self.models.note_forward(model)):
             job.replicas.before_forward(model, activity)
+
+    @shielded
+    def _on_optimizer_made(self, optimizer: Optimizer) -> None:
+        if self.job:
+            self.job.replicas.unwrapped_buffers.on_optimizer_made(optimizer)
 
     @shielded
     def _before_step(self, optimizer: Optimizer) -> None:

@@ -10,20 +10,33 @@ from instep.guard import events
 from instep.guard.in_rank import buffers, parameters
 from instep.guard.in_rank.channels import Channels
 from instep.guard.in_rank.journal import RankJournal
+from instep.guard.in_rank.layouts import LayoutRecorder
 from instep.guard.in_rank.models import DdpActivity, ModelTracker
 from instep.guard.in_rank.sampling import Samples
+from instep.guard.in_rank.unwrapped_buffers import UnwrappedBuffers
 from instep.instrument import steps
 from instep.instrument.graph_capture import Captures
+from instep.instrument.journal import OnFailure
 from instep.torch_compat import autograd
 
 
 class ReplicaSamplers:
     """Those of one job."""
 
-    def __init__(self, journal: RankJournal, channels: Channels, models: ModelTracker, captures: Captures) -> None:
+    def __init__(
+        self,
+        journal: RankJournal,
+        channels: Channels,
+        models: ModelTracker,
+        layouts: LayoutRecorder,
+        captures: Captures,
+        on_failure: OnFailure,
+    ) -> None:
         self._tracker, self._captures = models, captures  # nothing is sampled and no event is queried in a capture
         self.samples = Samples(journal)
-        self._journal, self._channels = journal, channels
+        self.unwrapped_buffers = UnwrappedBuffers(self.samples, models, captures, on_failure)
+        self._journal, self._channels, self._layouts = journal, channels, layouts
+        self._logged_layouts: list[events.OptimizerLayout] = []
         self._optimizers: weakref.WeakKeyDictionary[Optimizer, tuple[int, list[parameters.ParameterSampler]]]
         self._optimizers = weakref.WeakKeyDictionary()
         self._by_id: dict[int, list[parameters.ParameterSampler]] = {}  # weak references die before `__del__` runs
@@ -35,10 +48,7 @@ class ReplicaSamplers:
         size = sum([len(group["params"]) for group in optimizer.param_groups])
         known_size, samplers = self._optimizers.get(optimizer, (None, []))
         if known_size != size:
-            world = self._journal.joined.world
-            samplers = (
-                [] if self.samples.is_full else parameters.samplers_for(optimizer, self.samples, self._tracker, world)
-            )
+            samplers = [] if self.samples.is_full else self._new_samplers(optimizer)
             self._optimizers[optimizer] = size, samplers
             if samplers:
                 self._by_id[id(optimizer)] = samplers
@@ -48,6 +58,18 @@ class ReplicaSamplers:
         for sampler in samplers:
             sampler.before_step(optimizer, self._channels, self._captures.any())
 
+    def _new_samplers(self, optimizer: Optimizer) -> list[parameters.ParameterSampler]:
+        world = self._journal.joined.world
+        samplers, layout = parameters.samplers_for(optimizer, self.samples, self._tracker, self._layouts, world)
+        self._layouts.probe.remove()
+        if samplers or layout.is_complete:
+            undeclared = next((each.key for each in samplers if not each.is_declared), 0)
+            layout.buffers = self.unwrapped_buffers.add(optimizer, undeclared)
+        if layout not in self._logged_layouts:  # a script may make an optimizer for each batch
+            self._logged_layouts.append(layout)
+            self._journal.log(layout)
+        return samplers
+
     def before_backward(self) -> None:
         for sampler in self._stepping:
             sampler.note_generators()
@@ -56,6 +78,7 @@ class ReplicaSamplers:
         for sampler in self._stepping:
             sampler.after_step(optimizer)
         self._stepping = []
+        self.unwrapped_buffers.after_step()
         if not self._captures.any():
             self.samples.collect()
         self._journal.ring.append(events.STEP, steps.finished + 1)
@@ -66,7 +89,7 @@ class ReplicaSamplers:
                 [] if self.samples.is_full else buffers.samplers_for(model, wrapper, self.samples)
             )
         for sampler in () if not samplers or wrapper.joining or self._captures.any() else samplers:
-            sampler.before_forward(self._channels)
+            sampler.before_forward(self._channels.position(wrapper.group_name))
 
     def on_optimizer_freed(self, optimizer: Optimizer) -> None:
         """A function that trains often returns before the job ends. The collector may call this at any moment."""
@@ -78,6 +101,7 @@ class ReplicaSamplers:
         if self.samples.drain() and with_final_weights:
             for optimizer in list(self._optimizers):
                 self._finish(optimizer, self._by_id.pop(id(optimizer), []))
+            self.unwrapped_buffers.finish()
             self.samples.drain()
 
     def _finish(self, optimizer: Optimizer, samplers: list[parameters.ParameterSampler]) -> None:

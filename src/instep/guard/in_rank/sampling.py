@@ -9,7 +9,7 @@ import torch
 from instep.guard import events
 from instep.guard.events import ReplicaSet, Sample
 from instep.guard.in_rank.journal import RankJournal
-from instep.instrument.digest import Batch, digest
+from instep.instrument.digest import Batch, digest, is_of_zeros
 from instep.torch_compat import ddp
 
 Digests = list[int | torch.Tensor]
@@ -25,6 +25,14 @@ def digest_slice(tensor: torch.Tensor | None, start: int, stop: int) -> int | to
     return 0 if local is None else digest(local, start, stop)
 
 
+def digest_gradient(tensor: torch.Tensor, start: int, stop: int) -> int | torch.Tensor:
+    """It is 0 for zeros, which are equal on any two ranks."""
+    if (local := ddp.local(tensor.grad)) is None:
+        return 0
+    value = digest(local, start, stop)
+    return 0 if is_of_zeros(value, local, start, stop) else value
+
+
 def digest_whole(tensors: Sequence[torch.Tensor]) -> Digests:
     return [digest_slice(tensor, 0, tensor.numel()) for tensor in tensors]
 
@@ -36,6 +44,7 @@ class Samples:
         self.recent: deque[Sample] = deque(maxlen=_KEPT_SAMPLES)
         self._journal = journal
         self._replica_sets: set[int] = set()
+        self._with_rows: set[int] = set()
         self._on_the_way: deque[tuple[Sample, Batch, Callable[[Sample, list[int]], None]]] = deque()
 
     @property
@@ -46,6 +55,7 @@ class Samples:
         while replica_set.key in self._replica_sets:  # a twin network, such as a second critic
             replica_set.key = events.key(replica_set.key)
         self._replica_sets.add(replica_set.key)
+        self._with_rows.update([replica_set.key] if replica_set.kind == "possible copies" else [])
         self._journal.log(replica_set)
         return replica_set.key
 
@@ -75,5 +85,8 @@ class Samples:
 
     def _publish(self, sample: Sample) -> None:
         self.recent.append(sample)
+        if sample.replica_set in self._with_rows:
+            for index, weights, gradient in zip(sample.chosen, sample.before, sample.gradients, strict=True):
+                self._journal.ring.append(events.row(index, gradient), weights)
         value = hash(tuple(sample.before)) >> 1 + events.PART_BITS << events.PART_BITS | sample.part
         self._journal.ring.append(events.SAMPLE | sample.key, value)

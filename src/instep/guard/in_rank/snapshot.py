@@ -1,7 +1,6 @@
 """Tells the watcher where the rank is, from a side thread, while the main one may be blocked."""
 
 import _thread
-import inspect
 import os
 import sys
 import threading
@@ -10,7 +9,6 @@ from contextlib import suppress
 from types import FrameType
 
 import msgspec
-import torch
 
 from instep.guard.events import Raised, Snapshot
 from instep.guard.in_rank import blocking, journal
@@ -18,8 +16,8 @@ from instep.guard.in_rank.probe import JobState
 from instep.guard.ring import RankFiles
 from instep.instrument import hooks, user_code
 from instep.torch_compat import c10d, patch
+from instep.torch_compat.modules import MODULE_CALL
 
-_MODULE_CALL = inspect.unwrap(torch.nn.Module.__call__).__code__  # `check` has wrapped it
 _WAITING_FILES = (
     "/torch/distributed/distributed_c10d.py",
     "/torch/distributed/_functional_collectives.py",
@@ -89,7 +87,7 @@ def _is_in_wait(hook: FrameType) -> bool:
 
 def _module_name(top: FrameType) -> str:
     """The innermost module that is running, by its name in the outermost."""
-    calls = (frame for frame in user_code.frames(top) if frame.f_code is _MODULE_CALL)
+    calls = (frame for frame in user_code.frames(top) if frame.f_code is MODULE_CALL)
     modules = [frame.f_locals["self"] for frame in calls]
     if not modules:
         return ""

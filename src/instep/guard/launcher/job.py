@@ -25,6 +25,7 @@ class WatchedJob:
         self.relay: Relay | None = None
         self.gap = ""  # why this launcher cannot vouch for the job
         self.examined: dict[str, str] = {}
+        self.not_applicable: dict[str, str] = {}
         self.done = False
         self._first, self._new_judge = joined, new_judge
         self._ranks: list[int] = []
@@ -124,7 +125,7 @@ class WatchedJob:
         downward = [*notices, *self.judge.tick(now)]
         if self.judge.closing and not self.judge.busy and not self._final_message_seen:
             downward, self._final_message_seen = (
-                [*downward, Release(True, self.judge.gaps(), self.judge.examined())],
+                [*downward, Release(True, self.judge.gaps(), self.judge.examined(), self.judge.not_applicable())],
                 True,
             )
         if self.relay:
@@ -182,7 +183,11 @@ class WatchedJob:
         elif isinstance(message, Release):
             self._final_message_seen |= message.final
             if message.final:
-                self._judged, self.examined = message.gaps, message.examined
+                self._judged, self.examined, self.not_applicable = (
+                    message.gaps,
+                    message.examined,
+                    message.not_applicable,
+                )
             if not (message.final and self.judge and self.relay):  # then rank 0 holds the store until `discard`
                 for rank_reader in self.rank_readers.values():
                     rank_reader.ring.release()

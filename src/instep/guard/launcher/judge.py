@@ -11,6 +11,7 @@ import msgspec
 
 from instep.guard.analysis import confirmation, deadlock, disagreement, drift, hang, order, waiting
 from instep.guard.analysis.call_log import CallLog, CallSiteMismatch, ChannelLog
+from instep.guard.analysis.copies import CopyComparison
 from instep.guard.analysis.replicas import ReplicaComparison, ReplicaDivergence
 from instep.guard.events import Fate
 from instep.guard.launcher.relay import interval
@@ -46,6 +47,7 @@ class JobJudge:
         accept: Callable[[Finding], bool] = lambda finding: False,
     ) -> None:
         self.world, self.call_log, self.replicas = world, CallLog(), ReplicaComparison()
+        self.copies = CopyComparison(world)
         self.fates: dict[int, Fate] = {}
         self.exited: set[int] = set()
         self.lost: dict[int, str] = {}  # ranks whose watcher is silent, and its host
@@ -85,6 +87,7 @@ class JobJudge:
 
     def tick(self, now: float) -> list[Downward]:
         self._now = now
+        self.replicas.divergences |= self.copies.compare(self.closing)
         while not self.settled and self._step():
             pass
         if self.settled:
@@ -104,6 +107,10 @@ class JobJudge:
             self.call_log.add(rank, key, run)
         for replica_set, samples in progress.samples.items():
             self.replicas.add(rank, replica_set, samples)
+        for layout in progress.layouts:
+            self.copies.describe(rank, layout)
+        for replica_set, rows in progress.rows.items():
+            self.copies.add(rank, replica_set, rows)
         if progress.moved:
             self._pending_calls.pop(rank, None)
             self._pending_since[rank] = now
@@ -142,6 +149,8 @@ class JobJudge:
         if diverged := next((each for each in self.replicas.divergences if each not in self._examined), None):
             return self._drift(diverged, self.replicas.divergences[diverged])
         self._release_held_drift()
+        while self.copies.tied:
+            self._announce(drift.of_tied_weights(*self.copies.tied.pop()), self._stop_on_drift)
         fates = set(self.fates.values())
         if not self._failure_reported and fates.intersection(_BROKEN):
             return self._report_first_failure()
@@ -218,7 +227,7 @@ class JobJudge:
         found, self._examined[replica_set] = disagreement.with_traces(excerpts, [(side, None) for side in sides]), None
         try:
             self._examined[replica_set] = (
-                drift.explain(divergence.key, found)
+                drift.explain(divergence.key, found, divergence.copies)
                 if found
                 else drift.without_samples(divergence.key, sides, excerpts.values())
             )
@@ -235,8 +244,20 @@ class JobJudge:
             divergence = self.replicas.divergences[replica_set]
             if held and not (held.doubtful and divergence.since < _MOST_UNAVERAGED_SAMPLES and not self.closing):
                 self._examined[replica_set] = None
-                if not (held.doubtful and divergence.agreed_again):
+                if not self._are_copies(replica_set, divergence):
+                    self._separate.add(replica_set)
+                elif not (held.doubtful and divergence.agreed_again):
                     self._announce(held.finding, self._stop_on_drift)
+
+    def _are_copies(self, replica_set: int, divergence: ReplicaDivergence) -> bool:
+        """Buffers that nothing declares are copies only on ranks that have kept equal parameters."""
+        if not (parameters := self.copies.layouts.buffers.get(replica_set)):
+            return True
+        if (diverged := self.replicas.divergences.get(parameters)) and not diverged.is_final:
+            return False
+        first, *others = divergence.sides()
+        pairs = ((first[0], rank) for side in others for rank in side)
+        return parameters not in self.copies or any(self.copies.are_replicas(parameters, *pair) for pair in pairs)
 
     def _deadlock(self, unreduced: bool) -> Analysis:
         if unreduced:
@@ -334,22 +355,40 @@ class JobJudge:
             f"instep cannot count the calls of {reason}" for reason in {*self.call_log.unchecked.values()}
         )
         no_calls = "" if self.call_log.compared else "the ranks issued no collectives to compare"
-        no_steps = (
-            ""
-            if self.replicas.compared(self._separate)
-            else "no optimizer stepped on parameters that several ranks share"
-        )
+        no_steps = "no optimizer stepped on parameters that several ranks share"
+        if self._weight_samples or self.copies.nothing_is_replicated:
+            no_steps = ""
+        elif self.copies.undecided:
+            no_steps = (
+                "parameters that began equal on several ranks diverged, and instep cannot tell whether they are "
+                "copies; if they are shards or experts, draw them from another seed on each rank"
+            )
         reasons = {
             "hang": whole or partly or self._unordered or no_calls,
             "drift": whole or self._unexplained or no_steps,
         }
         return {kind: reason for kind, reason in reasons.items() if reason}
 
+    @property
+    def _weight_samples(self) -> int:
+        return max(self.replicas.compared({*self._separate, *self.copies.layouts.buffers}), self.copies.compared)
+
     def examined(self) -> dict[str, str]:
         """By kind, how much was compared."""
-        ranks, samples = phrases.count(self.world, "rank"), self.replicas.compared(self._separate)
-        final = ", the last of them complete" if self.replicas.ended_equal else ""
-        return {
-            "hang": f"{ranks}, {phrases.count(self.call_log.compared, 'collective')}",
-            "drift": f"{ranks}, {phrases.count(samples, 'sample')} of the weights{final}",
-        }
+        ranks = phrases.count(self.world, "rank")
+        examined = {"hang": f"{ranks}, {phrases.count(self.call_log.compared, 'collective')}"}
+        if samples := self._weight_samples:
+            ended_equal = self.replicas.ended_equal or (self.copies.ended_equal and not self.replicas.divergences)
+            examined["drift"] = f"{ranks}, {phrases.count(samples, 'sample')} of the weights"
+            examined["drift"] += ", the last of them complete" * ended_equal
+            if undecided := self.copies.undecided:
+                examined["drift"] += f", without {phrases.count(undecided, 'parameter')} that may be shards"
+        elif samples := self.replicas.compared(self._separate):
+            examined["drift"] = f"{ranks}, {phrases.count(samples, 'sample')} of the buffers"
+        return examined
+
+    def not_applicable(self) -> dict[str, str]:
+        """By kind, why it is certain that there was nothing to compare."""
+        if "drift" in self.examined() or not self.copies.nothing_is_replicated:
+            return {}
+        return {"drift": "each rank holds its own part of the weights, so there are no replicas"}

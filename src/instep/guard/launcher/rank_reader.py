@@ -54,6 +54,8 @@ class RankReader:
         self._labels: dict[int, int] = {}
         self._lanes: dict[int, set[str]] = {}
         self._orders: dict[int, int] = {}
+        self._possible_copies: set[int] = set()
+        self._rows = array("q")  # of the next sample
         self._tallies: Counter[int] | None = Counter()
         self._read = self._step = 0
         self._last = self._last_wait = 0  # codes of the main thread's last event, and of the last on which it blocked
@@ -92,6 +94,9 @@ class RankReader:
                     self._lanes.setdefault(entry.channel.key, set()).add(entry.lane)
                 case events.Unchecked():
                     progress.unchecked.append(entry)
+                case events.OptimizerLayout():
+                    progress.layouts.append(entry)
+                    self._possible_copies.update(entry.parameters)
                 case RankEnded():
                     self.ended = entry
                 case GuardFailed():
@@ -104,6 +109,7 @@ class RankReader:
         if first != self._read:
             self._tallies = None
             self._on_streams.clear()
+            del self._rows[:]
         self._read = stop
         codes = logged[::2].tolist()
         if self._tallies is not None:
@@ -143,11 +149,16 @@ class RankReader:
             self._orders[code] = value
         elif tag == events.STEP:
             self._step = value
+        elif tag == events.ROW:
+            self._rows.extend((code, value))
         elif tag == events.SAMPLE:
-            replica_set = (code & events.BODY) >> events.REPLICA_SET_SHIFT
-            progress.samples[replica_set] = progress.samples.get(replica_set, b"") + bytes(
-                array("q", [code & events.BODY, value])
-            )
+            replica_set, rows, self._rows = events.set_of(code & events.BODY), self._rows, array("q")
+            if replica_set in self._possible_copies:
+                rows.extend((code, value))
+                progress.rows[replica_set] = progress.rows.get(replica_set, b"") + bytes(rows)
+            else:
+                rows = array("q", [code & events.BODY, value])
+                progress.samples[replica_set] = progress.samples.get(replica_set, b"") + bytes(rows)
         elif tag < 0:
             progress.failure = "a rank could not write to its log"
 

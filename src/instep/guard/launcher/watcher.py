@@ -62,6 +62,7 @@ class Watcher:
         self._logs: dict[str, Reader | None] = {}
         self._gaps: dict[str, str] = {}
         self._examined: dict[str, str] = {}
+        self._not_applicable: dict[str, str] = {}
         self._halt_by, self._stuck = 0.0, set[int]()
         self._finishing, self._told_to_end = threading.Event(), False
         self._thread = threading.Thread(target=self._run, name="instep watcher", daemon=True)
@@ -190,6 +191,7 @@ class Watcher:
         job.discard()
         self._gaps |= job.gaps()
         self._examined |= job.examined
+        self._not_applicable |= job.not_applicable
 
     def _sum_up(self) -> None:
         if (failure := self.directory / FAILURE_FILE).exists():
@@ -205,6 +207,8 @@ class Watcher:
                 reason = "the job was ended early" if self._halt_by else self._gaps.get(kind)
                 if reason:
                     self.report.not_checked.append(NotChecked(kind, reason))
+                elif kind not in self._examined:
+                    self.report.not_applicable[kind] = self._not_applicable[kind]
                 else:
                     self.report.passed.append(kind)
                     self.report.examined[kind] = self._examined[kind]

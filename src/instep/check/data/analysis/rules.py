@@ -8,7 +8,7 @@ from instep.check.analysis import blame
 from instep.check.analysis.rank_groups import RankGroups
 from instep.check.analysis.rank_trace import LoaderPass, passes_by_epoch, rank_traces
 from instep.check.answer import Answer, evidence
-from instep.check.data.analysis import coverage, evaluation, leaks, order, rows, sharding
+from instep.check.data.analysis import coverage, evaluation, leaks, model_parallel, order, rows, sharding
 from instep.check.data.analysis.sample_identity import NEARLY_ALL, SampleIdentity
 from instep.check.launch.plan import Variation
 from instep.check.launch_events import Run
@@ -29,9 +29,14 @@ class DataAnalysis:
         self._by_rank = {trace.number: trace for trace in self.traces}
 
     def answer(self) -> Answer:
-        findings = _one_for_each_cause(filter(None, self._findings()))
-        if self._groups.unexplained:  # they may train on what the group leaves out
-            findings = [each for each in findings if each.slug != "samples-dropped"]
+        mismatched = [*model_parallel.mismatches(self._groups, self._identity)][:1]
+        found = [*mismatched, *filter(None, self._findings())]
+        if mismatched or self._groups.unexplained:  # other ranks may train on what the group leaves out
+            found = [each for each in found if each.slug != "samples-dropped"]
+        findings = _one_for_each_cause(iter(found))
+        for each in findings:
+            if each.slug == "same-batches" and self._groups.is_model_parallel:
+                each.fix = model_parallel.SAME_BATCHES_FIX
         examined = self._examined()
         gaps = [*self._gaps()] + [_NOTHING_FOLLOWED] * (not examined)
         return Answer(findings=findings, examined=examined, gaps=gaps, remarks=list(self._limits()))
@@ -152,7 +157,7 @@ class DataAnalysis:
         first = max(self.traces, key=lambda trace: bool(trace.of("train")))
         if len(self._group) < len(self.traces):
             group = phrases.ranks(trace.number for trace in self._group)
-            yield f"not all ranks are replicas of one model, so only the division of the data on {group} was judged"
+            yield f"data: not all ranks are data-parallel replicas, so the division of the data was judged on {group}"
         passes = [each for trace in self.traces for each in trace.passes if each.role != "unused"]
         if any(each.loader.iterable and not each.complete and not each.began.epoch for each in passes):
             yield "data: an iterable dataset was not read to its end, so its rest and its length are unknown"

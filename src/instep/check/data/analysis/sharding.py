@@ -178,6 +178,9 @@ def _is_divided_later(one: LoaderPass, other: LoaderPass) -> bool:
         return False
     if all(2 * len({*a.rows} & {*b.rows}) > len({*a.rows}) for a, b in pairs):
         return False
+    if not pairs[0][0].backward.is_scalar:  # a stage's calls are on micro-batches, and on other stages' activations
+        mine, theirs = ({call.inputs for pair in pairs for call in pair[side].forwards} for side in (0, 1))
+        return len(mine & theirs) < len({a.batch for a, _ in pairs})
     inputs = [
         [*each.draws, *(d for t in each.iterations for d in t.draws if d.during != "forward")] for each in (one, other)
     ]

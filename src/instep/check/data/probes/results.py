@@ -28,21 +28,23 @@ class ResultProbe(Probe):
     def __init__(self) -> None:
         super().__init__()
         self._evaluations_at_backward = 0
+        self._forwards = timeline.ForwardCounter()
         self._sums = 0
         self._scalars: Counter[Place] = Counter()
         self._undo_reductions: list[patch.Undo] = []
 
     def install(self) -> None:
+        self.keep_installed(self._forwards)
         self.keep(position.listen(backward=self._backward), Handle(self._stop_watching_reductions))
         self.keep(*(hooks.on_call(dist, name, self._before_sum) for name in ("all_reduce", "reduce")))
         self.keep(*(hooks.on_call(dist, name, self._before_gather) for name in _GATHERS if name in vars(dist)))
 
     def _backward(self) -> None:
-        self._evaluations_at_backward = timeline.evaluations
+        self._evaluations_at_backward = self._forwards.evaluations
         self._stop_watching_reductions()
 
     def _has_evaluated(self) -> bool:
-        return timeline.evaluations > self._evaluations_at_backward
+        return self._forwards.evaluations > self._evaluations_at_backward
 
     def _before_sum(self, /, *args: Any, **kwargs: Any) -> hooks.After | None:
         if not self._has_evaluated() or position.is_loading():

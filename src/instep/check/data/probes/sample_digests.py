@@ -40,7 +40,7 @@ class SampleDigestProbe(Probe):
 
     @journal.shielded
     def _began(self, loader: Any, epochs: Any) -> None:
-        source, made = epochs.source, datasets.made_at(loader)
+        source, made = epochs.source, epochs.made_at
         if isinstance(source.dataset, torch.utils.data.IterableDataset) or not hasattr(source.dataset, "__len__"):
             return
         key, module = (source.number, contents.digest_of(source.members)), type(source.dataset).__module__

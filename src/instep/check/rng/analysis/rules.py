@@ -33,6 +33,10 @@ _WEIGHT = {
     "dropout masks": "mild: the samples differ, so only the regularisation is a little weaker",
 }
 _FROZEN = "serious: the model sees one fixed draw, and can learn it by heart"
+_MODEL_PARALLEL_FIX = (
+    "once the model is built, seed by the data-parallel rank, as in torch.manual_seed(seed + dp_rank); "
+    "ranks that split a layer must keep the same seed"
+)
 _MOST_LINES = 3  # that draw, in one finding
 CALLER_NOTE = "called from here"
 
@@ -47,6 +51,9 @@ def answer(run: Run) -> Answer:
         by_cause.setdefault((cause.file, cause.line) if cause else repeat.across[0], []).append(repeat)
     stale = _stale(traces)
     found = [_finding(each) for each in by_cause.values() if not (stale and each[0].uses[0].is_own)]
+    for each in found:
+        if each.slug == "shared-by-ranks" and groups.is_model_parallel:
+            each.fix = _MODEL_PARALLEL_FIX
     if_replicas = find_repeats([*groups.largest, *groups.unexplained]) if groups.unexplained else []
     gaps = [groups.gap] if any("ranks" in each.across for each in if_replicas) else []
     return Answer(findings=stale + found, examined=_examined(run, traces), gaps=gaps)

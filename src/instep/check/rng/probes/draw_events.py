@@ -35,11 +35,13 @@ class DrawEventProbe(Probe):
         super().__init__()
         self._counts: Counter[tuple[Place | None, str]] = Counter()  # since the last batch or backward pass
         self._written = 0
+        self._forwards = timeline.ForwardCounter()
         self._pending: dict[tuple[Place | None, str], events.RandomDraw] = {}  # for the sample that is being made
         self._iterables: set[int] = set()
         self._sizes: dict[object, tuple[bool, tuple[int, ...]]] = {}  # by line and shape
 
     def install(self) -> None:
+        self.keep_installed(self._forwards)
         self.keep(
             draws.intercept(self._record),
             position.listen(backward=self._backward),
@@ -78,7 +80,7 @@ class DrawEventProbe(Probe):
         is_for_iterable = key is not None and key.loader in self._iterables and not position.thread.collating
         self._counts[place, call.name] += not is_for_iterable
         if self._counts[place, call.name] > events.MOST_DRAWS or self._written > _MOST_IN_ALL:
-            if call.caller and not key and (position.thread.sampling or not timeline.started):
+            if call.caller and not key and (position.thread.sampling or not self._forwards.passes):
                 draws.muted.add(call.caller)
             return None
         return _Before(name, place, generator.state(), seeded, is_for_iterable)
