@@ -4,6 +4,7 @@ import mmap
 import os
 from array import array
 from pathlib import Path
+from threading import get_ident
 
 DIRECTORY_VARIABLE = "INSTEP_GUARD"
 FAILURE_FILE = "failure"  # why a rank could not open its journal; empty if the disk is full
@@ -107,6 +108,6 @@ class RankFiles:
 
     @staticmethod
     def replace(path: Path, content: bytes) -> None:
-        draft = path.with_name(path.name + "~")
+        draft = path.with_name(f"{path.name}~{get_ident()}")  # two threads may write a snapshot at once
         draft.write_bytes(content)
         os.replace(draft, path)
