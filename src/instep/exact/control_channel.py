@@ -87,6 +87,8 @@ class ControlChannel:
 
     def synchronize(self, place: str, payload: bytes = b"") -> list[bytes]:
         """Every rank's payload. Raises on all ranks unless all are at the same place and none has failed."""
+        if self.size == 1:
+            return [payload]
         self._wait_for_sender()
         rows = self._gather(place, "", payload)
         if len({row[:_HEADER] for row in rows}) > 1:
@@ -164,8 +166,6 @@ class ControlChannel:
     def _gather(self, place: str, failure: str, payload: bytes) -> list[bytes]:
         head = place.encode()[:_PLACE].ljust(_PLACE, b"\0") + failure.encode(errors="replace")[: _HEADER - _PLACE]
         own = head.ljust(_HEADER, b"\0") + payload
-        if self.size == 1:
-            return [own]
         if self._all_gather:
             return self._all_gather.gather(own)
         padded = torch.frombuffer(bytearray(own).ljust(self._width), dtype=torch.uint8)

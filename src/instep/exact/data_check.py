@@ -35,6 +35,13 @@ def digest(dataset: Any, batches: list[Any], whole: bool) -> str:
     return fingerprint(parts)[:_DIGITS]
 
 
+def holds_only_tensors(dataset: Any) -> bool:
+    """Whether reading it runs no code but torch's indexing."""
+    while type(dataset) is Subset:
+        dataset = dataset.dataset
+    return all(type(each) is Tensor for each in (dataset.tensors if type(dataset) is TensorDataset else [dataset]))
+
+
 def require_equal(digests: Sequence[str | bytes], what: str) -> None:
     """Takes every rank's digest, which is empty for one that has loaded nothing."""
     ranks = {each: rank for rank, each in reversed(list(enumerate(digests))) if each}

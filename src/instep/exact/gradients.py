@@ -32,6 +32,7 @@ class Gradients:
         self.device, self.channel = device, channel
         self.collective = exchange.CollectiveSum(channel, device)
         self.pools: list[Pool] = []
+        self._pooled: set[int] = set()  # their keys
         self.receiver: Callable[[int, Tensor], None] | None = None  # None leaves a gradient where autograd put it
         self.plain_backward = False  # whether that has happened
         self.copies = False  # set once the script has kept a gradient, which the next shard loop must not overwrite
@@ -60,7 +61,8 @@ class Gradients:
         for index, pool in enumerate(self.pools):
             if not pool.fits(plan):
                 self.pools[index] = Pool(pool.shapes, list(map(max, pool.slots, plan.slots)), self.device, self.channel)
-        if new := (keys | self._expected).difference(*(pool.shapes for pool in self.pools)):
+        if new := (keys | self._expected) - self._pooled:
+            self._pooled |= new
             # Last parameters first, which is roughly the order of backward.
             shapes = {key: self._shape(key) for key in sorted(new, key=lambda key: (key >= len(self.parameters), -key))}
             by_dtype = sorted(shapes.items(), key=lambda pair: str(pair[1].dtype))
@@ -153,7 +155,9 @@ class GradientSum:
                 self._partials.settle(pool)
             channel.barrier()
         for pool in pools:
-            for bucket in (bucket for bucket, members in enumerate(pool.members) if not keys.isdisjoint(members)):
+            for bucket, members in enumerate(pool.members if channel.size > 1 else ()):
+                if keys.isdisjoint(members):
+                    continue
                 if pool.everyone:
                     exchange.sum_in_memory(pool, bucket, self._plan, channel.rank, float(scale))
                 else:

@@ -39,6 +39,7 @@ class Shards(Dataset[Any]):
     ) -> None:
         self.dataset, self.collate, self._start_worker, self._device = dataset, collate, start_worker, device
         self._owned = generators.used_by(dataset, collate)
+        self.is_plain = collate is default_collate and data_check.holds_only_tensors(dataset)  # so it draws nothing
 
     def __getitem__(self, request: LoadRequest) -> tuple[Any, list[Any], str]:
         digest = self.digest(request.check) if request.check else ""
@@ -53,6 +54,8 @@ class Shards(Dataset[Any]):
 
     def load(self, piece: Piece) -> Any:
         key, indices = piece
+        if self.is_plain:
+            return self.collate(self._samples(indices))
         threads = torch.get_num_threads()
         if threads > 1:
             torch.set_num_threads(1)  # as in a worker

@@ -68,8 +68,8 @@ def _install() -> None:
 
 
 def _before_batch(iterator: Any, given: int) -> None:
-    for engine in list(_engines):
-        if engine.current and engine.thread == threading.get_ident():
+    for reference in _engines.keyrefs():
+        if (engine := reference()) and engine.current and engine.thread == threading.get_ident():
             if given and _readers.get(iterator) != engine.current.shard_token:
                 raise ExactError(
                     "a shard took a batch from a DataLoader that earlier code had begun to read, so which batch it "

@@ -3,6 +3,7 @@
 from bisect import bisect_right
 from collections.abc import Callable, Mapping
 from itertools import accumulate
+from operator import le
 
 import torch
 from torch import Tensor
@@ -54,7 +55,7 @@ class Pool:
         self.blocks: dict[tuple[int, int], list[tuple[list[Tensor], list[Tensor]]]] = {}  # see exchange.sum_in_memory
 
     def fits(self, plan: ReductionPlan) -> bool:
-        return not self.retired and all(needed <= held for needed, held in zip(plan.slots, self.slots, strict=True))
+        return not self.retired and all(map(le, plan.slots, self.slots))
 
     def lend(self, keys: set[int]) -> dict[int, Tensor]:
         """New tensors on the result, with which the script may do as it likes, such as assign to `.data`."""

@@ -27,7 +27,8 @@ class ShardLoop:
         self._plan = tree.plan(len(step._label.sizes), self._channel.hosts)
         self._moves = self._plan.moves[self._channel.rank]
         self._sum = GradientSum(engine.gradients, self._plan)
-        self._rows = torch.zeros(engine.table_shape, dtype=torch.float64, device=engine.device)
+        self._on_host = engine.device.type == "cpu"
+        self._rows = self._zeros(*engine.table_shape)
         self._verifier = ShardVerifier(engine.gradients.names) if engine.verify_next else None
         self._receive: Callable[[int, Tensor], None] = self._sum.receive
         self._backwards = 0
@@ -67,8 +68,13 @@ class ShardLoop:
         if self.error:
             raise ExactError(f"a shard went on after its backward pass had failed with {self.error}")
         if engine.statistics.width:
-            engine.statistics.read(self._row[LOSS_COLUMNS:])
+            row = self._row[LOSS_COLUMNS:]
+            engine.statistics.read(torch.from_numpy(row) if self._on_host else row)
             engine.statistics.rewind()
+
+    def _zeros(self, *shape: int) -> Any:
+        """On the host an array, since a few numbers take several times as long in a tensor."""
+        return np.zeros(shape) if self._on_host else torch.zeros(shape, dtype=torch.float64, device=self._engine.device)
 
     def _overlap(self) -> None:
         if self._engine.overlap and self._channel.size > 1:
@@ -79,7 +85,7 @@ class ShardLoop:
     def _recompute(self, verifier: ShardVerifier) -> Iterator[Any]:
         label = self._step._label
         batch = self._step._loader.shards.load(label.spare)
-        self._row = torch.zeros_like(self._rows[0])
+        self._row = self._zeros(self._engine.table_shape[1])
         self._receive = verifier.observe(label.spare_shard, batch, self._row, None)
         self._step.verifying = True
         yield from self._shard(label.spare_shard, batch)
@@ -101,7 +107,8 @@ class ShardLoop:
         if torch.is_grad_enabled():
             scaled = loss if scaler is None else scaler.scale(loss)
             # Over the global batch's length, which is known already, gradients keep the size that half precision needs.
-            share = torch.empty_like(scaled).fill_(weight / self._step.samples)
+            part = weight / self._step.samples
+            share = torch.empty_like(scaled).fill_(part) if isinstance(part, Tensor) else torch.full_like(scaled, part)
             with self._receiving(receive):
                 scaled.backward(share)
             self._sum.own()
@@ -120,10 +127,9 @@ class ShardLoop:
         self._sum.own()
 
     def _note(self, loss: Tensor, weight: float | Tensor) -> None:
-        if self._row.is_cpu:
-            row = self._row.numpy()
-            row[0] += loss.item() * weight if weight else 0
-            row[1] += float(weight)
+        if self._on_host:
+            self._row[0] += loss.item() * float(weight) if weight else 0
+            self._row[1] += float(weight)
             return
         total = loss.detach().reshape(()).double() * weight
         self._row[0].add_(total.masked_fill(weight == 0, 0) if isinstance(weight, Tensor) else total)
@@ -149,14 +155,14 @@ class ShardLoop:
 
     def finish(self) -> None:
         engine, step = self._engine, self._step
-        rows = self._rows.numpy().tobytes() if engine.device.type == "cpu" else b""
+        rows = self._rows.tobytes() if self._on_host else b""
         writes = (engine.monitor.writes + engine.statistics.writes).to_bytes(WRITES_BYTES, signed=True)
         engine.monitor.writes = engine.statistics.writes = 0
         data = step._loader.cursor.data.encode().ljust(DATA_BYTES)
         payloads = self._channel.synchronize(self._place(), writes + data + self._used + rows)
         flags, start = WRITES_BYTES + DATA_BYTES, WRITES_BYTES + DATA_BYTES + len(self._used)
         data_check.require_equal([each[WRITES_BYTES:flags].strip() for each in payloads], f"[{step._loader.name}]")
-        used = reduce(or_, (int.from_bytes(each[flags:start]) for each in payloads)).to_bytes(len(self._used))
+        used = reduce(or_, map(int.from_bytes, {each[flags:start] for each in payloads})).to_bytes(len(self._used))
         table = self._table([each[start:] for each in payloads] if rows else None)
         uneven = not all(each.startswith(writes) for each in payloads)
         if self._channel.size > 1 and (engine.monitor.compares_values or uneven):

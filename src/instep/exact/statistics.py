@@ -34,6 +34,8 @@ class Statistics:
         return {*self._places, *((module, "num_batches_tracked") for module in self._counted)}
 
     def begin(self, device: torch.device) -> None:
+        if not self.width:
+            return
         self._values = [own_buffers(module)[name] for module, name in self._places]
         self._counters = [own_buffers(module)["num_batches_tracked"] for module in self._counted]
         self._start = torch.empty(self.width, dtype=torch.float64, device=device)
@@ -42,7 +44,7 @@ class Statistics:
 
     def starts(self) -> dict[str, Tensor]:
         """The values that the shard loop began with."""
-        values = self._start[: self._length].split(self._sizes)
+        values = self._start[: self._length].split(self._sizes) if self.width else ()
         return {self._names[module] + name: each for (module, name), each in zip(self._places, values, strict=True)}
 
     def read(self, row: Tensor) -> None:
@@ -52,7 +54,8 @@ class Statistics:
             row[self._length :] = torch.stack(self._counters)
 
     def rewind(self) -> None:
-        self._write(self._start)
+        if self.width:
+            self._write(self._start)
 
     def fold(self, rows: Tensor) -> None:
         """`rows` holds what `read` gave after each shard."""

@@ -25,7 +25,7 @@ class ShardVerifier:
         self._digests: list[ShardDigests] = []
 
     def observe(
-        self, shard: int, batch: Any, row: Tensor, receive: Callable[[int, Tensor], None] | None
+        self, shard: int, batch: Any, row: Any, receive: Callable[[int, Tensor], None] | None
     ) -> Callable[[int, Tensor], None]:
         """A receiver that notes each gradient and hands it on. A repeated shard has nobody to hand it to."""
         data = ""

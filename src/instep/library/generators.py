@@ -9,7 +9,6 @@ from contextlib import AbstractContextManager, contextmanager, nullcontext, supp
 from dataclasses import dataclass, field
 from functools import lru_cache, partial
 from inspect import CO_OPTIMIZED
-from itertools import chain
 from types import CodeType, FrameType, FunctionType, MethodType, ModuleType
 from typing import Any, get_args
 from weakref import WeakKeyDictionary
@@ -107,8 +106,8 @@ class Callers:
 
     def _update(self, function: "_Function", frame: FrameType) -> None:
         local, code = _locals(frame), function.code
-        variables = chain(local.values(), map(frame.f_globals.get, code.co_names))
-        direct: list[Any] = [value for value in variables if type(value) in KINDS]
+        variables = [*local.values(), *map(frame.f_globals.get, code.co_names)]
+        direct = [] if KINDS.isdisjoint(map(type, variables)) else [each for each in variables if type(each) in KINDS]
         if direct == function.direct:
             return
         names = dict(_globals(code, frame.f_globals)) | local

@@ -49,10 +49,11 @@ def reseed(key: Key, others: Named, device: torch.device | None = None) -> None:
     """
     data = _stream(key, 32 + internals.TWISTER_BYTES)
     random.seed(int.from_bytes(data[:16], "little"))
-    np.random.seed(int.from_bytes(data[16:20], "little"))
-    if type(twister := np.random.get_bit_generator()) is np.random.MT19937:  # type: ignore[attr-defined]
+    if type(np.random.get_bit_generator()) is np.random.MT19937:  # type: ignore[attr-defined]
         words = _TWISTER_WORDS.unpack(data[:39:-1])  # torch's, backwards; numpy reads a tuple faster than an array
-        twister.state = {"bit_generator": "MT19937", "state": {"key": words, "pos": len(words)}}  # type: ignore[typeddict-item]
+        np.random.set_state(("MT19937", words, len(words), 0, 0.0))  # type: ignore[arg-type]
+    else:
+        np.random.seed(int.from_bytes(data[16:20], "little"))
     internals.set_twister(torch.default_generator, data[32:])
     if device and device.type == "cuda":
         internals.seed_gpu(device.index, mix(*key, "device"))

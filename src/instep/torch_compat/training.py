@@ -23,22 +23,23 @@ Norm = _NormBase
 graph_nodes = torch._C._autograd._get_sequence_nr  # how many this thread has made
 copy_all, add_all = torch._foreach_copy_, torch._foreach_add_
 
-_TWISTER_WORDS = 624
+_TWISTER_WORDS, _WORD = 624, np.dtype("<u4")
 TWISTER_BYTES = 8 + 4 * _TWISTER_WORDS
 
 
 @cache
-def _twister() -> tuple[torch.Tensor, np.ndarray]:
+def _twister() -> tuple[torch.Tensor, memoryview, np.ndarray]:
     """A freshly seeded CPU state, and its 64-bit fields: the seed, two of bookkeeping, then one for each word."""
     state = torch.Generator().manual_seed(0).get_state()
-    return state, state.numpy().view(np.uint64)
+    fields = state.numpy().view(np.uint64)
+    return state, fields.data, fields[3 : 3 + _TWISTER_WORDS]
 
 
 def set_twister(generator: torch.Generator, data: bytes) -> None:
     """Set a CPU generator's reported seed and its whole state. `manual_seed` would keep only 32 bits."""
-    state, fields = _twister()
-    fields[0] = int.from_bytes(data[:8], "little") >> 1
-    fields[3 : 3 + _TWISTER_WORDS] = np.frombuffer(data, "<u4", _TWISTER_WORDS, 8)
+    state, seed, words = _twister()
+    seed[0] = int.from_bytes(data[:8], "little") >> 1
+    words[:] = np.frombuffer(data, _WORD, _TWISTER_WORDS, 8)
     generator.set_state(state)
 
 
