@@ -10,8 +10,8 @@ import numpy as np
 import pytest
 import torch
 
-from instep.instrument import nested, user_code
-from instep.library import generator_state
+from instep.instrument import user_code
+from instep.library import generator_state, nested
 
 pytestmark = pytest.mark.quick
 Pair = namedtuple("Pair", "left right")

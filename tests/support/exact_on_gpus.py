@@ -17,7 +17,7 @@ from support import gpu_like
 
 import instep
 from instep.exact import exchange, network, pool
-from instep.instrument import nested
+from instep.library import nested
 
 
 def on_gpu(build):

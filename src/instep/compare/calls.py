@@ -13,9 +13,10 @@ from torch.nn.modules.module import register_module_forward_hook, register_modul
 
 from instep.compare.float64_copies import Float64Copies
 from instep.compare.state_snapshot import StateSnapshot
-from instep.instrument import dropout, models, nested, operations, sketches, user_code
+from instep.instrument import dropout, models, operations, sketches, user_code
 from instep.instrument.float64 import WIDER, Float64
 from instep.instrument.tensors import array_of
+from instep.library import nested
 from instep.library.rng_state import RngState
 from instep.report.places import Place
 from instep.torch_compat import dynamo, modes, modules, patch, sharding

@@ -1,6 +1,6 @@
 """A digest of a data set, by which ranks, and a run and its resume, find out whether they hold the same one."""
 
-from collections.abc import Iterator, Mapping, Sequence, Sized
+from collections.abc import Mapping, Sequence, Sized
 from contextlib import suppress
 from typing import Any
 
@@ -9,11 +9,12 @@ from torch import Tensor
 from torch.utils.data import Subset, TensorDataset
 
 from instep.exact.errors import SharedError
+from instep.library import nested
 from instep.library.fingerprint import fingerprint
 
 SAMPLES = 16  # loaded once more for each epoch; a wrong vocabulary, split or order of files shows in so many
 _WHOLE_BYTES = 16 << 20  # data in plain tensors is compared whole up to this size, which takes 2 ms
-_DEPTH = 6  # of a batch's nested containers and objects
+_VALUES = Tensor, np.ndarray, np.generic, str, bytes, int, float
 _DIGITS = 8
 
 _OPT_OUT = "If only a field differs that training does not use, pass Exact(compare_data=False)"
@@ -25,7 +26,7 @@ UNREPEATABLE = (
 
 def digest(dataset: Any, batches: list[Any], whole: bool) -> str:
     """`batches` were loaded from the data set. With `whole`, all its samples are in use."""
-    leaves = list(_leaves(batches, _DEPTH))
+    leaves = [each for each in nested.leaves(batches, _children) if isinstance(each, _VALUES)]
     # Beside tensors, strings tend to be paths, which may differ by host.
     values = [each for each in leaves if isinstance(each, Tensor | np.ndarray)] or leaves
     parts = [str(len(dataset)) if isinstance(dataset, Sized) else ""]
@@ -54,13 +55,8 @@ def require_equal(digests: Sequence[str | bytes], what: str) -> None:
         )
 
 
-def _leaves(value: Any, depth: int) -> Iterator[Any]:
-    if isinstance(value, Tensor | np.ndarray | np.generic | str | bytes | int | float):
-        yield value
-    elif depth:
-        table = value if isinstance(value, Mapping) else getattr(value, "__dict__", {})
-        for part in value if isinstance(value, list | tuple) else [table[key] for key in sorted(table, key=str)]:
-            yield from _leaves(part, depth - 1)
+def _children(value: Any) -> nested.Children | None:
+    return nested.sorted_children(value) if isinstance(value, Mapping) else nested.object_children(value)
 
 
 def _storage(dataset: Any) -> list[Any]:

@@ -1,7 +1,7 @@
 """State that shards change and that is no parameter or buffer of the model: other modules', and plain attributes."""
 
 import copy
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Mapping
 from contextlib import suppress
 from functools import partial
 from typing import Any
@@ -12,7 +12,7 @@ from torch import Tensor, nn
 from torch.utils.hooks import RemovableHandle
 
 from instep.exact.errors import ExactError, some
-from instep.library import generators
+from instep.library import generators, nested
 from instep.library.fingerprint import fingerprint
 from instep.library.rng_state import RngState
 from instep.torch_compat import training as internals
@@ -106,9 +106,9 @@ class ExternalState:
         ):
             for own, original in zip(duplicate.buffers(), module.buffers(), strict=True):
                 own.copy_(original)
-            inputs = list(_tensors((args, kwargs)))
+            inputs = nested.tensors((args, kwargs))
             args, kwargs = copy.deepcopy((args, kwargs), {id(each): each.detach().clone() for each in inputs})
-            outputs = list(_tensors(duplicate.forward(*args, **kwargs)))
+            outputs = nested.tensors(duplicate.forward(*args, **kwargs))
         # A single number from inputs without gradients is a meter's.
         learns = any(each.requires_grad for each in (*inputs, *module.parameters()))
         return fingerprint([each for each in outputs if each.numel() > 1 or (learns and len(outputs) == 1)])
@@ -149,15 +149,11 @@ def _copy(module: nn.Module) -> nn.Module:
     shared: dict[int, Any] = {id(each): each for each in module.parameters()}
     for part in module.modules():
         shared |= {id(table): type(table)() for table in internals.hook_tables(part)}
-        shared |= {id(each): each.detach().clone() for each in _tensors(vars(part)) if each.grad_fn is not None}
+        shared |= {
+            id(each): each.detach().clone()
+            for each in nested.tensors(vars(part), nested.children)
+            if each.grad_fn is not None
+        }
         if "forward" in vars(part):
             raise TypeError("this `forward` would call the original")
     return copy.deepcopy(module, shared)
-
-
-def _tensors(value: object) -> Iterator[Tensor]:
-    if isinstance(value, Tensor):
-        yield value
-    elif isinstance(value, list | tuple | dict):
-        for part in value.values() if isinstance(value, dict) else value:
-            yield from _tensors(part)

@@ -6,10 +6,11 @@ from typing import TYPE_CHECKING, Any, Literal
 
 import torch
 
-from instep.instrument import hooks, nested, user_code
+from instep.instrument import hooks, user_code
 from instep.instrument.journal import OnFailure, shielded
 from instep.instrument.probe import Probe
 from instep.instrument.topology import Exchange, Ranks
+from instep.library import nested
 from instep.torch_compat import autograd, modes, modules, parallelism
 
 if TYPE_CHECKING:

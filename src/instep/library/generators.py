@@ -106,7 +106,7 @@ class Callers:
 
     def _update(self, function: "_Function", frame: FrameType) -> None:
         local, code = _locals(frame), function.code
-        variables = [*local.values(), *map(frame.f_globals.get, code.co_names)]
+        variables: list[Any] = [*local.values(), *map(frame.f_globals.get, code.co_names)]
         direct = [] if KINDS.isdisjoint(map(type, variables)) else [each for each in variables if type(each) in KINDS]
         if direct == function.direct:
             return

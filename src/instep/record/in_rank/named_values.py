@@ -9,7 +9,8 @@ import numpy as np
 import torch
 from torch import nn
 
-from instep.instrument import nested, user_code
+from instep.instrument import user_code
+from instep.library import nested
 from instep.torch_compat import modules
 
 _MOST_IN_A_VARIABLE = 1 << 15  # more items than any model has tensors; the rest of a data set is not visited

@@ -13,9 +13,8 @@ import numpy as np
 import torch
 from xxhash import xxh3_64, xxh3_64_intdigest
 
-from instep.instrument import nested
 from instep.instrument.digest import MASK, digest, digest_memory
-from instep.library import generator_state
+from instep.library import generator_state, nested
 from instep.torch_compat import observing
 
 _UNREADABLE = "unreadable"

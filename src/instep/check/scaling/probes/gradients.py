@@ -23,9 +23,10 @@ from instep.check.scaling.probes.flat_parameters import Parameter, holder_of
 from instep.check.scaling.probes.models import ModelLabels
 from instep.check.scaling.probes.schedules import SchedulerProbe
 from instep.check.shorten import loaders
-from instep.instrument import hooks, nested, sketches, steps, user_code
+from instep.instrument import hooks, sketches, steps, user_code
 from instep.instrument.journal import shielded
 from instep.instrument.tensors import array_of
+from instep.library import nested
 from instep.report.places import Place
 from instep.torch_compat import modes, sharding, zero
 from instep.torch_compat.flat_parameters import FlatPart
