@@ -25,7 +25,12 @@ from instep.check.sandbox import Sandbox, Unavailable, plan
 from instep.check.sandbox.layer import Layer
 from instep.instrument.environment import injecting
 
-METHODS = ["overlay", "overlay-in-memory", "landlock"]
+METHODS = [
+    "overlay",
+    "overlay-in-memory",
+    "landlock",
+    pytest.param("read-only", marks=[pytest.mark.slow, pytest.mark.ci]),
+]
 OLD, NEW = b"old!", b"new!"
 WAYS = {}
 

@@ -8,7 +8,7 @@ import sys
 import threading
 import types
 import urllib.request
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from pathlib import Path
 
 import pytest
@@ -20,12 +20,14 @@ from support.sandboxing import driving, inside, launch
 from instep.check import sandbox
 from instep.check.sandbox import Sandbox, linux
 
-each_method = pytest.mark.parametrize("method", ["overlay", "landlock", "overlay-with-gate"])
+READ_ONLY = [pytest.param(each, marks=pytest.mark.slow) for each in ("read-only", "read-only-without-gate")]
+each_method = pytest.mark.parametrize("method", ["overlay", "landlock", "overlay-with-gate", *READ_ONLY])
 
 
 def _reaches(address, family=socket.AF_INET):
-    with socket.socket(family) as client:
+    with socket.socket(family) as client, suppress(ConnectionRefusedError):
         return client.connect_ex(address) == 0
+    return False
 
 
 @contextmanager

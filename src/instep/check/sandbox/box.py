@@ -26,8 +26,11 @@ _PHRASES = {
     "overlay-in-memory": "an overlay",
     "landlock": "Landlock",
     "overlay-with-gate": "an overlay",
+    "read-only": "read-only mounts",
+    "read-only-without-gate": "read-only mounts, with only Python's writes redirected",
     "none": "redirecting Python's writes, with nothing to stop other writes",
 }
+_READ_ONLY: list[Method] = ["read-only", "read-only-without-gate"]
 # Run without `site`, which is most of the time that Python takes to start.
 _NAMESPACE_HOLDER = (
     "import sys; sys.path.append(sys.argv.pop(1)); from instep.check.sandbox.namespace_holder import main; main()"
@@ -142,9 +145,10 @@ class Sandbox:
         """Those to launch again with, if the traceback of a script shows a write that only they can let succeed.
 
         Without root, an overlay cannot write beneath a folder of another user that it was not told of in advance.
+        Nor can it cover Lustre, GPFS or PanFS.
         """
         blamed = self._plan.is_overlay and _OVERLAY_TROUBLE.search(output)
-        return ["landlock"] if blamed and landlock.version() else []
+        return (["landlock"] if landlock.version() else [*_READ_ONLY, self._plan.method]) if blamed else []
 
     def advice(self, output: str, who: str = "the script") -> str | None:
         """What to tell the user, if the traceback of a script suggests that the sandbox is why."""
@@ -198,8 +202,8 @@ class Sandbox:
 
 def _methods() -> list[Method]:
     if os.geteuid() and any(map(_is_writable_and_foreign, itertools.islice(os.scandir(), 1000))):
-        return ["landlock", "overlay", "overlay-in-memory", "overlay-with-gate"]
-    return ["overlay", "overlay-in-memory", "landlock", "overlay-with-gate"]
+        return ["landlock", "overlay", "overlay-in-memory", "overlay-with-gate", *_READ_ONLY]
+    return ["overlay", "overlay-in-memory", "landlock", "overlay-with-gate", *_READ_ONLY]
 
 
 def _is_writable_and_foreign(entry: os.DirEntry[str]) -> bool:

@@ -32,17 +32,23 @@ def gated(plan: SandboxPlan) -> Iterator[None]:
 
 def try_out(plan: SandboxPlan) -> None:
     """Confine this process, and raise OSError unless that works."""
+    if plan.for_command and plan.method == "read-only-without-gate":
+        raise OSError("only Python could write here, so a shell could not; give the script and not its command")
     if plan.needs_gate:
         _try_reading_a_child()
     if plan.method == "landlock":
         _try_landlock(plan)
     if plan.has_gate:
-        os.close(_filter_calls(plan))
+        listener = _filter_calls(plan)
+        is_enough = not plan.filters_files or seccomp.can_give_files(listener)
+        os.close(listener)
+        if not is_enough:
+            raise OSError("the kernel cannot hand a file to a waiting system call, as Linux 5.9 can")
 
 
 def _filter_calls(plan: SandboxPlan) -> int:
     return seccomp.restrict(
-        files=not plan.is_overlay,
+        files=plan.filters_files,
         connections=not plan.has_own_network and (plan.for_command or not plan.network),
         datagrams=not (plan.has_own_network or plan.network),
         signals=plan.for_command,

@@ -29,7 +29,7 @@ def confine() -> None:
     """The part that lives in the kernel."""
     plan = plans.decode(os.environ[plans.VARIABLE])
     with confinement.gated(plan):
-        if plan.is_overlay:
+        if plan.has_own_mounts:
             overlay.join(plan)
         elif plan.method == "landlock":
             confinement.restrict_writes(plan)
@@ -44,7 +44,7 @@ def attach() -> None:
             patch.wrap(os, name, _rename)
     else:
         redirect.install(plan)
-    if plan.method == "landlock":
+    if plan.filters_files:
         imports.install(plan)
     watch.install(plan)
     trackers.install(plan)

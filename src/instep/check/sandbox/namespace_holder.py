@@ -11,7 +11,7 @@ import stat
 import sys
 import time
 
-from instep.check.sandbox import confinement, downloads, overlay
+from instep.check.sandbox import confinement, downloads, overlay, read_only
 from instep.check.sandbox import plan as plans
 from instep.check.sandbox.plan import SHARED_MEMORY, SandboxPlan
 
@@ -84,6 +84,8 @@ def _prepare(plan: SandboxPlan) -> str:
             os.mkdir(plan.upper)
             os.makedirs(plan.in_layer(SHARED_MEMORY), exist_ok=True)
             downloads.restore(plan)
+            if plan.has_own_mounts:
+                read_only.build(plan)
         confinement.try_out(plan)
     except OSError as error:
         return str(error)

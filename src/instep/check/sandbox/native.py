@@ -2,6 +2,7 @@
 
 Under Landlock a system call filter holds each such call up. One that the layer has no bearing on goes on to the kernel.
 The others are made here, by a thread that Landlock confines as it does the launch, so no mistake reaches a real file.
+Read-only mounts use the same filter, on a kernel that has no Landlock for that thread.
 """
 
 import contextlib
@@ -14,6 +15,7 @@ import stat
 import struct
 from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
+from functools import partial
 from typing import Any
 
 from instep.check.sandbox import landlock, linux, seccomp
@@ -58,10 +60,13 @@ class NativeCalls:
     def __init__(self, plan: SandboxPlan) -> None:
         self.refused: list[str] = []  # what could not be done, as in "run /path"
         self._layer, self._writable = Layer(plan), plan.writable
+        self._real_folders = [plan.scratch, *plan.writable]
         self._is_for_command = plan.for_command
         self._files = Files(self._layer)
         # A thread of its own, since one that is confined may not read the memory of the launch's processes.
-        self._confined = ThreadPoolExecutor(1, "instep-layer", landlock.restrict, (plan.writable,))
+        self._is_confined = plan.method != "read-only"
+        confine = partial(landlock.restrict, plan.writable) if self._is_confined else None
+        self._confined = ThreadPoolExecutor(1, "instep-layer", confine)
         self._unlisted: dict[tuple[str, str], list[bytes]] = {}  # by descriptor and folder, the entries still to come
 
     def close(self) -> None:
@@ -177,6 +182,15 @@ class NativeCalls:
             self._refuse(f"run {resolved.path}")
 
     def _find(self, call: HeldCall, folder: int, address: int, follow: bool = True) -> ResolvedPath:
+        """An unconfined thread must not follow a link out of a folder that is really writable, such as $TMPDIR."""
+        resolved = self._find_in_layer(call, folder, address, follow)
+        if self._is_confined or not any(is_within(resolved.path, each) for each in self._real_folders):
+            return resolved
+        parent, name = (resolved.path, "") if follow else os.path.split(resolved.path.rstrip("/"))
+        path = os.path.normpath(os.path.join(os.path.realpath(parent), name))
+        return resolved if self._layer.is_real(path) else self._layer.find(path, follow)._replace(altered=True)
+
+    def _find_in_layer(self, call: HeldCall, folder: int, address: int, follow: bool) -> ResolvedPath:
         path = call.text(address)
         if not path or (path.startswith("/") and "/../" not in path and self._layer.is_real(path)):
             return ResolvedPath(path or _OWN_VIEW, path, False)

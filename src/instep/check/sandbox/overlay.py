@@ -22,7 +22,7 @@ def build(plan: SandboxPlan) -> None:
     """Move this process into new namespaces, and mount the view at `plan.root` there."""
     privileged = leave_namespaces(plan.has_own_network)
     linux.mount("none", "/", flags=linux.RECURSIVE | linux.PRIVATE)
-    mounts = _mounts()
+    kinds = {point: kind for point, (kind, _) in mounts().items()}
     if plan.method == "overlay-in-memory":
         linux.mount("tmpfs", plan.layer, "tmpfs")
     for folder in plan.upper, plan.root, plan.memory:
@@ -34,18 +34,19 @@ def build(plan: SandboxPlan) -> None:
         _mirror(plan, folder)
     downloads.restore(plan)
     linux.mount(plan.upper, plan.root, flags=linux.BIND)
-    _View(plan, mounts, privileged).rebuild("/")
+    _View(plan, kinds, privileged).rebuild("/")
     for folder in *plan.shared, plan.notes:
         linux.mount(folder, plan.root + folder, flags=linux.BIND)
     _try_out(plan)
 
 
 def join(plan: SandboxPlan) -> None:
-    """Move this process, which must have one thread, into the view."""
+    """Move this process, which must have one thread, into the holder's namespaces, and into the view."""
     folder = os.getcwd()
     kinds = [kind for kind in ("user", "net", "mnt") if not _shares(plan.holder, kind)]
     linux.join_namespaces(plan.holder, kinds)
-    os.chroot(plan.root)
+    if plan.is_overlay:
+        os.chroot(plan.root)
     os.chdir(folder)
     if os.geteuid():
         linux.drop_capabilities()
@@ -76,14 +77,14 @@ def leave_namespaces(own_network: bool) -> bool:
     return privileged
 
 
-def _mounts() -> dict[str, str]:
-    """The type of the file system at each mount point."""
+def mounts() -> dict[str, tuple[str, list[str]]]:
+    """The type of the file system at each mount point, and the mount's options."""
     found = {}
     with open("/proc/self/mountinfo", "rb") as table:
         for line in table:
             before, _, after = line.partition(b" - ")
             point = re.sub(rb"\\([0-7]{3})", lambda octal: bytes([int(octal[1], 8)]), before.split(b" ")[4])
-            found[os.fsdecode(point)] = after.split()[0].decode()
+            found[os.fsdecode(point)] = after.split()[0].decode(), before.split(b" ")[5].decode().split(",")
     return found
 
 

@@ -21,7 +21,11 @@ LARGEST_COPY = 64 * 2**20  # bytes of one file that are copied into a layer with
 
 # "overlay" keeps its layer on disk, and "overlay-in-memory" is for a temporary folder that cannot hold one.
 # "overlay-with-gate" is for a machine that allows no network namespace.
-Method = Literal["overlay", "overlay-in-memory", "landlock", "overlay-with-gate", "none"]
+# "read-only" is "landlock" with mounts in Landlock's place, and "read-only-without-gate" is for a kernel that cannot
+# hand a file to a waiting system call.
+Method = Literal[
+    "overlay", "overlay-in-memory", "landlock", "overlay-with-gate", "read-only", "read-only-without-gate", "none"
+]
 
 
 @dataclasses.dataclass
@@ -45,12 +49,21 @@ class SandboxPlan:
 
     @property
     def has_own_network(self) -> bool:
-        return self.is_overlay and not (self.network or self.needs_gate)
+        return self.has_own_mounts and not (self.network or self.needs_gate)
+
+    @property
+    def has_own_mounts(self) -> bool:
+        return self.is_overlay or self.method.startswith("read-only")
+
+    @property
+    def filters_files(self) -> bool:
+        """Whether the gate moves the writes of native code and of other programs to the layer."""
+        return self.method in ("landlock", "read-only")
 
     @property
     def needs_gate(self) -> bool:
         """To keep the launch from files or from the network."""
-        return self.method == "landlock" or (self.method == "overlay-with-gate" and not self.network)
+        return self.filters_files or (self.method == "overlay-with-gate" and not self.network)
 
     @property
     def has_gate(self) -> bool:
@@ -98,7 +111,7 @@ class SandboxPlan:
 
     @property
     def writable(self) -> list[str]:
-        """All that Landlock lets the launch change."""
+        """All that Landlock or read-only mounts let the launch change."""
         return [*filter(None, [self.memory]), self.layer, self.notes, self.temporary, *self.shared]
 
     def upper_for(self, path: str) -> str:

@@ -147,6 +147,15 @@ def restrict(files: bool, connections: bool, datagrams: bool, signals: bool) -> 
         return install(_NEW_LISTENER, header)
 
 
+def can_give_files(listener: int) -> bool:
+    """A kernel that knows the request looks for the call that it names, and finds none."""
+    try:
+        fcntl.ioctl(listener, _ADD_DESCRIPTOR, bytearray(struct.pack("QIIII", 0, 0, listener, 0, 0)))
+    except OSError as error:
+        return error.errno == errno.ENOENT
+    return True
+
+
 def _program(numbers: SyscallNumbers, files: bool, connections: bool, signals: bool) -> list[Instruction]:
     answers = {_IO_URING_SETUP: _FAIL | errno.ENOSYS}
     if files:

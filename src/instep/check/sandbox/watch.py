@@ -46,6 +46,8 @@ def _hosts(plan: SandboxPlan) -> Callable[[str, tuple[Any, ...]], None]:
         elif event == "socket.connect" and isinstance(args[1], tuple):
             host = args[1][0]
         else:
+            if event == "socket.connect" and plan.method == "read-only-without-gate":
+                _refuse_a_service(plan, os.fsdecode(args[1]))
             return
         host = os.fsdecode(host) if isinstance(host, bytes) else host
         if not is_local(host):
@@ -54,6 +56,12 @@ def _hosts(plan: SandboxPlan) -> Callable[[str, tuple[Any, ...]], None]:
             raise OSError(errno.ENETUNREACH, f"Network is unreachable: instep check keeps the script from {host}")
 
     return hook
+
+
+def _refuse_a_service(plan: SandboxPlan, path: str) -> None:
+    """A read-only mount leaves a socket file open to connections."""
+    if not (path.startswith("\0") or is_within(path, plan.scratch)):
+        raise ConnectionRefusedError(errno.ECONNREFUSED, f"instep check keeps the script from {path}")
 
 
 def _downloads(plan: SandboxPlan) -> Callable[[str, tuple[Any, ...]], None]:
