@@ -1,4 +1,4 @@
-"""What `instep check` costs beside one plain torchrun, without namespaces, and as the job grows."""
+"""What `instep check` costs beside one plain torchrun, without namespaces, through a launcher, and as the job grows."""
 
 import os
 import sys
@@ -8,14 +8,18 @@ from pathlib import Path
 
 from harness import INSTEP, LOCAL, SCRIPTS, TORCHRUN, execute, figure, interleave, seconds
 
-ROUNDS = int(os.environ.get("ROUNDS", 5))
+ROUNDS = int(os.environ.get("ROUNDS", 3))
 SCRIPT = SCRIPTS / "classifier.py"
 SMALL = 2_000
 IN_A_CONTAINER = [sys.executable, "-IS", Path(__file__).parents[1] / "tests/support/container.py"]
+ACCELERATE = ["accelerate", "launch", "--multi_gpu", "--num_processes=8"]
 COMMANDS = {
     "torchrun": [*TORCHRUN, *LOCAL, "--nproc-per-node", 2, SCRIPT, SMALL, 3],
     "check": [*INSTEP, "check", SCRIPT, SMALL, 3],
     "container": [*IN_A_CONTAINER, *INSTEP, "check", SCRIPT, SMALL, 3],
+    "through torchrun": [*INSTEP, "check", "--", "torchrun", "--nnodes=4", "--nproc-per-node=8", SCRIPT, SMALL, 3],
+    "through accelerate": [*INSTEP, "check", "--", *ACCELERATE, SCRIPT, SMALL, 3],
+    "through deepspeed": [*INSTEP, "check", "--", "deepspeed", "--num_gpus=8", "--no_local_rank", SCRIPT, SMALL, 3],
     "larger": [*INSTEP, "check", SCRIPT, 100 * SMALL, 3],
 }
 LONGEST = [*INSTEP, "check", SCRIPT, 5_700_000, 90]
@@ -36,6 +40,9 @@ def main():
         )
         beside = f"{times['larger']:.2f} s"
         figure("100 times the data, against the small check", times["larger"] / times["check"], "x", 1.5, beside)
+        for name in (each for each in COMMANDS if each.startswith("through")):
+            beside = f"{times[name]:.2f} s"
+            figure(f"a check {name}, against that of the bare script", times[name] / times["check"], "x", 1.5, beside)
         longest = seconds(partial(execute, LONGEST, cwd=folder))
         figure("90 epochs of 80,000 steps on 5.7 million stored samples", longest, "s")
 

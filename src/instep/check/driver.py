@@ -58,7 +58,10 @@ def examine(session: Session, ignores: Ignores) -> Report:
         report = session.report
         report.remarks = [*session.scale_down.remarks(session.first), *_remarks(session)]
         if (last := failure.launch if failure else session.first).ending == "crashed":
-            report.traceback = last.crash.traceback
+            report.traceback = last.crash.shown
+        gaps = [gap for kind, answer in answers.items() if kind not in job.skip for gap in answer.gaps]
+        later = (text for problem, text in session.tracebacks.items() if any(problem in gap for gap in gaps))
+        report.traceback = report.traceback or next(later, "")
         if reason := session.scale_down.doubt(last) or (failure and failure.reason):
             for answer in answers.values():
                 answer.gaps.insert(0, reason)
@@ -154,10 +157,12 @@ def _note(session: Session, findings: list[Finding], ignores: Ignores) -> None:
 
 def _remarks(session: Session) -> list[str]:
     launch = session.first
+    why = session.why_not_on_gpus
+    unused = [f"the GPUs were not used, since {why}; --device cuda uses them"] if why else []
     if launch.ending == "crashed":
-        return launch.remarks
+        return [*unused, *launch.remarks]
     said = launch.run.everywhere(events.Remark)
     substituted = dict.fromkeys(each.text for each in said if each.topic == "substituted")
     shortened = dict.fromkeys(each.text for each in said if each.topic in ("shortened", "cut", "stopped"))
     groups = {"substituted": substituted, "to save time": shortened, "by the clock": dict.fromkeys(session.time_limits)}
-    return [*(f"{title}: {'; '.join(texts)}" for title, texts in groups.items() if texts), *launch.remarks]
+    return [*(f"{title}: {'; '.join(texts)}" for title, texts in groups.items() if texts), *unused, *launch.remarks]

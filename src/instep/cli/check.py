@@ -51,7 +51,7 @@ def _parser() -> Parser:
     add("--nproc-per-node", "--nproc_per_node", type=int, metavar="N", help="the number of ranks (2)")
     add("-m", "--module", action="store_true", help="run a module, as `python -m` does")
     add("--skip", action="append", default=[], metavar="KIND", help="waive a question; may be repeated")
-    add("--device", choices=("auto", "cpu", "cuda"), default="auto", help="auto uses GPUs where there are some")
+    add("--device", choices=("auto", "cpu", "cuda"), default="auto", help="auto uses an idle GPU for each rank")
     add("--full-size", action=argparse.BooleanOptionalAction, help="never scale a large Transformers model down")
     add("--allow-network", action="store_true", help="let the script reach the network; trackers stay off")
     add("--no-sandbox", action="store_true", help="accept that the script's writes reach your real files")

@@ -36,6 +36,13 @@ NEW_GROUP = c10d, "_new_process_group_helper"
 REFUSE_SYNC_BATCH_NORM = torch.nn.parallel.DistributedDataParallel, "_passing_sync_batchnorm_handle"
 CHECK_BALANCE = data_parallel_module, "_check_balance"
 ALLOW_PLAIN_ATTENTION = torch._C, "_set_sdp_use_math"
+ALLOW_FUSED_ATTENTION = [
+    (torch._C, "_set_sdp_use_flash"),
+    (torch._C, "_set_sdp_use_mem_efficient"),
+    (torch._C, "_set_sdp_use_cudnn"),
+]
+SET_DETERMINISTIC = torch._C, "_set_deterministic_algorithms"
+SET_CUDNN_BENCHMARK = torch._C, "_set_cudnn_benchmark"
 REFUSE_FLEX_ATTENTION = "_validate_device"
 REFUSE_TO_SYNC_FSDP = "torch.distributed.fsdp._init_utils", "_check_module_states_for_sync_module_states"
 OFFLOAD_GATHERED_FSDP = "torch.distributed.fsdp._flat_param", "FlatParamHandle", "to_cpu"

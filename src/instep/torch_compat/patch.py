@@ -4,13 +4,16 @@ import functools
 import inspect
 import operator
 from collections.abc import Callable
-from types import CodeType, FunctionType
+from types import CodeType, FunctionType, TracebackType
 from typing import Any, TypeVar
 
 F = TypeVar("F", bound=Callable[..., Any])
 Undo = Callable[[], None]
 SKIPPED = " (importlib._bootstrap)"
 _ABSENT = object()
+
+# Each is given an exception and the entry at which its traceback is about to begin.
+before_hiding: list[Callable[[BaseException, TracebackType | None], None]] = []
 
 
 def replace(owner: Any, name: str, value: Any) -> Undo:
@@ -68,4 +71,6 @@ def hide_own_frames(error: BaseException) -> None:
     entry = error.__traceback__
     while entry and entry.tb_frame.f_globals.get("__name__", "").startswith("instep."):
         entry = entry.tb_next
+    for listener in before_hiding:
+        listener(error, entry)
     error.__traceback__ = entry

@@ -6,6 +6,7 @@ from instep.check.fake_cuda import (
     collectives,
     data_parallel,
     deepspeed_runtime,
+    determinism,
     frameworks,
     generators,
     groups,
@@ -47,6 +48,7 @@ def _put_in_place(asked: settings.DeviceSettings) -> None:
         gpus = 0
     if gpus:
         interception.install(shared_gpus.install(gpus))
+        determinism.DeterministicKernels().install()
     else:
         _simulate_cuda()
     groups.install(gpus)

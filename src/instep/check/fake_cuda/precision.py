@@ -1,4 +1,4 @@
-"""Autocast and GradScaler: moved to the CPU, or turned off so that verdicts are reached in full precision."""
+"""Autocast and GradScaler: left to real GPUs, moved to the CPU, or turned off to judge in full precision."""
 
 import functools
 from typing import Any
@@ -49,7 +49,8 @@ def widen(name: str, args: Any, kwargs: Any) -> tuple[Any, Any]:
 
 
 def _autocast(given: dict[str, Any]) -> None:
-    if not settings.current.autocast:
+    wanted = settings.current.autocast
+    if wanted is False or (wanted is None and fake_device.installed):
         if given["enabled"]:
             substitutions.used("autocast-off")
             widened.update(_STRICT, _WRITERS)

@@ -11,7 +11,8 @@ Notify = Callable[[str, str], None]  # a substitution's key, and its sentence fo
 class DeviceSettings(Struct, frozen=True):
     devices: int  # how many GPUs the script sees
     device: Literal["auto", "cpu", "cuda"] = "auto"
-    autocast: bool = False  # `check` leaves it off, so that autocast regions compute in the precision of their inputs
+    # By default it is on for real GPUs, whose kernels and memory need it, and off for a CPU, which is slow at it.
+    autocast: bool | None = None
     grad_scaler: bool = True
     gpus_needed: int = 0  # for "auto" to take them, if more than `devices`: all launches of a check must choose alike
 

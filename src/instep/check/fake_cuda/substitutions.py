@@ -5,7 +5,8 @@ from instep.check.fake_cuda.settings import Notify
 TEXTS = {
     "cuda": "CUDA devices were simulated on the CPU, each with a generator of its own",
     "shared-gpus": "ranks shared GPUs, since there are fewer GPUs than ranks",
-    "too-few-gpus": "the GPUs were not used, since there are fewer than ranks; --device cuda shares them",
+    "too-few-gpus": "the GPUs were not used, since there are fewer than ranks; --device cuda uses them",
+    "deterministic": "the GPUs ran deterministic kernels and plain attention, whatever the script had chosen",
     "nccl": "gloo replaced NCCL",
     "autocast-off": "autocast was off, so its regions ran in full precision",
     "grad-scaler-off": "GradScaler was off",

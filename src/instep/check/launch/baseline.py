@@ -44,7 +44,7 @@ def run(session: Session, plugins: Plugins) -> tuple[Launch, Failure | None]:
             _set_up_again(session, launch.run.everywhere(events.Retry)[0])
         elif launch.better_methods and not session.methods:
             session.methods = launch.better_methods
-        elif session.scale_down.revise(launch):
+        elif session.leave_gpus_after(launch) or session.scale_down.revise(launch):
             continue
         elif _inputs_filled_memory(launch) and not session.limits.tightest:
             session.limits = limits.tighter(session.limits, 0)

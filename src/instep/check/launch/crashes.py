@@ -1,4 +1,7 @@
-"""How a script crashed: from instep's record of the exception, or else from the end of its output."""
+"""How a launch crashed, and whether instep caused that: from its record of the exception, or the end of its output.
+
+The cause only chooses words. Whatever it is, the questions that needed the launch are not checked.
+"""
 
 import re
 import signal
@@ -7,12 +10,25 @@ from pathlib import Path
 
 import instep
 from instep.check import events
+from instep.check.launch import gpus
 from instep.instrument import user_code
 
 _OWN = re.escape(str(Path(instep.__file__).parent))
 _OWN_FRAME = re.compile(
     rf'^(?P<margin>[^\n]*?)  File "{_OWN}/(?!library/|exact/|demo/)[^\n]*\n((?P=margin)    [^\n]*\n)*', re.M
 )
+# The last frame of a traceback, if it is in code that replaces some of torch's and does not merely pass a call on.
+_ENDS_IN_A_SUBSTITUTE = re.compile(
+    rf'File "{_OWN}/(check/(fake_cuda|scale_down|scaling)/|instrument/(fake_device|float64|dropout))[^\n]*\n'
+    r"(?![^\n]*[(, ]\*\*?\w)(?!(.|\n)*File \")"
+)
+_NEEDS_A_GPU = re.compile(
+    r"Torch not compiled with CUDA|Found no NVIDIA driver|No CUDA GPUs are available|0 active drivers|libcuda\w*\.so"
+    r"|CUDA_HOME|arguments from the 'CPU' backend|not implemented for '(Half|BFloat16|Float8)|replay a CUDA graph"
+    r"|must be (on CUDA|a CUDA tensor)|\.is_cuda\b|flash_attn_\w*cuda"
+    r"|Flash ?Attention.* (toggled on|not available on CPU)"
+)
+_NEEDS_NCCL = re.compile(r"with Gloo|(ProcessGroupGloo|[Bb]ackend gloo).*(not support|unsupported|invalid)")
 _HEADER = "Traceback (most recent call last):"
 _CHAIN = re.compile(
     r"(The above exception was the direct cause|During handling of the above"
@@ -31,12 +47,45 @@ class Crash:
     exception: events.Crashed | None  # there is none after `sys.exit` or a signal
     output: str
     status: int
+    is_altered: bool = False  # these are as in `Launch`
+    is_simulated: bool = False
+    was_refused: bool = False
+
+    @property
+    def cause(self) -> str | None:
+        """What of instep's is behind it, if anything seems to be."""
+        error = self.exception.error if self.exception else self.traceback
+        if self.was_refused:
+            return "its sandbox refuses the network and some writes"
+        if self.is_simulated and _NEEDS_A_GPU.search(error):
+            return "it simulates CUDA on the CPU (turn custom kernels off, or check on GPUs)"
+        if _NEEDS_NCCL.search(error) and self.is_simulated:
+            return "it runs gloo in NCCL's place"
+        if gpus.TROUBLE.search(error):
+            return "it runs on this machine's GPUs (--device cpu simulates them)"
+        if _ENDS_IN_A_SUBSTITUTE.search(self._whole or ""):
+            return "its own code failed (please report this)"
+        return "it altered the script, which runs without that" if self.is_altered else None
+
+    @property
+    def sentence(self) -> str:
+        if cause := self.cause:
+            return f"instep is the likely cause, as {cause}: the run {self.summary}"
+        return f"the script {self.summary}"
+
+    @property
+    def shown(self) -> str:
+        """The traceback for the report: all of it, if it may be instep's."""
+        return self._whole.strip() if self._whole and self.cause else self.traceback
+
+    @property
+    def _whole(self) -> str | None:
+        return self.exception.traceback if self.exception else _last_traceback(self.output)
 
     @property
     def traceback(self) -> str:
         """Without instep's frames."""
-        text = self.exception.traceback if self.exception else _last_traceback(self.output)
-        if text is None:
+        if (text := self._whole) is None:
             return "\n".join(self.output.strip().splitlines()[-_TAIL_LINES:])
         return "\n".join(_OWN_FRAME.sub("", text).strip().splitlines()[-_MOST_LINES:])
 
@@ -53,7 +102,7 @@ class Crash:
 
     @property
     def summary(self) -> str:
-        """The end of a sentence that begins with 'the script'."""
+        """The end of a sentence that begins with what ran."""
         if self.status < 0:
             hint = ", as when memory runs out" if self.status == -signal.SIGKILL else ""
             return f"was ended by {signal.Signals(-self.status).name}{hint}"

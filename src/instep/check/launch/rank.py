@@ -17,7 +17,7 @@ from typing import NoReturn
 import msgspec
 
 from instep.check import events, fake_cuda, sandbox
-from instep.check.launch import fork_requests, groups, launch_config, spawning
+from instep.check.launch import fork_requests, groups, launch_config, spawning, whole_tracebacks
 from instep.check.memory.probe import MemoryProbe
 from instep.check.probes import draws, frameworks, journal, nondeterminism, position, timeline
 from instep.check.scale_down.probe import ScaleDownProbe
@@ -41,6 +41,7 @@ def main(request: bytes, descriptors: list[int]) -> NoReturn:
         wanted = msgspec.msgpack.decode(request, type=fork_requests.Request)
         _take_place(wanted, descriptors)
         prepare(launch_config.read(), wanted.lineage, launched=wanted.form != "command")
+        whole_tracebacks.install()
         spawning.install(wanted.parents)
         attach.attach()
         status = _run(wanted.form, [os.fsdecode(word) for word in wanted.argv])
@@ -141,7 +142,7 @@ def _run(form: str, argv: list[str]) -> int:
 
 
 def _report(error: BaseException) -> None:
-    whole = "".join(traceback.format_exception(error))
+    whole = whole_tracebacks.format_exception(error)
     print(whole, end="", file=sys.stderr)
     # A SyntaxError begins with its place, which is indented.
     parts = dropwhile(lambda part: part.startswith(" "), traceback.format_exception_only(error))

@@ -14,7 +14,7 @@ from msgspec.structs import replace
 from instep.check import events, sandbox
 from instep.check.fake_cuda import DeviceSettings
 from instep.check.job import CannotCheck, CheckJob
-from instep.check.launch import environments, fork_requests, launch_config, preloading
+from instep.check.launch import environments, fork_requests, gpus, launch_config, preloading
 from instep.check.launch.early_start import EarlyStart
 from instep.check.launch.fork_servers import Parents
 from instep.check.launch.plan import Limits, Variation
@@ -54,6 +54,9 @@ class Session:
         self._path_files = tuple(path for path in preloading.newly_installed(job) if path.endswith(".pth"))
         self.limits = limits.LIGHT
         self.solo = False
+        self.device, self.why_not_on_gpus = job.device, ""  # "auto" stays only where it may take the GPUs
+        self.tracebacks: dict[str, str] = {}  # of all crashes, by `Launch.problem`
+        self._gpus = threading.Lock()  # launches side by side would share their memory
         self.scale_down = ScaleDownChoice(job.full_size)
         self.report = Report(command="check")
         self.speaker: threading.Thread | None = threading.current_thread()  # whose progress is shown; None is any
@@ -102,6 +105,15 @@ class Session:
                 self._parents = Parents(self.directory, statements, variables, [self._scratch.hold])
             self._cleanup.callback(self._parents.close)
         self.progress("loading torch")
+        if self.device == "auto" and not (choice := gpus.choose(self.nproc, self.job.environment)).takes_gpus:
+            self.device, self.why_not_on_gpus = "cpu", choice.why_not
+
+    def leave_gpus_after(self, launch: Launch) -> bool:
+        """Whether the GPUs that `auto` took are why a launch crashed. If so, later launches simulate them."""
+        found = self.device == "auto" and launch.ending == "crashed" and gpus.TROUBLE.search(launch.crash.traceback)
+        if found:
+            self.device, self.why_not_on_gpus = "cpu", f"a run on them failed with {found[0]!r}"
+        return bool(found)
 
     def launch(
         self,
@@ -112,6 +124,8 @@ class Session:
         plugins: Mapping[str, dict[str, Any]] = {},
         steps: int | None = None,
         grad_scaler: bool = True,
+        autocast: bool | None = None,  # as in `DeviceSettings`
+        is_altered: bool = False,  # so much that a crash, where the first launch had none, is instep's doing
         environment: Mapping[str, str] = {},
         variation: Variation = Variation(),  # noqa: B008
         audited: bool = False,
@@ -127,7 +141,7 @@ class Session:
         config = launch_config.LaunchConfig(
             directory="",
             devices=DeviceSettings(
-                devices or world or self.nproc, self.job.device, grad_scaler=grad_scaler, gpus_needed=self.nproc
+                devices or world or self.nproc, self.device, autocast, grad_scaler, gpus_needed=self.nproc
             ),
             limits=bounds if steps is None else replace(bounds, steps=steps, finishes=False),
             variation=variation,
@@ -140,7 +154,7 @@ class Session:
             arguments=(*self.job.arguments, *arguments),
             path_files=self._path_files,
         )
-        with naming_a_full_disk():
+        with naming_a_full_disk(), nullcontext() if self.device == "cpu" else self._gpus:
             while not (
                 launch := self._attempt(label, config, environment, world or self.nproc, files, save_in, observer)
             ):
@@ -150,6 +164,9 @@ class Session:
             launch.ending = "hung"
         if launch.ending == "crashed" and launch.statuses[launch.failed] == launch_config.REFUSED:
             raise CannotCheck(launch.output(launch.failed).strip())
+        launch.is_altered, launch.is_simulated = is_altered, self.device == "cpu"
+        if launch.ending == "crashed":
+            self.tracebacks[str(launch.problem)] = launch.crash.shown
         return launch
 
     def _attempt(
@@ -191,6 +208,7 @@ class Session:
             launch.remarks = _sandbox_remarks(launch, box, crash_text)
             if launch.ending != "crashed":
                 box.keep_downloads(self.job.environment)
+            launch.was_refused = box.advice(crash_text) is not None
             launch.better_methods = box.better_methods(crash_text)
         launch.guard = watcher.report
         return launch

@@ -14,6 +14,7 @@ from typing import Any, Literal
 import psutil
 
 from instep.check import events as check_events
+from instep.check.fake_cuda.substitutions import TEXTS
 from instep.check.launch import crashes
 from instep.check.launch.fork_requests import Fork
 from instep.check.launch.plan import Variation
@@ -47,6 +48,9 @@ class Launch:
     better_methods: list[Any] = field(default_factory=list)  # of the sandbox, if it may have caused a crash
     shortage: str | None = None  # what had no space left
     remarks: list[str] = field(default_factory=list)
+    is_altered: bool = False  # instep changed what the script computes, after a launch without that had not crashed
+    is_simulated: bool = False  # its GPUs
+    was_refused: bool = False  # it crashed of something that the sandbox refuses
     files: SavedFiles | None = None  # those that it left, if it was asked to save them
     written: dict[str, int] = field(default_factory=dict)  # if it was audited: its files, and when each last changed
 
@@ -81,12 +85,17 @@ class Launch:
     def crash(self) -> crashes.Crash:
         """How the process that failed first ended."""
         recorded = _exception_of(self.failed, self.run)
-        return crashes.Crash(recorded, self.output(self.failed), self.statuses[self.failed] or 0)
+        status, circumstances = self.statuses[self.failed] or 0, (self.is_altered, self.is_simulated, self.was_refused)
+        return crashes.Crash(recorded, self.output(self.failed), status, *circumstances)
+
+    @property
+    def used_gpus(self) -> bool:
+        return check_events.Remark("substituted", TEXTS["deterministic"]) in self.run.everywhere(check_events.Remark)
 
     @property
     def problem(self) -> str | None:
         if self.ending == "crashed":
-            return f"the script {self.crash.summary}"
+            return self.crash.sentence
         return self.shortage or _PROBLEMS.get(self.ending) or self.run.damage
 
     def output(self, rank: int) -> str:

@@ -94,6 +94,8 @@ class ReplayLauncher:
             plugins={PLUGIN: msgspec.to_builtins(config)},
             steps=config.steps,
             grad_scaler=False,
+            autocast=False if config.float64 else None,
+            is_altered=True,
         )
 
 

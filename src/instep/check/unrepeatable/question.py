@@ -12,6 +12,7 @@ from instep.check.answer import Answer, evidence
 from instep.check.launch.plan import EVERYTHING, Variation
 from instep.check.launch.session import HASH_SEED, Session
 from instep.check.launch.supervisor import Launch
+from instep.check.unrepeatable import on_gpus
 from instep.check.unrepeatable.analysis import repeatability as judge
 from instep.check.unrepeatable.analysis.repeatability import RunDivergence
 from instep.report import Finding
@@ -27,6 +28,10 @@ _EXTRA_STEPS = 3  # past the first difference, for sources that act a little lat
 
 
 def answer(session: Session) -> Answer:
+    return on_gpus.judged_on_the_cpu(session, _compare(session), _compare)
+
+
+def _compare(session: Session) -> Answer:
     first = session.first
     second = session.launch("second run", variation=Variation(varied=frozenset({EVERYTHING}), clock=_LATER))
     result = Answer(findings=judge.cuda_kernels(first.run))

@@ -9,6 +9,7 @@ from typing import Any
 import torch
 
 from instep.check import events
+from instep.check.fake_cuda import determinism, interception
 from instep.check.probes import journal, position
 from instep.instrument.probe import Handle, Probe
 from instep.torch_compat import kernels
@@ -48,17 +49,31 @@ _BACKWARD = {
     "reflection_pad2d": "reflection padding",
     "replication_pad1d": "replication padding",
     "replication_pad2d": "replication padding",
-    "_scaled_dot_product_flash_attention_for_cpu": "scaled_dot_product_attention",
 }
 
 
 class NondeterministicOpsProbe(Probe):
     def install(self) -> None:
         self.keep(Handle(kernels.intercept([*_FORWARD, *_BACKWARD], _around)))
+        self.keep(interception.observe(_observe))
+
+
+def _observe(name: str, args: tuple[Any, ...], result: Any) -> None:
+    if name in ("scaled_dot_product_attention", "multi_head_attention_forward"):
+        _note_attention(name, result)
+
+
+@journal.shielded
+def _note_attention(name: str, result: Any) -> None:
+    """By its function, since a check may run the plain kernel where the real job runs one of three fused ones."""
+    output, weights = result if name == "multi_head_attention_forward" else (result, None)
+    is_fused = weights is None and output.requires_grad  # no fused kernel gives the weights
+    if is_fused and not (position.in_backward or determinism.is_asked_for()):
+        journal.once(events.NondeterministicOp("scaled_dot_product_attention (backward)", position.place()))
 
 
 def _around(name: str, kernel: Callable[..., Any], args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
-    if not (position.in_backward or position.is_loading() or torch.are_deterministic_algorithms_enabled()):
+    if not (position.in_backward or position.is_loading() or determinism.is_asked_for()):
         _note(name, args)
     return kernel(*args, **kwargs)
 
