@@ -10,6 +10,7 @@ if TYPE_CHECKING:
     from instep.compare.verdicts import compare as compare
     from instep.exact import Exact as Exact
     from instep.exact import ExactError as ExactError
+    from instep.exact.trainers import make_exact as make_exact
     from instep.library.branches import agree as agree
     from instep.library.branches import keep as keep
     from instep.library.distribute import distribute as distribute
@@ -29,6 +30,7 @@ _HOMES = {
     "distribute": "instep.library.distribute",
     "fingerprint": "instep.library.fingerprint",
     "keep": "instep.library.branches",
+    "make_exact": "instep.exact.trainers",
     "seed": "instep.library.seeds",
 }
 

@@ -34,7 +34,7 @@ class Loader:
         choices = {key: options.pop(key, None) for key in ("shuffle", "sampler", "batch_sampler", "drop_last")}
         self._order = _order(engine, dataset, batch_size, **choices)
         if isinstance(dataset, IterableDataset) and options.pop("num_workers", 0):
-            warnings.warn("workers would change an IterableDataset's order, so the rank reads it itself", stacklevel=3)
+            warnings.warn(order.NO_WORKERS, stacklevel=3)
             options = {key: value for key, value in options.items() if key in ("collate_fn", "pin_memory")}
         made_at = control_flow.stack()
         self._identity = engine.cursors.names.identify(

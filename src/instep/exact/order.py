@@ -25,6 +25,7 @@ from instep.library.sampler import Sampler
 
 _WHOLE_EPOCH = 1 << 20  # samples; a longer epoch is streamed
 _BLOCK = 8192
+NO_WORKERS = "workers would change an IterableDataset's order, so the rank reads it itself"
 _SEEDED = {
     *(data.BatchSampler, data.DistributedSampler, data.RandomSampler, data.SequentialSampler),
     *(data.SubsetRandomSampler, data.WeightedRandomSampler, Sampler, range),

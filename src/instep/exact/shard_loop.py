@@ -83,12 +83,11 @@ class ShardLoop:
             self._sum.overlap()
 
     def _recompute(self, verifier: ShardVerifier) -> Iterator[Any]:
-        label = self._step._label
-        batch = self._step._loader.shards.load(label.spare)
+        shard, batch = self._step.spare_shard, self._step.spare_batch()
         self._row = self._zeros(self._engine.table_shape[1])
-        self._receive = verifier.observe(label.spare_shard, batch, self._row, None)
+        self._receive = verifier.observe(shard, batch, self._row, None)
         self._step.verifying = True
-        yield from self._shard(label.spare_shard, batch)
+        yield from self._shard(shard, batch)
         self._step.verifying = False
 
     def backward(self, loss: Tensor, weight: float | Tensor | None, scaler: torch.amp.GradScaler | None) -> None:

@@ -70,6 +70,14 @@ class Step:
         return self._batches
 
     @property
+    def spare_shard(self) -> int:
+        """The one that this rank would repeat for `run.verify`. It has one even if it has no shard of its own."""
+        return self._label.spare_shard
+
+    def spare_batch(self) -> Any:
+        return self._loader.shards.load(self._label.spare)
+
+    @property
     def loss(self) -> Tensor:
         """The weighted mean of the latest shard loop's losses over the global batch. The same on all ranks."""
         total, weight = self._finished()

@@ -328,6 +328,11 @@ def _is_scripts(code: CodeType, namespace: dict[str, Any]) -> bool:
     return package in _projects or (not _is_installed(code.co_filename) and package != "instep")
 
 
+def is_scripts_class(kind: type) -> bool:
+    module = sys.modules.get(kind.__module__)
+    return _is_class_of(kind, _is_scripts) or not _is_installed(getattr(module, "__file__", None))
+
+
 def _is_other_library(code: CodeType, namespace: dict[str, Any]) -> bool:
     return not _is_scripts(code, namespace) and _may_keep_generators(_package(namespace))
 
