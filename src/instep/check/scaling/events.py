@@ -55,6 +55,7 @@ class ReplayConfig(Struct, frozen=True, kw_only=True):
     batch_size_override: Override | None = None  # the script reads the joined batch size wherever it reads its own
     rescaled: dict[str, float] = {}  # by site, what the result of a division is multiplied by
     fixed_factors: dict[str, float] = {}  # by site, the Python number that a product or division gets in every step
+    exact_accumulations: tuple[int, ...] = ()  # of each trainer that the recording gave to `make_exact`
     fixed_norms: bool = False  # BatchNorm ignores the statistics of its batch
 
 
@@ -81,7 +82,9 @@ class OptimizerSize(_Event, frozen=True):
 class Feature(_Event, frozen=True):
     """Something that the script uses, and where."""
 
-    name: Literal["data-parallel", "scaled-clip", "comm-hook", "lower-precision", "batch-size-override"]
+    name: Literal[
+        "data-parallel", "scaled-clip", "comm-hook", "lower-precision", "batch-size-override", "exact-trainer"
+    ]
     place: Place | None
     detail: str = ""
 

@@ -47,6 +47,8 @@ class ReplayLauncher:
         self.change(role="replay", source=str(launch.directory), lineages=tuple(rank.lineage for rank in launch.ranks))
         recording = _usable_records(launch, "when it was recorded")
         self._user_files = sorted({path for each in recording.of(scaling_events.UserFiles) for path in each.paths})
+        trainers = (each for each in recording.of(scaling_events.Feature, 0) if each.name == "exact-trainer")
+        self.change(exact_accumulations=tuple(int(each.detail) for each in trainers))
         return recording
 
     @cached_property

@@ -40,6 +40,10 @@ class ReplayProbes(ScalingProbe):
         probes += models, WeightReplay(context, models), gradients, schedulers
         if config.batch_source != "none":
             probes += batches, DrawReplay(context, models, gradients, batches)
+        else:
+            from instep.check.scaling.probes.exact_trainers import ExactTrainerProbe  # which loads all of Exact
+
+            probes.append(ExactTrainerProbe(context))
         if config.batch_source == "rows":
             probes.append(RowReplay(context, models, gradients))
         probes.append(Adjustments(context))
