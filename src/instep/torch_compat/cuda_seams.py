@@ -43,6 +43,7 @@ ALLOW_FUSED_ATTENTION = [
 ]
 SET_DETERMINISTIC = torch._C, "_set_deterministic_algorithms"
 SET_CUDNN_BENCHMARK = torch._C, "_set_cudnn_benchmark"
+SCRIPTED = [getattr(torch._C, name) for name in ("ScriptFunction", "ScriptMethod") if hasattr(torch._C, name)]
 REFUSE_FLEX_ATTENTION = "_validate_device"
 REFUSE_TO_SYNC_FSDP = "torch.distributed.fsdp._init_utils", "_check_module_states_for_sync_module_states"
 OFFLOAD_GATHERED_FSDP = "torch.distributed.fsdp._flat_param", "FlatParamHandle", "to_cpu"

@@ -1,5 +1,7 @@
 """Whole checks of launch commands. Each script asserts what its launcher should have given it."""
 
+import os
+import signal
 import socket
 import subprocess
 import sys
@@ -7,7 +9,9 @@ import sysconfig
 from pathlib import Path
 
 import pytest
-from support.sandboxing import state_of
+from support.container import IN_A_CONTAINER
+from support.launching import INSTEP, Launch, until
+from support.sandboxing import driving, state_of
 
 import instep
 from instep.check import driver
@@ -58,7 +62,9 @@ def check(tmp_path, monkeypatch):
     return run
 
 
-@pytest.fixture(params=["overlay", "landlock"])
+@pytest.fixture(
+    params=[pytest.param("overlay", marks=pytest.mark.ci), pytest.param("landlock", marks=pytest.mark.ci), "read-only"]
+)
 def by_each_method(request, monkeypatch):
     monkeypatch.setattr(box, "_methods", lambda: [request.param])
 
@@ -138,7 +144,6 @@ def test_accelerate_keeps_its_config(check, monkeypatch, kind, settings):
     assert not report.errors and "data" in report.passed and "as 16 processes on 2 nodes" in said(report)
 
 
-@pytest.mark.ci
 def test_a_batch_script_that_prepares_trains_and_evaluates(check, by_each_method):
     bystander = subprocess.Popen([sys.executable, "-c", "input()"], stdin=subprocess.PIPE)
     batch = f"""#!/bin/bash
@@ -259,3 +264,64 @@ def test_a_surrounding_job_does_not_reach_the_ranks(check, monkeypatch):
         f"[os.environ[name] for name in {list(outer)}] == [rank := os.environ['LOCAL_RANK'], '2', rank, rank, '2']"
     )
     assert check("srun torchrun train.py", {"train.py": expecting(f"({condition})")}).ok
+
+
+def test_a_console_program(check):
+    transformers, tokenizers = pytest.importorskip("transformers"), pytest.importorskip("tokenizers")
+    pytest.importorskip("trl")
+    words = tokenizers.Tokenizer(tokenizers.models.WordLevel({str(each): each for each in range(64)}, "0"))
+    words.pre_tokenizer = tokenizers.pre_tokenizers.Whitespace()
+    transformers.PreTrainedTokenizerFast(tokenizer_object=words, eos_token="1", pad_token="0").save_pretrained("model")
+    sizes = {"hidden_size": 16, "intermediate_size": 16, "num_hidden_layers": 1, "num_attention_heads": 2}
+    transformers.LlamaForCausalLM(transformers.LlamaConfig(vocab_size=64, **sizes)).save_pretrained("model")
+    rows = "".join(f'{{"text": "{each} {63 - each} 5 7"}}\n' for each in range(2, 34))
+    command = "trl sft --model_name_or_path model --dataset_name rows --output_dir out --per_device_train_batch_size 4"
+    report = check(f"{command} --nproc_per_node 8", {"rows/train.jsonl": rows})
+    assert report.ok and "trl starts sft.py as 8 processes" in said(report) and "data" in report.passed
+
+
+def test_lightning_under_srun(check):
+    pytest.importorskip("lightning")
+    script = """
+import lightning, torch
+class Model(lightning.LightningModule):
+    def __init__(self):
+        super().__init__()
+        self.layer = torch.nn.Linear(4, 1)
+    def training_step(self, x):
+        return self.layer(x).square().mean()
+    def configure_optimizers(self):
+        return torch.optim.SGD(self.parameters(), lr=0.1)
+lightning.seed_everything(0)
+trainer = lightning.Trainer(devices=8, num_nodes=2, strategy="ddp", max_epochs=2)
+trainer.fit(Model(), torch.utils.data.DataLoader(torch.randn(32, 4), batch_size=4, shuffle=True))
+"""
+    batch = "#!/bin/bash\n#SBATCH -N 2\n#SBATCH --ntasks-per-node=8\nsrun python train.py"
+    report = check("sbatch job.sh", {"train.py": script, "job.sh": batch})
+    assert report.ok and "srun starts train.py as 16 processes on 2 nodes; it was checked on 2 ranks" in said(report)
+
+
+@pytest.mark.parametrize("prefix", [[], IN_A_CONTAINER], ids=["overlay", "landlock"])
+def test_an_unprivileged_command_that_is_killed_leaves_nothing(tmp_path, prefix):
+    (scratch := tmp_path / "scratch").mkdir()
+    (tmp_path / "train.py").write_text(FIXED)
+    (tmp_path / "run.sh").write_text(
+        "set -e\nsetsid sleep 200 &\necho > log\nPYTHONPATH=. torchrun train.py\nsleep 200"
+    )
+
+    def test():
+        skip = ",".join(driver.QUESTIONS)
+        launch = Launch(tmp_path, *prefix, *INSTEP, "check", f"--skip={skip}", "--", "run.sh", TMPDIR=str(scratch))
+        try:
+            until(lambda: [*scratch.glob("*/requests/checked")] or launch.process.poll() is not None, 100)
+        finally:
+            launch.process.kill()
+        launch.wait(-signal.SIGKILL)
+        assert not os.listdir(scratch) and not os.path.exists("log")
+
+    driving(test, tmp_path, unprivileged=True)
+
+
+def test_without_a_sandbox(check, monkeypatch):
+    monkeypatch.setattr(box, "_methods", list)
+    assert check("torchrun train.py", {"train.py": FIXED}, sandbox=False).ok

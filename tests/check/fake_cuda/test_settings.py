@@ -75,6 +75,21 @@ def test_each_device_has_its_own_generator():
     assert first == other != second
 
 
+def noisy(x):
+    return x + torch.rand_like(x)
+
+
+@pytest.mark.torchscript
+def test_torchscript_draws_from_the_devices_generator():
+    def work():
+        host, x = torch.get_rng_state(), torch.ones(64).cuda()
+        results = [torch.jit.script(each)(x) for each in (noisy, nn.Dropout()) for _ in range(2)]
+        assert all(each.is_cuda for each in results) and len({each.sum().item() for each in results[:2]}) == 2
+        return torch.equal(host, torch.get_rng_state())
+
+    assert played(work)[0]
+
+
 def test_probes_can_tell_the_streams_apart():
     def work():
         there, own = torch.ones(1).cuda(), torch.Generator()

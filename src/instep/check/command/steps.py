@@ -17,6 +17,7 @@ import wrapt
 
 from instep.check.command import launchers, programs, requests
 from instep.check.command.requests import STEP, Launcher, Reason, Step
+from instep.check.launch import torch_first
 from instep.check.sandbox import inside
 from instep.instrument import user_code
 from instep.torch_compat import patch
@@ -74,7 +75,7 @@ class StepWatcher:
         self.ask("started")
         signal.signal(_END, lambda *_: self._end())
         launchers.install(self._folder, self._step, self._may_train)
-        wrapt.register_post_import_hook(self._watch_torch, "torch")
+        torch_first.after_importing_torch(self._watch_torch)
         wrapt.register_post_import_hook(self._watch_transformers, "transformers.modeling_utils")
 
     def ask(self, reason: Reason) -> None:

@@ -23,7 +23,7 @@ DRAWS = frozenset(
     feature_dropout_ feature_alpha_dropout feature_alpha_dropout_ rrelu rrelu_ gumbel_softmax
     scaled_dot_product_attention multi_head_attention_forward lstm gru rnn_tanh rnn_relu
     fractional_max_pool2d fractional_max_pool3d fractional_max_pool2d_with_indices fractional_max_pool3d_with_indices
-    kaiming_uniform_ svd_lowrank pca_lowrank lobpcg
+    kaiming_uniform_ svd_lowrank pca_lowrank lobpcg torchscript
     """.split()  # noqa: SIM905
 )
 

@@ -1,4 +1,4 @@
-"""Kernels and options that exist on CUDA alone: fused attention, capturable optimizers and CUDA graphs."""
+"""What runs otherwise on CUDA: fused attention, capturable optimizers, CUDA graphs and TorchScript."""
 
 from collections.abc import Callable
 from types import ModuleType
@@ -7,7 +7,7 @@ from typing import Any, NoReturn
 import torch
 import wrapt
 
-from instep.check.fake_cuda import substitutions
+from instep.check.fake_cuda import placement, substitutions
 from instep.check.fake_cuda.callers import constant
 from instep.torch_compat import cuda_seams, patch
 
@@ -19,6 +19,13 @@ def install() -> None:
     patch.wrap(torch.optim.Optimizer, "add_param_group", _not_capturable)
     patch.replace(torch.cuda, "make_graphed_callables", _ungraphed)
     patch.replace(torch.cuda, "CUDAGraph", _Unplayable)
+    for kind in cuda_seams.SCRIPTED:
+        patch.wrap(kind, "__call__", _run_on_the_inputs_device)
+
+
+def _run_on_the_inputs_device(original: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
+    """No mode sees into TorchScript, whose dropout would draw from the host's generator."""
+    return placement.call(original, "torchscript", args, kwargs)
 
 
 def _keep_plain_attention(original: Callable[[bool], None], allowed: bool) -> None:

@@ -2,15 +2,13 @@
 
 import os
 
-import wrapt
-
-from instep.check.launch import launch_config
+from instep.check.launch import launch_config, torch_first
 
 
 def attach() -> None:
     """For a Python that the script started afresh. Nothing happens unless it imports torch."""
     if launch_config.VARIABLE in os.environ:
-        wrapt.register_post_import_hook(_prepare, "torch")
+        torch_first.after_importing_torch(_prepare)
 
 
 def _prepare(torch: object) -> None:
