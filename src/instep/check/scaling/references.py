@@ -21,6 +21,9 @@ class References:
         launcher, recording = self._launcher, self._recording
         try:
             reference = launcher.reference()
+            if launcher.config.batch_source == "none" and reference.steps:  # Exact's steps hold the same samples
+                launcher.change(steps=min(launcher.config.steps, len(reference.steps)))
+                return reference
             micro_batches = pairing.micro_batches_wanted(recording, reference)
         except ReplayFailed as failure:
             if (other := self._accumulating() or self.with_joined_batch_size(failure.run)) is None:

@@ -1,3 +1,5 @@
+import os
+
 import torch
 from transformers import GPT2Config, GPT2LMHeadModel, Trainer, TrainingArguments
 from transformers.trainer_utils import get_last_checkpoint
@@ -5,6 +7,7 @@ from transformers.trainer_utils import get_last_checkpoint
 import instep
 
 instep.seed(0)
+os.makedirs("out", exist_ok=True)
 rows = [torch.randint(1, 32, (8,)) for _ in range(70)]
 samples = [{"input_ids": row, "labels": row} for row in rows]
 model = GPT2LMHeadModel(GPT2Config(vocab_size=32, n_embd=16, n_layer=1, n_head=2, bos_token_id=0, eos_token_id=0))
