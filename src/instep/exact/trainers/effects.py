@@ -4,8 +4,7 @@ They are taken back on the rank that ran it, and replayed on all ranks in the or
 steps every rank holds what one process would.
 """
 
-import copy
-from collections.abc import Callable, Iterator, Mapping, MutableMapping
+from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager
 from dataclasses import dataclass, field
 from fnmatch import fnmatchcase
@@ -16,6 +15,7 @@ from torch import Tensor, nn
 
 from instep.exact.trainers.attributes import Path, Snapshot, dotted, list_at
 from instep.exact.trainers.metrics import Metrics, Update
+from instep.library import nested
 
 
 @dataclass
@@ -133,18 +133,11 @@ def own_copy(value: Any) -> Any:
     return map_tensors(lambda each: each.detach().clone(memory_format=torch.contiguous_format), value)
 
 
-def map_tensors(convert: Callable[[Tensor], Any], value: Any) -> Any:
-    if isinstance(value, Tensor):
-        return convert(value) if value.layout == torch.strided else value
-    if type(value) in (list, tuple) or (isinstance(value, tuple) and hasattr(value, "_fields")):
-        parts = [map_tensors(convert, each) for each in value]
-        return type(value)(*parts) if hasattr(value, "_fields") else type(value)(parts)
-    if isinstance(value, MutableMapping):
-        result = copy.copy(value)
-        for key, each in value.items():
-            result[key] = map_tensors(convert, each)
-        return result
-    return value
+def map_tensors(convert: Callable[[Tensor], Tensor], value: Any) -> Any:
+    def converted(path: nested.Path, leaf: Any) -> Any:
+        return convert(leaf) if isinstance(leaf, Tensor) and leaf.layout == torch.strided else leaf
+
+    return nested.map_leaves(converted, value) if nested.tensors(value, nested.children) else value
 
 
 def _is_plain(value: Any) -> bool:

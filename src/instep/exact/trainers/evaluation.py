@@ -96,7 +96,8 @@ class _Round:
             self._records = records
             return
         place, names = next((place, [*record.changed]) for place, record in enumerate(records) if record.changed)
-        if not all(self._job.gather(f"undoing {self._place}", not own or self._job.effects.undo_changes())):
+        is_undone = not own or (len(own) == 1 and self._job.effects.undo_changes())
+        if not all(self._job.gather(f"undoing {self._place}", is_undone)):
             raise SharedError(_CHANGED_LATE.format(self.first + place, some(names)))
         self.evaluation.stop_sharing(names)
 

@@ -23,6 +23,7 @@ from instep.exact.trainers.lightning_logs import Logs
 from instep.exact.trainers.lightning_resume import FitPosition
 from instep.exact.trainers.micro_batches import GroupReader, LoaderView, Source, TrainingLoader, source_of, steps_of
 from instep.exact.trainers.patches import Patches, do_nothing, overrides, require_names
+from instep.library import nested
 from instep.torch_compat import training as torch_internals
 from instep.torch_compat.frameworks import lightning as internals
 
@@ -348,9 +349,7 @@ def _unless_stand_in(hook: Callable[..., Any], module: Any, batch: Any, *args: A
 
 
 def _versions(batch: Any) -> list[tuple[int, int]]:
-    found: list[tuple[int, int]] = []
-    map_tensors(lambda each: found.append((id(each), torch_internals.writes(each))), batch)
-    return found
+    return [(id(each), torch_internals.writes(each)) for each in nested.tensors(batch, nested.batch_children)]
 
 
 def _loss_of(output: Any) -> Tensor | None:

@@ -1,7 +1,6 @@
 """A framework's DataLoader, read in groups of its own batches. Each is one shard, and a group is one step."""
 
 import warnings
-from collections import deque
 from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass
 from functools import partial
@@ -141,16 +140,16 @@ class GroupReader:
 
     def read(self, cursor: order.Cursor, name: str, sizes: Iterable[int]) -> Iterator[Group]:
         """From the cursor on, in groups of these sizes. The name keys the order and the random streams."""
-        groups: deque[Group] = deque()
+        groups: dict[int, Group] = {}  # by position, until their batches are loaded
         self._requests.pending = self._request(cursor, (self._job.engine.seed, name), sizes, groups)
         with self._job.engine.channel.reporting_errors():
-            for _, batches, digest in self._data:
+            for position, batches, digest in self._data:
                 if digest:
                     self._compare_data(cursor, digest)
-                yield groups.popleft()._replace(batches=batches)
+                yield groups.pop(position)._replace(batches=batches)
 
     def _request(
-        self, cursor: order.Cursor, key: seeds.Key, sizes: Iterable[int], groups: deque[Group]
+        self, cursor: order.Cursor, key: seeds.Key, sizes: Iterable[int], groups: dict[int, Group]
     ) -> Iterator[loading.LoadRequest]:
         channel, epoch, is_first = self._job.engine.channel, cursor.epoch, True
         batches = enumerate(self._order.batches(cursor, key), cursor.position)
@@ -163,8 +162,8 @@ class GroupReader:
             ones, parts = split_batch(len(pieces), None, len(pieces), channel.rank, channel.hosts)
             *own, spare = [shard for shard, _ in parts]
             info = BatchInfo(position, digest, ones, pieces[spare], spare)
-            groups.append(Group(info, [len(indices) for _, indices in pieces], [], own))
-            yield loading.LoadRequest(None, [pieces[shard] for shard in own], check)
+            groups[position] = Group(info, [len(indices) for _, indices in pieces], [], own)
+            yield loading.LoadRequest(position, [pieces[shard] for shard in own], check)
             is_first = False
 
     def _begin(self, cursor: order.Cursor, key: seeds.Key, digest: str) -> loading.DataCheck | None:
