@@ -78,3 +78,31 @@ def test_layers_that_were_copied_are_compared(guarded):
         optimizer.step()
     """)
     assert outcome.finding.slug == "unowned-parameter" and "DDP" not in outcome.finding.fix, outcome
+
+
+def test_master_copies_are_compared(guarded):
+    source = """
+    model = DDP(nn.Linear(4, 4))
+    masters = [each.detach().clone().requires_grad_() for each in model.parameters()]
+    optimizer = torch.optim.SGD(masters, lr=0.01)
+    for step in range(4):
+        model(torch.ones(4) * rank).sum().backward()
+        for master, each in zip(masters, model.parameters()):
+            master.grad = each.grad * {scale}
+        optimizer.step()
+    """
+    guarded(source.format(scale=1)).assert_clean(passed=["drift"])
+    assert guarded(source.format(scale="(rank + 1)")).finding.kind == "drift"
+
+
+def test_a_group_written_in_python_is_not_checked(guarded):
+    outcome = guarded("""
+    class Own(dist.ProcessGroup):
+        group_name = "own"
+        def allreduce(self, tensors, options):
+            return None
+    dist.Backend.register_backend("own", lambda store, rank, size, timeout: Own(rank, size), devices=["cpu"])
+    dist.new_group(backend="own")
+    dist.barrier()
+    """)
+    assert "written in Python" in outcome.report.not_checked[0].reason, outcome

@@ -244,6 +244,17 @@ BY_REPLICA, BY_RANK = "DistributedSampler(data, replicas, replica)", "Distribute
 UNDIVIDED, SAME_SEED = "DistributedSampler(data, 1, 0)", ("torch.manual_seed(100 + seed)", "torch.manual_seed(100)")
 SUM_HEADS = "average([block.head_norm.weight for block in model[:2]], split)"
 
+POSITIONS = """
+class Positions(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.own = nn.Parameter(torch.zeros(3, 8))
+
+    def forward(self, x):
+        return x + self.own
+model = nn.Sequential(Positions(), Attention(), nn.Linear(8, 8))
+"""
+
 HEALTHY = {
     "tensor": tensor,
     "tensor and data": tensor4,
@@ -259,6 +270,18 @@ HEALTHY = {
     "virtual stages and data": stages4,
     "tied stages": tied,
     "mesh": mesh4,
+    "tensor with checkpointing": tensor.but(
+        "self.down(h)", "torch.utils.checkpoint.checkpoint(self.down, h, use_reentrant=False)"
+    ),
+    "tensor under DDP": tensor4.but("    average(model.parameters(), across)", "")
+    .but("model[:2]", "model.module[:2]")
+    .but("torch.manual_seed(replica + 1)", "model = DDP(model, process_group=across)\ntorch.manual_seed(replica + 1)"),
+    "zeros for each slice of a sequence": ring.but(
+        "model = DDP(nn.Sequential(Attention(), nn.Linear(8, 8)))", POSITIONS
+    ).but("lambda: None", "lambda: average(model[1:].parameters(), None)"),
+    "labels that the first stage sends": tied.but("manual_seed(5)", "manual_seed(rank)").but(
+        "    if part:\n", "    dist.recv(tokens, rank - 1) if part else dist.send(tokens, rank + 1)\n    if part:\n"
+    ),
 }
 
 DRIFT = {

@@ -245,6 +245,7 @@ class OptimizerLayout(LogRecord):
     outer: list[int] = []  # the regions that hold the loss and also feed a collective
     buffers: dict[int, int] = {}  # sets outside DDP. Each is a copy only where this set of parameters is, unless 0
     is_complete: bool = False  # each parameter is a DTensor's shard or a possible copy
+    left_out: int = 0  # trained tensors that no module holds, or whose memory cannot be read
 
 
 class Sample(Struct, array_like=True):

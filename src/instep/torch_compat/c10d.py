@@ -1,5 +1,6 @@
 """Process groups, and the dispatcher's `c10d::` operators through which every collective passes."""
 
+import inspect
 import sys
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
@@ -164,6 +165,11 @@ def members(group: dist.ProcessGroup) -> tuple[int, ...] | None:
     """Global ranks in the group's order, or None for a group that was not made through torch.distributed."""
     ranks = distributed_c10d._world.pg_group_ranks.get(group)
     return tuple(sorted(ranks, key=ranks.__getitem__)) if ranks else None
+
+
+def is_written_in_python(group: Any) -> bool:
+    """The calls of such a group do not pass through the dispatcher."""
+    return isinstance(group, dist.ProcessGroup) and inspect.isfunction(type(group).allreduce)
 
 
 def ordinal(group: dist.ProcessGroup) -> int:

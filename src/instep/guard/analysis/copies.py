@@ -7,7 +7,7 @@ held copies, or shards that only began equal, as zeros and ones do.
 from array import array
 from collections import defaultdict
 from dataclasses import dataclass, field
-from itertools import islice
+from itertools import islice, zip_longest
 from typing import NamedTuple
 
 from instep.guard import events
@@ -17,13 +17,15 @@ from instep.guard.events import OptimizerLayout, Parameter
 from instep.instrument.topology import Ranks
 
 _LEAD = 32  # samples for which a set waits for ranks that have others, and so are probably other stages
-_MOST_SIDES = 8  # of one split, from which a rank is tried against all others
+_MOST_SIDES, _MOST_PEERS = 8, 64  # when ranks diverge, one of each side is tried against so many of the others
 _WHOLE_SAMPLES = 3  # the first ones, in which every rank has the same slice of every parameter
 
 
 class _Row(NamedTuple):
+    """Digests, which are 0 for zeros and where there is no gradient."""
+
     weights: int
-    gradient: int  # 0 if it is all zeros, or there is none
+    gradient: int
 
 
 _Rows = dict[int, _Row]  # by parameter
@@ -170,7 +172,8 @@ class _PossibleCopies:
         self._initial, ranks = sample.rows, tuple(sorted(sample.rows))
         never_equal: defaultdict[tuple[int, int], list[int]] = defaultdict(list)
         for index in sample.rows[ranks[0]]:
-            self.equal.append([each for each in _grouped(ranks, sample, index, "weights") if len(each) > 1])
+            holders = tuple(rank for rank in ranks if all(self._layouts.parameter(rank, self._key, index).shape))
+            self.equal.append([each for each in _grouped(holders, sample, index, "weights") if len(each) > 1])
             self._prove(index, sample)
             # A bias that each shard adds to a partial sum gets the same gradient on all, but a matrix does not.
             is_matrix = len(self._layouts.parameter(ranks[0], self._key, index).shape) > 1
@@ -194,7 +197,8 @@ class _PossibleCopies:
         diverged: defaultdict[tuple[int, int], list[int]] = defaultdict(list)
         for index, sides in splits:
             for at, (one, *_) in enumerate(islice(sides, _MOST_SIDES)):
-                for other in (rank for side in sides[at + 1 :] for rank in side):
+                peers = (rank for ranks in zip_longest(*sides[at + 1 :]) for rank in ranks if rank is not None)
+                for other in islice(peers, _MOST_PEERS):
                     if self._is_open(index, one, other) and self._held_copies(index, one, other):
                         diverged[one, other].append(index)
         for index in indices:
@@ -222,6 +226,7 @@ class _PossibleCopies:
             mine, theirs = self._initial[one], self._initial[other]
             self._histories[one, other] = PairHistory(
                 began_different={at for at in mine if mine[at].weights != theirs[at].weights},
+                began_zero={at for at in mine if not mine[at].weights},
                 proven={at for at, proven in self._proven.items() if any(one in g and other in g for g in proven)},
             )
         verdict = self._layouts.hold_copies(self._key, index, one, other, self._histories[one, other])
@@ -247,9 +252,9 @@ class _PossibleCopies:
 
 
 def _grouped(ranks: Ranks, sample: _Sample, index: int, by: str) -> list[Ranks]:
-    """Ranks that have the same digest. Those without one are left out."""
+    """Ranks that have the same digest. Those without a gradient are in no group by that."""
     groups: defaultdict[int, list[int]] = defaultdict(list)
     for rank in ranks:
-        if (row := sample.rows.get(rank, {}).get(index)) and (digest := getattr(row, by)):
-            groups[digest].append(rank)
+        if (row := sample.rows.get(rank, {}).get(index)) and (by == "weights" or row.gradient):
+            groups[getattr(row, by)].append(rank)
     return [tuple(each) for each in groups.values()]

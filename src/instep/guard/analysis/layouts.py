@@ -16,6 +16,7 @@ class PairHistory(NamedTuple):
     """What the values of a set's parameters have shown on two ranks, by index."""
 
     began_different: set[int]
+    began_zero: set[int]
     proven: set[int]  # they had equal weights and equal gradients
 
 
@@ -46,6 +47,11 @@ class Layouts:
         links = {*self._model_parallel.values(), *(ranks for layout in layouts for ranks in layout.declared)}
         return len(connected(range(self._world), links)[0]) == self._world
 
+    @property
+    def left_out(self) -> int:
+        """The most tensors that a rank trains and cannot have compared."""
+        return max((sum(layout.left_out for layout in own) for own in self._by_rank.values()), default=0)
+
     def parameter(self, rank: int, key: int, index: int) -> PossibleCopy:
         return self._by_set[rank, key].parameters[key][index]
 
@@ -63,7 +69,8 @@ class Layouts:
         if index in history.proven:
             return True
         if other not in self._model_parallel[one]:  # data-parallel replicas, if they hold the same part of the model
-            return self._model_parallel[one].index(one) == self._model_parallel[other].index(other)
+            is_same_part = self._model_parallel[one].index(one) == self._model_parallel[other].index(other)
+            return is_same_part and (None if history.began_different else True)
         if self._pipelines[one].index(one) != self._pipelines[other].index(other):
             return False
         layout = self._by_set[one, key]
@@ -97,8 +104,9 @@ def _by_region(
         # A normalization layer that is narrower than the shards beside it serves each of the rank's heads in turn.
         widths = {size for at in shards for size in parameters[at].shape}
         return parameter.is_alone and len(shards) > 1 and parameter.shape[0] not in widths
-    if parameter.region in layout.outer:
+    matrices = {at for at in region - history.proven if len(parameters[at].shape) > 1}
+    if parameter.region in layout.outer and not matrices & history.began_zero:
         return True
-    if any(len(parameters[at].shape) > 1 for at in region - history.proven):
-        return None  # experts or shards that every rank drew from the same seed look like this
+    if matrices:
+        return None  # experts or shards that every rank drew from the same seed, or set to zero, look like this
     return True if region & history.proven or history.began_different else None

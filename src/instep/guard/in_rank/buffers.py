@@ -83,7 +83,8 @@ def samplers_for(model: DistributedDataParallel, wrapper: DdpActivity, samples: 
     if len(wrapper.ranks) < 2 or ddp.uses_local_sgd(model) or model.broadcast_buffers:
         return []
     found = (each for each in saved_buffers(model.module, every_rank=wrapper.ranks) if each.kind != "statistics")
-    kept = [each for each in found if each.path not in model.parameters_to_ignore]
+    ignored = {id(each) for name, each in model.module.named_buffers() if name in model.parameters_to_ignore}
+    kept = [each for each in found if id(each.tensor) not in ignored]
     describe = partial(_describe, made=None, wrapped=wrapper.place)
     return [
         BufferSampler(samples, events.key(wrapper.ranks, [b.path for b in each]), each, [*map(describe, each)], [])

@@ -48,13 +48,13 @@ class Membership(Probe):
         self._end("stopped", None, None)
 
     @shielded
-    def _on_new_group(self, *args: Any, device_id: object = None, **kwargs: Any) -> None:
+    def _on_new_group(self, *args: Any, device_id: object = None, **kwargs: Any) -> hooks.After | None:
         size, rank, members, backend, store, name = args[:6]
         first = not dist.is_initialized()
         if first and size > 1 and rank is not None and backend not in c10d.PRETEND_BACKENDS:
             self._join(rank, size, store)
         if not self._guard.job:
-            return
+            return None
         if kwargs.get("enable_reconfigure"):
             raise NotImplementedError("the members of a group made with `enable_reconfigure` may change")
         collectives = self._guard.job.collectives
@@ -65,6 +65,13 @@ class Membership(Probe):
             gloo_connects = "gloo" in backend and not os.environ.get("TORCH_GLOO_LAZY_INIT")
             if gloo_connects or (first and device_id is not None and "nccl" in backend):
                 collectives.note_setup("init_process_group" if first else "new_group", meeting)
+            return None if backend in c10d.PRETEND_BACKENDS else self._after_new_group
+        return None
+
+    @shielded
+    def _after_new_group(self, made: Any) -> None:
+        if self._guard.job and made is not hooks.RAISED and c10d.is_written_in_python(made[0]):
+            self._guard.job.collectives.channels.uncheck(2, "a process group that is written in Python")
 
     def _join(self, rank: int, world: int, store: dist.Store) -> None:
         # The store names the job, so that ranks of two jobs, or of two attempts at one, are never compared.

@@ -131,6 +131,18 @@ class ModelTracker(Probe):
             for name, parameter in modules.own_parameters(module).items()
         }
 
+    def master_copies(self, held: Sequence[torch.Tensor]) -> set[int]:
+        """Which of an optimizer's tensors stand in for parameters of their shapes that it does not hold."""
+        ids, parameters = {*map(id, held)}, {id(each): each for root in self._roots() for each in root.parameters()}
+        bare = {index for index, each in enumerate(held) if id(each) not in parameters}
+        others = (each for key, each in parameters.items() if bare and key not in ids and each.requires_grad)
+        shapes = {
+            each.shape
+            for each in others
+            if not torch.nn.parameter.is_lazy(each) and ddp.local(each) is each and not ddp.is_flat_shard(each)
+        }
+        return bare if all(held[index].shape in shapes for index in bare) else set()
+
     def describe(self, parameters: Sequence[torch.Tensor], by_path: bool = False) -> list[Parameter]:
         """One outside DDP is named after its module's class, unless `by_path`."""
         inside = {

@@ -15,7 +15,7 @@ from instep.guard.events import OptimizerLayout, ReplicaSet, Sample
 from instep.guard.in_rank.channels import Channels
 from instep.guard.in_rank.layouts import LayoutRecorder
 from instep.guard.in_rank.models import DdpActivity, ModelTracker
-from instep.guard.in_rank.sampling import Digests, Samples, Slice, digest_gradient, digest_slice, digest_whole
+from instep.guard.in_rank.sampling import Digests, Samples, Slice, digest_slice, digest_unless_zero, digest_whole
 from instep.instrument import steps, user_code
 from instep.instrument.models import ModelRegistry
 from instep.instrument.topology_probe import layout_of
@@ -46,6 +46,7 @@ class ParameterSampler:
         is_declared: bool,
     ) -> None:
         self.is_declared = is_declared  # by DDP or by a DTensor's placements
+        self._digest = digest_slice if is_declared else digest_unless_zero
         self._samples, self.key, self._wrapper, self._largest = samples, key, wrapper, largest
         self._places = places  # in the optimizer's groups, since holding the parameters could keep them alive
         self.device, self._is_cpu = first.device, first.is_cpu
@@ -85,7 +86,7 @@ class ParameterSampler:
         part = events.EVERYTHING if complete else events.part_of(len(chosen), length, chosen[0], round_)
         key = events.sample_key(self.key, *self._position, part)
         sample = Sample(key, self.key, step, chosen, part, user_code.user_place(), since)
-        self._running = sample, slices, [digest_slice(*each) for each in slices]
+        self._running = sample, slices, [self._digest(*each) for each in slices]
         self.note_generators()
 
     def _choose(self) -> tuple[list[int], int, int]:
@@ -113,11 +114,8 @@ class ParameterSampler:
         (sample, slices, digests), self._running = self._running, None
         if self._taken <= _THOROUGH_STEPS:
             self._draws |= self._generator_state != _generator_state(self.device)
-        if self.is_declared:
-            digests += [digest_slice(tensor.grad, start, stop) for tensor, start, stop in slices]
-        else:
-            digests += [digest_gradient(*each) for each in slices]
-        digests += [digest_slice(*each) for each in slices]
+        digests += [self._digest(tensor.grad, start, stop) for tensor, start, stop in slices]
+        digests += [self._digest(*each) for each in slices]
         sample.hyperparameters = [_settings(group) for group in optimizer.param_groups[:_MOST_GROUPS]]
         sample.draws = self._draws
         if wrapper := self._wrapper:
@@ -145,7 +143,7 @@ class ParameterSampler:
         final = Sample(events.sample_key(self.key), self.key, last.step + 1, chosen, events.FINAL, last.place, since)
         final.sync, final.sync_place = last.sync, last.sync_place
         final.written = self._version != ddp.version_of([tensor for tensor, _, _ in slices])
-        digests = [*digest_whole(tensors), *(digest_slice(*each) for each in slices)]
+        digests = [*digest_whole(tensors), *(self._digest(*each) for each in slices)]
         self._samples.add(final, digests, partial(_fill_final, None if self._was_captured else last))
 
 
@@ -185,10 +183,11 @@ def samplers_for(
     described = models.describe(tensors, by_path=is_split)
     beside_wrapper = any(registry.wrapper_of(tensor) for tensor in tensors)
     replica_sets: dict[tuple[tuple[int, ...], int, torch.device], list[int]] = {}
-    is_complete = True
+    is_complete, left_out = True, 0
+    masters = models.master_copies(tensors) if early else set()
     for index, tensor in enumerate(tensors):
-        # A bare tensor may be a rank's own: a perturbation of its batch, or its shard of the master weights.
-        suspect = early and bool(described[index].name or beside_wrapper or tensor.numel() == 1)
+        # Any other bare tensor may be a rank's own: a perturbation of its batch, or its shard of the master weights.
+        suspect = early and bool(described[index].name or beside_wrapper or tensor.numel() == 1 or index in masters)
         members, wrapper = _replicas(tensor, registry, range(world) if suspect else ())
         is_open = is_split and bool(members) and len(declared[index]) < world
         if is_open:
@@ -196,7 +195,9 @@ def samplers_for(
         if len(members) > 1 and ddp.local(tensor) is not None and not (is_open and wrapper == _UNDECLARED):
             replica_sets.setdefault((members, wrapper, tensor.device), []).append(index)
             is_complete = False
-        is_complete &= bool(members) or not tensor.requires_grad
+        is_unread = wrapper == _UNDECLARED and not (members and ddp.local(tensor) is not None)
+        left_out += is_unread and early and tensor.grad is not None
+        is_complete &= (bool(members) and not is_unread) or not tensor.requires_grad
     samplers, possible_copies = [], {}
     for (members, wrapper, _), indices in replica_sets.items():
         # Ranks whose shards are uneven still hold copies of the other parameters.
@@ -217,7 +218,7 @@ def samplers_for(
         if not members:
             possible_copies[events.set_of(key)] = [tensors[index] for index in indices]
     layout = layouts.layout(possible_copies, declared)
-    layout.is_complete = is_complete
+    layout.is_complete, layout.left_out = is_complete, left_out
     return samplers, layout
 
 

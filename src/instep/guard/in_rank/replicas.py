@@ -62,9 +62,8 @@ class ReplicaSamplers:
         world = self._journal.joined.world
         samplers, layout = parameters.samplers_for(optimizer, self.samples, self._tracker, self._layouts, world)
         self._layouts.probe.remove()
-        if samplers or layout.is_complete:
-            undeclared = next((each.key for each in samplers if not each.is_declared), 0)
-            layout.buffers = self.unwrapped_buffers.add(optimizer, undeclared)
+        undeclared = next((each.key for each in samplers if not each.is_declared), 0)
+        layout.buffers = self.unwrapped_buffers.add(optimizer, undeclared)
         if layout not in self._logged_layouts:  # a script may make an optimizer for each batch
             self._logged_layouts.append(layout)
             self._journal.log(layout)

@@ -25,9 +25,9 @@ def digest_slice(tensor: torch.Tensor | None, start: int, stop: int) -> int | to
     return 0 if local is None else digest(local, start, stop)
 
 
-def digest_gradient(tensor: torch.Tensor, start: int, stop: int) -> int | torch.Tensor:
-    """It is 0 for zeros, which are equal on any two ranks."""
-    if (local := ddp.local(tensor.grad)) is None:
+def digest_unless_zero(tensor: torch.Tensor | None, start: int, stop: int) -> int | torch.Tensor:
+    """It is 0 for zeros on any device. That two ranks both hold zeros does not show that they hold copies."""
+    if (local := ddp.local(tensor)) is None:
         return 0
     value = digest(local, start, stop)
     return 0 if is_of_zeros(value, local, start, stop) else value

@@ -246,8 +246,15 @@ class JobJudge:
                 self._examined[replica_set] = None
                 if not self._are_copies(replica_set, divergence):
                     self._separate.add(replica_set)
-                elif not (held.doubtful and divergence.agreed_again):
+                elif not (held.doubtful and divergence.agreed_again) and self._is_new_cause(held.finding):
                     self._announce(held.finding, self._stop_on_drift)
+
+    def _is_new_cause(self, finding: Finding) -> bool:
+        """The copies that DTensors declare are in another set than the rest, and one fault may make both diverge."""
+        cause = finding.slug, finding.step
+        is_known = finding.slug == "unreduced-gradient" and cause in self._announced
+        self._announced.add(cause)
+        return not is_known
 
     def _are_copies(self, replica_set: int, divergence: ReplicaDivergence) -> bool:
         """Buffers that nothing declares are copies only on ranks that have kept equal parameters."""
@@ -383,6 +390,8 @@ class JobJudge:
             examined["drift"] += ", the last of them complete" * ended_equal
             if undecided := self.copies.undecided:
                 examined["drift"] += f", without {phrases.count(undecided, 'parameter')} that may be shards"
+            if left_out := self.copies.layouts.left_out:
+                examined["drift"] += f", without {phrases.count(left_out, 'tensor')} of an unknown layout"
         elif samples := self.replicas.compared(self._separate):
             examined["drift"] = f"{ranks}, {phrases.count(samples, 'sample')} of the buffers"
         return examined

@@ -165,6 +165,18 @@ class DataAnalysis:
             yield "data: no DataLoader fed the training, so it was judged by the rows that reached the model"
         elif all(len(passes) < 2 for passes in order.epochs(first)):
             yield "data: there was no second epoch whose order could be compared with the first"
+        used = {
+            each.loader.source: (each.role, self._identity.of(each)) for each in first.passes if each.role != "unused"
+        }
+        if len({role for role, _ in used.values()}) > 1:
+            partial = [
+                digests for _, digests in used.values() if digests and len(digests.contents) < digests.event.size
+            ]
+            for digests in partial[:1]:
+                yield (
+                    f"data: training and evaluation read separate datasets, and {len(digests.contents):,} of one's "
+                    f"{digests.event.size:,} samples were compared by content, so a small leak may be missed"
+                )
         if not any(each.evaluating for trace in self.traces for each in trace.rank.of(events.Forward)):
             yield "data: no evaluation ran"
         elif not any(self._is_followed(each) for trace in self.traces for each in trace.of("eval")):
