@@ -20,6 +20,7 @@ class Settings(Struct, frozen=True, rename="kebab"):
     nproc_per_node: Annotated[int, Meta(ge=1)] = 2
     skip: tuple[Kind, ...] = ()
     strict: bool = False
+    against: str = ""
     full_size: bool = False
     packages: tuple[str, ...] = ()
     format: Literal["text", "github"] = "text"

@@ -1,6 +1,7 @@
 """`instep.check`: the command, from Python."""
 
 import os
+import shlex
 from collections.abc import Iterable, Sequence
 from typing import Any, Literal
 
@@ -26,6 +27,7 @@ def check(
     ignore: Iterable[str] = (),
     strict: bool | None = None,
     device: Literal["auto", "cpu", "cuda"] = "auto",
+    against: str | Iterable[object] | None = None,
     full_size: bool | None = None,
     allow_network: bool = False,
     sandbox: bool = True,
@@ -58,6 +60,7 @@ def check(
         nproc=configured.nproc_per_node if nproc is None else nproc,
         skip=frozenset([*configured.skip, *_several(skip)]),
         device=device,
+        against=_arguments(configured.against if against is None else against),
         full_size=configured.full_size if full_size is None else full_size,
         allow_network=allow_network,
         sandbox=sandbox,
@@ -80,6 +83,13 @@ def check(
 
 def _text(word: object) -> str:
     return os.fsdecode(word) if isinstance(word, os.PathLike) else str(word)
+
+
+def _arguments(given: str | Iterable[object]) -> tuple[str, ...]:
+    try:
+        return tuple(shlex.split(given) if isinstance(given, str) else map(str, given))
+    except ValueError as error:
+        raise CannotCheck(f"cannot split the arguments of --against, {given!r}: {error}") from None
 
 
 def _several(words: Iterable[str]) -> list[Any]:

@@ -77,7 +77,8 @@ def probes() -> list[str]:
 def conclude(report: Report, answers: dict[Kind, Answer], skipped: frozenset[Kind]) -> Report:
     """Each question ends in one way, except that a warning does not hide a gap. Only this writes `passed`."""
     report.findings = [finding for finding in report.findings if finding.kind not in skipped]
-    report.findings.sort(key=lambda finding: SEVERITIES.index(finding.severity))
+    has_cause = any(finding.kind == "scaling" for finding in report.errors)  # a wrong gradient makes copies drift
+    report.findings.sort(key=lambda each: (SEVERITIES.index(each.severity), has_cause and each.kind == "drift"))
     for kind, answer in answers.items():
         report.remarks += answer.remarks
         report.seen += answer.seen

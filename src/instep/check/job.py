@@ -24,6 +24,7 @@ class CheckJob:
     nproc: int = 2
     skip: frozenset[Kind] = frozenset()
     device: Literal["auto", "cpu", "cuda"] = "auto"
+    against: tuple[str, ...] = ()  # arguments added for the one-process reference
     full_size: bool = False  # no model is scaled down
     allow_network: bool = False
     sandbox: bool = True

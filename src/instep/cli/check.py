@@ -12,7 +12,7 @@ from instep.cli.usage import Parser, UsageError
 
 
 def main(argv: list[str]) -> int:
-    options = _parser().parse_args(argv)
+    options = _parser().parse_args(_with_value_attached(argv, "--against"))
     words = options.program[options.program[:1] == ["--"] :]
     if not words:
         raise UsageError("name the script to check, or a launch command after `--` (see `instep check --help`)")
@@ -27,6 +27,7 @@ def main(argv: list[str]) -> int:
                 skip=[kind for kinds in options.skip for kind in kinds.split(",")],
                 ignore=options.ignore,
                 device=options.device,
+                against=options.against,
                 full_size=options.full_size,
                 allow_network=options.allow_network,
                 sandbox=not options.no_sandbox,
@@ -38,6 +39,15 @@ def main(argv: list[str]) -> int:
     status = outputs.deliver(report, options)
     outputs.keep(report)
     return status
+
+
+def _with_value_attached(argv: list[str], flag: str) -> list[str]:
+    """argparse would take a value such as `--tp=1` for a flag. A script's own arguments are left alone."""
+    for at, word in enumerate(argv[:-1]):
+        if word == flag:
+            attached = [*argv[:at], f"{flag}={argv[at + 1]}", *argv[at + 2 :]]
+            return argv if _parser().parse_known_args(argv[:at])[0].program else attached
+    return argv
 
 
 def _parser() -> Parser:
@@ -52,6 +62,7 @@ def _parser() -> Parser:
     add("-m", "--module", action="store_true", help="run a module, as `python -m` does")
     add("--skip", action="append", default=[], metavar="KIND", help="waive a question; may be repeated")
     add("--device", choices=("auto", "cpu", "cuda"), default="auto", help="auto uses an idle GPU for each rank")
+    add("--against", metavar="ARGS", help='arguments added for the one-process reference, as in "--tp 1"')
     add("--full-size", action=argparse.BooleanOptionalAction, help="never scale a large Transformers model down")
     add("--allow-network", action="store_true", help="let the script reach the network; trackers stay off")
     add("--no-sandbox", action="store_true", help="accept that the script's writes reach your real files")

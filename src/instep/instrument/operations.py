@@ -17,7 +17,7 @@ COLLECTIVES = GATHERS | {"all_reduce", "reduce", "broadcast", "reduce_scatter_te
 _BUCKETS = 32
 _MOST_RESULTS = 4  # of one call whose values are read
 _MOST_OPS = 200_000
-_UNWRITTEN = ("empty", "new_empty")
+UNWRITTEN = ("empty", "new_empty")
 _CHANGE_NOTHING = {"requires_grad_", "share_memory_", "detach_", "rename_"}
 
 
@@ -46,12 +46,16 @@ class OperationTracer(TorchFunctionMode):
             self._see(function, args, kwargs, result)
         return result
 
+    @staticmethod
+    def storage_of(tensor: torch.Tensor) -> torch.UntypedStorage | None:
+        return fake_device.storage_of(tensor)
+
     def maker_of(self, tensor: torch.Tensor) -> int | None:
-        storage = fake_device.storage_of(tensor)
+        storage = self.storage_of(tensor)
         return None if storage is None else self._makers.get(storage)
 
     def add(self, result: Operation, tensors: list[torch.Tensor]) -> None:
-        for storage in map(fake_device.storage_of, tensors):
+        for storage in map(self.storage_of, tensors):
             if storage is not None:
                 self._makers[storage] = self.count
         self.count += 1
@@ -60,7 +64,7 @@ class OperationTracer(TorchFunctionMode):
     def _see(self, function: Any, args: Any, kwargs: Any, result: Any) -> None:
         name = getattr(function, "__name__", "")
         is_collective = name in COLLECTIVES and "distributed" in (getattr(function, "__module__", None) or "")
-        in_place = is_collective or name == "__setitem__" or name.startswith("__i") or _ends_in_one_underscore(name)
+        in_place = is_collective or is_in_place(name)
         outputs = fake_device.tensors_in(args[:1] if in_place and (is_collective or result is None) else [result], {})
         if not outputs or name in _CHANGE_NOTHING or name == "__get__":
             return
@@ -71,10 +75,10 @@ class OperationTracer(TorchFunctionMode):
         if is_collective:
             facts = {"carried": any(each.requires_grad for each in given)}
             return self.add(Operation(f"dist.{name}", 0, None, inputs, (), facts), outputs)
-        viewed = [] if in_place or "out" in kwargs else [fake_device.storage_of(each) for each in given]
-        fresh = [each for each in outputs if not any(fake_device.storage_of(each) is storage for storage in viewed)]
+        viewed = [] if in_place or "out" in kwargs else [self.storage_of(each) for each in given]
+        fresh = [each for each in outputs if not any(self.storage_of(each) is storage for storage in viewed)]
         for index, tensor in enumerate(fresh[:_MOST_RESULTS]):
-            readable = _is_readable(tensor) and not name.startswith(_UNWRITTEN)
+            readable = is_readable(tensor) and not name.startswith(UNWRITTEN)
             owned = fresh[index:] if index == _MOST_RESULTS - 1 else [tensor]
             self.add(Operation(name, index, tensor if readable else None, inputs, args, kwargs), owned)
 
@@ -88,11 +92,11 @@ def summarise(tensor: torch.Tensor | None, samples: int) -> tuple[bytes, bytes]:
     return sketches.sketch(array, _BUCKETS).tobytes() or bytes(8), sample
 
 
-def _ends_in_one_underscore(name: str) -> bool:
-    return name.endswith("_") and not name.endswith("__")
+def is_in_place(name: str) -> bool:
+    return name == "__setitem__" or name.startswith("__i") or (name.endswith("_") and not name.endswith("__"))
 
 
-def _is_readable(tensor: torch.Tensor) -> bool:
+def is_readable(tensor: torch.Tensor) -> bool:
     with modes.without_modes():
         odd = observing.is_wrapper(type(tensor)) or tensor.is_meta or tensor.is_nested or tensor.is_quantized
         return not odd and fake_device.storage_of(tensor) is not None

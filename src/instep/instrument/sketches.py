@@ -33,21 +33,32 @@ def sample(array: np.ndarray, size: int) -> np.ndarray:
 
     Values are rounded to float32, in which float64 results that differ by rounding are equal.
     """
-    hashes = _hashes(array)
-    hashes = hashes[hashes != 0]
-    if len(hashes) > 64 * size:
-        low = np.unique(hashes[hashes < (16 * size << 32) // len(hashes)])
+    return _lowest(hashes(array), size)
+
+
+def sampled_positions(array: np.ndarray, size: int) -> tuple[np.ndarray, np.ndarray]:
+    """Where each value of `sample` first occurs in the flattened array, and whether it occurs again."""
+    every = hashes(array)
+    positions = np.flatnonzero((every != 0) & (every <= _lowest(every, size).max(initial=0)))
+    _, first, counts = np.unique(every[positions], return_index=True, return_counts=True)
+    return positions[first], counts > 1
+
+
+def _lowest(every: np.ndarray, size: int) -> np.ndarray:
+    every = every[every != 0]
+    if len(every) > 64 * size:
+        low = np.unique(every[every < (16 * size << 32) // len(every)])
         if len(low) >= size:
             return low[:size]
-    return np.unique(hashes)[:size]
+    return np.unique(every)[:size]
 
 
 def checksum(array: np.ndarray) -> int:
     """The same for any order of the elements, and the sum of the checksums of any split of them."""
-    return int(_hashes(array).sum(dtype=np.uint64))
+    return int(hashes(array).sum(dtype=np.uint64))
 
 
-def _hashes(array: np.ndarray) -> np.ndarray:
+def hashes(array: np.ndarray) -> np.ndarray:
     """Zero for zeros, infinities and NaN, which all tensors may share."""
     with np.errstate(all="ignore"):
         values = _real(array).astype(np.float32)

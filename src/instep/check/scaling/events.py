@@ -7,6 +7,7 @@ from msgspec import Struct
 from xxhash import xxh3_64_hexdigest
 
 from instep.check.events import BatchKey
+from instep.check.scaling.layouts.events import LayoutConfig, LayoutEvent
 from instep.report.places import Place
 
 SUFFIX = ".scaling"
@@ -46,6 +47,7 @@ class ReplayConfig(Struct, frozen=True, kw_only=True):
     reference: bool = False  # one process takes the data of all ranks
     micro_batches: int = 1  # the reference accumulates the ranks' batches in this many, each joined from some ranks
     shift: int = 0  # each rank replays the rank this much further on; the reference joins them from that one
+    takes: tuple[int, ...] = ()  # for each rank, the one that it replays, if that is not itself
     float64: bool = False
     traced: int | None = None  # the step whose operations are recorded
     redrawn: frozenset[str] = frozenset()  # sites whose values are not replayed, and are drawn anew
@@ -57,6 +59,7 @@ class ReplayConfig(Struct, frozen=True, kw_only=True):
     fixed_factors: dict[str, float] = {}  # by site, the Python number that a product or division gets in every step
     exact_accumulations: tuple[int, ...] = ()  # of each trainer that the recording gave to `make_exact`
     fixed_norms: bool = False  # BatchNorm ignores the statistics of its batch
+    layout: LayoutConfig | None = None  # set where the ranks are no replicas of one process
 
 
 class _Event(Struct, tag=True, array_like=True, frozen=True):
@@ -248,4 +251,5 @@ ScalingEvent = (
     | OptimizerStep
     | ScheduleForecast
     | TracedOp
+    | LayoutEvent
 )

@@ -98,6 +98,7 @@ class ReplayLauncher:
             grad_scaler=False,
             autocast=False if config.float64 else None,
             is_altered=True,
+            arguments=self.session.job.against if config.reference else (),
         )
 
 

@@ -1,6 +1,8 @@
 """The `scaling` question: do N ranks compute what one process would on the same samples?"""
 
 import statistics
+from collections.abc import Callable
+from functools import partial
 from itertools import pairwise
 from typing import Any
 
@@ -11,6 +13,8 @@ from instep.check.scaling import events as scaling_events
 from instep.check.scaling.analysis import NoVerdict, pairing, wording
 from instep.check.scaling.comparison import ScalingComparison
 from instep.check.scaling.launches import PLUGIN, ReplayLauncher, events_of
+from instep.check.scaling.layouts.comparison import LayoutComparison
+from instep.report import Kind
 
 _MOST_STEPS = 32  # past the end of the first epoch, with its uneven batch
 _FEWEST_STEPS = 2  # the first may begin from zeros that hide a fault
@@ -18,6 +22,7 @@ _WEIGHT_BYTES = 256 << 20  # of all steps' recorded weights
 _WORK = 20_000_000_000  # multiply-adds in one launch, which one core does in under a second
 _WORK_OF_A_WEIGHT_BYTE = 20  # updating a weight takes as long as this many for each of its bytes
 _LIGHT_BYTES = 40 << 20  # of weights, up to which two launches run at once
+_OUT_OF_STEP = "the ranks are out of step with each other; fix that first"
 
 
 def plugins(session: Session) -> dict[str, dict[str, Any]]:
@@ -34,7 +39,8 @@ def answer(session: Session) -> Answer:
     try:
         if failures := watched.of(scaling_events.LaunchUnusable):
             raise NoVerdict(failures[0].reason)
-        if session.first.world == 1 and not (session.nproc > 1 and watched.feature("data-parallel")):
+        has_replicas = session.nproc > 1 and watched.feature("data-parallel")
+        if session.first.world == 1 and not (has_replicas or session.job.against):
             result.not_applicable = ONE_PROCESS
             return result
         devices = _devices(session)
@@ -42,11 +48,33 @@ def answer(session: Session) -> Answer:
         sizes = [each.weight_bytes for each in watched.of(scaling_events.OptimizerSize, 0)]
         steps = steps_to_compare(session.first.steps, work, sizes)
         is_light = all(each.weight_bytes < _LIGHT_BYTES for each in watched.of(scaling_events.OptimizerSize))
-        launcher = ReplayLauncher(session, pairing.batch_source_of(session.first.ranks[0]), steps, is_light)
-        ScalingComparison(launcher, devices, result).run()
+        source = pairing.batch_source_of(session.first.ranks[0])
+        _compare(session, partial(ReplayLauncher, session, source, steps, is_light), devices, result)
     except NoVerdict as reason:
         result.gaps.append(str(reason))
     return result
+
+
+def _compare(session: Session, launcher: Callable[[], ReplayLauncher], devices: int, result: Answer) -> None:
+    """The topology chooses which comparison comes first. Each hands over where the ranks turn out otherwise."""
+    is_divided = bool(session.job.against) or pairing.is_model_parallel(session.first.run)
+    if is_divided and LayoutComparison(launcher(), result).run():
+        return
+    if _has_error(session, "drift"):
+        raise NoVerdict(_OUT_OF_STEP)
+    try:
+        ScalingComparison(launcher(), devices, result).run()
+    except pairing.NotReplicas as reason:
+        try:
+            is_answered = not is_divided and LayoutComparison(launcher(), result).run()
+        except NoVerdict as other:
+            raise NoVerdict(f"{reason}; taken as parts of one model, {other}") from None
+        if not is_answered:
+            raise
+
+
+def _has_error(session: Session, kind: Kind) -> bool:
+    return any(finding.kind == kind and not finding.accepted for finding in session.report.errors)
 
 
 def _devices(session: Session) -> int:
@@ -54,8 +82,8 @@ def _devices(session: Session) -> int:
     first = session.first
     if not first.steps:
         raise NoVerdict("the script took no step with a torch.optim optimizer")
-    if any(finding.kind in ("hang", "drift") and not finding.accepted for finding in session.report.errors):
-        raise NoVerdict("the ranks are out of step with each other; fix that first")
+    if _has_error(session, "hang"):
+        raise NoVerdict(_OUT_OF_STEP)
     if first.world == 1:
         return session.nproc
     if {each.world for each in first.run.everywhere(check_events.Joined)} != {first.world}:

@@ -3,13 +3,28 @@
 from collections.abc import Sequence
 
 from instep.check import events as check_events
-from instep.check.launch_events import Rank
+from instep.check.analysis.rank_groups import RankGroups
+from instep.check.analysis.rank_trace import rank_traces
+from instep.check.launch_events import Rank, Run
 from instep.check.scaling import events as scaling_events
 from instep.check.scaling.analysis import NoVerdict, differences
 from instep.check.scaling.analysis.differences import RankSteps
 from instep.check.scaling.launch_events import ScalingRecords
+from instep.instrument.topology import Exchange
 
 _MOST_BACKWARDS_A_BATCH = 5  # as a GAN's critic makes; with more, the loader does not feed the training
+
+
+class NotReplicas(NoVerdict):
+    """The ranks do not all hold and train the same whole model."""
+
+
+def is_model_parallel(run: Run) -> bool:
+    """Whether the topology has ranks that work on one batch together, or send tokens to each other's experts."""
+    exchanges = run.everywhere(Exchange)
+    has_experts = any(each.carries == "activations" and each.op == "all_to_all" for each in exchanges)
+    has_stages = any(each.library == "pipelining" for each in exchanges)
+    return has_experts or has_stages or RankGroups(rank_traces(run)).is_model_parallel
 
 
 def batch_source_of(rank: Rank) -> scaling_events.BatchSource:
@@ -43,7 +58,7 @@ def steps_together(recording: ScalingRecords) -> int:
         else:
             continue
         if not number:
-            raise NoVerdict(reason)
+            raise NotReplicas(reason)
         return number
     return len(recording.steps)
 

@@ -14,12 +14,17 @@ from instep.report.places import line
 _SWITCH = "average_tokens_across_devices"
 
 
+def locations_of(cause: ScalingCause) -> list[Location]:
+    """Each line once, with its first note."""
+    places = {(place.file, place.line): (place, note) for place, note in cause.places[::-1] if place}
+    order = dict.fromkeys((place.file, place.line) for place, _ in cause.places if place)
+    return [Location.at(*places[key]) for key in order]
+
+
 def fault(
     cause: ScalingCause, step: int, world: int, sizes: tuple[GradientDifference, GradientDifference] | None
 ) -> Finding:
-    places = {(place.file, place.line): (place, note) for place, note in cause.places[::-1] if place}
-    order = dict.fromkeys((place.file, place.line) for place, _ in cause.places if place)
-    locations = [Location.at(*places[key]) for key in order]
+    locations = locations_of(cause)
     details = [*cause.details, *_origin(cause.op)]
     if _SWITCH in cause.fix:
         locations = [*_setting_of(_SWITCH, cause), *locations]

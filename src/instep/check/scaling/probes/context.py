@@ -37,7 +37,7 @@ class ProbeContext:
         """The ranks of the recording whose data this process takes, for its batch or backward pass of this number."""
         config, world = self.config, self.recorded.world
         if not config.reference:
-            return [(position.rank() + config.shift) % world]
+            return [config.takes[position.rank()] if config.takes else (position.rank() + config.shift) % world]
         size = world // config.micro_batches
         return [micro_batch % config.micro_batches * size + (each + config.shift) % size for each in range(size)]
 

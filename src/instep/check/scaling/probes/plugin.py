@@ -6,6 +6,7 @@ from typing import Any
 import msgspec
 
 from instep.check.scaling.events import ReplayConfig
+from instep.check.scaling.layouts.probes.plugin import probes_for
 from instep.check.scaling.probes import overrides
 from instep.check.scaling.probes.adjustments import Adjustments
 from instep.check.scaling.probes.batches import LoaderReplay
@@ -26,7 +27,11 @@ def install(settings: dict[str, Any], directory: Path) -> None:
     context = ProbeContext(msgspec.convert(settings, ReplayConfig), directory)
     for override in filter(None, (context.config.world_size_override, context.config.batch_size_override)):
         overrides.install(override)
-    (FirstRunProbe if context.config.role == "watch" else ReplayProbes)(context).install()
+    if context.config.layout:
+        for probe in (*probes_for(context, directory), PauseProbe()):
+            probe.install()
+    else:
+        (FirstRunProbe if context.config.role == "watch" else ReplayProbes)(context).install()
 
 
 class ReplayProbes(ScalingProbe):

@@ -67,7 +67,7 @@ class SchedulerProbe(ScalingProbe):
 
     def groups_of(self, optimizer: Optimizer) -> list[events.ParamGroup]:
         groups = optimizer.param_groups
-        found = [events.ParamGroup(_settings(group), getattr(group, "set_at", None)) for group in groups]
+        found = [events.ParamGroup(settings_of(group), getattr(group, "set_at", None)) for group in groups]
         if self.config.forecast:
             groups[:] = [each if type(each) is not dict else _WatchedGroup(each) for each in groups]
         return found
@@ -130,7 +130,7 @@ def _key(optimizer: Optimizer) -> int:
     return id(next((each for group in optimizer.param_groups for each in group["params"]), None))
 
 
-def _settings(group: dict[str, Any]) -> dict[str, float]:
+def settings_of(group: dict[str, Any]) -> dict[str, float]:
     found: dict[str, float] = {}
     for name, value in group.items():
         if name not in _NOT_SETTINGS:
