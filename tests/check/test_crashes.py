@@ -42,10 +42,10 @@ def own(source):
 )
 def test_whose_crash_it_is(crashed, cause):
     if cause:
-        assert cause in crashed.sentence and "the script crashed" not in crashed.sentence
+        assert cause in crashed.sentence() and "the script crashed" not in crashed.sentence()
         assert crashed.shown == crashed.exception.traceback.strip()
     else:
-        assert crashed.sentence.startswith("the script crashed") and str(OWN) not in crashed.shown
+        assert crashed.sentence().startswith("the script crashed") and str(OWN) not in crashed.shown
 
 
 @pytest.mark.quick

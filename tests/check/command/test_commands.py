@@ -192,7 +192,7 @@ sbatch job.sh
     finally:
         bystander.communicate(b"\n")
     assert report.ok and "data" in report.passed
-    for words in "16 processes on 2 nodes", "evaluate.py does not train", "after the job failed", "were not sent":
+    for words in "16 processes on 2 nodes", "evaluate.py does not train", "job failed at job.sh:23", "were not sent":
         assert words in said(report)
 
 
@@ -214,6 +214,12 @@ with torch.no_grad(), open("rows", "x") as file:
     files = {"embed.py": embed, "train.py": expecting("open('rows').read() == '500\\n'")}
     report = check("bash run.sh", files | {"run.sh": "set -e\npython embed.py\ntorchrun train.py"})
     assert report.ok and "embed.py does not train" in said(report)
+
+
+def test_a_failed_step_is_named_when_the_job_then_crashes(check):
+    files = {"run.sh": "cp missing.txt rows\ntorchrun --nproc-per-node 8 train.py", "train.py": "open('rows')"}
+    report = check("bash run.sh", files)
+    assert report.exit_status == 3 and "a step of the command failed at run.sh:1" in said(report)
 
 
 def test_a_script_that_needs_the_commands_ranks_gets_them(check):

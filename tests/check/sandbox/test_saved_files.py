@@ -64,3 +64,28 @@ def test_a_sandbox_begins_from_anothers_files(tmp_path, methods, unprivileged):
         assert (state_of(work), state_of(elsewhere)) == real
 
     driving(test, tmp_path, unprivileged)
+
+
+@pytest.mark.parametrize("method", ["overlay", "landlock"])
+def test_a_data_set_is_not_copied_for_each_launch_and_stays_as_it_was_saved(tmp_path, method):
+    def extract():
+        os.makedirs("data/images")
+        for number in range(600):
+            Path(f"data/images/{number}").write_text("old")
+
+    def use():
+        found = len(os.listdir("data/images")), Path("data/images/0").read_text()
+        Path("data/images/0").write_text("new")
+        os.remove("data/images/1")
+        return *found, os.path.islink("data"), os.path.islink("data/images")
+
+    def test():
+        with Sandbox(methods=[method]) as box:
+            inside(box, extract)
+            saved = box.files.save(tmp_path / "saved")
+        for _ in range(2):
+            with Sandbox(methods=[method]) as box:
+                box.files.restore(saved)
+                assert inside(box, use) == (600, "old", False, True)
+
+    driving(test, tmp_path)

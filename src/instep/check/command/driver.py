@@ -1,7 +1,7 @@
 """A whole check of a command: each step that may train is checked as a script, in the command's own surroundings."""
 
 import re
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from contextlib import ExitStack
 from dataclasses import replace
 
@@ -20,6 +20,7 @@ from instep.report import Report
 from instep.report.ignores import Ignores
 
 _MOST_JOBS = 4  # a sweep or a loop of restarts would otherwise take hours
+_MOST_OTHER_STEPS = 12  # that are tried and do not train, as a finished job does not when it is started again
 _MOST_RANKS_UNASKED = 8  # one node's, for a script that fails on fewer than its command starts
 _NOT_FOR_WANT_OF_RANKS = re.compile(r"(ModuleNotFound|Import|FileNotFound|Syntax|Name|Attribute|OS|Memory)Error")
 
@@ -81,13 +82,13 @@ class _CommandCheck:
                 self._gap = "the command trains in code that it gives to Python directly; put that code in a file"
             return True
         if tried := self._others.get(step.began):
-            if (
-                request.reason == "trains" or (request.reason == "crashed" and tried.failure)
-            ) and not execution.has_job:
+            may_be_a_job = request.reason == "trains" or (request.reason == "crashed" and tried.failure)
+            if may_be_a_job and not execution.has_job:
                 self._add(tried, ends=True)
             return not execution.has_job
-        if len(self.jobs) == _MOST_JOBS:
-            self._gap = f"the command goes on to {step.name} after {_MOST_JOBS} jobs; check the later ones apart"
+        if len(self.jobs) == _MOST_JOBS or len(self._others) == _MOST_OTHER_STEPS:
+            done = len(self.jobs) + len(self._others)
+            self._gap = f"the command goes on to {step.name} after {done} runs of a model; check the later ones apart"
             return False
         is_last = request.reason == "launches" and execution.is_all_that_is_left(request.pid)
         checked = self._check(step, files, is_last)
@@ -136,8 +137,9 @@ class _CommandCheck:
         session.methods, self._early = self._methods, None
         report = driver.examine(session, self._ignores)
         first = session.first
-        began = bool(first.run.everywhere(events.Forward))
-        last_words = report.traceback.rpartition("\n")[2]
+        is_early = first.ending == "crashed" and not first.run.everywhere(events.Forward)
+        cause = Crash(None, report.traceback, 1, is_simulated=first.is_simulated, was_refused=first.was_refused).cause
+        has_other_cause = cause or _NOT_FOR_WANT_OF_RANKS.search(report.traceback.rpartition("\n")[2])
         return Checked(
             step=step,
             report=report,
@@ -145,30 +147,34 @@ class _CommandCheck:
             trains=bool(first.steps or first.run.everywhere(events.Backward)),
             has_group=bool(first.run.everywhere(events.Joined)),
             failure=first.ending not in ("finished", "stopped"),
-            may_need_more_ranks=first.ending == "crashed" and not (began or _NOT_FOR_WANT_OF_RANKS.search(last_words)),
+            was_stopped=first.ending == "stopped",
+            may_need_more_ranks=is_early and not has_other_cause,
             files=first.files,
         )
 
     def report(self) -> Report:
-        execution, box = self._execution, self._execution.box
-        gap = self._gap or execution.problem
-        has_failed = bool(execution.status) and not self._is_over
-        remarks = [reports.of_other_step(each) for each in self._others.values()]
-        if box.has_kept_a_signal():
-            remarks.append("the command's signals to processes that it had not started were not sent")
-        if self.jobs and (has_failed or execution.surroundings.has_failed_since):
-            remarks.append(reports.of_a_later_failure(execution.status))
-        report = Report(command="check")
+        execution = self._execution
+        report, gap = Report(command="check"), self._gap or execution.problem
         if not self.jobs:
-            crash = Crash(None, execution.output, execution.status or 0)
-            ending = f"before it started a training job, the command {crash.summary}"
-            gap = (
-                gap or box.shortage(crash.traceback) or (ending if has_failed else "the command starts no training job")
-            )
-            report.traceback = crash.traceback
-            remarks += [
-                f"under {box.method}, the command could not {each}" for each in box.refused()[-1:] if has_failed
-            ]
-        if not execution.has_job and (has_failed or any(each.failure for each in self.jobs)):
-            remarks += filter(None, [box.advice(execution.output, "a step of the command")])
-        return reports.merged(report, self.jobs, remarks, gap, self._job.skip)
+            crash = Crash(None, execution.output, execution.status or 0, is_simulated=True)
+            failure = self._has_failed and f"before it started a training job, {crash.sentence('the command')}"
+            gap = gap or execution.box.shortage(crash.traceback) or failure or "the command starts no training job"
+            report.traceback = crash.shown
+        return reports.merged(report, self.jobs, list(self._remarks()), gap, self._job.skip)
+
+    @property
+    def _has_failed(self) -> bool:
+        return bool(self._execution.status) and not self._is_over
+
+    def _remarks(self) -> Iterator[str]:
+        execution, box, place = self._execution, self._execution.box, self._execution.surroundings.failed_at
+        yield from dict.fromkeys(map(reports.of_other_step, self._others.values()))
+        if box.has_kept_a_signal():
+            yield "the command's signals to processes that it had not started were not sent"
+        if execution.has_job:
+            if self._has_failed or place:
+                yield reports.of_a_later_failure(place, execution.status)
+        elif self._has_failed or any(each.failure for each in self.jobs):  # an earlier step may be why
+            yield from [f"a step of the command failed at {place}"] if place else []
+            yield from (f"under {box.method}, the command could not {each}" for each in box.refused()[-1:])
+            yield from filter(None, [box.advice(execution.output, "a step of the command")])

@@ -24,6 +24,7 @@ class Checked:
     trains: bool = True
     has_group: bool = True
     failure: bool = False  # its first launch crashed, hung or ran out of time
+    was_stopped: bool = False
     may_need_more_ranks: bool = False
     failed_on: int | None = None  # fewer ranks, with which it was tried first
     files: SavedFiles | None = None  # those that it left
@@ -44,12 +45,14 @@ def _words(step: Step) -> list[str]:
 
 
 def of_other_step(checked: Checked) -> str:
-    return f"{checked.step.name} does not train, so it was not checked"
+    seen = "did not train in the part of it that was run" if checked.was_stopped else "does not train"
+    return f"{checked.step.name} {seen}, so it was not checked"
 
 
-def of_a_later_failure(status: int | None) -> str:
+def of_a_later_failure(place: str | None, status: int | None) -> str:
+    where = f" at {place}" if place else ""
     ending = f"; the command exited with status {status}, and nothing after that was checked" if status else ""
-    return f"a step after the job failed, perhaps because the job was shortened or the network was off{ending}"
+    return f"a step after the job failed{where}, perhaps because the job was shortened or the network was off{ending}"
 
 
 def merged(
@@ -95,7 +98,7 @@ def _on_other_ranks(job: Checked) -> str:
 def _of_job(job: Checked) -> str:
     launcher, ranks = job.step.launcher, phrases.count(job.nproc, "rank")
     if not launcher:
-        return f"the command runs {job.step.name}"
+        return f"the command runs {job.step.name}" + (f"; it was checked on {ranks}" if job.has_group else "")
     count = f" as {launcher.processes:,} process{'es' * (launcher.processes > 1)}" if launcher.processes else ""
     nodes = f" on {launcher.nodes:,} nodes" if launcher.nodes > 1 else ""
     starts = f"{launcher.name} starts {job.step.name}{count}{nodes}"

@@ -1,6 +1,7 @@
 """In each Python process of the command: it runs as it is, until it shows that it may be a training job."""
 
 import functools
+import gc
 import json
 import os
 import signal
@@ -25,6 +26,7 @@ from instep.torch_compat import patch
 FOLDER = "INSTEP_COMMAND"  # of the requests
 
 _END = signal.SIGRTMAX - 1  # from a child to its step; no scheduler uses it
+_ALLOCATIONS_BETWEEN_COLLECTIONS = 200_000  # by default, collecting is a quarter of the time that a launcher takes
 _attached = False
 
 
@@ -36,6 +38,7 @@ def attach(folder: str = "") -> None:
     path = Path(folder or os.environ[FOLDER])
     settings = requests.read_settings(path)
     os.environ.update(settings.sandbox)
+    gc.set_threshold(_ALLOCATIONS_BETWEEN_COLLECTIONS)
     inside.attach()
     StepWatcher(path, settings.devices).install()
 

@@ -16,9 +16,9 @@ from instep.instrument.environment import injecting
 
 # Once a job has been checked, a step may fail for want of its last checkpoint or of the network. With `set -e`, that
 # would hide a second job.
-_GO_ON_AFTER_A_JOB = """
+_NOTE_FAILURES = """
 set -E
-trap 'if [ -e {checked} ]; then set +e; : >{failed}; fi' ERR
+trap 'echo "${BASH_SOURCE[0]:-command}:$LINENO" >> "$_instep_failed"; if [ -e "$_instep_checked" ]; then set +e; fi' ERR
 """
 # Under Landlock, a folder that the command has made exists only in the layer.
 _ENTER_THE_LAYER = """
@@ -73,22 +73,24 @@ class Surroundings:
         self.environment |= self._reach_every_python() | self._replace_programs() | self._prepare_bash()
 
     def note_a_checked_job(self) -> None:
-        self._checked.touch()
+        if not self._checked.exists():
+            self._failed.unlink(missing_ok=True)
+            self._checked.touch()
 
     @property
-    def has_failed_since(self) -> bool:
-        """Whether a step of a bash script failed after `note_a_checked_job`."""
-        return self._failed.exists()
+    def failed_at(self) -> str | None:
+        """The first line of a bash script that failed: since the first job was checked, if one has been."""
+        lines = self._failed.read_text(errors="replace").splitlines() if self._failed.exists() else []
+        return os.path.basename(lines[0]) if lines else None
 
     def _reach_every_python(self) -> dict[str, str]:
         home, module = str(Path(instep.__file__).parents[1]), steps.__name__
         load = f"sys.path.append({home!a}); __import__({module!a}); sys.path.pop()"
         start = f"{load}; sys.modules[{module!a}].attach({str(self._shared)!a})"
+        is_ours = f"os.path.realpath(sys.prefix) == {os.path.realpath(sys.prefix)!a}"
         if self._box.is_seen_by_all_programs:
             with suppress(OSError):  # as on a file system that no overlay can cover
-                self._box.files.add(
-                    _start_up_file(), f"import sys; sys.prefix == {sys.prefix!a} and exec({start!a})\n", 0o644
-                )
+                self._box.files.add(_start_up_file(), f"import os, sys; {is_ours} and exec({start!a})\n", 0o644)
                 return {}
         return injecting(module) | {steps.FOLDER: str(self._shared)}
 
@@ -114,9 +116,8 @@ class Surroundings:
         if not self._box.is_seen_by_all_programs:  # steps that run after a failed one could then do real harm
             return {}
         text = f". {shlex.quote(own)}\n" if (own := os.environ.get("BASH_ENV")) else ""
-        text += _GO_ON_AFTER_A_JOB.format(
-            checked=shlex.quote(str(self._checked)), failed=shlex.quote(str(self._failed))
-        )
+        text += f"_instep_checked={shlex.quote(str(self._checked))} _instep_failed={shlex.quote(str(self._failed))}"
+        text += _NOTE_FAILURES
         if layer := self._box.layer_of_new_folders:
             text += _ENTER_THE_LAYER.format(layer=shlex.quote(layer), mkdir=self._call("mkdir"))
         (path := self._scratch / "bash-env").write_text(text)

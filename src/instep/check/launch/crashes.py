@@ -67,11 +67,10 @@ class Crash:
             return "its own code failed (please report this)"
         return "it altered the script, which runs without that" if self.is_altered else None
 
-    @property
-    def sentence(self) -> str:
+    def sentence(self, subject: str = "the script") -> str:
         if cause := self.cause:
             return f"instep is the likely cause, as {cause}: the run {self.summary}"
-        return f"the script {self.summary}"
+        return f"{subject} {self.summary}"
 
     @property
     def shown(self) -> str:

@@ -95,7 +95,7 @@ class Launch:
     @property
     def problem(self) -> str | None:
         if self.ending == "crashed":
-            return self.crash.sentence
+            return self.crash.sentence()
         return self.shortage or _PROBLEMS.get(self.ending) or self.run.damage
 
     def output(self, rank: int) -> str:

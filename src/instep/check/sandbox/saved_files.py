@@ -5,8 +5,9 @@ import os
 import shutil
 import stat
 import time
+from collections import Counter
 from collections.abc import Iterator, Mapping
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 
 from instep.check.sandbox.layer import Layer
@@ -17,6 +18,7 @@ Stamp = tuple[int, ...]  # changes whenever the file does
 _FOLDER: Stamp = (stat.S_IFDIR,)
 _MADE_ANEW = {"trusted.overlay.opaque", "user.overlay.opaque"}  # an overlay's marks on a folder
 _TIMESTAMP_SECONDS = 0.01  # the kernel may give changes within this time the same `st_ctime`
+_MOST_COPIED_ENTRIES = 500  # of one new folder; they take a tenth of a second
 _RENAMED = "trusted.overlay.redirect"
 
 
@@ -74,9 +76,14 @@ class LayerFiles:
                     Layer(self._plan).hide(path)
         # A write through a link would reach a saved file in a shared folder.
         may_link = not any(is_within(files.folder, shared) for shared in self._plan.shared)
+        linked = _large_new_folders(files) if may_link else set()
+        files = replace(files, written=_outside(linked, files.written))
         for path, stamp in files.written.items():
             if os.path.lexists(source := files.folder + path) and (target := self._target(path)):
-                if stamp == _FOLDER:
+                if path in linked:
+                    _remove(target)
+                    os.symlink(source, target)
+                elif stamp == _FOLDER:
                     _make_folder(target)
                 elif not _is_same(source, target):
                     _remove(target)
@@ -156,6 +163,25 @@ class LayerFiles:
                             yield from self._walk(
                                 plan.view + plan.root if _RENAMED in _marks(base + path) else base, path
                             )
+
+
+def _large_new_folders(files: SavedFiles) -> set[str]:
+    """Those that hold a data set, which would take too long to copy for each launch. Each is as deep as it can be."""
+    if len(files.written) <= _MOST_COPIED_ENTRIES:
+        return set()
+    sizes: Counter[str] = Counter()
+    found = set()
+    for path in reversed(list(files.written)):  # a folder comes after what it holds
+        if sizes[path] > _MOST_COPIED_ENTRIES and (path in files.deleted or not os.path.lexists(path)):
+            found.add(path)
+        else:
+            sizes[os.path.dirname(path)] += sizes[path] + 1
+    return found
+
+
+def _outside(folders: set[str], written: Mapping[str, Stamp]) -> dict[str, Stamp]:
+    inside = tuple(f"{folder}/" for folder in folders)
+    return {path: stamp for path, stamp in written.items() if not path.startswith(inside)}
 
 
 def _stamp(status: os.stat_result) -> Stamp:
