@@ -1,4 +1,4 @@
-"""What a whole `instep check`, with its one-process reference, costs: on a small script, and on a 27M-parameter GPT."""
+"""What a whole `instep check`, with its reference, costs: on a small script, a 2 x 2 mesh and a 27M-parameter GPT."""
 
 import os
 import sys
@@ -25,12 +25,21 @@ def memory_in_use():
     return total
 
 
-def small(folder):
-    commands = {"torchrun": [*TORCHRUN, *LOCAL, "--nproc-per-node", 2, *SMALL], "check": [*INSTEP, "check", *SMALL]}
+def against_torchrun(folder, what, at_most, nproc, script, flags=()):
+    ranks = ["--nproc-per-node", nproc]
+    commands = {"torchrun": [*TORCHRUN, *LOCAL, *ranks, *script], "check": [*INSTEP, "check", *ranks, *flags, *script]}
     runs = {name: partial(seconds, partial(execute, command, cwd=folder)) for name, command in commands.items()}
     times = interleave(runs, ROUNDS)
     beside = f"{times['check']:.2f} s; torchrun {times['torchrun']:.2f} s"
-    figure("a whole check of a small script, against torchrun", times["check"] / times["torchrun"], "x", 2, beside)
+    figure(f"a whole check of {what}, against torchrun", times["check"] / times["torchrun"], "x", at_most, beside)
+
+
+def small(folder):
+    against_torchrun(folder, "a small script", 2, 2, SMALL)
+
+
+def mesh(folder):
+    against_torchrun(folder, "a small 2 x 2 job", 3, 4, [SCRIPTS / "mesh.py", 2], ["--against", 1])
 
 
 def gpt(folder):
@@ -44,7 +53,7 @@ def gpt(folder):
 
 
 if __name__ == "__main__":
-    parts = {"small": small, "gpt": gpt}
+    parts = {"small": small, "mesh": mesh, "gpt": gpt}
     with tempfile.TemporaryDirectory() as scratch:
         for name in sys.argv[1:] or parts:
             parts[name](scratch)

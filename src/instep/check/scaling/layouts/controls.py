@@ -7,7 +7,7 @@ import numpy as np
 from instep.check.scaling import events as scaling_events
 from instep.check.scaling.analysis import NoVerdict
 from instep.check.scaling.analysis.traced_step import batch_growth_of
-from instep.check.scaling.layouts.analysis.batches import Batches
+from instep.check.scaling.layouts.analysis.batches import Batches, batch_sites
 from instep.check.scaling.layouts.analysis.gradients import IterationGradients, PieceStep, is_close, norm
 from instep.check.scaling.layouts.experiments import LARGE_LOSS, Experiments, Trial
 from instep.instrument import precision
@@ -16,13 +16,13 @@ from instep.report.places import line
 
 def require_same_inputs(experiments: Experiments, trial: Trial, faulty: IterationGradients) -> None:
     ranks = Batches(trial.ranks, experiments.batches.site)
-    reference = (
-        experiments.batches_of(trial.reference)
-        if ranks.site.startswith("loader")
-        else Batches(trial.reference, ranks.site)
-    )
+    if ranks.site.startswith("loader"):
+        pairs = [(ranks, experiments.batches_of(trial.reference))]
+    else:  # one process may read its own samples, and be given the ranks' only where they become a batch
+        sites = batch_sites(trial.ranks, has_loader=False) or [ranks.site]
+        pairs = [(Batches(trial.ranks, site), Batches(trial.reference, site)) for site in sites]
     for number in range(faulty.number + 1):
-        if ranks.checksum(experiments.leaders, number) != reference.checksum([0], number):
+        if all(ours.checksum(experiments.leaders, number) != theirs.checksum([0], number) for ours, theirs in pairs):
             raise NoVerdict(
                 f"one process did not take the same samples as the ranks in step {number}; "
                 "with --against, give it arguments that keep the global batch"

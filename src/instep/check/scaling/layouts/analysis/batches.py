@@ -18,6 +18,18 @@ def steps_per_iteration(run: ScalingRecords) -> int:
     return max(1, *(sum(not each.iteration for each in steps) for steps in run.by_rank(IterationStep)))
 
 
+def batch_sites(run: ScalingRecords, has_loader: bool) -> list[str]:
+    """Those that give something new in each iteration, in the order of their first use."""
+    found = []
+    for rank in range(run.world):
+        for site, loads in _by_site(run, rank).items():
+            digests = [tuple(each.digest for each in some) for some in loads[: iterations_of(run)]]
+            is_loader = site.startswith("loader")
+            if is_loader == has_loader and all(digests) and (is_loader or len(set(digests)) == len(digests)):
+                found.append(site)
+    return list(dict.fromkeys(found))
+
+
 @dataclass
 class Batches:
     run: ScalingRecords
@@ -25,14 +37,7 @@ class Batches:
 
     @classmethod
     def of(cls, run: ScalingRecords, has_loader: bool) -> "Batches":
-        """The site is the first that gives something new in each iteration."""
-        for rank in range(run.world):
-            for site, loads in _by_site(run, rank).items():
-                digests = [tuple(each.digest for each in some) for some in loads[: iterations_of(run)]]
-                is_loader = site.startswith("loader")
-                if is_loader == has_loader and all(digests) and (is_loader or len(set(digests)) == len(digests)):
-                    return cls(run, site)
-        return cls(run, "")
+        return cls(run, next(iter(batch_sites(run, has_loader)), ""))
 
     def loads(self, rank: int) -> Loads:
         return _by_site(self.run, rank).get(self.site, [])
