@@ -63,7 +63,8 @@ def equal_shards(layout: Layout) -> ScalingCause | None:
     """Shards or experts that start with the same values, where one process draws each anew."""
     alike: dict[Hashable, list[Part]] = defaultdict(list)
     for part in layout.parts:
-        if not part.held.is_constant and part.held.moments[0] >= _FEWEST_TO_REPEAT and part.held.is_trained:
+        is_random = not part.held.is_constant and part.held.moments[0] >= _FEWEST_TO_REPEAT
+        if is_random and part.held.is_trained and not part.held.shards:  # on GPUs, DTensor offsets each shard's draws
             alike[part.held.sketch].append(part)
     for one, other in (pair for parts in alike.values() for pair in combinations(parts, 2)):
         if one.piece.target == other.piece.target:
@@ -80,7 +81,8 @@ def equal_shards(layout: Layout) -> ScalingCause | None:
 def unequal_copies(layout: Layout, targets: Iterable[str]) -> ScalingCause | None:
     for target in targets:
         for one, other in combinations((each for each in layout.by_target[target] if each.held.is_used), 2):
-            if one.piece.index == other.piece.index and one.held.sketch != other.held.sketch:
+            is_declared = one.held.mesh and one.held.mesh == other.held.mesh  # `drift` judges a DTensor's copies
+            if one.piece.index == other.piece.index and one.held.sketch != other.held.sketch and not is_declared:
                 ranks = phrases.ranks([one.piece.rank, other.piece.rank])
                 message = f"the copies of `{one.name}` on {ranks} start with different values"
                 return ScalingCause("unequal-copies", message, made(other.held))
