@@ -111,7 +111,7 @@ def compare(train, rounds):
     return interleave({name: partial(step_seconds, train, prepare) for name, prepare in sides.items()}, rounds)
 
 
-def main(rounds=5):
+def main(rounds=7):
     os.environ.update(OMP_NUM_THREADS="1", GLOO_SOCKET_IFNAME="lo", MASTER_ADDR="127.0.0.1", MASTER_PORT="1")
     logging.disable(logging.WARNING)
     warnings.simplefilter("ignore")

@@ -3,9 +3,6 @@
 import random
 from contextlib import suppress
 
-import support.trainer_ranks  # noqa: F401  It turns the hub off.
-
-# isort: split
 import datasets
 import peft
 import tokenizers

@@ -7,8 +7,7 @@ from concurrent.futures import ThreadPoolExecutor
 
 from support.forked_ranks import on_ranks
 
-os.environ.update(HF_HUB_OFFLINE="1", HF_HUB_DISABLE_TELEMETRY="1", HF_DATASETS_DISABLE_PROGRESS_BARS="1")
-
+OFFLINE = {"HF_HUB_OFFLINE": "1", "CI": "1"}  # without the second, TRL reports its use to the hub
 SHARDS = 6
 WORLD_SIZES = (1, 2, 3)
 
@@ -18,6 +17,7 @@ def each_rank(ranks, function, *arguments, **options):
         gc.freeze()  # the frameworks collect garbage at every start
         logging.disable(logging.WARNING)
         os.environ.update(OMP_NUM_THREADS="1", LOCAL_WORLD_SIZE=str(ranks), MASTER_ADDR="127.0.0.1", MASTER_PORT="1")
+        os.environ.update(OFFLINE)
         if ranks == 1:
             for name in "RANK", "LOCAL_RANK", "WORLD_SIZE", "LOCAL_WORLD_SIZE":
                 del os.environ[name]

@@ -6,6 +6,7 @@ import sys
 import tempfile
 
 import torch
+from support.trainer_ranks import OFFLINE
 
 
 def transformers_results(folder):
@@ -29,6 +30,7 @@ def lightning_results(folder):
 
 
 if __name__ == "__main__":
+    os.environ.update(OFFLINE)
     with tempfile.TemporaryDirectory() as scratch:
         outcomes = globals()[f"{sys.argv[1]}_results"](scratch)
     if not int(os.environ["RANK"]):

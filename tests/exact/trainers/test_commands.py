@@ -10,13 +10,19 @@ from pathlib import Path
 
 import pytest
 from support.launching import INSTEP, Launch
-from support.trainer_ranks import each_rank
+from support.trainer_ranks import OFFLINE, each_rank
 
 import instep
 
 pytestmark = pytest.mark.slow
 SCRIPTS = sorted(Path(__file__).with_name("scripts").glob("*.py"))
 EXAMPLE = Path(__file__).parents[3] / "examples" / "fine_tune.py"
+
+
+@pytest.fixture(autouse=True)
+def offline(monkeypatch):
+    for name, value in OFFLINE.items():
+        monkeypatch.setenv(name, value)
 
 
 @pytest.mark.parametrize("script", SCRIPTS, ids=lambda script: script.stem)

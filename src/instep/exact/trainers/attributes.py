@@ -20,7 +20,7 @@ _DEPTH = 4  # as in `self.tracker.values["train"]["loss"]`
 _WIDTH = 256  # a longer dict or list is a table, of which only the length is noted
 _HASHED_ELEMENTS = 1 << 16  # of an array that counts no writes, such as a confusion matrix
 _SCALARS = frozenset([int, float, bool, str, bytes, type(None)])
-_OF_EVERY_MODULE = frozenset(vars(nn.Module()))
+OF_EVERY_MODULE = frozenset(vars(nn.Module()))
 _NOT_SEARCHED = generators.TRAINERS | {"torch", "torchmetrics", "instep", "logging", "threading"}
 _ABSENT = object()
 
@@ -34,23 +34,22 @@ class Mark(NamedTuple):
 class Snapshot:
     """This searches objects of the script's own classes. With `models`, it also searches those, and libraries'."""
 
-    def __init__(self, owner: object, models: Collection[tuple[str, nn.Module]] = ()) -> None:
+    def __init__(self, owner: object, skipped: Collection[str], models: Collection[tuple[str, nn.Module]] = ()) -> None:
+        """`skipped` names the owner's attributes that are the framework's own."""
         self.marks: dict[Path, Mark] = {}
         self._enters: Callable[[type], bool] = _is_searched if models else _is_scripts
         self._seen = {id(owner)}
-        self._visit((), vars(owner), _DEPTH)
+        self._visit((), vars(owner), _DEPTH, skipped)
         for name, module in models:
             self._visit((name,) * bool(name), dict(module.named_buffers(recurse=False)), 0)
             if module is not owner:
-                self._visit((name,), vars(module), _DEPTH)
+                self._visit((name,), vars(module), _DEPTH, OF_EVERY_MODULE)
 
-    def _visit(self, path: Path, table: dict[Any, Any], depth: int) -> None:
-        for key, value in list(table.items()):
+    def _visit(self, path: Path, table: dict[Any, Any], depth: int, skipped: Collection[str] = ()) -> None:
+        for key, value in [each for each in table.items() if each[0] not in skipped]:
             kind: Any = type(value)
             if kind in _SCALARS:
                 self.marks[*path, key] = Mark(table, value)
-            elif key in _OF_EVERY_MODULE:
-                continue
             elif issubclass(kind, dict) and depth and len(value) <= _WIDTH:
                 self._visit((*path, key), value, depth - 1)
             else:

@@ -4,16 +4,17 @@ They are taken back on the rank that ran it, and replayed on all ranks in the or
 steps every rank holds what one process would.
 """
 
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Collection, Iterator, Mapping
 from contextlib import contextmanager
 from dataclasses import dataclass, field
 from fnmatch import fnmatchcase
+from functools import partial
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 
-from instep.exact.trainers.attributes import Path, Snapshot, dotted, list_at
+from instep.exact.trainers.attributes import OF_EVERY_MODULE, Path, Snapshot, dotted, list_at
 from instep.exact.trainers.metrics import Metrics, Update
 from instep.library import nested
 
@@ -33,7 +34,10 @@ class Record:
 
 
 class Effects:
-    def __init__(self, owner: object, model: nn.Module, ignored: list[str], counters: list[str]) -> None:
+    def __init__(
+        self, owner: object, model: nn.Module, ignored: list[str], counters: list[str], skipped: Collection[str] = ()
+    ) -> None:
+        self._snapshot = partial(Snapshot, owner, OF_EVERY_MODULE.union(skipped))
         self._owner, self._ignored, self._counters = owner, [*ignored, *counters], counters
         self._metrics = Metrics(model)
         metrics = {*self._metrics.additive.values(), *self._metrics.others.values()}
@@ -48,17 +52,17 @@ class Effects:
         """Around a micro-batch. `everywhere` also looks for changes in the model's modules and libraries' objects."""
         owner, models = self._owner, self._modules if everywhere else ()
         counts, other_updates = self._counts(), self._metrics.count_other_updates()
-        before, states = Snapshot(owner, models), self._metrics.empty()
+        before, states = self._snapshot(models), self._metrics.empty()
         record = self.current = Record()
         try:
             yield record
         finally:
             self.current = None
-            record.metrics = own_copy(self._metrics.take(states))
-        after = Snapshot(owner, models)
+            record.metrics = own_copy(self._metrics.take(states)) if states else {}
+        after = self._snapshot(models)
         appended, changed = before.compare(after)
         if everywhere:  # only the owner's own lists are looked at in every micro-batch
-            replayed = Snapshot(owner).marks
+            replayed = self._snapshot().marks
             changed += [path for path in appended if path not in replayed]
             appended = {path: items for path, items in appended.items() if path in replayed}
         for path, items in appended.items():
@@ -99,7 +103,7 @@ class Effects:
 
     def state(self) -> dict[str, Any]:
         """What training has collected, as far as a checkpoint can hold it and still load with `weights_only`."""
-        marks = Snapshot(self._owner).marks
+        marks = self._snapshot().marks
         lists = [(path, marks[path].value) for path in sorted(self._training_lists & marks.keys(), key=dotted)]
         metrics = [(name, *self._metrics.state(name)) for name in sorted(self._training_metrics)]
         return {

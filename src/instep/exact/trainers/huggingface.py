@@ -3,6 +3,7 @@
 import warnings
 import weakref
 from collections.abc import Callable, Iterator
+from inspect import unwrap
 from typing import Any
 
 import torch
@@ -20,6 +21,8 @@ from instep.exact.trainers.patches import Patches, overrides, require_names
 from instep.torch_compat import patch
 from instep.torch_compat.frameworks import huggingface as internals
 
+# What the base class sets up. Comparing all that around each micro-batch would take as long as a small model's layer.
+_TRAINERS_OWN = frozenset(unwrap(Trainer.__init__).__code__.co_names) - {"compute_loss_func"}
 _OWN_EVALUATION = (
     "this trainer's `evaluate` did not call `evaluation_loop`, so its metrics are computed as without make_exact, and "
     "may depend on the number of ranks"
@@ -57,6 +60,7 @@ class ExactTrainer:
             device=args.device if on_host and args.device.type != "cpu" else None,
             counters=internals.counters(trainer),
             ignored=(internals.TOKEN_LOGS,),
+            skipped=_TRAINERS_OWN,
         )
         metrics.stop_syncing(patches.set(self, job=job).wrap(trainer, "log", self._log))
         return job

@@ -2,7 +2,7 @@
 
 import os
 import warnings
-from collections.abc import Callable
+from collections.abc import Callable, Collection
 from contextlib import ExitStack
 from dataclasses import dataclass, field, replace
 from typing import Any
@@ -74,8 +74,13 @@ class Job:
         device: torch.device | None = None,
         counters: list[str] | None = None,
         ignored: tuple[str, ...] = (),
+        skipped: Collection[str] = (),
     ) -> None:
-        """`owner` holds the script's step functions. `accumulation` is None for a job that only evaluates."""
+        """`owner` holds the script's step functions. `accumulation` is None for a job that only evaluates.
+
+        Of the owner's attributes, `counters` are added up, changes to `ignored` are allowed, and `skipped` are not
+        looked at.
+        """
         if ranks.world_size() != world_size:
             raise ExactError(
                 f"{ranks.world_size()} processes were launched, and the trainer counts {world_size}, so each would "
@@ -91,7 +96,7 @@ class Job:
         self._run = undo.enter_context(Exact(model, seed=seed, shards=shards, device=device, **settings))
         self.engine = self._run._engine
         self.engine.has_loader = True
-        self.effects = Effects(owner, model, [*options.for_exact["ignore_buffers"], *ignored], counters or [])
+        self.effects = Effects(owner, model, [*options.for_exact["ignore_buffers"], *ignored], counters or [], skipped)
         self.cursor = Cursor()
         self._changed: set[str] = set()
         if initial:

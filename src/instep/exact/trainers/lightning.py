@@ -128,7 +128,7 @@ class _Call:
                 seed=seed,
                 world_size=trainer.world_size,
                 accumulation=self._accumulation if self._fits else None,
-                ignored=internals.CACHES,
+                skipped=internals.CACHES,
             )
         self._has_started, self._logs = True, Logs(job, module, exact.package)
         loops = [epoch_loop.val_loop] if self._fits else [trainer.validate_loop, trainer.test_loop]
