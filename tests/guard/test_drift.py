@@ -136,3 +136,12 @@ def test_models_that_were_never_meant_to_be_equal_are_not_passed(guarded):
     """)
     outcome.assert_clean()
     assert "drift" not in outcome.report.passed
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(
+    "write", ["model.module[7].weight.data.mul_(2)", "list(map(torch.Tensor.neg_, [model.module[7].weight.data]))"]
+)
+def test_the_text_of_a_write_after_training_decides_nothing(guarded, write):
+    outcome = guarded(loop(steps=70).replace("lr=0.01", "lr=1e-4") + f"if rank == 0:\n    {write}")
+    assert outcome.finding.severity == "warning", outcome
