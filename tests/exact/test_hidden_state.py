@@ -7,6 +7,7 @@ import random
 import re
 import subprocess
 import sys
+import warnings
 from pathlib import Path
 
 import numpy as np
@@ -19,6 +20,7 @@ from torch import nn
 from torch.utils.data import ConcatDataset, DataLoader, Subset, TensorDataset
 
 import instep
+from instep.exact import data_comparison
 
 
 def train(model, data=None, loss=classify, loading=None, **options):
@@ -86,6 +88,56 @@ def collate_by_rank(samples):
 )
 def test_data_that_differs_by_rank_is_refused(data, loading):
     assert_refused(lambda: train(nn.Linear(8, 4), data(), loading=loading), "differs between rank 0 and rank 1")
+
+
+class Computed:
+    """It holds nothing that differs, as one that reads files does not."""
+
+    def __len__(self):
+        return 48
+
+    def __getitem__(self, index):
+        return torch.full([8], index + 0.5 * (index == 40) * dist.get_rank()), index % 4
+
+
+class Listed(Computed):
+    def __init__(self, field):
+        self.rank, self.entries = dist.get_rank(), [(f"/{dist.get_rank()}/{n}.png", n % 4, 0) for n in range(96)]
+        self.entries[20] = (
+            "/a/b.png",
+            *((0, dist.get_rank()) if field == "unused" else (dist.get_rank() * bool(field), 0)),
+        )
+
+    def __getitem__(self, index):
+        return torch.full([8], index / 48), self.entries[index][1]
+
+
+class Streamed(Computed, torch.utils.data.IterableDataset):
+    def __iter__(self):
+        return (self[index] for index in range(48))
+
+
+@pytest.mark.filterwarnings("ignore:.*every rank loads every sample")
+@pytest.mark.parametrize(
+    ("data", "small", "workers"),
+    [(Computed, 48, 0), (Streamed, 0, 0), (lambda: Listed("label"), 0, 0), (lambda: Listed("label"), 0, 1)],
+)
+def test_one_sample_that_differs_by_rank_is_refused(data, small, workers, monkeypatch):
+    monkeypatch.setattr(data_comparison, "_SMALL", small)
+    assert_refused(lambda: train(nn.Linear(8, 4), data(), loading={"num_workers": workers}), "differs between rank 0")
+
+
+@pytest.mark.parametrize("field", ["", "unused"])
+def test_what_a_dataset_holds_may_differ_if_its_samples_do_not(field, monkeypatch):
+    def build():
+        with warnings.catch_warnings(record=True, action="always") as caught:
+            result = train(nn.Linear(8, 4), Listed(field))
+        told = any("`dataset.entries` differs" in str(each.message) for each in caught)
+        assert told == (field == "unused" and (dist.get_rank(), dist.get_world_size()) == (0, 3))
+        return result
+
+    monkeypatch.setattr(data_comparison, "_SMALL", 0)
+    assert_exact(build)
 
 
 def test_map_refuses_it_too():

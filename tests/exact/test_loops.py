@@ -7,6 +7,7 @@ import warnings
 import pytest
 import torch
 from support.forked_ranks import agreed, on_ranks
+from support.scripts_in_memory import run_script
 
 import instep
 
@@ -101,8 +102,7 @@ ENDS = {
 
 
 def execute(source, saved=None):
-    names = {"__name__": "__main__", "copy": copy, "saved": saved, "saves": []}
-    exec(source, names)
+    names = run_script(source, copy=copy, saved=saved, saves=[])
     return instep.fingerprint(names["model"], names["optimizer"], names["run"].step), names["saves"]
 
 
@@ -119,7 +119,6 @@ def script(loop, chance):
     remedies = {
         "instep.seed(epoch)": ENDS[end] in at_top,
         "Load the state last": early != "pass" and not loaders.startswith("a") and (draws or "random" in setup),
-        "Let the loop end by itself": loop == "sliced" and (draws or ENDS[end]),
     }
     return source, [remedy for remedy, applies in remedies.items() if applies]
 
@@ -168,7 +167,42 @@ def test_a_resume_on_other_ranks_repeats_the_draws_of_the_setup_and_of_the_epoch
     assert agreed(3, lambda: [execute(source, saved)[0] for saved in saves[:-1]]) == [expected] * (len(saves) - 1)
 
 
+AFTER_SAVE = """
+    for epoch in range(a.epoch, 3):
+        {}
+        for step in a:
+            learn(step)
+        save(0)
+        {}
+"""
+COUNTED = """
+    for epoch in range({}, 3):
+        scale = random.random()
+        for number, step in {}:
+            learn(step)
+            {}
+            if {}:
+                break
+        schedule.step()
+        save(epoch + 1)
+"""
 OTHER_LOOPS = {
+    **{
+        f"{tail} after the save, and {top} at the top": AFTER_SAVE.format(top, tail)
+        for top, tail in [
+            ("instep.seed(epoch); scale = random.random()", "random.random()"),
+            ("scale = random.random()", "torch.rand(3), print(end='')"),
+            ("list(DataLoader(data, 8))", "torch.rand(3)"),
+            ("scale = random.random()", "if epoch > 5 and model: random.random()"),
+            ("scale = random.random()", "with instep.RngState.capture(): random.random()"),
+        ]
+    },
+    "steps counted by enumerate": COUNTED.format("start", "enumerate(a, 1)", "save(epoch)", "number == len(a)"),
+    "steps counted by a range": COUNTED.format("start", "zip(range(2), a)", "save(epoch)", "False"),
+    "a break at each last step": COUNTED.format("start", "enumerate(a)", "pass", "step.position == 1"),
+    "a break at each last step, from the loader's epoch": COUNTED.format(
+        "a.epoch", "enumerate(a)", "pass", "step.position == 1"
+    ),
     "a draw before each next of a cycle": """
     steps = forever(a)
     while run.step < 6:
@@ -378,21 +412,55 @@ REFUSED = {  # the loop, which save is loaded, and the cause
         f"a generator of its own, save {number}": (OWN_GENERATOR.format("pass"), number, "own generator `main.rng`")
         for number in (2, 3, 5)
     },
-    **{
-        f"a break at each last step, from {first}": (
-            f"""
-    for epoch in range({first}, 3):
+    "a break at the last step, and a save that may be the last": (
+        """
+    for epoch in range(start, 3):
         for step in a:
             learn(step)
             if step.position == 1:
                 break
         schedule.step()
         save(epoch + 1)
+        if schedule.get_last_lr() == [0]:
+            break
 """,
-            0,
-            "after a `break` at the last step",
+        0,
+        "after a `break` at the last step",
+    ),
+    **{
+        f"{tail} after the save": (AFTER_SAVE.format(top, tail), 0, "does not run that line")
+        for top, tail in [
+            ("scale = random.random()", "random.shuffle([1, 2, 3])"),
+            ("scale = np.random.rand()", "run.map(lambda batch: batch[0], data, 8)"),
+            ("scale = float(torch.rand(()))", "[x for x, _ in DataLoader(data, 8)]"),
+            ("pass", "scale = random.random()"),
+        ]
+    },
+    "a draw for the next step after the save": (
+        """
+    for epoch in range(a.epoch, 2):
+        for step in a:
+            learn(step)
+            save(0)
+            scale = np.random.uniform(0.5, 1)
+""",
+        0,
+        "the loss depends on that",
+    ),
+    **{
+        f"a draw of the setup after the load, save {number}": (
+            """
+    shift = torch.rand(())
+    for epoch in range(start, 3):
+        scale = shift + torch.rand(())
+        for step in a:
+            learn(step)
+        save(epoch + 1)
+""",
+            number,
+            "Load the state last",
         )
-        for first in ("start", "a.epoch")
+        for number in (0, 1)
     },
     "a dataset for each stage": (
         """

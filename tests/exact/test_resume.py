@@ -1,5 +1,6 @@
 """States, and the loaders whose places they hold."""
 
+import copy
 import io
 import random
 import warnings
@@ -293,3 +294,58 @@ def test_options_that_would_break_the_promise_are_refused():
                 run.loader(range(8), **options)
 
     on_ranks(1, work)
+
+
+class Reshuffled:
+    """Each order is a shuffle of the one before."""
+
+    def __init__(self):
+        self.order, self.reads = list(range(16)), 0
+
+    def __len__(self):
+        return 16
+
+    def __iter__(self):
+        self.reads += 1
+        random.shuffle(self.order)
+        return iter(self.order)
+
+
+class Logging(Reshuffled):
+    def __iter__(self):
+        self.order.sort()
+        return super().__iter__()
+
+
+class ReshuffledStream(Reshuffled, IterableDataset):
+    pass
+
+
+def with_state(kind, saved=None, restores=False, rebuilds=False):
+    """Each step's samples, and each state with the number of steps before it."""
+    run, source, seen, states = tiny(shards=2), kind(), [], []
+    if saved:
+        run.load_state_dict(saved[0])
+        vars(source).update(copy.deepcopy(saved[1]) if restores else {})
+    for epoch in range(saved[2] if saved else 0, 3):
+        own = kind() if rebuilds else source
+        options = {"dataset": own} if kind is ReshuffledStream else {"dataset": range(16), "sampler": own}
+        for step in run.loader(batch_size=8, name="a", **options):
+            seen.append([batch.tolist() for batch in step])
+            states.append((len(seen), (run.state_dict(), copy.deepcopy(vars(source)), epoch)))
+        states.append((len(seen), (run.state_dict(), copy.deepcopy(vars(source)), epoch + 1)))
+    return seen, states[:-1]
+
+
+@pytest.mark.parametrize("ranks", [1, 2])
+def test_a_sampler_with_state_resumes_exactly_or_is_refused(ranks):
+    def work():
+        for kind, options in [(Reshuffled, {"restores": True}), (Reshuffled, {"rebuilds": True}), (Logging, {})]:
+            seen, states = with_state(kind, **options)
+            states = torch.distributed.broadcast_object_list(box := [states]) or box[0]
+            assert all(with_state(kind, saved, **options)[0] == seen[done:] for done, saved in states), (kind, options)
+        for kind in ReshuffledStream, Reshuffled:
+            with pytest.raises(instep.ExactError, match=r"depends on the epochs before, through `\S*order`"):
+                with_state(kind, with_state(kind)[1][2][1])
+
+    on_ranks(ranks, work)

@@ -1,7 +1,7 @@
 """Each loader's position, the loops that are open on them, and what a state says of both."""
 
 import warnings
-from collections.abc import Callable
+from collections.abc import Callable, Collection
 from dataclasses import dataclass, replace
 from itertools import combinations
 from typing import Any, Literal
@@ -10,7 +10,8 @@ from instep.exact.errors import ExactError
 from instep.exact.loader_names import LoaderIdentity, LoaderNames
 from instep.exact.order import Cursor
 from instep.exact.rng_streams import EpochStartDraws
-from instep.library.control_flow import LoopStatement, Stack
+from instep.exact.script import draws
+from instep.library.control_flow import LoopStatement, Stack, loops_around
 
 _FROM_AN_EPOCHS_END = "Keep the dataset and the global batch size, or change them from a state saved between epochs"
 _NAME_IT = "If the script builds a new dataset for each epoch, give its loader a fixed name="
@@ -48,6 +49,8 @@ class Iteration:
     # It is "cut" if `zip` or `islice` ended the script's loop, and "left" after a `break` or an exception.
     status: Literal["open", "left", "cut"] = "open"
     is_alone: bool = True  # no loader that is zipped with it has ended it
+    has_moved_on: bool = False  # the script has left it at the last step, and goes on to its next epoch
+    is_counted: bool | None = None  # whether the script itself would end it at the last step
     digest_now: Callable[[], str] | None = None  # of the data, if this loop began with a digest
 
     def is_inside(self, stack: Stack) -> bool:
@@ -58,7 +61,7 @@ class Iteration:
         """Whether the script has gone on past the loop. A `break` may also be followed by a last save."""
         if self.status == "open" and not self.by_for:
             return self.per_epoch and not self.is_inside(stack)
-        return self.status == "cut" or (self.cursor.continued and not self.is_inside(stack))
+        return self.status == "cut" or ((self.cursor.continued or self.has_moved_on) and not self.is_inside(stack))
 
     @property
     def pending(self) -> int:
@@ -170,6 +173,17 @@ class Cursors(dict[str, Cursor]):
             return max(inside, key=lambda each: (each.by_for, *_extent(each.body), each.began)), True
         return (self.active if self.active and not self.active.is_over(stack) else None), False
 
+    def loop_around_save(self, stack: Stack, epoch_loops: Collection[object]) -> tuple[LoopStatement | None, bool]:
+        """The innermost loop that trains, and whether it is a `for` statement over a loader."""
+        own = {each.body: each.by_for for each in self._iterations.values() if each.is_inside(stack)}
+        loop = next((each for each in loops_around(stack) if each in own or each in epoch_loops), None)
+        return loop, own.get(loop, False)
+
+    def moves_on(self, stack: Stack) -> None:
+        """The script is sure to go on from here to the next iteration of its loop over epochs."""
+        if self._broke_at_last(stack):
+            self._iterations[self._latest].has_moved_on = True
+
     def state(self, stack: Stack) -> dict[str, Any]:
         saved = {name: self._saved(name, cursor, stack) for name, cursor in self.items()}
         places = {name: cursor.state() for name, cursor in saved.items() if cursor.epoch or cursor.position}
@@ -204,6 +218,10 @@ class Cursors(dict[str, Cursor]):
         saved = replace(cursor, data="")
         if not (iteration := self._iterations.get(name)):
             return saved
+        if iteration.by_for and iteration.body and iteration.steps and iteration.is_inside(stack):
+            if iteration.is_counted is None:
+                iteration.is_counted = draws.counts_to(iteration.steps, iteration.body)
+            saved.stops_at_last |= iteration.is_counted
         if iteration.is_over(stack):
             at_last = cursor.position == iteration.steps
             saved.continued, saved.stops_at_last = True, at_last and iteration.is_alone

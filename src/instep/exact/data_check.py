@@ -13,9 +13,9 @@ from instep.library import nested
 from instep.library.fingerprint import fingerprint
 
 SAMPLES = 16  # loaded once more for each epoch; a wrong vocabulary, split or order of files shows in so many
-_WHOLE_BYTES = 16 << 20  # data in plain tensors is compared whole up to this size, which takes 2 ms
+WHOLE_BYTES = 16 << 20  # data in plain tensors is compared whole up to this size, which takes 2 ms
 _VALUES = Tensor, np.ndarray, np.generic, str, bytes, int, float
-_DIGITS = 8
+DIGITS = 8
 
 _OPT_OUT = "If only a field differs that training does not use, pass Exact(compare_data=False)"
 UNREPEATABLE = (
@@ -33,7 +33,7 @@ def digest(dataset: Any, batches: list[Any], whole: bool) -> str:
     for each in [*values, *(_storage(dataset) if whole else ())]:
         with suppress(TypeError):  # an array of objects, for one
             parts.append(fingerprint(each))
-    return fingerprint(parts)[:_DIGITS]
+    return fingerprint(parts)[:DIGITS]
 
 
 def holds_only_tensors(dataset: Any) -> bool:
@@ -41,6 +41,11 @@ def holds_only_tensors(dataset: Any) -> bool:
     while type(dataset) is Subset:
         dataset = dataset.dataset
     return all(type(each) is Tensor for each in (dataset.tensors if type(dataset) is TensorDataset else [dataset]))
+
+
+def size_of(batch: Any) -> int:
+    """Its tensors' and arrays' bytes."""
+    return sum(each.nbytes for each in nested.leaves(batch, _children) if isinstance(each, Tensor | np.ndarray))
 
 
 def require_equal(digests: Sequence[str | bytes], what: str) -> None:
@@ -61,7 +66,7 @@ def _children(value: Any) -> nested.Children | None:
 
 def _storage(dataset: Any) -> list[Any]:
     parts = dataset.tensors if type(dataset) is TensorDataset else [dataset]
-    if type(dataset) is Subset and 8 * len(dataset) <= _WHOLE_BYTES:
+    if type(dataset) is Subset and 8 * len(dataset) <= WHOLE_BYTES:
         parts = [dataset.indices if isinstance(dataset.indices, Tensor) else np.asarray(dataset.indices)]
     plain = all(type(each) is np.ndarray or (type(each) is Tensor and not each.is_sparse) for each in parts)
-    return list(parts) if plain and sum(each.nbytes for each in parts) <= _WHOLE_BYTES else []
+    return list(parts) if plain and sum(each.nbytes for each in parts) <= WHOLE_BYTES else []

@@ -10,7 +10,7 @@ from typing import Any, cast
 
 from torch.utils.data import BatchSampler, IterableDataset, SubsetRandomSampler
 
-from instep.exact import data_check, loading, order, tree
+from instep.exact import data_check, held_data, loading, order, tree
 from instep.exact.cursors import Iteration
 from instep.exact.engine import Engine
 from instep.exact.errors import ExactError
@@ -36,6 +36,9 @@ class Loader:
         if isinstance(dataset, IterableDataset) and options.pop("num_workers", 0):
             warnings.warn(order.NO_WORKERS, stacklevel=3)
             options = {key: value for key, value in options.items() if key in ("collate_fn", "pin_memory")}
+        self._source = next(
+            each for each in (choices["batch_sampler"], choices["sampler"], dataset) if each is not None
+        )
         made_at = control_flow.stack()
         self._identity = engine.cursors.names.identify(
             dataset, self._sizes() + _sampling_suffix(choices), name, made_at
@@ -73,6 +76,8 @@ class Loader:
         iteration = engine.cursors.begin(
             self._identity, self.dataset, loops, self._sizes(), self._length(), engine.step
         )
+        if self._order.source_state and engine.cursors.loaded and loops and loops[0].holds(self._identity.made_at):
+            self._order.source_state.lasts = id(self._source) in loops[0].unchanged(in_lists=False)
         pulled = control_flow.is_pulled(stack)
         iteration.top, problem = engine.streams.begin_loop(stack, next(iter(loops), None), pulled, self.dataset)
         if problem and engine.channel.rank == 0:  # other ranks may draw less than the one that saved
@@ -95,7 +100,7 @@ class Loader:
         iteration.per_epoch = in_loop and body is not None and not body.holds(made_at)
         engine.cursors.start(name, iteration)
         engine.callers.forget()
-        cursor, epoch = self.cursor, self.cursor.epoch
+        cursor, epoch, from_start = self.cursor, self.cursor.epoch, not self.cursor.position
         try:
             yield from self._steps(iteration)
         except BaseException as error:
@@ -107,6 +112,9 @@ class Loader:
         finally:
             if iteration.status != "left":
                 iteration.digest_now = None
+        engine.data_comparison.end_epoch(
+            name, from_start and isinstance(self._order, order.ComputedOrder) and not self._order.drops
+        )
         engine.cursors.end(name, iteration)
         engine.end_resume()
         if cursor.epoch == epoch:
@@ -168,6 +176,12 @@ class Loader:
     def requests(self) -> Iterator[loading.LoadRequest]:
         engine, epoch = self.engine, self.cursor.epoch
         key: seeds.Key = (engine.seed, self.name)
+        name, comparison, is_stream = self.name, engine.data_comparison, isinstance(self.dataset, IterableDataset)
+        if engine.compare_data and not is_stream:
+            comparison.note(
+                name, self.dataset, self.shards.collate, len(self.dataset) if isinstance(self.dataset, Sized) else 0
+            )
+        compares_samples = engine.compare_data and is_stream and engine.channel.size > 1
         checks_data = engine.compare_data and (self.cursor.restored or not self.cursor.position)
         for position, (batch, digest) in enumerate(self._order.batches(self.cursor, key), self.cursor.position):
             sizes, parts = split_batch(
@@ -175,7 +189,15 @@ class Loader:
             )
             *own, other = [((*key, "load", epoch, position, shard), batch[part]) for shard, part in parts]
             label = BatchInfo(position, digest, sizes, other, parts[-1][0])
-            yield loading.LoadRequest(label, own, self._make_data_check(key, epoch) if checks_data else None)
+            compares: Any = "always" if name in comparison.differing else "if small" * (name in comparison.small)
+            if compares or name in comparison.pending:
+                every = enumerate(tree.split(len(batch), len(sizes)))
+                label = label._replace(
+                    pieces=[((*key, "load", epoch, position, shard), batch[part]) for shard, part in every]
+                )
+            elif compares_samples:
+                label = label._replace(content=held_data.digest(batch)[: data_check.DIGITS])
+            yield loading.LoadRequest(label, own, self._make_data_check(key, epoch) if checks_data else None, compares)
             checks_data = False
 
     def _make_data_check(self, key: seeds.Key, epoch: int) -> loading.DataCheck | None:
@@ -247,13 +269,16 @@ def _order(
     if isinstance(dataset, IterableDataset):
         if shuffle or sampler is not None or batch_sampler is not None:
             raise ValueError("an IterableDataset has its own order: leave out shuffle, sampler and batch_sampler")
-        return order.IterableOrder(dataset, require_batch_size(batch_size), bool(drop_last), engine.device)
+        return order.IterableOrder(
+            dataset, require_batch_size(batch_size), bool(drop_last), engine.device, engine.cursors.refuse
+        )
     if batch_sampler is not None:
         if batch_size is not None or shuffle or sampler is not None or drop_last:
             raise ValueError("batch_sampler excludes batch_size, shuffle, sampler and drop_last")
-        return order.SamplerOrder(batch_sampler, engine.channel)
+        return order.SamplerOrder(batch_sampler, dataset, engine.channel, engine.cursors.refuse)
     if sampler is None:
         return order.ComputedOrder(dataset, require_batch_size(batch_size), bool(shuffle), bool(drop_last))
     if shuffle:
         raise ValueError("sampler excludes shuffle")
-    return order.SamplerOrder(BatchSampler(sampler, require_batch_size(batch_size), bool(drop_last)), engine.channel)
+    batches = BatchSampler(sampler, require_batch_size(batch_size), bool(drop_last))
+    return order.SamplerOrder(batches, dataset, engine.channel, engine.cursors.refuse)

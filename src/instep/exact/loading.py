@@ -1,7 +1,8 @@
 """Loading and collating shards, in a worker or in the rank itself, with the same result."""
 
 from collections.abc import Callable
-from typing import Any, NamedTuple
+from contextlib import suppress
+from typing import Any, Literal, NamedTuple
 
 import torch
 from torch.utils.data import DataLoader, Dataset, IterableDataset, default_collate, get_worker_info
@@ -25,6 +26,7 @@ class LoadRequest(NamedTuple):
     label: Any  # comes back with the batches
     pieces: list[Piece]
     check: DataCheck | None = None
+    compares: Literal["", "if small", "always"] = ""  # the label's pieces, whose digest then comes back in it
 
 
 class Shards(Dataset[Any]):
@@ -39,11 +41,42 @@ class Shards(Dataset[Any]):
     ) -> None:
         self.dataset, self.collate, self._start_worker, self._device = dataset, collate, start_worker, device
         self._owned = generators.used_by(dataset, collate)
+        self._small: bool | None = None
+        self.has_workers = False
+        self.start_method: str | None = None  # of the workers
         self.is_plain = collate is default_collate and data_check.holds_only_tensors(dataset)  # so it draws nothing
 
     def __getitem__(self, request: LoadRequest) -> tuple[Any, list[Any], str]:
         digest = self.digest(request.check) if request.check else ""
-        return request.label, [self.load(piece) for piece in request.pieces], digest
+        label = request.label
+        if request.compares == "always" or (request.compares and self._is_small(label.pieces[0])):
+            label = label._replace(pieces=(), content=self._content(label.pieces))
+        return label, [self.load(piece) for piece in request.pieces], digest
+
+    def _is_small(self, piece: Piece) -> bool:
+        if self._small is None:
+            with suppress(Exception):
+                size = data_check.size_of(self.load(piece)) * len(self.dataset) / len(piece[1])
+                self._small = size <= data_check.WHOLE_BYTES
+        return bool(self._small)
+
+    def _content(self, pieces: list[Piece]) -> str:
+        with suppress(Exception):  # the rank whose shard it is will raise it
+            digests = [data_check.digest(None, [self.load(piece)], whole=False) for piece in pieces]
+            return data_check.digest(None, digests, whole=False)
+        return ""
+
+    def load_apart(self, request: LoadRequest) -> tuple[Any, list[Any], str]:
+        """Outside the epoch's order. A dataset that has workers may not be fit to read in this process."""
+        if not self.has_workers:
+            return self[request]
+        options: Any = self.options() | {"num_workers": 1, "multiprocessing_context": self.start_method}
+        return next(iter(DataLoader(self, sampler=[request], **options)))
+
+    def options(self) -> dict[str, Any]:
+        """For a DataLoader over this."""
+        own = {"collate_fn": _unchanged, "worker_init_fn": self.start_worker, "generator": torch.Generator()}
+        return own | {"batch_size": None}
 
     def digest(self, check: DataCheck) -> str:
         first, *again = (
@@ -89,12 +122,10 @@ def data_loader(dataset: Any, requests: Any, device: torch.device, options: dict
     if options.get("generator") is not None:
         raise ValueError("the run's seed decides the order and the workers' streams: leave out generator=")
     shards = Shards(dataset, options.get("collate_fn") or default_collate, options.get("worker_init_fn"), device)
-    own: dict[str, Any] = {
-        "collate_fn": _unchanged,
-        "worker_init_fn": shards.start_worker,
-        "generator": torch.Generator(),
-    }
-    return DataLoader(shards, batch_size=None, sampler=requests, **options | own)
+    loader = DataLoader(shards, sampler=requests, **options | shards.options())
+    shards.has_workers, context = loader.num_workers > 0, loader.multiprocessing_context
+    shards.start_method = context and context.get_start_method()
+    return loader
 
 
 def _unchanged(item: Any) -> Any:

@@ -3,9 +3,9 @@
 import base64
 import warnings
 import zlib
-from collections.abc import Iterable, Iterator, Sized
+from collections.abc import Callable, Iterable, Iterator, Sized
 from contextlib import suppress
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from itertools import islice
 from typing import Any, Self
 
@@ -17,6 +17,7 @@ from xxhash import xxh3_64_hexdigest
 
 from instep.exact.control_channel import ControlChannel
 from instep.exact.errors import SharedError
+from instep.exact.source_state import Moved, SourceState
 from instep.library import generators, seeds
 from instep.library.distribute import SamplerDraw, set_epoch
 from instep.library.fingerprint import fingerprint
@@ -44,6 +45,7 @@ class Cursor:
     data: str = ""  # a digest of the dataset in this epoch
     continued: bool = False  # whether the script has ever left a loop over it and started another
     stops_at_last: bool = False  # whether it has left one at the last step, so that the loop did not run out
+    moved: Moved = field(default_factory=dict)  # of the sampler or the stream
     drawn: list[list[int]] | None = None  # the epoch, if a sampler drew it whole
     restored: bool = False  # and has not moved since
     resumed: bool = False  # whether this epoch began before the state was saved
@@ -64,8 +66,8 @@ class Cursor:
         if self.drawn is not None and self.position:
             rest = base64.b64encode(zlib.compress(msgspec.json.encode(self.drawn[self.position :]), 1)).decode()
         data = self.data * bool(self.position)
-        loop_flags = [True, self.stops_at_last] if self.continued else []
-        return [self.epoch, self.position, self.digest, rest, self.sizes, data, *loop_flags]
+        rare = [self.continued, self.stops_at_last, self.moved]
+        return [self.epoch, self.position, self.digest, rest, self.sizes, data, *rare * any(rare)]
 
     def rest(self) -> list[list[int]]:
         return msgspec.json.decode(zlib.decompress(base64.b64decode(self.saved_rest)))
@@ -74,11 +76,17 @@ class Cursor:
 class ComputedOrder:
     """In order or shuffled. Any rank computes any batch, so nothing is sent or stored."""
 
+    source_state = None
+
     def __init__(self, dataset: Sized, batch_size: int, shuffle: bool, drop_last: bool) -> None:
         self._dataset, self._size, self._shuffle, self._drop_last = dataset, batch_size, shuffle, drop_last
 
     def __len__(self) -> int:
         return _steps(len(self._dataset), self._size, self._drop_last)
+
+    @property
+    def drops(self) -> bool:
+        return len(self) * self._size < len(self._dataset)
 
     def first(self, cursor: Cursor, key: seeds.Key) -> list[Any]:
         """The epoch's first batch."""
@@ -99,10 +107,15 @@ class ComputedOrder:
 class SamplerOrder:
     """A batch sampler's batches. Rank 0 draws them for all, so it need not follow any seed."""
 
-    def __init__(self, sampler: Iterable[list[Any]], channel: ControlChannel) -> None:
+    def __init__(
+        self, sampler: Iterable[list[Any]], dataset: object, channel: ControlChannel, refuse: Callable[[str], None]
+    ) -> None:
         self._sampler, self._channel = sampler, channel
         self._owned = generators.held_by(sampler)
         self._first: list[Any] = []
+        self._inner = getattr(sampler, "sampler", sampler)
+        is_torchs = {type(sampler), type(self._inner)} <= _SEEDED  # those follow the seed, and keep nothing
+        self.source_state = None if is_torchs else SourceState(sampler, dataset, refuse)
 
     def __len__(self) -> int:
         return len(self._sampler)  # type: ignore[arg-type]
@@ -114,13 +127,15 @@ class SamplerOrder:
     def batches(self, cursor: Cursor, key: seeds.Key) -> Batches:
         set_epoch(self._sampler, cursor.epoch)
         draw = SamplerDraw(self._sampler, (*key, "draw", cursor.epoch), self._owned)
-        inner = getattr(self._sampler, "sampler", self._sampler)
-        # An order that may not come again is kept for the state. torch's own samplers follow the seed.
-        kept = isinstance(inner, Sized) and not {type(self._sampler), type(inner)} <= _SEEDED
-        first, whole = self._block(draw, cursor.epoch, _WHOLE_EPOCH if kept else _BLOCK)
+        if self.source_state and self._is_drawn(self.source_state, cursor, key):
+            cursor.drawn, self._first = [[]] * cursor.position + cursor.rest(), []
+            return _digested(cursor.drawn[cursor.position :], cursor.digest)
+        # An order that may not come again is kept for the state.
+        kept = isinstance(self._inner, Sized) and self.source_state is not None
+        first, whole = self._block(draw, cursor, _WHOLE_EPOCH if kept else _BLOCK)
         self._first = first[0] if first else []
         if not (kept and whole and all(type(index) is int for batch in first for index in batch)):
-            return _resumed(self._stream(draw, cursor.epoch, first, whole), cursor)
+            return _resumed(self._stream(draw, cursor, first, whole), cursor)
         if cursor.drawn is None and cursor.saved_rest and (rest := cursor.rest()) != first[cursor.position :]:
             warnings.warn(
                 "the sampler does not follow the run's seed and set_epoch, so it drew another order than before. This "
@@ -132,24 +147,45 @@ class SamplerOrder:
             cursor.drawn = first
         return _digested(cursor.drawn[cursor.position :], cursor.digest)
 
-    def _stream(self, draw: SamplerDraw, epoch: int, block: list[list[Any]], last: bool) -> Iterator[list[Any]]:
+    def _is_drawn(self, source_state: SourceState, cursor: Cursor, key: seeds.Key) -> bool:
+        """Whether the script has restored its sampler to a state from after the draw of this epoch."""
+        if self._channel.rank == 0:
+            source_state.begin()
+        if not (cursor.restored and cursor.moved):
+            return False
+        if self._channel.rank == 0 and cursor.epoch:
+            source_state.require_saved(cursor.moved, key, _WHOLE_EPOCH)
+        self._channel.synchronize(f"resuming a sampler in epoch {cursor.epoch}")
+        return self._channel.share(bool(cursor.saved_rest) and source_state.is_restored(cursor.moved))
+
+    def _stream(self, draw: SamplerDraw, cursor: Cursor, block: list[list[Any]], last: bool) -> Iterator[list[Any]]:
         yield from block
         while not last:
-            block, last = self._block(draw, epoch, _BLOCK)
+            block, last = self._block(draw, cursor, _BLOCK)
             yield from block
 
-    def _block(self, draw: SamplerDraw, epoch: int, samples: int) -> tuple[list[list[Any]], bool]:
+    def _block(self, draw: SamplerDraw, cursor: Cursor, samples: int) -> tuple[list[list[Any]], bool]:
         batches = [list(batch) for batch in draw.take(samples) if len(batch)] if self._channel.rank == 0 else []
-        self._channel.synchronize(f"drawing from a sampler for epoch {epoch}")
-        return self._channel.share((batches, draw.finished))
+        moved = self.source_state.end(cursor.moved) if self.source_state and draw.finished else cursor.moved
+        self._channel.synchronize(f"drawing from a sampler for epoch {cursor.epoch}")
+        batches, finished, cursor.moved = self._channel.share((batches, draw.finished, moved))
+        return batches, finished
 
 
 class IterableOrder:
     """An IterableDataset's samples. Every rank reads them all and keeps its shards; digests show if they differ."""
 
-    def __init__(self, dataset: Iterable[Any], batch_size: int, drop_last: bool, device: torch.device) -> None:
+    def __init__(
+        self,
+        dataset: Iterable[Any],
+        batch_size: int,
+        drop_last: bool,
+        device: torch.device,
+        refuse: Callable[[str], None],
+    ) -> None:
         self._dataset, self._size, self._drop_last, self._device = dataset, batch_size, drop_last, device
         self._owned = generators.used_by(dataset)
+        self.source_state = SourceState(dataset, dataset, refuse)
 
     def __len__(self) -> int:
         return _steps(len(self._dataset), self._size, self._drop_last)  # type: ignore[arg-type]
@@ -160,14 +196,18 @@ class IterableOrder:
 
     def batches(self, cursor: Cursor, key: seeds.Key) -> Batches:
         set_epoch(self._dataset, cursor.epoch)
-        return _resumed(self._read((*key, "stream", cursor.epoch)), cursor)
+        self.source_state.begin()
+        if cursor.restored and cursor.epoch:
+            self.source_state.require_saved(cursor.moved, key, _BLOCK)
+        return _resumed(self._read((*key, "stream", cursor.epoch), cursor), cursor)
 
-    def _read(self, key: seeds.Key) -> Iterator[list[Any]]:
+    def _read(self, key: seeds.Key, cursor: Cursor) -> Iterator[list[Any]]:
         seeds.reseed(key, self._owned, self._device)
         samples, position = iter(self._dataset), 0
         while (batch := list(islice(samples, self._size))) and not (self._drop_last and len(batch) < self._size):
             yield batch
             seeds.reseed((*key, position := position + 1), self._owned, self._device)
+        cursor.moved = self.source_state.end(cursor.moved)
 
 
 def _steps(samples: int, batch_size: int, drop_last: bool) -> int:

@@ -6,10 +6,12 @@ from itertools import zip_longest
 import torch
 from torch import nn
 
-from instep.exact import environment
+from instep.exact import data_check, environment
 from instep.exact import model as models
+from instep.exact.carried_state import CarriedState
 from instep.exact.control_channel import ControlChannel
 from instep.exact.cursors import Cursors
+from instep.exact.data_comparison import DataComparison
 from instep.exact.errors import ExactError, SharedError
 from instep.exact.external_state import ExternalState
 from instep.exact.gradients import Gradients
@@ -20,7 +22,7 @@ from instep.library import control_flow, generators, seeds
 
 LOSS_COLUMNS = 2  # a shard's row holds its summed loss and its weight, and then its running statistics
 WRITES_BYTES = 8
-DATA_BYTES = 8
+DATA_BYTES = 2 * data_check.DIGITS  # of the epoch's digest, and the step's
 
 FINISH_THE_LOOP = (
     "Every shard counts towards the gradient, so let the loop over a step's shards run to its end: use `continue` to "
@@ -43,8 +45,10 @@ class Replica:
         self.statistics = Statistics(model)
         self.monitor = models.ModelMonitor(model, self.statistics.known(), ignored)
         self.external_state = ExternalState(model, self.monitor.is_ignored, self.device)
+        self.carried_state = CarriedState(model, self.monitor.is_ignored)
         self.origin = control_flow.stack()  # a loop around this makes a run each time, and is none of this run's
         self.cursors = Cursors()
+        self.data_comparison = DataComparison(channel)
         self.callers = generators.Callers(model)
         self.own_generators = OwnGenerators()
         self.table_shape = (-(-shards // channel.size), LOSS_COLUMNS + self.statistics.width)
@@ -55,6 +59,7 @@ class Replica:
         self.threads = torch.get_num_threads()
         self.overlap = self.verify_next = self.closed = False
         self.compare_data = True
+        self.is_deterministic = torch.are_deterministic_algorithms_enabled()  # or no shard repeats its bits
         self.owner: object = None
         self.step = 0
         self.ran_shards = self.has_loader = self.bypassed = False  # see misuse

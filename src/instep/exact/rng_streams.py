@@ -14,7 +14,7 @@ import json
 import random
 from collections.abc import Collection, Iterator
 from contextlib import contextmanager
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -22,6 +22,7 @@ import torch
 from torch.utils.data import ConcatDataset, Subset
 from xxhash import xxh32_hexdigest
 
+from instep.exact.script import draws
 from instep.library import control_flow, generators, seeds
 from instep.library.control_flow import LoopStatement, Stack
 from instep.library.rng_state import RngState
@@ -38,6 +39,10 @@ _SETUP_DRAWS = (
     "the script went on setting up after it had loaded the state, and what it drew there from the global generator of "
     "{} cannot be told from an epoch's draws, so it may not be what the saved run drew. Load the state last, just "
     "before the loop over epochs"
+)
+_SKIPPED_DRAWS = (
+    "the script draws from the global generator of {} after its save, at {}, and {}. A resumed script does not run "
+    "that line. Save last in the body of the loop"
 )
 
 
@@ -68,6 +73,9 @@ class _Resume:
     spared: Collection[str] = ()  # generators that only the setup draws from, and has yet to
     unsure: Collection[str] = ()  # generators that the setup, an epoch or both have yet to draw from
     held: Collection[int] = ()  # the ids of the script's objects, if there are such generators
+    shifts: draws.Lines = field(default_factory=dict)  # see draws.AfterSave
+    feeds: draws.Lines = field(default_factory=dict)
+    at: Stack = ()  # where the script stood when the generators were put in place
     start: States | None = None  # digests, from before the draws that are to be checked
 
 
@@ -114,6 +122,10 @@ class RngStreams:
         in_setup = self._progress.loaders <= self._setup.loaders if made_loader else self._setup.read_epoch
         if resume.waiting or switches or in_setup:
             self._position(resume)  # which also discards what only a resumed script draws
+
+    @property
+    def epoch_loops(self) -> Collection[object]:
+        return self._tops.keys()
 
     @property
     def wants_marks(self) -> bool:
@@ -180,6 +192,7 @@ class RngStreams:
             EpochStartDraws(tuple(each[0]), each[1]) if each else None for each in map(state.get, ("top", "deferred"))
         )
         resume = self._resume = _Resume(tuple(state.get("key", _after(step))), state.get("drawn", {}), top, deferred)
+        resume.shifts, resume.feeds = state.get("skipped", ({}, {}))
         if not step and resume.key == _START:  # saved before the setup was known to have ended
             self._resume = None
             self._go_on(resume)
@@ -210,6 +223,7 @@ class RngStreams:
             self.reseed(*resume.top.key)
         self._restore(spared)
         resume.waiting, resume.start = False, _digests(self._states())
+        resume.at = control_flow.stack()
         resume.held = set(control_flow.held()) if resume.unsure else ()
 
     def _go_on(self, resume: _Resume) -> None:
@@ -226,7 +240,13 @@ class RngStreams:
             return ""
         drawn = {name: each for name, each in _digests(self._states()).items() if each != start[name]}
         self._doubtful &= drawn.keys()
+        libraries = {name.partition(".")[0] for name in drawn}
+        for name in sorted(resume.feeds.keys() - libraries | resume.shifts.keys() & libraries):
+            effect = "the loss depends on that" if name in resume.feeds else "the next epoch draws from it too"
+            return _SKIPPED_DRAWS.format(name, (resume.shifts | resume.feeds)[name], effect)
         if loop and (unsure := sorted(drawn.keys() & resume.unsure)):
+            if resume.at and draws.before_loop(resume.at, loop).keys() & {name.partition(".")[0] for name in unsure}:
+                return _SETUP_DRAWS.format(" and ".join(unsure))
             lasting = loop.unchanged(in_lists=True).difference(resume.held)
             if any(id(each) in lasting for each in _underlying(dataset)):  # it was built after the load
                 return _SETUP_DRAWS.format(" and ".join(unsure))

@@ -21,6 +21,7 @@ from instep.exact.engine import Engine
 from instep.exact.errors import ExactError, SharedError, describe
 from instep.exact.loader import Loader
 from instep.exact.mapping import map_samples
+from instep.exact.script import draws
 from instep.library import control_flow, early_settings, generators
 
 FORMAT = 2  # with the keys of format 1, which torch.distributed.checkpoint needs in order to load that
@@ -40,7 +41,7 @@ class Exact:
         threads: torch's CPU threads on each rank. Their number changes how sums round.
         deterministic: Use torch's deterministic kernels. Without them the promise holds only if `verify` passes.
         ignore_buffers: Names or glob patterns of buffers and attributes that shards may change, such as caches.
-        compare_data: Load a few samples of each epoch on all ranks, and refuse data that differs by rank or resume.
+        compare_data: Compare what the datasets hold and some samples, and refuse data that differs by rank or resume.
         shared_memory: Use shared memory when all ranks are on one host. The bits are the same without.
         overlap: Exchange gradients during the last shard's backward. By default on GPUs only.
         timeout: How long to wait for other ranks. By default as long as torch does.
@@ -161,11 +162,18 @@ class Exact:
         if engine.cursors.loaded:
             return engine.cursors.loaded
         stack = control_flow.stack()
+        around, over_steps = engine.cursors.loop_around_save(stack, engine.streams.epoch_loops)
+        skipped = draws.after_save(around) if around else draws.AfterSave()
+        if skipped.goes_on and not over_steps:
+            engine.cursors.moves_on(stack)
         loop, is_open = engine.cursors.interrupted(stack)
         # What the body of a `for` loop has drawn is forgotten at its next step, and may differ by rank.
         with_draws = not (loop and is_open and loop.by_for)
         position = engine.cursors.state(stack) | engine.own_generators.state()
         position |= engine.streams.state(self.step, loop.top if loop else None, not is_open, with_draws)
+        # A step's seeding undoes what earlier draws moved, and nothing before the first step can stand in for a draw.
+        shifts = skipped.feeds if over_steps else skipped.shifts
+        position |= {"skipped": [shifts, skipped.feeds]} if shifts or skipped.feeds else {}
         step, calls = engine.maps
         return position | ({"maps": calls} if calls and step == self.step and with_draws else {})
 

@@ -1,8 +1,9 @@
 """One loop over a step's shards, from the first reseeding to the global gradient."""
 
 import math
+import sys
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, nullcontext
 from functools import reduce
 from operator import or_
 from typing import Any
@@ -12,8 +13,10 @@ import torch
 from torch import Tensor
 
 from instep.exact import data_check, tree
+from instep.exact.carried_state import Watch
 from instep.exact.errors import ExactError, describe
 from instep.exact.gradients import GradientSum
+from instep.exact.loading import LoadRequest
 from instep.exact.replica import DATA_BYTES, LOSS_COLUMNS, WRITES_BYTES, Replica
 from instep.exact.step import Step
 from instep.exact.verify import ShardVerifier
@@ -29,7 +32,10 @@ class ShardLoop:
         self._sum = GradientSum(engine.gradients, self._plan)
         self._on_host = engine.device.type == "cpu"
         self._rows = self._zeros(*engine.table_shape)
-        self._verifier = ShardVerifier(engine.gradients.names) if engine.verify_next else None
+        self._verifier = (
+            ShardVerifier(engine.gradients.names) if engine.verify_next or engine.carried_state.differing else None
+        )
+        self._watch: Watch | None = None
         self._receive: Callable[[int, Tensor], None] = self._sum.receive
         self._backwards = 0
         self.in_backward = False
@@ -38,8 +44,13 @@ class ShardLoop:
 
     def shards(self) -> Iterator[Any]:
         """This rank's work. It ends with `finish`, or with `undo` if it or another rank's has failed."""
-        engine = self._engine
+        engine, carried = self._engine, self._engine.carried_state
+        self._compare_data()
         engine.monitor.begin(compare_values=engine.monitor.is_due() or self._verifier is not None)
+        is_due = (engine.monitor.compares_values or carried.counters) and not (
+            self._step._looked_at or engine.verify_next
+        )
+        watch = self._watch = carried.watch(sys._getframe()) if is_due and engine.is_deterministic else None
         engine.external_state.begin(engine.callers.modules, engine.monitor.compares_values)
         engine.ran_shards = True
         if not self._moves:
@@ -51,11 +62,17 @@ class ShardLoop:
             self._row, self._receive = self._rows[row], self._sum.receive
             if self._verifier and row == 0:
                 self._receive = self._verifier.observe(move.shard, batch, self._row, self._sum.receive)
+            elif watch and row == 0:
+                self._receive = watch.observe(batch, self._row, self._sum.receive)
             yield from self._shard(move.shard, batch)
             self._sum.end()
         self._used = self._sum.seal()
         if self._verifier:
             yield from self._recompute(self._verifier)
+        elif watch and self._moves and watch.find_suspects():
+            self._receive = watch.observe(watch.batch, self._spare_row(), None)
+            yield from self._repeat(self._moves[0].shard, watch.batch)
+            watch.require_same(self._moves[0].shard, self._number)
         engine.monitor.end()
         engine.external_state.end()
 
@@ -72,6 +89,13 @@ class ShardLoop:
             engine.statistics.read(torch.from_numpy(row) if self._on_host else row)
             engine.statistics.rewind()
 
+    def _compare_data(self) -> None:
+        step, comparison = self._step, self._engine.data_comparison
+        if comparison.pending:
+            comparison.compare_held(step._loader.name)
+        if step._label.pieces and step._loader.name in comparison.differing:  # it was loaded before that was known
+            step._label = step._loader.shards.load_apart(LoadRequest(step._label, [], compares="always"))[0]
+
     def _zeros(self, *shape: int) -> Any:
         """On the host an array, since a few numbers take several times as long in a tensor."""
         return np.zeros(shape) if self._on_host else torch.zeros(shape, dtype=torch.float64, device=self._engine.device)
@@ -84,10 +108,17 @@ class ShardLoop:
 
     def _recompute(self, verifier: ShardVerifier) -> Iterator[Any]:
         shard, batch = self._step.spare_shard, self._step.spare_batch()
+        self._receive = verifier.observe(shard, batch, self._spare_row(), None)
+        yield from self._repeat(shard, batch)
+
+    def _spare_row(self) -> Any:
         self._row = self._zeros(self._engine.table_shape[1])
-        self._receive = verifier.observe(shard, batch, self._row, None)
+        return self._row
+
+    def _repeat(self, shard: int, batch: Any) -> Iterator[Any]:
         self._step.verifying = True
-        yield from self._shard(shard, batch)
+        with self._watch.undone() if self._watch else nullcontext():
+            yield from self._shard(shard, batch)
         self._step.verifying = False
 
     def backward(self, loss: Tensor, weight: float | Tensor | None, scaler: torch.amp.GradScaler | None) -> None:
@@ -157,18 +188,24 @@ class ShardLoop:
         rows = self._rows.tobytes() if self._on_host else b""
         writes = (engine.monitor.writes + engine.statistics.writes).to_bytes(WRITES_BYTES, signed=True)
         engine.monitor.writes = engine.statistics.writes = 0
-        data = step._loader.cursor.data.encode().ljust(DATA_BYTES)
+        data = (step._loader.cursor.data.ljust(data_check.DIGITS) + step._label.content).encode().ljust(DATA_BYTES)
         payloads = self._channel.synchronize(self._place(), writes + data + self._used + rows)
         flags, start = WRITES_BYTES + DATA_BYTES, WRITES_BYTES + DATA_BYTES + len(self._used)
-        data_check.require_equal([each[WRITES_BYTES:flags].strip() for each in payloads], f"[{step._loader.name}]")
+        for at in range(WRITES_BYTES, flags, data_check.DIGITS) if len({each[:flags] for each in payloads}) > 1 else ():
+            digests = [each[at : at + data_check.DIGITS].strip() for each in payloads]
+            data_check.require_equal(digests, f"[{step._loader.name}]")
         used = reduce(or_, map(int.from_bytes, {each[flags:start] for each in payloads})).to_bytes(len(self._used))
         table = self._table([each[start:] for each in payloads] if rows else None)
         uneven = not all(each.startswith(writes) for each in payloads)
         if self._channel.size > 1 and (engine.monitor.compares_values or uneven):
             engine.monitor.compare_replicas(self._channel, engine.statistics.starts())
         if self._verifier:
-            engine.verify_next = False
-            self._verifier.compare(self._channel, self._number)
+            cause = engine.carried_state.explanation() if engine.carried_state.differing else ""
+            engine.verify_next, engine.carried_state.differing = False, []
+            self._verifier.compare(self._channel, self._number, cause)
+        elif self._channel.size > 1 and engine.monitor.compares_values:
+            engine.carried_state.compare_ranks(self._channel, self._watch)
+        self._watch = None  # it holds the script's frames
         loss, weight = table[:, :LOSS_COLUMNS].sum(0)
         step._totals = loss, weight
         self._sum.finish(used, self._scale(weight))

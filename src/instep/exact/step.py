@@ -1,13 +1,13 @@
 """One global batch, as the script sees it."""
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from typing import Any, NamedTuple, Protocol
 
 import torch
 from torch import Tensor
 
 from instep.exact.errors import ExactError
-from instep.exact.loading import Piece, Shards
+from instep.exact.loading import LoadRequest, Piece, Shards
 from instep.exact.order import Cursor
 from instep.exact.replica import Replica
 
@@ -20,6 +20,8 @@ class BatchInfo(NamedTuple):
     sizes: list[int]  # of every shard
     spare: Piece  # another rank's shard, for `run.verify`
     spare_shard: int
+    pieces: Sequence[Piece] = ()  # every shard, if it may have to be compared
+    content: str = ""  # a digest of all of them, if they were loaded
 
 
 class StepSource(Protocol):
@@ -53,6 +55,7 @@ class Step:
         self._loader, self._label, self._batches = loader, label, batches
         self._number: int | None = None  # in the whole run
         self._shard_loops = 0
+        self._looked_at = False  # then the script may hold something for each of its shards, and none for one more
         self._totals: tuple[float | Tensor, float | Tensor] | None = None
         self._failure: str | None = None
 
@@ -67,6 +70,7 @@ class Step:
     @property
     def batches(self) -> list[Any]:
         """This rank's, to look at before the loop over them."""
+        self._looked_at = True
         return self._batches
 
     @property
@@ -75,7 +79,7 @@ class Step:
         return self._label.spare_shard
 
     def spare_batch(self) -> Any:
-        return self._loader.shards.load(self._label.spare)
+        return self._loader.shards.load_apart(LoadRequest(None, [self._label.spare]))[1][0]
 
     @property
     def loss(self) -> Tensor:

@@ -42,8 +42,8 @@ class ShardVerifier:
 
         return note
 
-    def compare(self, channel: ControlChannel, step: int) -> None:
-        """After `synchronize`."""
+    def compare(self, channel: ControlChannel, step: int, cause: str) -> None:
+        """After `synchronize`. `cause` is the likely one, if any is known."""
         everyone = channel.collect([digests._replace(row=fingerprint(digests.row)) for digests in self._digests])
         all_digests = [(rank, digests) for rank, own in enumerate(everyone) for digests in own]
         originals = {digests.shard: (rank, digests) for rank, digests in all_digests if not digests.repeated}
@@ -52,7 +52,7 @@ class ShardVerifier:
             if difference := _difference(first, again):
                 raise SharedError(
                     f"shard {again.shard} of step {step} gave other bits when rank {rank} repeated it after rank "
-                    f"{owner}: {difference}"
+                    f"{owner}: {cause if cause and first.data == again.data else difference}"
                 )
 
 

@@ -32,7 +32,7 @@ class LoopStatement(NamedTuple):
         return stack[depth][0] is self.code and stack[depth][1] in self.offsets
 
     def is_for(self) -> bool:
-        return _is_for(self.code, self.offsets.start)
+        return is_for(self.code, self.offsets.start)
 
     def unchanged(self, in_lists: bool) -> set[int]:
         """While it runs: the ids of what the script holds in variables and attributes that it does not assign."""
@@ -73,7 +73,7 @@ def loops_around(stack: Stack) -> list[LoopStatement]:
         LoopStatement(stack[:depth], code, offsets)
         for depth, (code, offset) in reversed(list(enumerate(stack)))
         for offsets in _loops(code)
-        if offset in offsets and not (_instruction(code, offset).offset == offsets.start and _is_for(code, offset))
+        if offset in offsets and not (_instruction(code, offset).offset == offsets.start and is_for(code, offset))
     ]
 
 
@@ -91,7 +91,7 @@ def consumer(stack: Stack) -> LoopStatement | None:
 def is_in_for_statement(stack: Stack) -> bool:
     """Whether the innermost function that is no generator is advancing a `for` statement, or ending one."""
     callers = [(code, offset) for code, offset in stack if not code.co_flags & CO_GENERATOR]
-    return bool(callers) and _is_for(*callers[-1])
+    return bool(callers) and is_for(*callers[-1])
 
 
 def is_pulled(stack: Stack) -> bool:
@@ -99,7 +99,7 @@ def is_pulled(stack: Stack) -> bool:
     return bool(stack and stack[-1][0].co_flags & CO_GENERATOR) and not is_in_for_statement(stack)
 
 
-def _is_for(code: CodeType, offset: int) -> bool:
+def is_for(code: CodeType, offset: int) -> bool:
     name = _instruction(code, offset).opname
     # From Python 3.13 on, the iterator may be dropped by the instruction after END_FOR.
     after_end = name in ("POP_TOP", "POP_ITER") and _instruction(code, offset - 1).opname == "END_FOR"

@@ -61,7 +61,10 @@ def used_by(*owners: object) -> Named:
 
 def within_reach(frames: list[FrameType], with_locals: int, through: Callable[[object], bool]) -> dict[int, object]:
     """By id, what these functions' globals, and the first few's variables, hold by names that pass the test."""
-    tables = [*map(_locals, frames[:with_locals]), *{id(frame.f_globals): frame.f_globals for frame in frames}.values()]
+    tables = [
+        *map(local_variables, frames[:with_locals]),
+        *{id(frame.f_globals): frame.f_globals for frame in frames}.values(),
+    ]
     parts: Parts = [pair for table in tables for pair in table.items()]
     found: dict[int, object] = {}
     for _ in range(_REACH):
@@ -95,7 +98,7 @@ class Callers:
             if not (function := self._functions.get(id(code))):
                 if innermost:
                     adopt(frame)
-                function = self._functions[id(code)] = _Function(code, _is_scripts(code, frame.f_globals))
+                function = self._functions[id(code)] = _Function(code, is_scripts(code, frame.f_globals))
             if function.is_scripts:
                 innermost = False
                 self._update(function, frame)
@@ -105,7 +108,7 @@ class Callers:
         return dict(paths.values())
 
     def _update(self, function: "_Function", frame: FrameType) -> None:
-        local, code = _locals(frame), function.code
+        local, code = local_variables(frame), function.code
         variables: list[Any] = [*local.values(), *map(frame.f_globals.get, code.co_names)]
         direct = [] if KINDS.isdisjoint(map(type, variables)) else [each for each in variables if type(each) in KINDS]
         if direct == function.direct:
@@ -138,7 +141,7 @@ class _Function:
     found: list[tuple[str, Generator]] = field(default_factory=list)
 
 
-def _locals(frame: FrameType) -> dict[str, Any]:
+def local_variables(frame: FrameType) -> dict[str, Any]:
     if not frame.f_code.co_flags & CO_OPTIMIZED:
         return {}
     snapshot = frame.f_locals
@@ -216,7 +219,7 @@ def _may_draw(kind: type) -> bool:
     if issubclass(kind, Generator | list | tuple | dict | FunctionType | MethodType | partial | type):
         return True
     is_used = any(name in vars(each) for each in kind.__mro__ for name in _ENTRIES)
-    return is_used or _is_class_of(kind, _is_scripts)
+    return is_used or _is_class_of(kind, is_scripts)
 
 
 def _among_many(owner: Any) -> Parts:
@@ -270,12 +273,12 @@ def _entries(table: dict[Any, Any]) -> Parts:
 def _code(owner: Any) -> Iterator[tuple[object, object]]:
     kind = type(owner)
     if issubclass(kind, type):
-        if _is_class_of(owner, _is_scripts) or not _is_class_of(owner, _is_other_library):
+        if _is_class_of(owner, is_scripts) or not _is_class_of(owner, _is_other_library):
             yield from ((name, _unwrapped(member)) for name, member in vars(owner).items())
-        yield from enumerate(each for each in owner.__bases__ if _is_class_of(each, _is_scripts))
+        yield from enumerate(each for each in owner.__bases__ if _is_class_of(each, is_scripts))
     elif kind is not FunctionType:
-        yield from [("class", kind)] * _is_class_of(kind, _is_scripts)
-    elif _is_scripts(owner.__code__, owner.__globals__):
+        yield from [("class", kind)] * _is_class_of(kind, is_scripts)
+    elif is_scripts(owner.__code__, owner.__globals__):
         yield from _named_by(owner)
 
 
@@ -323,21 +326,21 @@ def _globals(code: CodeType, namespace: dict[str, Any]) -> Iterator[tuple[str, o
             yield from _globals(constant, namespace)
 
 
-def _is_scripts(code: CodeType, namespace: dict[str, Any]) -> bool:
+def is_scripts(code: CodeType, namespace: dict[str, Any]) -> bool:
     package = _package(namespace)
     return package in _projects or (not _is_installed(code.co_filename) and package != "instep")
 
 
 def is_scripts_class(kind: type) -> bool:
-    module = sys.modules.get(kind.__module__)
-    return _is_class_of(kind, _is_scripts) or not _is_installed(getattr(module, "__file__", None))
+    file = getattr(sys.modules.get(kind.__module__), "__file__", None)
+    return _is_class_of(kind, is_scripts) or not (_is_installed(file) or str(kind.__module__).startswith("instep."))
 
 
 def _is_other_library(code: CodeType, namespace: dict[str, Any]) -> bool:
-    return not _is_scripts(code, namespace) and _may_keep_generators(_package(namespace))
+    return not is_scripts(code, namespace) and _may_keep_generators(_package(namespace))
 
 
-_FOLLOWED = (_is_scripts, _is_other_library)
+_FOLLOWED = (is_scripts, _is_other_library)
 
 
 def _may_keep_generators(package: str) -> bool:

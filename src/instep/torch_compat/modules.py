@@ -58,3 +58,9 @@ def persistent_state(model: nn.Module) -> Iterator[tuple[str, torch.Tensor]]:
         for name, buffer in module.named_buffers(prefix, recurse=False):
             if name.rpartition(".")[2] not in module._non_persistent_buffers_set:
                 yield name, buffer
+
+
+def registered(module: Any, name: str) -> Any:
+    """Its parameter, buffer or submodule of that name, or None."""
+    tables = module._parameters, module._buffers, module._modules
+    return next((table[name] for table in tables if name in table), None)

@@ -124,13 +124,14 @@ class GroupReader:
             options["collate_fn"] = partial(_unbatched, loader.collate_fn)
         self._order: order.ComputedOrder | order.SamplerOrder | order.IterableOrder
         if source.is_stream:
-            self._order = order.IterableOrder(loader.dataset, source.batch_size, loader.drop_last, engine.device)  # type: ignore[arg-type]
+            stream: Any = loader.dataset
+            self._order = order.IterableOrder(stream, source.batch_size, loader.drop_last, engine.device, job.refuse)
             if loader.num_workers:
                 warnings.warn(order.NO_WORKERS, stacklevel=1)
         else:
             options |= {name: getattr(loader, name) for name in _WORKER_OPTIONS}
             if source.batch_sampler is not None:
-                self._order = order.SamplerOrder(source.batch_sampler, engine.channel)
+                self._order = order.SamplerOrder(source.batch_sampler, loader.dataset, engine.channel, job.refuse)
             else:
                 self._order = order.ComputedOrder(loader.dataset, source.batch_size, source.shuffle, loader.drop_last)  # type: ignore[arg-type]
         self._requests = _Requests()
@@ -214,7 +215,7 @@ class TrainingLoader(LoaderView):
     def __iter__(self) -> Iterator[Step]:
         job, shards = self._job, self.engine.shards
         if job.cursor.epoch != self._epoch():
-            job.cursor = order.Cursor(self._epoch())
+            job.cursor = order.Cursor(self._epoch(), moved=job.cursor.moved)
         sizes = f"{self.source.length() or '?'} micro-batches of {self.batch_size or '?'} samples"
         if job.cursor.position and job.cursor.sizes != sizes:
             raise ExactError(

@@ -1,0 +1,1 @@
+"""Reads the script's source together with its live objects, and runs none of it."""

@@ -1,0 +1,280 @@
+"""What some of the script's statements would draw from the global generators, and how its loops end.
+
+A resumed script does not run the code after its save, and a state cannot hold what has yet to happen. So it is read.
+"""
+
+import ast
+import copy
+import math
+import os
+import sys
+from collections.abc import Callable, Iterator
+from contextlib import suppress
+from dataclasses import dataclass, field
+from types import FrameType
+from typing import Any, Literal, NamedTuple, ParamSpec, TypeVar
+
+import numpy as np
+import torch
+from torch import nn
+from torch.utils.data import DataLoader, random_split
+
+from instep.exact.script import source
+from instep.exact.script.data_flow import DataFlow, Scope, Value, scope_of
+from instep.exact.script.places import Place
+from instep.library import control_flow, generator_state, seeds
+from instep.library.control_flow import LoopStatement, Stack
+from instep.library.rng_state import RngState
+
+P = ParamSpec("P")
+T = TypeVar("T")
+Lines = dict[str, str]  # by the generator's name, the file and line of a draw
+
+_ALL = "random", "numpy", "torch"
+_TORCH_DRAWS = (
+    *(torch.rand, torch.rand_like, torch.randn, torch.randn_like, torch.randint, torch.randint_like, torch.randperm),
+    *(torch.normal, torch.bernoulli, torch.multinomial, torch.poisson, random_split),
+    *(nn.Linear, nn.Conv1d, nn.Conv2d, nn.Conv3d, nn.Embedding, nn.LSTM, nn.GRU, nn.MultiheadAttention),
+    *(each for name, each in vars(nn.init).items() if name.endswith(("normal_", "uniform_", "orthogonal_"))),
+)
+_TENSOR_DRAWS = frozenset(["bernoulli_", "exponential_", "normal_", "random_", "uniform_"])
+_PURE = ast.BinOp, ast.BoolOp, ast.Compare, ast.UnaryOp, ast.Constant
+_PLAIN = int, float, bool, str, type(None)
+
+
+class Event(NamedTuple):
+    generator: str
+    kind: Literal["draw", "seed", "workers"]  # a DataLoader draws a seed for its workers, even if it has none
+    line: str
+
+
+class Draws(DataFlow):
+    """Follows statements that are about to run, so the script's present values decide the branches that they can."""
+
+    def __init__(self) -> None:
+        super().__init__()
+        self.events: list[Event] = []  # up to a loop over one of the run's loaders
+        self.results: dict[Place, Event] = {}  # stand for the values that are drawn
+        self.may_leave = self.has_stopped = False
+
+    def known(self, node: ast.expr, scope: Scope, given: dict[str, int] | None = None) -> Any:
+        """The value of arithmetic on plain numbers. Raises LookupError for anything else."""
+        if isinstance(node, ast.Name) and given and node.id in given:
+            return given[node.id]
+        if isinstance(node, ast.Name | ast.Attribute | ast.Subscript):
+            if (
+                isinstance(node, ast.Attribute)
+                and node.attr == "step"
+                and _is_own(run := self.found(node.value, scope), "Exact")
+            ):
+                return run.step
+            if type(value := self.found(node, scope)) in _PLAIN:
+                return value
+        elif isinstance(node, ast.Call) and len(node.args) == 1 and self.found(node.func, scope) is len:
+            if _is_own(sized := self.found(node.args[0], scope), "Loader"):
+                with suppress(TypeError):
+                    return len(sized)
+        elif isinstance(node, _PURE):
+            folded = copy.copy(node)
+            for name, part in ast.iter_fields(node):
+                parts = part if isinstance(part, list) else [part]
+                parts = [
+                    ast.Constant(self.known(each, scope, given)) if isinstance(each, ast.expr) else each
+                    for each in parts
+                ]
+                setattr(folded, name, parts if isinstance(part, list) else parts[0])
+            with suppress(ArithmeticError, TypeError, ValueError):
+                return eval(compile(ast.fix_missing_locations(ast.Expression(folded)), "<constants>", "eval"), {})
+        raise LookupError(node)
+
+    def decide(self, test: ast.expr, scope: Scope) -> bool | None:
+        if isinstance(test, ast.BoolOp):  # one known operand may be enough
+            answers, deciding = [self.decide(each, scope) for each in test.values], isinstance(test.op, ast.Or)
+            return deciding if deciding in answers else None if None in answers else not deciding
+        with suppress(LookupError):
+            return bool(self.known(test, scope))
+        return None
+
+    def is_skipped(self, statement: ast.stmt, scope: Scope) -> bool:
+        if isinstance(statement, ast.Raise) or (scope.number is None and isinstance(statement, ast.Break)):
+            self.may_leave = True
+        calls = [each.context_expr for each in statement.items] if isinstance(statement, ast.With) else []
+        found = [self.found(each.func, scope) for each in calls if isinstance(each, ast.Call)]
+        restores = any(each is torch.random.fork_rng or each is vars(RngState)["capture"] for each in found)
+        return restores or super().is_skipped(statement, scope)
+
+    def on_loop(self, items: Value, node: ast.expr, scope: Scope) -> None:
+        for each in (place.value for place in items.places):
+            self.has_stopped |= _is_own(each, "Loader") or _is_own(each, "Step")
+            if issubclass(type(each), DataLoader) and each.generator is None:
+                self._note(["torch"], "workers", node, scope)
+
+    def on_call(self, function: Value, node: ast.Call, scope: Scope) -> Value:
+        found, method = function.found, getattr(node.func, "attr", "")
+        self.may_leave |= any(found is each for each in (sys.exit, os._exit, os.kill))
+        if function.receiver and _is_own(function.receiver.found, "Exact"):
+            self.has_stopped |= method in ("loader", "backward")
+            if method == "map":  # it seeds them all, by the number of such calls
+                self._note(_ALL, "draw", node, scope)
+        elif found is iter or found is list:
+            for each in node.args:
+                self.on_loop(self._value(each, scope), each, scope)
+        elif found is DataLoader and not any(each.arg == "generator" for each in node.keywords):
+            self._note(["torch"], "workers", node, scope)
+        elif seeded := _seeded_by(found):
+            self._note(seeded, "seed", node, scope)
+        elif (name := _drawn_by(found, method)) and not any(each.arg == "generator" for each in node.keywords):
+            self._note([name], "draw", node, scope)
+            result = Place.of(None, "draw")
+            self.results |= {} if self.has_stopped else {result: self.events[-1]}
+            return Value(frozenset([result]))
+        return Value()
+
+    def _note(self, generators: Any, kind: Any, node: ast.expr, scope: Scope) -> None:
+        if not self.has_stopped:
+            self.events += [Event(each, kind, f"{scope.code.co_filename}:{node.lineno}") for each in generators]
+
+    def found(self, node: ast.expr, scope: Scope) -> Any:
+        is_path = all(
+            isinstance(each, ast.Name | ast.Attribute | ast.Subscript | ast.Constant | ast.Load)
+            for each in ast.walk(node)
+        )
+        return self._value(node, scope).found if is_path else Value().found
+
+
+def _or_else(nothing: T) -> Callable[[Callable[P, T]], Callable[P, T]]:
+    """Reading an odd script must not cost it a checkpoint."""
+
+    def decorate(function: Callable[P, T]) -> Callable[P, T]:
+        def read(*args: P.args, **kwargs: P.kwargs) -> T:
+            with suppress(Exception):
+                return function(*args, **kwargs)
+            return nothing
+
+        return read
+
+    return decorate
+
+
+@dataclass
+class AfterSave:
+    """The rest of the iteration in which the script saves."""
+
+    shifts: Lines = field(default_factory=dict)  # draws from a generator that the next iteration uses unseeded
+    feeds: Lines = field(default_factory=dict)  # draws on which the next loss may depend
+    goes_on: bool = False  # whether another iteration of a `for` statement is sure to follow, if there is one
+
+
+@_or_else(AfterSave())
+def after_save(loop: LoopStatement) -> AfterSave:
+    frames, flow = control_flow.frames()[len(loop.callers) :], Draws()
+    if not (node := source.loop_node(loop, frames[0])):
+        return AfterSave()
+    for frame in reversed(frames[1:]):
+        flow.run(frame, source.between(source.body(frame), frame.f_lineno, math.inf))
+    flow.run(frames[0], rest := list(source.between(node.body, frames[0].f_lineno, math.inf)))
+    around = list(source.around(node.body, frames[0].f_lineno))
+    blocks = [block for each in around for block in source.blocks(each)]
+    returns = any(isinstance(each, ast.Return) for statement in rest for each in ast.walk(statement))
+    leaves = any(isinstance(each, source.EXITS) for block in blocks for each in block)
+    is_return = any(isinstance(each, ast.Return) for each in around)
+    goes_on = isinstance(node, ast.For) and not (flow.may_leave or returns or leaves or is_return)
+    skipped, results = _moved(flow.events), flow.results
+    if not skipped:
+        return AfterSave(goes_on=goes_on)
+    flow.events, flow.results, flow.has_stopped = [], {}, False
+    flow.run(frames[0], node.body)
+    feeds = {event.generator: event.line for place, event in results.items() if place in flow.reaches_loss}
+    shifts = {}
+    for name, line in skipped.items():
+        kinds = [each.kind for each in flow.events if each.generator == name]
+        first = next((kind for kind in kinds if kind != "workers"), None)
+        if first == "draw" or not (kinds or name in feeds):  # or a library draws, which the resume will see
+            shifts[name] = line
+    return AfterSave(shifts, feeds, goes_on)
+
+
+@_or_else(Lines())
+def before_loop(start: Stack, loop: LoopStatement) -> Lines:
+    """While the loop runs: the draws on the way to it from that place."""
+    frames, flow, on_the_way = control_flow.frames()[: len(loop.callers) + 1], Draws(), False
+    node = source.loop_node(loop, frames[-1])
+    for depth, frame in enumerate(frames if node else ()):
+        code, offset = start[depth] if depth < len(start) and not on_the_way else (None, 0)
+        if (code, offset) != (frame.f_code, frame.f_lasti):
+            first = next((line for at, end, line in frame.f_code.co_lines() if at <= offset < end), 0)
+            last = node.lineno if node and frame is frames[-1] else frame.f_lineno
+            statements = source.between(source.body(frame), (first or 0) if code is frame.f_code else 0, last)
+            for statement in statements:
+                flow.has_stopped = False
+                flow.run(frame, [statement])
+            on_the_way = True
+    return _moved(flow.events)
+
+
+@_or_else(False)
+def counts_to(steps: int, loop: LoopStatement) -> bool:
+    """While a loop over steps runs: whether it would end itself after that many, and not ask for another."""
+    frame = control_flow.frames()[len(loop.callers)]
+    node, flow, scope = source.loop_node(loop, frame), Draws(), scope_of(frame)
+    for call in _calls(node.iter) if isinstance(node, ast.For) else ():
+        with suppress(LookupError):
+            if _stops_after(steps, call, node, frame, flow, scope):
+                return True
+    return False
+
+
+def _stops_after(steps: int, call: ast.Call, loop: Any, frame: FrameType, flow: Draws, scope: Scope) -> bool:
+    function, first = flow.found(call.func, scope), call.args[0]
+    if getattr(function, "__name__", None) == "islice" and len(call.args) == 2:
+        return flow.known(call.args[1], scope) == steps
+    if function is zip and isinstance(first, ast.Call) and flow.found(first.func, scope) is range:
+        return len(range(*(flow.known(each, scope) for each in first.args))) == steps
+    if function is not enumerate or not isinstance(loop.target, ast.Tuple):
+        return False
+    starts = [flow.known(each, scope) for each in (*call.args[1:], *(each.value for each in call.keywords))]
+    index, last = getattr(loop.target.elts[0], "id", ""), sum(starts) + steps - 1
+    tests = [each.test for each in loop.body if isinstance(each, ast.If) and isinstance(each.body[-1], ast.Break)]
+    trained = [each for each in tests if each.lineno > frame.f_lineno]
+    return any(
+        flow.known(each, scope, {index: last}) and not flow.known(each, scope, {index: last - 1}) for each in trained
+    )
+
+
+def _calls(node: ast.expr) -> Iterator[ast.Call]:
+    return (each for each in ast.walk(node) if isinstance(each, ast.Call) and each.args)
+
+
+def _moved(events: list[Event]) -> Lines:
+    """A generator that the script seeds there is left to it."""
+    seeded = {each.generator for each in events if each.kind == "seed"}
+    return {each.generator: each.line for each in reversed(events) if each.generator not in seeded}
+
+
+def _seeded_by(function: Any) -> tuple[str, ...]:
+    if function is seeds.seed:
+        return _ALL
+    if function is torch.manual_seed or function is torch.set_rng_state:
+        return ("torch",)
+    if function is np.random.seed or function is np.random.set_state:
+        return ("numpy",)
+    return (
+        ("random",) if _owner(function) is generator_state.GLOBAL_PYTHON and function.__name__.startswith("se") else ()
+    )
+
+
+def _drawn_by(function: Any, method: str) -> str:
+    if method in _TENSOR_DRAWS or any(function is each for each in _TORCH_DRAWS):
+        return "torch"
+    if (owner := _owner(function)) is None or function.__name__.startswith("get"):
+        return "" if owner is None or function.__name__ != "getrandbits" else "random"
+    return "random" if owner is generator_state.GLOBAL_PYTHON else "numpy" * (owner is generator_state.global_numpy())
+
+
+def _owner(function: Any) -> Any:
+    return function.__self__ if type(function) in (type(len), type(RngState.capture)) else None
+
+
+def _is_own(value: object, name: str) -> bool:
+    """Those classes import this."""
+    return any(each.__name__ == name and each.__module__.startswith("instep.exact.") for each in type(value).__mro__)

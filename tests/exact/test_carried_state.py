@@ -1,0 +1,170 @@
+"""A loss that depends on what earlier shards left in the script's variables is refused, and nothing else is."""
+
+import io
+import textwrap
+import warnings
+from contextlib import redirect_stdout
+
+import pytest
+from support.forked_ranks import on_ranks
+from support.scripts_in_memory import run_script
+
+import instep
+
+SCRIPT = """
+import collections, functools, itertools, types, numpy as np, torch, instep
+from torch import nn
+instep.seed(0)
+model, data = nn.Linear(4, 4), torch.randn(48, 4)
+class Meter:
+    def __init__(self):
+        self.total = self.count = 0
+    def update(self, value):
+        self.total, self.count = self.total + value, self.count + 1
+    @property
+    def mean(self):
+        return self.total / max(self.count, 1)
+class Reversed(torch.autograd.Function):
+    forward = staticmethod(lambda ctx, x, factor: (setattr(ctx, "factor", factor), x.clone())[1])
+    backward = staticmethod(lambda ctx, gradient: (gradient * -ctx.factor, None))
+class Queue(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.rows, self.calls = [], 0
+    def forward(self, x):
+        self.rows.append(x.detach())
+        return x - torch.cat(self.rows).mean()
+class Late(Queue):
+    def forward(self, x):
+        self.calls += 1
+        return x * (2 if self.calls > 10 else 1)
+CALLS = 0
+def warmed(loss):
+    global CALLS
+    CALLS += 1
+    return loss * min(1, CALLS / 100)
+def logged_loss(x, number, meter):
+    loss = model(x).square().mean()
+    meter.update(loss.item())
+    if number % 2 == 0:
+        print(number)
+    return loss, meter.count
+def scaled(shards):
+    factor = 1
+    for x in shards:
+        yield x * (factor := factor + 1)
+{open}
+{before}
+run = instep.Exact(model, shards=4, ignore_buffers=ignored)
+optimizer = torch.optim.SGD(model.parameters(), 0.01)
+for step in run.loader(data, 8):
+    for {head}:
+{body}
+        run.backward(loss)
+    optimizer.step()
+    optimizer.zero_grad()
+    {after}
+result.append({result})
+{close}
+"""
+LOSS = "loss = model(x).square().mean()"
+
+
+def script(body, before="", head="x in step", after="pass", result="None", in_function=True):
+    blanks = {"body": textwrap.indent(body, " " * 8), "before": before, "head": head, "after": after, "result": result}
+    top, rest = SCRIPT.split("{open}")
+    rest = rest.format(close="", **blanks)
+    return top + (f"def main():{textwrap.indent(rest, '    ')}\nmain()\n" if in_function else rest)
+
+
+def outcome(source, ignored=()):
+    """The refusal; or the fingerprint, the script's result and its output."""
+    try:
+        with redirect_stdout(output := io.StringIO()), warnings.catch_warnings(action="error", category=UserWarning):
+            names = run_script(source, result=[], ignored=ignored)
+    except instep.ExactError as error:
+        return str(error)
+    return instep.fingerprint(names["model"]), names["result"][0], output.getvalue()
+
+
+CARRIED = {  # the name in the message, and the script
+    "baseline": (f"{LOSS}\nbaseline = 0.9 * baseline + loss.item()\nloss = (loss - baseline) ** 2", "baseline = 0.0"),
+    "hidden": ("out = model(x + hidden)\nhidden = out.detach()\nloss = out.square().mean()", "hidden = 0"),
+    "center": (
+        "out = model(x)\ncenter.lerp_(out.detach()[0], 0.1)\nloss = (out - center).square().mean()",
+        "center = torch.zeros(4)",
+    ),
+    "bank": (
+        "bank.append(x)\nloss = model(torch.cat(list(bank))).square().mean()",
+        "bank = collections.deque(maxlen=3)",
+    ),
+    "counts": (f"counts[0] += 1\n{LOSS} / counts.sum()", "counts = np.zeros(2)"),
+    "state['n']": (f"state['n'] += 1\n{LOSS} / state['n']", "state = {'n': 0}"),
+    "meter.total": (f"{LOSS}\nmeter.update(loss.item())\nloss = loss * meter.mean", "meter = Meter()"),
+    "CALLS": ("loss = warmed(model(x).square().mean())",),
+    "ticks": (f"{LOSS} / next(ticks)", "ticks = itertools.count(1)"),
+    "enumerate": (f"{LOSS} / (i + 1)", "", "i, x in enumerate(step)"),
+    "factor": (LOSS, "", "x in scaled(step)"),
+    "seen": ("seen += 1\nloss = Reversed.apply(model(x), seen).sum()", "seen = 0"),
+    "turn": (f"turn += 1\n{LOSS}\nif turn > 10:\n    loss = loss * 2", "turn = 0"),
+    "skips": (f"skips += 1\nif skips % 3 == 0:\n    continue\n{LOSS}", "skips = 0"),
+    "rows": ("loss = outer(x).square().mean()", "outer = nn.Sequential(model, Queue())"),
+    "calls": ("loss = outer(x).square().mean()", "outer = nn.Sequential(model, Late())"),
+}
+DIFFERING = {
+    "first": (f"if first is None:\n    first = x.std()\n{LOSS} / first", "first = None"),
+    "level": (
+        f"{LOSS}\ntotal += x.sum().item()\nloss = loss * level",
+        "total, level = 0, 1.0",
+        "x in step",
+        "level = total",
+    ),
+    "run.rank": (f"{LOSS} * (1 + run.rank)",),
+    "get_rank()": (f"{LOSS} * (1 + torch.distributed.get_rank())",),
+}
+COUNTED = "\nturns += 1\nkept.append(turns)\ntotal.add_(1)\nprint('shard')"
+RIGHT = {  # the last entry says whether a shard is repeated
+    "logs": (LOSS, "", False),
+    "a step's own number": (f"{LOSS} * (run.step + step.shard + 1)", "", False),
+    "an index that is only logged": ("loss, count = logged_loss(x, turns, meter)", "meter = Meter()", False),
+    "a buffer that is overwritten": (
+        "held.copy_(x)\nloss = model(held).square().mean()",
+        "held = torch.zeros(2, 4)",
+        False,
+    ),
+    "a device by the rank": ("loss = model(x.to(devices[run.rank])).square().mean()", "devices = ['cpu'] * 2", False),
+    "a cache": (f"if mask is None:\n    mask = torch.ones(len(x), 4)\n{LOSS} * mask.mean()", "mask = None", True),
+    "a counter without effect": (f"{LOSS} * (turns >= 0)", "", True),
+    "a rank without effect": (f"{LOSS} * (run.rank < 2)", "", None),
+}
+
+
+@pytest.mark.parametrize("ranks", [1, 2])
+def test_state_that_reaches_the_loss_is_refused_by_its_name(ranks):
+    cases = CARRIED | (DIFFERING if ranks > 1 else {})
+
+    def work():
+        return {name: outcome(script(*case, in_function=ranks == 1)) for name, case in cases.items()}
+
+    for found in on_ranks(ranks, work):
+        assert {name: each for name, each in found.items() if f"{name}`" not in each} == {}
+
+
+def test_scripts_that_are_right_keep_their_bits_their_variables_and_their_output():
+    def work():
+        found = {}
+        for name, (body, before, repeats) in RIGHT.items():
+            before += "\nturns, kept, total, repeated = 0, [], torch.zeros(()), open(__import__('os').devnull, 'wb')"
+            body += f"{COUNTED}\nrepeated.write(b'x' * step.verifying)"
+            for in_function in False, True:
+                source = script(
+                    body, before, result="(turns, kept, int(total), repeated.tell())", in_function=in_function
+                )
+                bits, (*counts, extra), printed = outcome(source)
+                plain_bits, (*plain_counts, _), plain_printed = outcome(source, "*")
+                assert (bits, counts, printed) == (plain_bits, plain_counts, plain_printed), name
+                assert repeats in (None, bool(extra)), name
+                found[name] = bits
+        return found
+
+    assert on_ranks(1, work) * 2 == on_ranks(2, work)
