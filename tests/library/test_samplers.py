@@ -3,6 +3,7 @@ import pickle
 import queue
 import random
 import threading
+import time
 import tracemalloc
 from collections import Counter
 from importlib import import_module
@@ -17,6 +18,7 @@ from support.forked_ranks import agreed, on_ranks
 from torch.utils.data import BatchSampler, DataLoader, DistributedSampler, RandomSampler
 
 import instep
+from instep.library import arrival
 from instep.library.permutation import Permutation
 
 
@@ -142,6 +144,62 @@ def test_ranks_that_train_on_different_epochs_are_refused(readers, workers):
         return ""
 
     assert ("has read the whole loader alone" in "".join(on_ranks(2, work))) == (len(readers) == 1)
+
+
+def by_hand(batch):
+    weight = torch.zeros(1, requires_grad=True)
+    (weight * batch).sum().backward()
+    torch.distributed.all_reduce(weight.grad)
+
+
+@pytest.mark.parametrize("workers", [0, 1])
+def test_short_epochs_without_a_torch_optimizer_advance_but_a_warm_up_and_looks_do_not(workers):
+    def work():
+        loader, epochs = DataLoader(range(64), 4, sampler=instep.Sampler(range(64)), num_workers=workers), []
+        for _ in range(2 * torch.distributed.get_rank()):
+            list(islice(loader, 3))
+        for batch in islice(loader, 2):
+            by_hand(batch)
+        for _ in range(3):
+            for batch in islice(loader, 2):
+                by_hand(batch)
+            epochs.append(loader.sampler.epoch)
+        return epochs
+
+    assert agreed(2, work) == [0, 1, 2]
+
+
+def test_ranks_on_different_epochs_are_refused_without_a_torch_optimizer_too():
+    def work():
+        loader = DataLoader(range(64), 4, sampler=instep.Sampler(range(64)))
+        if torch.distributed.get_rank():
+            list(loader)
+        try:
+            list(map(by_hand, loader))
+        except instep.ExactError as error:
+            return str(error)
+        finally:
+            torch.distributed.barrier()
+        return ""
+
+    assert "has read the whole loader alone" in "".join(on_ranks(2, work))
+
+
+@pytest.mark.parametrize("reader", [0, 1])
+def test_distribute_read_on_one_rank_raises_and_a_slow_rank_is_waited_for(reader, monkeypatch):
+    def work():
+        sampler, is_reader = instep.distribute(range(8)), torch.distributed.get_rank() == reader
+        if is_reader:
+            with pytest.raises(instep.ExactError, match=f"rank {1 - reader} waits in a later collective"):
+                next(iter(sampler))
+        torch.distributed.barrier()
+        if not is_reader:
+            time.sleep(0.2)
+        return list(sampler)
+
+    monkeypatch.setattr(arrival, "_LOOK_SECONDS", 0.02)
+    monkeypatch.setattr(arrival, "_PATIENCE_SECONDS", 200)
+    assert on_ranks(2, work) == [[0, 2, 4, 6], [1, 3, 5, 7]]
 
 
 def test_a_look_is_no_epoch_in_a_single_process_either_and_keeps_a_resumed_position():

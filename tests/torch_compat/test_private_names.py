@@ -25,6 +25,7 @@ OWNERS = {
     "_backward_hooks _backward_pre_hooks _is_replica",
     "torch.Tensor": "_base _version _indices _values",
     "torch.Generator": "_cdata",
+    "torch.distributed.ProcessGroupGloo": "_get_sequence_number_for_group",
     "torch.ScriptObject": "_has_method",
     "torch.autograd.graph.Node": "_sequence_nr",
     "torch.amp.GradScaler": "_scale _device",

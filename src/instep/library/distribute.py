@@ -10,12 +10,16 @@ import torch
 import torch.distributed as dist
 from torch.utils.data import DistributedSampler
 
-from instep.library import generators, ranks, seeds
+from instep.library import arrival, generators, ranks, seeds
 from instep.library.errors import ExactError
 from instep.library.rng_state import RngState
 from instep.torch_compat import training as internals
 
 _SAMPLES_A_MESSAGE = 8192  # for each rank
+_READ_ALONE = (
+    "not all ranks took part in this loop over instep.distribute: {}, or this one reads the loader alone. For that, "
+    "build a loader on the sampler itself"
+)
 
 
 def distribute(
@@ -37,6 +41,7 @@ class Distributed(DistributedSampler[Any]):
         self.source, self.seed, self.drop_last, self.pad, self.group = sampler, seed, drop_last, pad, group
         self.epoch = 0  # of the next iteration
         self._source_epoch = getattr(sampler, "epoch", None)
+        arrival.expect(self)
 
     @property
     def rank(self) -> int:  # type: ignore[override]
@@ -53,6 +58,10 @@ class Distributed(DistributedSampler[Any]):
     def __iter__(self) -> Iterator[Any]:
         alone = ranks.alone("instep.distribute", self.group)
         refuse_second_division(self, "instep.distribute")
+        if not alone and (absent := arrival.absent_rank(self.group)) is not None:
+            raise ExactError(
+                _READ_ALONE.format(f"rank {absent} waits in a later collective, so it has left out the loop")
+            )
         deals = self._deals(self._begin_epoch())
         last = False
         while not last:
@@ -78,10 +87,7 @@ class Distributed(DistributedSampler[Any]):
         try:
             dist.scatter_object_list(received, shares, group=self.group, group_src=0)
         except RuntimeError as error:
-            raise ExactError(
-                "not all ranks took part in this loop over instep.distribute: one has ended, or this one reads the "
-                "loader alone. For that, build a loader on the sampler itself"
-            ) from error
+            raise ExactError(_READ_ALONE.format("one has ended")) from error
         if isinstance(received[0], str):
             raise failure or RuntimeError(f"the sampler failed on rank 0 with {received[0]}")
         return received[0]

@@ -90,12 +90,14 @@ class Sampler(DistributedSampler[int]):
 
     def __iter__(self) -> Iterator[int]:
         refuse_second_division(self, "instep.Sampler")
-        if was_read := self._was_read():
+        earlier = self._reading
+        if was_read := self._was_read() or bool(earlier and earlier.is_joint_training() and earlier.is_begun_again()):
             self._move_to(self._epoch + 1)
         self._looked = self._reading is not None and not was_read
         iteration = self._reading = SamplerIteration(self, self._ahead, self._require_same_epoch)
         order = Permutation(self._length, (self.seed, "order", self._epoch)) if self.shuffle else None
         positions, size = self._positions(self._start), _FIRST_BLOCK
+        is_compared = not (self.pad or self.drop_last)  # uneven shares would get there at different times
         try:
             while positions:
                 block, positions, size = positions[:size], positions[size:], _BLOCK
@@ -105,6 +107,8 @@ class Sampler(DistributedSampler[int]):
                         iteration.look_for_model()
                     iteration.given += 1
                     yield index
+                if not (is_compared or iteration.has_stepped()) and (is_compared := iteration.is_joint_training()):
+                    self._require_same_epoch("without a step")
             iteration.finished = True
         finally:
             iteration.end()
@@ -161,11 +165,11 @@ class Sampler(DistributedSampler[int]):
             return self._looked or not iteration.is_a_peek()
         return (iteration.trains and iteration.is_whole()) or iteration.has_stepped()
 
-    def _require_same_epoch(self) -> None:
+    def _require_same_epoch(self, occasion: str = "") -> None:
         """At an iteration's first step. Through the store, so that no rank waits for another."""
         if not (self.shuffle and ranks.joined() and ranks.world_size() > 1 and self.num_replicas > 1):
             return
-        alike = f"{self.seed} {self._length} {self.num_replicas} {self._chosen} {self._made_at}"
+        alike = f"{self.seed} {self._length} {self.num_replicas} {self._chosen} {self._made_at} {occasion}"
         _trained[alike] += 1
         key = f"instep sampler {os.environ.get('TORCHELASTIC_RESTART_COUNT')} {alike} {_trained[alike]}"
         epoch, rank = str(self._epoch), ranks.rank()

@@ -4,12 +4,14 @@ import threading
 import weakref
 from collections.abc import Callable
 from functools import cache
+from inspect import CO_GENERATOR
 
 import torch
 from torch.optim.optimizer import register_optimizer_step_post_hook
 
-from instep.library import control_flow
+from instep.library import control_flow, ranks
 from instep.library.errors import ExactError
+from instep.library.generators import is_scripts
 from instep.torch_compat import training as internals
 
 _PASS_IT = "pass their number on this rank as state_dict(consumed=...)"
@@ -32,6 +34,8 @@ class SamplerIteration:
         self._at_steps: list[tuple[int, int]] = []  # batches and samples given, at the first two steps on new batches
         self._outer_loops = control_flow.loops_around(control_flow.stack())
         self._step_loop: control_flow.LoopStatement | None = None
+        self._site, self._collectives = _site(), _collectives()
+        self._has_run_model: bool | None = None  # known at its end
         _optimizer_steps().iterations.add(self)
 
     def look_for_model(self) -> None:
@@ -42,6 +46,8 @@ class SamplerIteration:
 
     def end(self) -> None:
         self._steps_at_end = _optimizer_steps().count
+        if not (self.finished and self._has_workers()):
+            self._has_run_model = internals.graph_nodes() != self._nodes
         if self.before_model and not self._has_workers():
             self._end_first_batches()
 
@@ -53,6 +59,16 @@ class SamplerIteration:
         if self._steps_at_end is None or (self.finished and self._has_workers()):
             return self._steps_at_start != _optimizer_steps().count
         return self._steps_at_start != self._steps_at_end
+
+    def is_joint_training(self) -> bool:
+        """Whether it seems to train together with other ranks, which it may do without a torch optimizer."""
+        has_run_model = internals.graph_nodes() != self._nodes if self._has_run_model is None else self._has_run_model
+        is_more_than_a_look = has_run_model or (self.consumer.batches() if self.consumer else self.given) > 1
+        return self.trains and is_more_than_a_look and _collectives() != self._collectives
+
+    def is_begun_again(self) -> bool:
+        """Whether the statement that began it is running again, as in a loop over epochs and not after a warm-up."""
+        return self._site == _site()
 
     def is_a_peek(self) -> bool:
         """Whether a DataLoader gave one batch of it or ran without gradients, and nothing trained."""
@@ -111,6 +127,18 @@ class SamplerIteration:
 
     def _end_first_batches(self) -> None:
         self.before_model, self._first_batches = False, self.consumer.batches() if self.consumer else 0
+
+
+def _site() -> object:
+    """The script's innermost instruction outside generators, which may wrap every loader."""
+    own = [each for each in control_flow.frames() if is_scripts(each.f_code, each.f_globals)]
+    return next(
+        ((each.f_code, each.f_lasti) for each in reversed(own) if not each.f_code.co_flags & CO_GENERATOR), None
+    )
+
+
+def _collectives() -> int:
+    return internals.collectives_issued() if ranks.joined() else 0
 
 
 class _StepCounter:

@@ -5,8 +5,9 @@ import sys
 import threading
 import weakref
 from collections.abc import Callable
+from contextlib import suppress
 from functools import cache
-from types import CodeType
+from types import CodeType, FrameType
 from typing import Any
 
 import numpy as np
@@ -114,6 +115,27 @@ def all_gather(output: torch.Tensor, own: torch.Tensor, group: Any, async_op: bo
     """Into one tensor. Its name in torch has changed."""
     gather = getattr(torch.distributed, "all_gather_single", None) or torch.distributed.all_gather_into_tensor
     return gather(output, own, group=group, async_op=async_op)
+
+
+def collectives_issued(group: Any = None) -> int:
+    """A number that grows with each of this rank's, on that group or on any. Negative if the backend keeps none."""
+    groups: list[Any] = list(torch.distributed.distributed_c10d._world.pg_map) if group is None else [group]
+    with suppress(AttributeError, RuntimeError):
+        backends = [each._get_backend(device) for each in groups for device in each._device_types]
+        return sum(each._get_sequence_number_for_group() for each in backends)
+    return -1
+
+
+def waits_for_collective(frame: FrameType | None) -> bool:
+    """Whether a thread whose innermost frame this is stands in torch.distributed, or in backward, where DDP waits."""
+    while frame:
+        module, name = str(frame.f_globals.get("__name__")), frame.f_code.co_name
+        if module == "torch.distributed.distributed_c10d" or name == "_engine_run_backward":
+            return not name.startswith(("send", "recv"))
+        if module == "torch.nn.parallel.distributed" and name == "_pre_forward":
+            return True
+        frame = frame.f_back
+    return False
 
 
 def default_store() -> torch.distributed.Store:
