@@ -86,6 +86,17 @@ def test_auto_leaves_gpus_that_fail_but_not_a_script_that_does(device, error, le
     assert session.device == ("cpu" if leaves else device)
 
 
+@pytest.mark.slow
+@pytest.mark.parametrize("used", [" 3,", " 60000,"])
+def test_the_report_says_why_gpus_were_not_used(audit, tmp_path, monkeypatch, used):
+    (program := tmp_path / "nvidia-smi").write_text(f"#!/bin/sh\necho '{table(SAME, (' 3,', used))}'")
+    program.chmod(0o755)
+    monkeypatch.setenv("PATH", f"{tmp_path}:{os.environ['PATH']}")
+    monkeypatch.setenv("CUDA_VISIBLE_DEVICES", "0,1")
+    report = audit((Path(__file__).parents[1] / "corpus" / "missing-set-epoch" / "fixed.py").read_text(), skip=[])
+    assert report.ok and any("GPU 1 is in use" in each for each in report.remarks) == (used != " 3,")
+
+
 def test_kernels_stay_deterministic_whatever_the_script_sets():
     def state():
         backends = torch.backends.cuda

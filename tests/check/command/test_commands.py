@@ -29,7 +29,7 @@ from accelerate import Accelerator
 from torch.utils.data import DataLoader
 
 accelerator = Accelerator()
-assert (accelerator.num_processes, accelerator.mixed_precision) == (2, "bf16"), accelerator.state
+assert accelerator.num_processes <= 2 and accelerator.mixed_precision == "bf16", accelerator.state
 assert accelerator.distributed_type == os.environ["EXPECTED"], accelerator.state
 torch.manual_seed(0)
 model = torch.nn.Sequential(torch.nn.Linear(4, 4), torch.nn.Linear(4, 1))
@@ -140,8 +140,8 @@ def test_accelerate_keeps_its_config(check, monkeypatch, kind, settings):
         f"machine_rank: 0\nmain_process_ip: 127.0.0.1\nmain_process_port: 29512\n{settings}"
     )
     files = {"train.py": ACCELERATED, "config.yaml": config, "hosts": "one.invalid slots=8\ntwo.invalid slots=8\n"}
-    report = check("accelerate launch --config_file config.yaml --mixed_precision bf16 train.py", files)
-    assert not report.errors and "data" in report.passed and "as 16 processes on 2 nodes" in said(report)
+    report = check("accelerate launch --config_file config.yaml --mixed_precision bf16 train.py", files, skip=[])
+    assert report.ok and {"data", "scaling"} <= {*report.passed} and "as 16 processes on 2 nodes" in said(report)
 
 
 def test_a_batch_script_that_prepares_trains_and_evaluates(check, by_each_method):

@@ -65,7 +65,7 @@ class Crash:
             return "it runs on this machine's GPUs (--device cpu simulates them)"
         if _ENDS_IN_A_SUBSTITUTE.search(self._whole or ""):
             return "its own code failed (please report this)"
-        return "it altered the script, which runs without that" if self.is_altered else None
+        return "it altered the script for this run, and the first run did not crash" if self.is_altered else None
 
     def sentence(self, subject: str = "the script") -> str:
         if cause := self.cause:
