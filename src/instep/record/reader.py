@@ -98,8 +98,9 @@ class EventChunk(NamedTuple):
 class EventReader:
     """One process's events in order. The tables, facts and gaps are those read so far."""
 
-    def __init__(self, path: Path) -> None:
-        self.path = path
+    def __init__(self, path: Path, first: int = 0) -> None:
+        """`first` is added to each step, for a run that was resumed after so many."""
+        self.path, self.first = path, first
         self.sites: list[events.Site] = []
         self.layouts: list[str] = []
         self._facts: deque[events.Facts] = deque(maxlen=4)
@@ -147,8 +148,10 @@ class EventReader:
                 count, step = count + 1, step + entry.ends_step
                 self.sites += entry.sites
                 self.layouts += entry.layouts
+                entry.step += self.first
                 yield entry
             elif isinstance(entry, events.Facts):
+                entry.step += self.first
                 self._facts.append(entry)
             elif isinstance(entry, events.Gap):
                 self.gaps.append(entry.reason)

@@ -5,7 +5,7 @@ from collections import defaultdict
 from collections.abc import Iterator
 
 from instep.record import command_line, events
-from instep.record.diff import matching, wording
+from instep.record.diff import matching, resumption, wording
 from instep.record.diff.divergence import Divergence, RankComparison, compare_rank
 from instep.record.diff.evidence import ComparedCounts
 from instep.record.reader import EventReader, ProcessRecord, Recording
@@ -25,6 +25,7 @@ def compare(a: Recording, b: Recording) -> Report:
 class _RunComparison:
     def __init__(self, a: Recording, b: Recording) -> None:
         self.a, self.b = a, b
+        self.resumed_at = resumption.first_steps(a, b)
         self.depth = min(a.plan.depth, b.plan.depth, key=events.DEPTHS.index)
         self.divergences: list[
             tuple[int, Divergence]
@@ -90,7 +91,7 @@ class _RunComparison:
             return shared or site.kind in ("initial", "gradient", "setting", "weights", "final", "leaf")
         if self.a.format != self.b.format and site.kind in ("field", "converted", "variable"):
             return False
-        if site.kind == "initial" and self.a.plan.first != self.b.plan.first:
+        if site.kind == "initial" and (self.a.plan.first != self.b.plan.first or any(self.resumed_at)):
             return False
         return (
             site.kind != "collective"
@@ -98,7 +99,8 @@ class _RunComparison:
         )
 
     def _add_process(self, rank: int, attempt: int, one: ProcessRecord, other: ProcessRecord) -> None:
-        a, b = EventReader(one.path), EventReader(other.path)
+        firsts = (0, 0) if attempt else self.resumed_at
+        a, b = EventReader(one.path, firsts[0]), EventReader(other.path, firsts[1])
         best = (self.divergences[0][0], self.divergences[0][1].step) if self.divergences else None
         compared = compare_rank(rank, a, b, self._keeps, best[1] if best and best[0] == attempt else None)
         self.evidence.unreadable += compared.kinds.pop("unreadable", 0)
@@ -147,8 +149,8 @@ class _RunComparison:
             yield "no optimizer step was seen, and one run calls its model more often than the other"
         for name, run, stream, other in (("A", self.a, a, b), ("B", self.b, b, a)):
             yield from (f"in {name}, {gap}" for gap in stream.gaps)
-            step = max(stream.finished + 1, run.plan.first)
-            if stream.step is not None or stream.gaps or stream.finished == run.plan.last:
+            step = max(stream.finished + 1, run.plan.first + stream.first)
+            if stream.step is not None or stream.gaps or stream.finished - stream.first == run.plan.last:
                 continue
             if stream.end is None:
                 yield f"{name} is cut short in step {step}"
@@ -168,7 +170,9 @@ class _RunComparison:
             found.details.append(f"recording began at step {began}, so the runs may have diverged earlier")
         if self.depth != "op":
             found.details.append("to name the operation, record that step in depth for both runs, and diff again:")
-            found.details += [_deeper(run, first.step) for run in (self.a, self.b)]
+            found.details += [
+                _deeper(run, first.step - at) for run, at in zip((self.a, self.b), self.resumed_at, strict=True)
+            ]
             if command_line.has_hidden(self.a.plan.command + self.b.plan.command):
                 found.details.append(
                     f"put back each argument that is shown as {command_line.HIDDEN}: records hold no text"
@@ -179,6 +183,10 @@ class _RunComparison:
 
     def _remarks(self) -> Iterator[str]:
         yield f"A is {self.a.folder}, and B is {self.b.folder}"
+        for resumed, unbroken, at in zip("AB", "BA", self.resumed_at, strict=True):
+            if at:
+                steps = phrases.count(at, "step")
+                yield f"{resumed} goes on from the weights that {unbroken} had after {steps}, so steps are {unbroken}'s"
         if self.a.world != self.b.world:
             yield f"ranks: {self.a.world} in A, {self.b.world} in B; only gradients, weights, settings and saves count"
         if self.a.plan.command != self.b.plan.command:
