@@ -22,18 +22,39 @@ COMMANDS = {
     "through deepspeed": [*INSTEP, "check", "--", "deepspeed", "--num_gpus=8", "--no_local_rank", SCRIPT, SMALL, 3],
     "larger": [*INSTEP, "check", SCRIPT, 100 * SMALL, 3],
 }
+RESUMING = SCRIPTS / "resuming_classifier.py"
+WITH_CHECKPOINTS = {
+    "saving torchrun": [*TORCHRUN, *LOCAL, "--nproc-per-node", 2, RESUMING, SMALL, 3],
+    "saving check": [*INSTEP, "check", RESUMING, SMALL, 3],
+}
 LONGEST = [*INSTEP, "check", SCRIPT, 5_700_000, 90]
 
 
+def in_an_empty_folder(command):
+    with tempfile.TemporaryDirectory() as folder:
+        return execute(command, cwd=folder)
+
+
 def main():
+    if "passed: resume" not in in_an_empty_folder(WITH_CHECKPOINTS["saving check"]):
+        raise SystemExit("the script that saves and resumes was not resumed")
     with tempfile.TemporaryDirectory() as folder:
         for name, method in ("check", "(an overlay)"), ("container", "(Landlock)"):
             if method not in execute(COMMANDS[name], cwd=folder):
                 raise SystemExit(f"the two sandbox methods cannot be compared here: {name!r} did not use {method}")
         runs = {name: partial(seconds, partial(execute, command, cwd=folder)) for name, command in COMMANDS.items()}
+        runs |= {name: partial(seconds, partial(in_an_empty_folder, each)) for name, each in WITH_CHECKPOINTS.items()}
         times = interleave(runs, ROUNDS)
         beside = f"{times['check']:.2f} s; torchrun {times['torchrun']:.2f} s"
         figure("instep check, against torchrun", times["check"] / times["torchrun"], "x", 2, beside)
+        check, plain = times["saving check"], times["saving torchrun"]
+        figure(
+            "the same for a script that saves and resumes",
+            check / plain,
+            "x",
+            2,
+            f"{check:.2f} s; torchrun {plain:.2f} s",
+        )
         beside = f"{times['container']:.2f} s"
         figure(
             "a check without namespaces, against one with them", times["container"] / times["check"], "x", 1.2, beside

@@ -10,7 +10,7 @@ from support.launching import INSTEP, Launch
 ROOT = Path(__file__).parents[1]
 PAGES = [*sorted(ROOT.glob("*.md")), *sorted(ROOT.glob("docs/**/*.md"))]
 PROBLEMS = sorted(ROOT.glob("docs/problems/*.md"))
-SLOW = {"seeds", "sampler"}
+SLOW = {"seeds", "sampler", "resume"}
 
 
 def block(page, language):

@@ -19,6 +19,7 @@ class SettingsError(ValueError):
 class Settings(Struct, frozen=True, rename="kebab"):
     nproc_per_node: Annotated[int, Meta(ge=1)] = 2
     skip: tuple[Kind, ...] = ()
+    resume_with: str | None = None
     strict: bool = False
     against: str = ""
     full_size: bool = False

@@ -45,6 +45,8 @@ def probes():
     root = Path(instep.__file__).parents[1]
     for path in sorted(root.glob("instep/check/**/*.py")):
         text, module = path.read_text(), ".".join(path.relative_to(root).with_suffix("").parts)
+        if ".resume." in module:  # this script saves nothing; tests/check/resume breaks them
+            continue
         for found in re.finditer(r"^( *)@(journal\.)?shielded\n *def (\w+)", text, re.MULTILINE):
             owner = re.findall(r"^class (\w+)", text[: found.start()], re.MULTILINE)[-1:] if found[1] else []
             name, marks = ".".join([*owner, found[3]]), [pytest.mark.slow] * (".scaling." in module)
@@ -95,7 +97,7 @@ def test_one_process_passes_what_applies_to_it(audit):
         "dist.get_rank(), dist.get_world_size()", "0, 1"
     )
     report = audit(alone.replace("DDP(", "(") + "train(DataLoader(data, 8, shuffle=True))", skip=[])
-    assert report.ok and [*report.not_applicable] == ["hang", "drift", "scaling"]
+    assert report.ok and [*report.not_applicable] == ["hang", "drift", "scaling", "resume"]
     assert report.examined["data"] == "1 rank, 2 epochs, 48 samples"
     assert report.examined["unrepeatable"] == "2 runs, 1 rank, 12 iterations"
 

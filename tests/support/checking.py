@@ -8,13 +8,14 @@ from unittest import mock
 import instep
 from instep.check import driver, sandbox
 from instep.check.launch import fork_servers, session
+from instep.check.resume.launches import PLUGIN as RESUME_PLUGIN
 from instep.check.scaling.launches import PLUGIN
 
 
 class Asker:
     def __init__(self, *imports):
         self._scratch = tempfile.TemporaryDirectory()
-        statements = [*(f"import {name}" for name in (*driver.probes(), PLUGIN)), *imports]
+        statements = [*(f"import {name}" for name in (*driver.probes(), PLUGIN, RESUME_PLUGIN)), *imports]
         self._parents = fork_servers.Parents(Path(self._scratch.name), statements, sandbox.library_environment(False))
 
     def close(self):

@@ -31,6 +31,7 @@ def check(
     full_size: bool | None = None,
     allow_network: bool = False,
     sandbox: bool = True,
+    resume_with: str | None = None,
     timeout: float = TIMEOUT_SECONDS,
     progress: Progress = lambda text: None,
 ) -> Report:
@@ -64,6 +65,7 @@ def check(
         full_size=configured.full_size if full_size is None else full_size,
         allow_network=allow_network,
         sandbox=sandbox,
+        resume_with=configured.resume_with if resume_with is None else resume_with,
         timeout=timeout,
         packages=tuple(configured.packages),
     )
@@ -106,5 +108,9 @@ def _validate(job: CheckJob) -> None:
         raise CannotCheck("every question is skipped, so there is nothing to check")
     if job.device not in ("auto", "cpu", "cuda"):
         raise CannotCheck(f"the device must be auto, cpu or cuda, not {job.device!r}")
+    try:
+        shlex.split(job.resume_with or "")
+    except ValueError as error:
+        raise CannotCheck(f"cannot split --resume-with {job.resume_with!r} into arguments: {error}") from None
     if not job.timeout > 0:
         raise CannotCheck("the time limit must be above zero")

@@ -27,8 +27,9 @@ QUESTIONS: dict[Kind, str] = {
     "data": "instep.check.data.question",
     "rng": "instep.check.rng.question",
     "scaling": "instep.check.scaling.question",
+    "resume": "instep.check.resume.question",
 }
-_INDEPENDENT = {"scaling"}  # these read no other question's findings
+_INDEPENDENT = {"scaling", "resume"}  # these read no other question's findings
 _QUICK_SECONDS = 3.0  # this chooses only whether launches run side by side, and so changes no verdict
 
 
@@ -97,12 +98,12 @@ def conclude(report: Report, answers: dict[Kind, Answer], skipped: frozenset[Kin
 
 
 def _ask(asked: dict[Kind, Any], session: Session, ignores: Ignores) -> dict[Kind, Answer]:
-    """A quick launch spends half its time waiting, so two of them go side by side."""
+    """A quick launch spends half its time waiting, so several go side by side."""
     has_room = (
         session.job.sandbox and session.first.seconds < _QUICK_SECONDS and session.limits.head >= limits.LIGHT.head
     )
     answers = {}
-    with ThreadPoolExecutor(1) as pool:
+    with ThreadPoolExecutor(len(_INDEPENDENT)) as pool:
         try:
             apart = [kind for kind in asked if has_room and kind in _INDEPENDENT]
             begun = {kind: pool.submit(_answer, asked[kind].answer, session) for kind in apart}

@@ -28,6 +28,7 @@ class CheckJob:
     full_size: bool = False  # no model is scaled down
     allow_network: bool = False
     sandbox: bool = True
+    resume_with: str | None = None  # arguments that make the script resume, as a shell would split them
     timeout: float = TIMEOUT_SECONDS  # of one launch
     packages: tuple[str, ...] = ()  # installed packages that count as the user's code
     # Where the script starts. A command may have changed all of these on its way there.

@@ -31,6 +31,7 @@ def main(argv: list[str]) -> int:
                 full_size=options.full_size,
                 allow_network=options.allow_network,
                 sandbox=not options.no_sandbox,
+                resume_with=options.resume_with,
                 timeout=options.timeout,
                 progress=progress,
             )
@@ -66,6 +67,7 @@ def _parser() -> Parser:
     add("--full-size", action=argparse.BooleanOptionalAction, help="never scale a large Transformers model down")
     add("--allow-network", action="store_true", help="let the script reach the network; trackers stay off")
     add("--no-sandbox", action="store_true", help="accept that the script's writes reach your real files")
+    add("--resume-with", metavar="ARGS", help='what resumes the script, such as --resume-with="--resume {checkpoint}"')
     add("--timeout", type=float, default=TIMEOUT_SECONDS, metavar="SECONDS", help="for each launch (%(default)g)")
     outputs.add_flags(parser)
     add(

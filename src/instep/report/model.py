@@ -10,7 +10,7 @@ from instep.report.sample_map import ProcessEpoch
 
 FORMAT = 2
 
-Kind = Literal["hang", "drift", "data", "rng", "unrepeatable", "scaling", "rounding"]
+Kind = Literal["hang", "drift", "data", "rng", "unrepeatable", "scaling", "resume", "rounding"]
 KINDS: tuple[Kind, ...] = get_args(Kind)
 Severity = Literal["error", "warning", "note"]
 SEVERITIES: tuple[Severity, ...] = get_args(Severity)  # the most severe first

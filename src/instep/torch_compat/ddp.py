@@ -6,6 +6,7 @@ from typing import Any
 import torch
 from torch.nn.parallel import DistributedDataParallel
 
+from instep.torch_compat import patch
 from instep.torch_compat.sharding import local_part
 
 FORWARD_SEAM = DistributedDataParallel, "_pre_forward"
@@ -13,6 +14,11 @@ SOURCE_FILE = DistributedDataParallel.forward.__code__.co_filename
 
 _PLAIN = torch.Tensor, torch.nn.Parameter
 _UNREDUCED = "Expected to have finished reduction in the prior iteration"
+
+
+def keep_first_buckets() -> patch.Undo:
+    """DDP regroups its gradients after the first step, which changes the order of sums on three ranks or more."""
+    return patch.replace(torch.distributed.Reducer, "_rebuild_buckets", lambda reducer: False)
 
 
 def managed(wrapper: DistributedDataParallel) -> list[torch.nn.Parameter]:

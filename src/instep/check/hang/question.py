@@ -1,23 +1,17 @@
 """The part of the `hang` question that shortening hides: a loop that is longer on one rank than on another."""
 
-import ast
-from pathlib import Path
-
+from instep.check.analysis.loop_ends import runs_to_its_end
 from instep.check.answer import Answer
 from instep.check.data.streams import read_further
 from instep.check.hang.analysis.lengths import uneven
 from instep.check.launch.plan import Variation
 from instep.check.launch.session import Session
 from instep.check.launch.supervisor import Launch
-from instep.check.shorten import limits, rewriting
+from instep.check.shorten import limits
 from instep.report import Finding
-from instep.report.places import Place
 
 _MOST_LOOPS = 3  # each takes up to two launches
 _STEPS_A_BATCH = 2  # a GAN steps two optimizers
-_ENDS_EARLY = (ast.Break, ast.Return, ast.Yield, ast.YieldFrom, ast.Raise)
-# Functions of Python, tqdm, rich and torch that pass on all of their argument.
-_WHOLE = {"enumerate", "tqdm", "track", "range", "len", "iter", "split", "chunk"}
 _LABEL = "trying uneven epochs"
 
 
@@ -30,7 +24,7 @@ def answer(session: Session) -> Answer:
     result.gaps += [f"a loop has {each}, and was not tried" for each in loops[_MOST_LOOPS:]]
     for each in loops[:_MOST_LOOPS]:
         launch = session.launch(_LABEL, variation=Variation(longer=each.longer))
-        if _hangs(launch) and not _runs_to_its_end(each.place):  # the real job may leave it before any rank runs out
+        if _hangs(launch) and not runs_to_its_end(each.place):  # the real job may leave it before any rank runs out
             loaders = frozenset(name for name in each.names.values() if isinstance(name, int))
             longest = max(each.lengths.values())
             reason = session.why_not_in_full(longest, session.first) if loaders else "it reads no DataLoader"
@@ -49,17 +43,3 @@ def answer(session: Session) -> Answer:
 
 def _hangs(launch: Launch) -> list[Finding]:
     return [each for each in launch.guard.errors if each.kind == "hang"]
-
-
-def _runs_to_its_end(place: Place | None) -> bool:
-    """Whether this is a `for` statement that only its iterable can end."""
-    try:
-        tree = ast.parse(Path(place.file).read_bytes() if place else "")
-    except (OSError, SyntaxError):
-        return False
-    nodes = ast.walk(tree)
-    loop = next((node for node in nodes if isinstance(node, ast.For) and place and node.lineno == place.line), None)
-    if loop is None or any(isinstance(node, _ENDS_EARLY) for node in ast.walk(loop)):
-        return False
-    calls = [ast.unparse(node.func).rpartition(".")[2] for node in ast.walk(loop.iter) if isinstance(node, ast.Call)]
-    return (_WHOLE - rewriting.defined_names(tree)).issuperset(calls)

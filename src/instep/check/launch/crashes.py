@@ -3,6 +3,7 @@
 The cause only chooses words. Whatever it is, the questions that needed the launch are not checked.
 """
 
+import linecache
 import re
 import signal
 from dataclasses import dataclass
@@ -12,6 +13,7 @@ import instep
 from instep.check import events
 from instep.check.launch import gpus
 from instep.instrument import user_code
+from instep.report.places import Place
 
 _OWN = re.escape(str(Path(instep.__file__).parent))
 _OWN_FRAME = re.compile(
@@ -96,8 +98,12 @@ class Crash:
     @property
     def place(self) -> str:
         """Words that name the last of the user's lines in the traceback, to follow a summary."""
-        frames = self.frames
-        return "".join([f" at {Path(file).name}:{line}" for file, line in frames if user_code.is_user_file(file)][-1:])
+        return f" at {Path(last.file).name}:{last.line}" if (last := self.user_place) else ""
+
+    @property
+    def user_place(self) -> Place | None:
+        frames = [(file, int(line)) for file, line in self.frames if user_code.is_user_file(file)]
+        return Place(*frames[-1], source=linecache.getline(*frames[-1]).rstrip()) if frames else None
 
     @property
     def summary(self) -> str:

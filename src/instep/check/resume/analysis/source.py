@@ -1,0 +1,171 @@
+"""Where the user's source assigns a variable, and what it decides with it."""
+
+import ast
+import linecache
+from collections.abc import Iterator
+from functools import lru_cache
+
+from instep.check.resume.events import Variable
+from instep.report.places import Place
+
+Assignment = ast.Assign | ast.AnnAssign | ast.AugAssign
+
+_ORDERINGS = ast.Lt, ast.LtE, ast.Gt, ast.GtE
+_SCOPES = ast.FunctionDef, ast.AsyncFunctionDef, ast.ClassDef
+
+
+def nodes_of(file: str) -> list[ast.AST]:
+    linecache.checkcache(file)
+    return _parsed("".join(linecache.getlines(file)))
+
+
+@lru_cache(maxsize=32)
+def _parsed(text: str) -> list[ast.AST]:
+    try:
+        return list(ast.walk(ast.parse(text)))
+    except (SyntaxError, ValueError, RecursionError):
+        return []
+
+
+def place_of(file: str, node: ast.stmt) -> Place:
+    return Place(file, node.lineno, source=linecache.getline(file, node.lineno).rstrip())
+
+
+def assignments(variable: Variable) -> list[Assignment]:
+    """In the order of the file. Those in the variable's own function or class, if it has some."""
+    nodes = nodes_of(variable.file)
+    scopes = [each for each in nodes if isinstance(each, _SCOPES) and each.name == variable.scope]
+    own = _assigning([node for scope in scopes for node in ast.walk(scope)], variable.identifier)
+    return own or _assigning(nodes, variable.identifier)
+
+
+def first_assignment(variable: Variable | None) -> Place | None:
+    found = assignments(variable) if variable else []
+    return place_of(variable.file, found[0]) if variable and found else None
+
+
+def restoration(variable: Variable) -> Place | None:
+    """The last line that computes a new value for it, where an earlier one gave it its first."""
+    later = [each for each in assignments(variable)[1:] if isinstance(each, ast.Assign)]
+    computed = [each for each in later if not isinstance(each.value, ast.Constant)]
+    return place_of(variable.file, computed[-1]) if computed else None
+
+
+def handing_over(variable: Variable) -> Place | None:
+    """The first statement that gives it, or its `state_dict`, to a function of the script's or to `load_state_dict`."""
+    nodes = nodes_of(variable.file)
+    takers = {"load_state_dict", *(each.name for each in nodes if isinstance(each, ast.FunctionDef))}
+    calls = [(each, each.value) for each in nodes if isinstance(each, ast.Expr) and isinstance(each.value, ast.Call)]
+    found = [
+        statement
+        for statement, call in calls
+        if _name(call.func) in takers and any(variable.identifier in map(_name, ast.walk(each)) for each in call.args)
+    ]
+    return place_of(variable.file, min(found, key=lambda each: each.lineno)) if found else None
+
+
+def is_counted_up(variable: Variable) -> bool:
+    return any(isinstance(each, ast.AugAssign) for each in assignments(variable))
+
+
+def is_set_once(variable: Variable) -> bool:
+    """It is given its first value, and no line could restore it."""
+    return sum(not isinstance(each, ast.AugAssign) for each in assignments(variable)) == 1
+
+
+def is_quotient(variable: Variable) -> bool:
+    parts = (part for each in assignments(variable) for part in ast.walk(each))
+    return any(isinstance(part, ast.Div | ast.FloorDiv) for part in parts)
+
+
+def restoration_of_start(loop: Place, load: Place | None) -> Place | None:
+    """The assignment that tells a `for` over a range where to begin, and that most closely follows the load."""
+    nodes = nodes_of(loop.file)
+    statement = next((each for each in nodes if isinstance(each, ast.For) and each.lineno == loop.line), None)
+    calls = [each for each in ast.walk(statement.iter) if isinstance(each, ast.Call)] if statement else []
+    starts = [each.args[0] for each in calls if len(each.args) > 1]
+    found = [each for start in starts for name in _names(start) for each in _assigning(nodes, name)]
+    if not load or load.file != loop.file:
+        return None
+    later = [each for each in found if each.lineno >= load.line and not isinstance(each.value, ast.Constant | ast.Name)]
+    return place_of(loop.file, min(later, key=lambda each: each.lineno)) if later else None
+
+
+def count_of_skipped(loop: Place, load: Place | None, differing: set[str]) -> Place | None:
+    """The assignment after the load of a variable that differs, and that decides which batches a `for` takes."""
+    nodes = nodes_of(loop.file)
+    statement = next((each for each in nodes if isinstance(each, ast.For) and each.lineno == loop.line), None)
+    if statement is None or load is None or load.file != loop.file:
+        return None
+    skips = [
+        each.test for each in statement.body if isinstance(each, ast.If) and isinstance(each.body[-1], ast.Continue)
+    ]
+    names = {name for each in (statement.iter, *skips) for name in _names(each)}
+    values = [each.value for name in names - differing for each in _assigning(nodes, name) if each.value]
+    names |= {name for each in values for name in _names(each)}
+    found = [each for name in names & differing for each in _assigning(nodes, name) if isinstance(each, ast.Assign)]
+    later = [
+        each for each in found if load.line <= each.lineno < loop.line and not isinstance(each.value, ast.Constant)
+    ]
+    return place_of(loop.file, max(later, key=lambda each: each.lineno)) if later else None
+
+
+def loop_exit(variable: Variable) -> Place | None:
+    """A test that ends a loop once the variable has grown or shrunk enough."""
+    for node in nodes_of(variable.file):
+        is_exit = isinstance(node, ast.While) or (
+            isinstance(node, ast.If) and any(isinstance(each, ast.Break) for each in node.body)
+        )
+        if is_exit and isinstance(node, ast.While | ast.If) and any(_orderings(node.test, variable.identifier)):
+            return place_of(variable.file, node)
+    return None
+
+
+def use_as_best(variable: Variable, saves: list[Place]) -> Place | None:
+    """A test against the best value so far that does more than to keep that value: it saves, or counts failures."""
+    name, file = variable.identifier, variable.file
+    is_extremum = any(_is_extremum_of(each.value, name) for each in assignments(variable))
+    for node in nodes_of(file):
+        if isinstance(node, ast.Assign) and is_extremum and any(_orderings(node.value, name)):
+            return place_of(file, node)
+        if isinstance(node, ast.If) and (tests := list(_orderings(node.test, name))):
+            inside = list(ast.walk(node))
+            operands = {ast.unparse(part) for test in tests for part in ast.walk(test) if isinstance(part, ast.expr)}
+            keeps = any(each.value and ast.unparse(each.value) in operands for each in _assigning(inside, name))
+            lines = range(node.lineno, (node.end_lineno or 0) + 1)
+            saves_here = any(each.file == file and each.line in lines for each in saves)
+            if (keeps or is_extremum) and (saves_here or any(isinstance(each, ast.AugAssign) for each in inside)):
+                return place_of(file, node)
+    return None
+
+
+def _is_extremum_of(value: ast.expr | None, name: str) -> bool:
+    return isinstance(value, ast.Call) and ast.unparse(value.func) in ("min", "max") and name in _names(value)
+
+
+def _orderings(test: ast.expr, name: str) -> Iterator[ast.Compare]:
+    for each in ast.walk(test):
+        if isinstance(each, ast.Compare) and isinstance(each.ops[0], _ORDERINGS):
+            sides = (side.left if isinstance(side, ast.BinOp) else side for side in (each.left, *each.comparators))
+            if name in map(_name, sides):
+                yield each
+
+
+def _assigning(nodes: list[ast.AST], name: str) -> list[Assignment]:
+    found = []
+    for node in nodes:
+        if isinstance(node, Assignment):
+            targets = node.targets if isinstance(node, ast.Assign) else [node.target]
+            parts = (part for each in targets for part in (each.elts if isinstance(each, ast.Tuple) else [each]))
+            found += [node] if name in map(_name, parts) else []
+    return sorted(found, key=lambda each: each.lineno)
+
+
+def _name(node: ast.AST) -> str | None:
+    return node.id if isinstance(node, ast.Name) else node.attr if isinstance(node, ast.Attribute) else None
+
+
+def _names(node: ast.expr) -> set[str]:
+    """Of `self.epoch + 1`, only `epoch`."""
+    owners = {each.value for each in ast.walk(node) if isinstance(each, ast.Attribute)}
+    return {name for each in ast.walk(node) if each not in owners and (name := _name(each))}

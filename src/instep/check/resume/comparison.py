@@ -1,0 +1,222 @@
+"""Compares one resumed run with the unbroken one, and launches it again wherever that tells causes apart."""
+
+from collections.abc import Callable
+from dataclasses import dataclass, field
+
+from msgspec.structs import replace
+
+from instep.check import events as check_events
+from instep.check.analysis.blame import locations
+from instep.check.launch.plan import Variation
+from instep.check.resume import events
+from instep.check.resume.analysis import batches, noise, source, state
+from instep.check.resume.analysis.pairs import Pair, span
+from instep.check.resume.analysis.records import Training
+from instep.check.resume.launches import Attempt, Launcher
+from instep.report import Finding, phrases
+from instep.report.catalogue import finding
+
+Symptom = Callable[[Pair], bool]
+
+_MOST_TRIALS = 6  # launches that leave out one variable, to learn which are needed
+_ROUNDING = 1e-5  # losses that differ by less may only have been summed in another order
+_REPLAYS = "batches-replayed", "draws-replayed"
+
+
+@dataclass
+class Outcome:
+    findings: list[Finding] = field(default_factory=list)
+    gaps: list[str] = field(default_factory=list)
+    remarks: list[str] = field(default_factory=list)
+
+    @property
+    def has_faults(self) -> bool:
+        return any(each.is_fault for each in self.findings)
+
+
+class _NotRepeatable(Exception):
+    """Two unbroken runs differ as the resumed one does."""
+
+
+class Comparison:
+    def __init__(self, launcher: Launcher, unbroken: Attempt, resumed: Attempt, pair: Pair) -> None:
+        self._launcher, self._unbroken, self._resumed, self._pair = launcher, unbroken, resumed, pair
+        self._put_back = events.PutBack()
+        self._outcome = Outcome()
+
+    def judge(self) -> Outcome:
+        try:
+            self._outcome.findings[:0] = self._findings()
+        except _NotRepeatable:
+            self._outcome.gaps.append("two unbroken runs train on other data or rates: fix `unrepeatable` first")
+        return self._outcome
+
+    def _findings(self) -> list[Finding]:
+        pair = self._pair
+        if lost := state.lost_weights(pair):
+            return [lost]
+        position, repeated = self._data_and_noise(pair)
+        if position.finding:
+            return [*state.lost_at_the_start(pair), self._with_cause(position)]
+        if repeated:
+            return [*state.lost_at_the_start(pair), *filter(None, [state.lost_schedule(pair)]), repeated]
+        if draw := noise.other_draw(pair):
+            pair = self._pair = self._with_unbroken_draws(pair)
+        found = state.lost_at_the_start(pair)
+        found += filter(None, [state.lost_schedule(pair) or self._other_rate(pair)])
+        found = found or [*filter(None, [state.other_modes(pair) or self._other_training(pair)])]
+        found = found or [*state.lost_decisions(pair)]
+        return found or ([noise.fresh(draw, pair.trains_alike)] if draw else [])
+
+    def _data_and_noise(self, pair: Pair) -> tuple[batches.Position, Finding | None]:
+        """A generator without a seed begins alike in all launches of a check, and would not in the real job."""
+        position, repeated = batches.judge(pair), noise.newly_shared(pair) or noise.replayed(pair)
+        suspects = self._resumed.launch.run.everywhere(check_events.Suspect)
+        unseeded = frozenset(each.key for each in suspects if each.kind in ("stream", "entropy"))
+        first = position.finding or repeated
+        if pair is self._pair and first and first.slug in _REPLAYS and unseeded:
+            varied = self._again("resuming with other entropy", variation=Variation(varied=unseeded))
+            if varied and varied is not pair:
+                return self._data_and_noise(varied)
+        return position, repeated
+
+    def _again(self, label: str, variation: Variation = Variation(), **changes: object) -> Pair | None:  # noqa: B008
+        put_back = replace(self._put_back, **changes)
+        attempt = self._launcher.run(
+            label, self._resumed.start, len(self._pair), variation=variation, put_back=put_back
+        )
+        is_whole = not attempt.launch.problem and len(attempt.training) >= len(self._pair)
+        return Pair(self._pair.unbroken, attempt.training, self._pair.at) if is_whole else None
+
+    def _with_unbroken_draws(self, pair: Pair) -> Pair:
+        """Other draws change every later bit, and would hide whatever else is lost."""
+        put_back = events.PutBack(
+            draws_from=str(self._unbroken.launch.directory), draw_offsets=noise.draw_offsets(pair)
+        )
+        self._put_back = put_back
+        if again := self._again("resuming with the same draws"):
+            return again
+        self._put_back = events.PutBack()
+        return pair
+
+    def _with_cause(self, position: batches.Position) -> Finding:
+        assert position.finding
+        return position.finding if position.has_cause else self._named(position.finding, batches.differs_throughout)
+
+    def _other_rate(self, pair: Pair) -> Finding | None:
+        if not (rate := state.other_rate(pair)):
+            return None
+        places = state.scheduler_places(pair) or locations((pair.load, state.LOAD_NOTE))
+        found = finding("schedule-lost", f"{pair.when}, {rate}", step=pair.at, locations=places)
+        return self._named(found, lambda each: any(step.number for step, _ in each.other_settings()))
+
+    def _other_training(self, pair: Pair) -> Finding | None:
+        """What is left once the known state is equal. Only a run with the same draws can show it."""
+        load = locations((pair.load, state.LOAD_NOTE))
+        position = batches.judge(pair)
+        if key := state.average_that_drifts(pair):
+            name = pair.end.resumed.pieces[key].name
+            found = finding(
+                "state-lost", f"{pair.when}, `{name}` is updated in another way", step=pair.at, locations=load
+            )
+            return self._named(
+                found, lambda each: each.end.unbroken.pieces[key].parts != each.end.resumed.pieces[key].parts
+            )
+        if pair.trains_alike:
+            return _other_length(pair)
+        if position.is_harmless:
+            self._outcome.remarks.append("a resumed run has the same samples in another order, and so other bits")
+            return None
+        if noise.other_draw(pair):
+            return None
+        if step := next((each for each in pair.steps() if not pair.has_same_inputs(each)), None):
+            if self._put_back.draws_from and not batches.differs_throughout(pair):
+                return None  # a batch that was drawn ahead
+            slug = "position-lost" if position.other or position.finding else "state-lost"
+            message = f"{pair.when}, the model gets other data from step {pair.at + step.number + 1} on"
+            found = finding(slug, message, ranks=[step.rank], step=pair.at, locations=load)
+            found.details.append("the random draws are the same, so these are no fresh samples")
+            return self._named(found, batches.differs_throughout)
+        return self._other_bits(pair)
+
+    def _other_bits(self, pair: Pair) -> Finding | None:
+        size = f"the losses of {span(pair.at, len(pair))} differ by up to {pair.loss_difference * 100:.2g}%"
+        found = finding("state-lost", f"{pair.when}, training goes another way", step=pair.at, details=[size])
+        found.locations = load = locations((pair.load, state.LOAD_NOTE))
+        try:
+            found = self._named(found, lambda each: not each.trains_alike)
+        except _NotRepeatable:
+            self._outcome.remarks.append("even two unbroken runs have other bits, so a resumed run's were not compared")
+            return None
+        if found.locations is not load:
+            return found
+        if pair.loss_difference < _ROUNDING or (any(pair.other_settings(0)) and not state.other_rate(pair)):
+            self._outcome.remarks.append(f"a resumed run differs by rounding: {size}")
+            return None
+        found.details.append("the weights, the optimizer's state, the batches and the random draws were the same")
+        return state.module_that_differs(pair) or found
+
+    def _named(self, found: Finding, symptom: Symptom) -> Finding:
+        """Put the unbroken run's values into variables, and blame the one without which the symptom stays."""
+        pair, suspects = self._pair, state.suspects(self._pair)
+        if not symptom(pair):
+            return found
+        values = self._run_unbroken_again(symptom)
+
+        def cures(names: list[str]) -> bool:
+            again = self._again("finding what is lost", values_from=values, names=frozenset(names))
+            return again is not None and not symptom(again)
+
+        def weight(key: str) -> tuple[bool, ...]:
+            return (
+                state.starts_again(pair, key),
+                "." in key and source.is_set_once(suspects[key]),
+                source.is_counted_up(suspects[key]),
+            )
+
+        ranked = sorted(suspects, key=weight, reverse=True)
+        restarted = [key for key in ranked if weight(key)[0]]
+        named = [key for key in ranked if "[" not in key]  # a loaded checkpoint has many items that differ
+        groups = dict.fromkeys(map(tuple, (restarted, named, ranked)))
+        needed = next((list(group) for group in groups if group and cures(list(group))), [])
+        if not needed:
+            guesses = [suspects[key].name for key in restarted if source.is_counted_up(suspects[key])]
+            found.details += [
+                f"these start again, and one may be the cause (a guess): {phrases.names(guesses)}"
+            ] * bool(guesses)
+            return found
+        for key in needed[_MOST_TRIALS - 1 :: -1] if len(needed) > 1 else []:
+            rest = [each for each in needed if each != key]
+            if rest and cures(rest):
+                needed = rest
+        variable = suspects[needed[0]]
+        restored = None if state.starts_again(pair, needed[0]) else source.restoration(variable)
+        first = source.first_assignment(variable), "it begins here" if restored else "this is not restored"
+        blamed = locations((restored, "this gives it another value than an unbroken run has"), first)
+        found.locations = blamed + [each for each in found.locations if each.line != blamed[0].line]
+        found.message += f": {state.change_of(pair, needed[0])}"
+        names = phrases.names([suspects[key].name for key in needed])
+        found.details.append(f"with the unbroken run's {names}, the resumed run goes on as that one does")
+        return found
+
+    def _run_unbroken_again(self, symptom: Symptom) -> str:
+        """The directory of a launch that has written out the variables' values at the checkpoint."""
+        pair, unbroken = self._pair, self._unbroken
+        first = pair.unbroken.first
+        steps = pair.at - first + len(pair)
+        again = self._launcher.run("an unbroken run", unbroken.start, steps, keeps_values_at=pair.at - first)
+        rest = {rank: each[pair.at - first :] for rank, each in again.training.ranks.items()}
+        control = Pair(pair.unbroken, Training(rest), pair.at)
+        if again.launch.problem or len(control) < len(pair) or symptom(control):
+            raise _NotRepeatable
+        return str(again.launch.directory)
+
+
+def _other_length(pair: Pair) -> Finding | None:
+    """For a job so short that it came to its end."""
+    due, taken = len(pair.unbroken) - pair.at, len(pair.resumed)
+    if (pair.unbroken.has_finished and taken > due) or (pair.resumed.has_finished and taken < due):
+        message = f"{pair.when}, the job ends {'later' if taken > due else 'earlier'} than an unbroken one"
+        slug = "batches-replayed" if taken > due else "batches-skipped"
+        return finding(slug, message, step=pair.at, locations=locations((pair.load, state.LOAD_NOTE)))
+    return None

@@ -1,0 +1,1 @@
+"""What the `resume` question installs in the processes of a launch."""

@@ -1,0 +1,33 @@
+"""Watches the first launch for signs of checkpoints, and records each step of the question's own launches."""
+
+import os
+from pathlib import Path
+from typing import Any
+
+import msgspec
+
+from instep.check import events as check_events
+from instep.check.probes import journal as check_journal
+from instep.check.resume import events
+from instep.check.resume.probes.driver_line import DriverLine
+from instep.check.resume.probes.files import FileProbe, SaveProbe
+from instep.check.resume.probes.first_run import FirstRunProbe
+from instep.check.resume.probes.steps import StepProbe
+from instep.instrument.journal import Journal
+
+
+def install(settings: dict[str, Any], directory: Path) -> None:
+    config = msgspec.convert(settings, events.Config)
+    journal = Journal(check_events.ProbeFailed)  # failures go to the launch's own journal
+    journal.start(
+        lambda: directory / f"{os.getpid()}-{len(check_journal.lineage)}{events.SUFFIX}",
+        lambda: events.Born(check_journal.lineage),
+    )
+    if not config.steps:
+        SaveProbe(journal).install()
+        FirstRunProbe(journal).install()
+        return
+    line = DriverLine(directory, config)
+    (steps := StepProbe(journal, config, directory, line)).install()
+    SaveProbe(journal, line.note_save).install()
+    FileProbe(journal, config, line, steps).install()

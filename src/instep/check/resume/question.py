@@ -1,0 +1,150 @@
+"""The `resume` question. It costs no launch where nothing is saved, and one short one where nothing is loaded."""
+
+import shlex
+from typing import Any
+
+from instep.check import advice
+from instep.check import events as check_events
+from instep.check.answer import Answer
+from instep.check.launch.session import Session
+from instep.check.resume import checkpoints, events
+from instep.check.resume.analysis import signs
+from instep.check.resume.analysis.records import Training, read_files
+from instep.check.resume.checkpoints import Checkpoint
+from instep.check.resume.examination import Examination, LongerEpochs, StartsAfresh, chosen
+from instep.check.resume.launches import PLUGIN, Attempt, Launcher
+from instep.check.resume.plans import Plan, Planner
+from instep.report import Finding, phrases
+
+_SAVES_BY_DEFAULT = {"trainer", "lightning"}
+_TIMESTAMP_NANOSECONDS = 20_000_000  # a file's time may lag behind the clock by so much
+
+
+def plugins(session: Session) -> dict[str, dict[str, Any]]:
+    return {PLUGIN: {}}
+
+
+def answer(session: Session) -> Answer:
+    return _Question(session).answer()
+
+
+class _Question:
+    def __init__(self, session: Session) -> None:
+        self._session, self._is_asked = session, session.job.resume_with is not None
+        self._first = Training({}, [each for file in read_files(session.first.directory).values() for each in file])
+        began = self._first.of(events.Began)
+        since = min((each.nanoseconds for each in began), default=0) - _TIMESTAMP_NANOSECONDS
+        written = (
+            path for path, time in session.first.written.items() if time > since and not path.startswith("/dev/")
+        )
+        self._saved = frozenset(written if self._first.of(events.Serialized) else ())
+        self._source = signs.read_sources({path for each in began for path in each.sources})
+
+    def answer(self) -> Answer:
+        session = self._session
+        has_trainer = bool(_SAVES_BY_DEFAULT & {*advice.frameworks_of(session.first.run)})
+        may_resume = signs.may_load(self._source) and (self._saved or has_trainer or signs.may_save(self._source))
+        if not (self._is_asked or may_resume or self._saved):
+            return Answer(not_applicable="the script saved no checkpoint")
+        self._planner = Planner(session.first, session.limits)
+        plan = self._planner.usual()
+        try:
+            if not (self._is_asked or may_resume):
+                self._try_placeholders(plan)
+            if not session.first.steps:
+                return Answer(gaps=["no optimizer step was seen, so no checkpoint can be matched to one"])
+            try:
+                return self._examine(plan)
+            except LongerEpochs:
+                return self._examine(plan.changed(lengths={}))
+        except StartsAfresh as outcome:
+            return Answer(not_applicable=f"the script saves, but {outcome}{self._suggestion()}")
+
+    def _try_placeholders(self, plan: Plan) -> None:
+        """A library may resume the script with no sign of that in the script's own source."""
+        files = checkpoints.placeholders(self._saved, self._session.directory / "placeholders")
+        attempt = Launcher(self._session, plan).run("running again", Checkpoint(0, files, {}, self._saved), 1)
+        if not attempt.has_read and not attempt.launch.problem:
+            raise StartsAfresh("run again, it starts afresh")
+
+    def _suggestion(self) -> str:
+        guess = signs.suggested_arguments(self._first.of(events.Option))
+        if guess:
+            return f"; {guess.split()[0]} seems to resume it (a guess), so try --resume-with={shlex.quote(guess)}"
+        return "; if an argument resumes it, give that to --resume-with" if signs.may_load(self._source) else ""
+
+    def _examine(self, plan: Plan) -> Answer:
+        launcher, unbroken = self._saving_run(plan)
+        if unbroken.launch.problem:
+            place = unbroken.launch.crash.place if unbroken.launch.ending == "crashed" else ""
+            return self._without_checkpoint(f"when it was made to save early, {unbroken.launch.problem}{place}", True)
+        if not chosen(unbroken, unbroken.training):
+            steps = phrases.count(len(unbroken.training), "step")
+            return self._without_checkpoint(
+                f"it saved no checkpoint within {steps}, with its intervals shortened", False
+            )
+        answer = Examination(launcher, unbroken).answer()
+        plan = launcher.plan
+        was_cut = plan.resumable.cuts_epochs or "cut" in {
+            each.topic for each in unbroken.launch.run.everywhere(check_events.Remark)
+        }
+        return (
+            self._confirmed(answer, plan) if was_cut and any(map(_may_come_from_cutting, answer.findings)) else answer
+        )
+
+    def _saving_run(self, plan: Plan) -> tuple[Launcher, Attempt]:
+        """An unbroken run that has saved, under the mildest shortening that makes it."""
+        planner, launcher = self._planner, Launcher(self._session, plan)
+        unbroken = launcher.unbroken()
+        is_upset = unbroken.launch.problem or not len(unbroken.training)
+        if plan.resumable.lengths and (is_upset or planner.knows_real_length(unbroken.training)):
+            return self._saving_run(plan.changed(lengths={}))
+        epoch = max([0, *unbroken.training.epoch_starts[1:2], *(each.step for each in unbroken.checkpoints[:1])])
+        if not is_upset and plan.epoch < epoch and plan.epoch == planner.usual().epoch and not plan.is_minimal:
+            return self._saving_run(Plan(plan.limits, epoch))  # its epochs are a little longer than was planned
+        if is_upset or chosen(unbroken, unbroken.training):
+            return launcher, unbroken
+        bolder = planner.bolder(plan)
+        plans = (
+            [bolder]
+            if signs.reads_clock(self._source) or bolder.resumable.intervals != plan.resumable.intervals
+            else []
+        )
+        plans += (
+            [planner.with_cut_epochs(plan)]
+            if len(unbroken.training.epoch_starts) < 2 and not unbroken.training.has_finished
+            else []
+        )
+        for each in plans:
+            attempt = (other := Launcher(self._session, each)).unbroken()
+            if not attempt.launch.problem and chosen(attempt, attempt.training):
+                return other, attempt
+        return launcher, unbroken
+
+    def _without_checkpoint(self, reason: str, has_failed: bool) -> Answer:
+        if not self._is_asked and self._saved:
+            self._try_placeholders(self._planner.usual().changed(lengths={}, intervals={}))
+        saves_while_training = any(each.backwards < self._backwards() for each in self._first.of(events.Serialized))
+        if self._is_asked or has_failed or (self._saved and saves_while_training):
+            return Answer(gaps=[f"{reason}; give it arguments that make it save every few steps"])
+        return Answer(not_applicable="the script saves only when its training has ended" if self._saved else reason)
+
+    def _backwards(self) -> int:
+        return min(len(rank.of(check_events.Backward)) for rank in self._session.first.ranks)
+
+    def _confirmed(self, answer: Answer, plan: Plan) -> Answer:
+        """A script that counts samples or steps to find its place is misled by batches or epochs that were cut."""
+        whole, batches = self._planner.uncut(plan)
+        reason = self._session.why_not_in_full(batches, self._session.first) if plan.resumable.cuts_epochs else None
+        if not reason:
+            unbroken = (launcher := Launcher(self._session, whole)).unbroken()
+            if not unbroken.launch.problem and chosen(unbroken, unbroken.training):
+                return Examination(launcher, unbroken).answer()
+            reason = unbroken.launch.problem or "it then saved no checkpoint in time"
+        doubted = [each for each in answer.findings if _may_come_from_cutting(each)]
+        gap = f"{doubted[0].message}, but the job was cut for that; it was not run in full, since {reason}"
+        return Answer(findings=[each for each in answer.findings if each not in doubted], gaps=[gap])
+
+
+def _may_come_from_cutting(found: Finding) -> bool:
+    return found.slug in ("batches-replayed", "batches-skipped", "position-lost", "epoch-restarted", "schedule-lost")
