@@ -69,7 +69,7 @@ def test_a_renamed_project_keeps_its_lines():
     def lines(text):
         return [node.lineno for node in ast.walk(ast.parse(text)) if isinstance(node, ast.stmt)]
 
-    text = corpus.CASES["vit-set-epoch-behind-hasattr"].source("broken")
+    text = corpus.CASES["vit-set-epoch-behind-hasattr"].text("broken")
     new = renamed({"main.py": text})["main.py"]
     assert new != text and lines(new) == lines(text)
 

@@ -17,7 +17,7 @@ def scripts():
 
 @pytest.mark.parametrize(("case", "version"), list(scripts()))
 def test_case(guarded, case, version):
-    outcome = guarded(case.source(version), *case.args, world=case.nproc, prelude="")
+    outcome = guarded(case.text(version), *case.args, world=case.nproc, prelude="")
     if version == "fixed":
         outcome.assert_clean(passed=["hang", *case.kinds])
     else:

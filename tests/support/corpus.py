@@ -5,11 +5,18 @@ has only `fixed.py`. If the program has more files, they are in `project/`. All 
 """
 
 import json
+import os
 import shutil
 from dataclasses import dataclass, field
 from pathlib import Path
 
 FOLDER = Path(__file__).parents[1] / "corpus"
+# CI has a time limit. These take longest, and other cases that it runs have their kinds of fault.
+NOT_IN_CI = {
+    *("blind-resume-accelerate-accumulation", "blind-resume-lightning-shadow-weights", "blind-resume-averaged-model"),
+    *("blind-resume-sharded-checkpoint", "blind-resume-flow-matching-ddp", "blind-resume-half-precision-engine"),
+    *("resume-save-overwrites-only-copy", "resume-position-in-another-shuffle"),
+}
 
 
 @dataclass(frozen=True)
@@ -20,6 +27,7 @@ class Case:
     kinds: list[str]  # of finding that may be reported; none for a healthy case
     lines: list[int | str]  # that may be blamed: a line of broken.py, or "path:line" in the project
     stock: str = ""  # what happens to broken.py without instep
+    source: str = ""  # a public report of such a fault
     mild: bool = False  # the fault is a warning; a healthy case may have warnings
     nproc: int = 2
     flags: list[str] = field(default_factory=list)  # for instep
@@ -30,6 +38,10 @@ class Case:
     @property
     def name(self):
         return self.folder.name
+
+    @property
+    def is_left_out(self):
+        return self.name in NOT_IN_CI and "CI" in os.environ
 
     @property
     def is_project(self):
@@ -48,7 +60,7 @@ class Case:
     def path(self, version):
         return self.folder / f"{version}.py"
 
-    def source(self, version):
+    def text(self, version):
         return self.path(version).read_text()
 
     def write(self, version, folder):
@@ -56,7 +68,7 @@ class Case:
         if self.is_project:
             shutil.copytree(self.folder / "project", folder, dirs_exist_ok=True)
         (folder / self.file).parent.mkdir(parents=True, exist_ok=True)
-        (folder / self.file).write_text(self.source(version))
+        (folder / self.file).write_text(self.text(version))
 
 
 CASES = {
