@@ -8,7 +8,7 @@ import numpy as np
 from instep.check.scaling.analysis.traced_step import ScalingCause
 from instep.check.scaling.layouts.analysis.forward_blame import noted
 from instep.check.scaling.layouts.analysis.gradients import IterationGradients, PieceStep, factor_between, is_close
-from instep.check.scaling.layouts.analysis.traces import MatchedTrace, Traces, gradient_pair
+from instep.check.scaling.layouts.analysis.traces import MatchedTrace, Trace, Traces, gradient_pair
 from instep.check.scaling.layouts.events import GradientState
 from instep.instrument import precision
 from instep.report import phrases
@@ -100,6 +100,9 @@ class GradientBlame:
         functions.sort(key=lambda each: trace.nodes[each].name != "apply")
         readers = [each for each in later if trace.reads(each) and each in trace.consumers[wrong[-1]]]
         near = [each for each in functions if each == wrong[-1] or wrong[-1] in trace.nodes[each].inputs]
+        # A Function that hands on its input unchanged is there for its backward.
+        idle = [each for each in wrong[::-1] if self._is_partial and _is_identity(trace, each)]
+        near = idle or near
         node = trace.nodes[next(iter([*near, *(readers if self._is_partial else ()), *functions, *later]), wrong[-1])]
         places = noted(node.stack, "the gradient is right after this, and wrong before it")
         if at := node.backward_at:
@@ -129,6 +132,8 @@ class GradientBlame:
         trace = self._traces.ranks[self.step.part.piece.rank].trace
         used = [trace.nodes[each].stack for own in self._own for each in trace.consumers[own] if each in trace.live]
         places = [*noted(used[0] if used else (), "used here"), (self.step.part.held.made_at, "made here")]
+        if len(self.step.part.target.paths) > 1:  # each use of a tied weight is right as it stands
+            places[:0] = noted(self.step.ours.states[-1].stack[:1], "the copies of this tied weight diverge here")
         summed = [each for each in self._others_only if _is_collective(each)]
         return ScalingCause(
             "unsummed-gradient", message, [*places, *_first_lines(summed[:1], "others are summed here")]
@@ -233,6 +238,11 @@ class GradientBlame:
             return True
         # Another factor than the parameter's own is made up for elsewhere.
         return not any(is_close(each, start * self.step.factor) for each in factors) if self.step.factor else False
+
+
+def _is_identity(trace: Trace, number: int) -> bool:
+    node = trace.nodes[number]
+    return node.backward_at is not None and node.values == trace.nodes[node.inputs[0]].values
 
 
 def _is_collective(state: GradientState) -> bool:

@@ -1,6 +1,6 @@
 """Describes the parameters that a process uses, as they are before its first step. One process also saves them."""
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Set
 from pathlib import Path
 from typing import Any
 
@@ -55,7 +55,7 @@ class Survey(LayoutProbe):
         stepped = {id(each): each for group in groups for each in group["params"]}
         owned: set[int] = set()
         with modes.without_overrides():
-            for root, fsdp_ranks, aliases in self._parameters():
+            for root, fsdp_ranks, aliases in self._parameters(stepped.keys()):
                 parameter = modules.own_parameters(aliases[0][1])[aliases[0][0].rpartition(".")[2]]
                 owned.add(id(parameter))
                 is_used = self._keys.key_of(parameter) in self.read or any(id(m) in self._stages for _, m in aliases)
@@ -67,13 +67,14 @@ class Survey(LayoutProbe):
         made_at = next((each.place for each in optimizers.values()), None)
         self.journal.write(events.Setup(made_at, has_others, self._loaded_state))
 
-    def _parameters(self) -> Iterator[tuple[int, list[int], list[tuple[str, nn.Module]]]]:
-        """Each one's root, FSDP's ranks, and its paths and modules. Of several roots around it, the largest counts."""
+    def _parameters(self, stepped: Set[int]) -> Iterator[tuple[int, list[int], list[tuple[str, nn.Module]]]]:
+        """Each one's root, FSDP's ranks, and its paths and modules. The root with most of the stepped ones names it."""
         alive = [each for each in self._keys.modules.values() if vars(each)]
         inner = {id(child) for each in alive for child in each.children()}
         roots = list(enumerate(each for each in alive if id(each) not in inner))
         found: dict[int, tuple[int, list[int], list[tuple[str, nn.Module]]]] = {}
-        for number, root in sorted(roots, key=lambda pair: -len([*pair[1].parameters()])):
+        held = [{*map(id, root.parameters())} for _, root in roots]
+        for number, root in sorted(roots, key=lambda pair: (-len(stepped & held[pair[0]]), -len(held[pair[0]]))):
             fsdp: dict[str, list[int]] = {}
             for path, module in models.modules_of(root):
                 fsdp[path] = sharding.fsdp_ranks(module) or fsdp.get(path[: path[:-1].rfind(".") + 1], [])
