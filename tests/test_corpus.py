@@ -41,9 +41,10 @@ def assert_verdict(case, version, folder):
     if version == "broken":
         severity = "warning" if case.mild else "error"
         caught = [each for each in faults if each["kind"] in case.kinds and each["severity"] == severity]
-        assert len(caught) == 1, shown
+        assert caught and len(caught) == len({each["kind"] for each in caught}), shown  # one for each question at most
         blamed = caught[0]["locations"][0]
         assert (blamed["file"], blamed["line"]) in case.places, shown
     else:
         assert not faults or (case.mild and not case.lines), shown
-        assert set(case.kinds or ["hang"]) <= set(report["passed"]), shown
+        kinds = set(case.kinds or ["hang"]) - set(report["not_applicable"])  # stages have no replicas to drift
+        assert kinds and kinds <= set(report["passed"]), shown

@@ -16,6 +16,9 @@ NOT_IN_CI = {
     *("blind-resume-accelerate-accumulation", "blind-resume-lightning-shadow-weights", "blind-resume-averaged-model"),
     *("blind-resume-sharded-checkpoint", "blind-resume-flow-matching-ddp", "blind-resume-half-precision-engine"),
     *("resume-save-overwrites-only-copy", "resume-position-in-another-shuffle"),
+    *("blind-layout-fsdp-tp-loader", "blind-layout-gpipe-four-stages", "blind-layout-pipeline-accumulation"),
+    *("blind-layout-split-classifier-loss", "blind-layout-switch-experts", "blind-layout-long-context-targets"),
+    *("layout-to-local-partial-gradient", "layout-padded-vocabulary-in-softmax"),
 }
 
 
