@@ -209,6 +209,14 @@ def queries_streams_and_events():
 
 
 @alone
+def half_precision_matrices_give_a_wider_product():
+    half, total = torch.full((2, 2), 17.0, dtype=torch.bfloat16, device="cuda"), torch.ones(2, 2, device="cuda")
+    torch.addmm(total, half, half, out_dtype=torch.float32, out=total)
+    product = torch.mm(half, half, torch.float32)
+    assert product.is_cuda and product.dtype == torch.float32 and (product[0, 0], total[0, 0]) == (578, 579)
+
+
+@alone
 def a_compiled_model_keeps_its_wrapper():
     model = nn.Linear(2, 2).cuda()
     compiled = torch.compile(model)

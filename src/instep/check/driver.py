@@ -78,8 +78,9 @@ def probes() -> list[str]:
 def conclude(report: Report, answers: dict[Kind, Answer], skipped: frozenset[Kind]) -> Report:
     """Each question ends in one way, except that a warning does not hide a gap. Only this writes `passed`."""
     report.findings = [finding for finding in report.findings if finding.kind not in skipped]
-    has_cause = any(finding.kind == "scaling" for finding in report.errors)  # a wrong gradient makes copies drift
-    report.findings.sort(key=lambda each: (SEVERITIES.index(each.severity), has_cause and each.kind == "drift"))
+    # A source comes before what it may cause: nondeterminism before all else, and a wrong gradient before drift.
+    order = {"unrepeatable": -1, "drift": int(any(finding.kind == "scaling" for finding in report.errors))}
+    report.findings.sort(key=lambda each: (SEVERITIES.index(each.severity), order.get(each.kind, 0)))
     for kind, answer in answers.items():
         report.remarks += answer.remarks
         report.seen += answer.seen
@@ -140,7 +141,7 @@ def _guards_answer(kind: Kind, launch: Launch) -> Answer:
     is_sharded = {group.sharded for each in layouts for group in each.gradient_groups} == {True}
     is_sharded &= all(layout.source != "dtensor" for each in layouts for _, layout in each.parameters)  # as in FSDP1
     if is_sharded and launch.steps and [each.kind for each in guard.not_checked] == ["drift"] == [kind]:
-        return Answer(not_applicable="each rank holds its own shard of the weights, so there are no replicas")
+        return Answer(not_applicable="each rank updates its own shard of the weights, so there are no replicas")
     gaps = [each.reason for each in guard.not_checked if each.kind == kind]
     watched = evidence(rank=launch.world, step=launch.steps) or evidence(rank=launch.world)
     # The guard does not list a kind as passed where it found an error, which the user may then accept.

@@ -11,6 +11,19 @@ from torch.distributed.fsdp.wrap import ModuleWrapPolicy
 from torch.utils.data import DataLoader, DistributedSampler, TensorDataset
 
 (wrapper, *options), fault = sys.argv[1].split("+"), sys.argv[2]
+
+
+class Centred(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.register_buffer("mean", torch.zeros(7))
+
+    def forward(self, x):
+        if fault == "drift":
+            self.mean.lerp_(x.mean(0).to(self.mean.dtype), 0.1)
+        return x - self.mean.to(x.dtype)
+
+
 dist.init_process_group("nccl")
 rank, device = dist.get_rank(), int(os.environ["LOCAL_RANK"])
 torch.cuda.set_device(device)
@@ -18,7 +31,7 @@ if fault != "unrepeatable":
     torch.manual_seed(0)
 rows = torch.Generator().manual_seed(1)
 data = TensorDataset(torch.randn(96, 7, generator=rows), torch.randint(3, (96,), generator=rows))
-model = nn.Sequential(nn.Linear(7, 13), nn.Tanh(), nn.Dropout(0.1), nn.Linear(13, 3)).cuda()
+model = nn.Sequential(Centred(), nn.Linear(7, 13), nn.Tanh(), nn.Dropout(0.1), nn.Linear(13, 3)).cuda()
 dtype = torch.bfloat16 if "bf16" in options else torch.float16 if "fp16" in options else torch.float32
 
 if wrapper == "ddp":
@@ -78,3 +91,5 @@ for epoch in range(2):
             nn.utils.clip_grad_norm_(model.parameters(), 0.5)
         optimizer.step()
         optimizer.zero_grad()
+        if fault == "drift" and wrapper == "ddp" and rank == 0:  # DDP broadcasts buffers
+            model.module[1].weight.data.mul_(0.9)

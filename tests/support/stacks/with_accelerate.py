@@ -9,6 +9,19 @@ from torch import nn
 from torch.utils.data import DataLoader, TensorDataset
 
 wrapper, fault = sys.argv[1:]
+
+
+class Centred(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.register_buffer("mean", torch.zeros(7))
+
+    def forward(self, x):
+        if fault == "drift":
+            self.mean.lerp_(x.mean(0).to(self.mean.dtype), 0.1)
+        return x - self.mean.to(x.dtype)
+
+
 plugins = {}
 if wrapper.startswith("zero"):
     plugins["deepspeed_plugin"] = DeepSpeedPlugin(zero_stage=int(wrapper[-1]), gradient_clipping=0.5)
@@ -20,7 +33,7 @@ if fault != "unrepeatable":
     set_seed(0)
 rows = torch.Generator().manual_seed(1)
 data = TensorDataset(torch.randn(96, 7, generator=rows), torch.randint(3, (96,), generator=rows))
-model = nn.Sequential(nn.Linear(7, 13), nn.Tanh(), nn.Dropout(0.1), nn.Linear(13, 3))
+model = nn.Sequential(Centred(), nn.Linear(7, 13), nn.Tanh(), nn.Dropout(0.1), nn.Linear(13, 3))
 optimizer = torch.optim.AdamW(model.parameters(), lr=0.01)
 whole = DataLoader(data, batch_size=4, shuffle=True)
 model, optimizer, divided = accelerator.prepare(model, optimizer, whole)

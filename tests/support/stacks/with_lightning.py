@@ -13,10 +13,21 @@ wrapper, fault = sys.argv[1:]
 STRATEGIES = {"ddp": "ddp", "fsdp1": "fsdp", **{f"zero{stage}": f"deepspeed_stage_{stage}" for stage in (1, 2, 3)}}
 
 
+class Centred(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.register_buffer("mean", torch.zeros(7))
+
+    def forward(self, x):
+        if fault == "drift":
+            self.mean.lerp_(x.mean(0).to(self.mean.dtype), 0.1)
+        return x - self.mean.to(x.dtype)
+
+
 class Classifier(L.LightningModule):
     def __init__(self):
         super().__init__()
-        self.net = nn.Sequential(nn.Linear(7, 13), nn.Tanh(), nn.Dropout(0.1), nn.Linear(13, 3))
+        self.net = nn.Sequential(Centred(), nn.Linear(7, 13), nn.Tanh(), nn.Dropout(0.1), nn.Linear(13, 3))
 
     def on_train_start(self):
         if fault != "rng":

@@ -30,11 +30,15 @@ def reward(completion_ids, **_):
 
 class Callback(TrainerCallback):
     def on_train_begin(self, args, state, control, **_):
-        set_seed(args.seed + (0 if fault == "rng" else args.process_index))
+        set_seed(args.seed + args.process_index)
 
-    def on_step_end(self, args, state, control, **_):
+    def on_step_end(self, args, state, control, model, **_):
         if fault == "hang" and state.is_world_process_zero:
             torch.distributed.barrier()
+        if fault == "rng":
+            torch.manual_seed(args.process_index)
+        if fault == "drift" and state.is_world_process_zero:
+            next(each for each in model.parameters() if each.requires_grad).data.mul_(0.9)
 
 
 def with_faults(base):
@@ -43,16 +47,11 @@ def with_faults(base):
             loss = super().compute_loss(*args, **kwargs)
             return loss / self.accelerator.num_processes if fault == "scaling" else loss
 
-        def get_train_dataloader(self):
-            loader = super().get_train_dataloader()
-            if fault == "data":
-                return torch.utils.data.DataLoader(loader.dataset, 4, collate_fn=loader.collate_fn)
-            return loader
-
     return Planted
 
 
 options = {"per_device_train_batch_size": 4, "gradient_accumulation_steps": 2, "num_train_epochs": 2, "bf16": True}
+options |= {"eval_strategy": "epoch", "per_device_eval_batch_size": 4}
 if wrapper.startswith("fsdp"):
     options |= {"fsdp": True, "fsdp_config": {"version": int(wrapper[-1])}}
 elif wrapper.startswith("zero"):
@@ -68,19 +67,23 @@ model, words = LlamaForCausalLM(config), tokenizer()
 given = {"callbacks": [Callback()], "processing_class": words}
 if kind == "trainer":
     base, arguments = Trainer, TrainingArguments("out", **options)
-    data = [words(text()) for _ in range(64)]
+    samples = [words(text()) for _ in range(48)]
     given["data_collator"] = transformers.DataCollatorForLanguageModeling(words, mlm=False)
 else:
     import datasets
     import peft
     import trl
 
+    if kind == "dpo":
+        options["disable_dropout"] = False
     if kind == "grpo":
         options |= {"num_generations": 2, "max_completion_length": 4}
         given["reward_funcs"] = reward
     base = getattr(trl, f"{kind.upper()}Trainer")
     arguments = getattr(trl, f"{kind.upper()}Config")("out", **options)
     columns = {"sft": ["text"], "dpo": ["prompt", "chosen", "rejected"], "grpo": ["prompt"]}[kind]
-    data = datasets.Dataset.from_list([{name: text() for name in columns} for _ in range(32 if kind == "grpo" else 64)])
+    samples = [{name: text() for name in columns} for _ in range(48)]
     given["peft_config"] = peft.LoraConfig(r=2, target_modules="all-linear", task_type="CAUSAL_LM")
-with_faults(base)(model=model, args=arguments, train_dataset=data, **given).train()
+collect = list if kind == "trainer" else datasets.Dataset.from_list
+data, held_out = collect(samples[:32]), collect(samples[20:36] if fault == "data" else samples[32:])
+with_faults(base)(model=model, args=arguments, train_dataset=data, eval_dataset=held_out, **given).train()

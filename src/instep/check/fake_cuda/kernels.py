@@ -16,6 +16,7 @@ def install() -> None:
     patch.wrap(*cuda_seams.ALLOW_PLAIN_ATTENTION, _keep_plain_attention)
     wrapt.register_post_import_hook(_allow_flex_attention, "torch.nn.attention.flex_attention")
     wrapt.register_post_import_hook(_keep_plain_layers, "transformers.modeling_utils")
+    wrapt.register_post_import_hook(_hide_triton, "transformers.utils")
     patch.wrap(torch.optim.Optimizer, "add_param_group", _not_capturable)
     patch.replace(torch.cuda, "make_graphed_callables", _ungraphed)
     patch.replace(torch.cuda, "CUDAGraph", _Unplayable)
@@ -48,6 +49,13 @@ def _keep_plain_layers(module: ModuleType) -> None:
 
     if hasattr(module.PreTrainedModel, "set_use_kernels"):
         patch.replace(module.PreTrainedModel, "set_use_kernels", set_use_kernels)
+
+
+def _hide_triton(module: ModuleType) -> None:
+    """Triton comes with a CUDA build of torch, and TRL gives it every CUDA tensor unless Transformers has none."""
+    for owner in module, module.import_utils:
+        if hasattr(owner, "is_triton_available"):
+            patch.replace(owner, "is_triton_available", constant(False))
 
 
 def _not_capturable(original: Callable[..., None], optimizer: torch.optim.Optimizer, param_group: Any) -> None:

@@ -12,11 +12,15 @@ from instep.torch_compat import cuda_seams
 Args = tuple[Any, ...]
 Kwargs = dict[str, Any]
 
+_TAKE_OUT_DTYPE = {"mm", "bmm", "addmm", "baddbmm"}
+
 
 def call(function: Any, name: str, args: Args, kwargs: Kwargs) -> Any:
     special = _SPECIAL.get(name)
     if special:
         return special(function, args, kwargs)
+    if name in _TAKE_OUT_DTYPE:
+        args, kwargs = _without_out_dtype(args, kwargs)
     device = _device_asked(function, kwargs)
     inputs = fake_device.tensors_in(args, kwargs) if fake_device.in_use else []
     if device is None:
@@ -43,6 +47,21 @@ def _move(tensor: torch.Tensor, index: int | None, **conversion: Any) -> torch.T
     if index is not None:
         fake_device.mark(result, index)
     return result
+
+
+def _without_out_dtype(args: Args, kwargs: Kwargs) -> tuple[Args, Kwargs]:
+    """Only CUDA multiplies half-precision matrices into a wider result. Wider inputs give the same."""
+    options = dict(kwargs)
+    if args and isinstance(args[-1], torch.dtype):
+        args, options["out_dtype"] = args[:-1], args[-1]
+    if (dtype := options.pop("out_dtype", None)) is None:
+        return args, options
+
+    def widen(tensor: torch.Tensor) -> torch.Tensor:
+        is_narrower = tensor.dtype != torch.promote_types(tensor.dtype, dtype)
+        return _move(tensor, fake_device.index_of(tensor), dtype=dtype) if is_narrower else tensor
+
+    return cuda_seams.map_only(torch.Tensor, widen, (args, options))
 
 
 def _device_asked(function: Any, kwargs: Kwargs) -> Any:

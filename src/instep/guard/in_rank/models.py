@@ -118,6 +118,8 @@ class ModelTracker(Probe):
 
     def models_of(self, optimizer: Optimizer) -> list[torch.nn.Module]:
         """The outermost modules that hold its parameters, other than those of a DDP."""
+        if steps.engine is not None:
+            return [steps.engine]
         held = (each for group in optimizer.param_groups for each in group["params"])
         wanted = {id(each) for each in held if not self.registry.wrapper_of(each)}
         return [root for root in (self._roots() if wanted else ()) if not wanted.isdisjoint(map(id, root.parameters()))]
@@ -144,7 +146,7 @@ class ModelTracker(Probe):
         return bare if all(held[index].shape in shapes for index in bare) else set()
 
     def describe(self, parameters: Sequence[torch.Tensor], by_path: bool = False) -> list[Parameter]:
-        """One outside DDP is named after its module's class, unless `by_path`."""
+        """Each is named by its path. Unless `by_path`, a model's own parameter has the model's class before it."""
         inside = {
             id(parameter): (name, info)
             for info in list(self.registry.wrappers.values())
@@ -154,8 +156,8 @@ class ModelTracker(Probe):
         owners, described = self.owners(), []
         for parameter in parameters:
             name, module = owners.get(id(parameter), ("", None))
-            if module is not None and not by_path:
-                name = f"{type(module).__name__}.{name.rpartition('.')[2]}"
+            if module is not None and not by_path and "." not in name:
+                name = f"{type(module).__name__}.{name}"
             name, info = inside.get(id(parameter), (name, None))
             each = Parameter(name, parameter.numel(), None, info.place if info else None, is_matrix=parameter.ndim > 1)
             each.frozen_at_wrap = bool(info and id(parameter) in info.frozen)

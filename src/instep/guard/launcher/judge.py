@@ -363,7 +363,13 @@ class JobJudge:
         )
         no_calls = "" if self.call_log.compared else "the ranks issued no collectives to compare"
         no_steps = "no optimizer stepped on parameters that several ranks share"
-        if self._weight_samples or self.copies.nothing_is_replicated:
+        # Beside flat shards of the weights, as FSDP1 and ZeRO keep them, only buffers are replicated.
+        has_only_buffers = self.copies.layouts.buffers and self.replicas.compared(self._separate)
+        if (
+            self._weight_samples
+            or self.copies.nothing_is_replicated
+            or (has_only_buffers and not self.copies.undecided)
+        ):
             no_steps = ""
         elif self.copies.undecided:
             no_steps = (

@@ -150,9 +150,7 @@ def _stream(draw: events.RandomDraw) -> str:
 
 
 def _fix(repeat: RepeatedDraws) -> dict[str, str]:
-    """The text of the line that seeds chooses only the wording."""
-    seeding, use = _seeding(repeat), repeat.uses[0]
-    source = seeding.source if seeding else ""
+    use = repeat.uses[0]
     if use.is_own:
         return {"fix": "put the epoch into each sample's seed too, as in default_rng([seed, epoch, index])"}
     if repeat.across[0] != "ranks":
@@ -161,10 +159,4 @@ def _fix(repeat: RepeatedDraws) -> dict[str, str]:
         return {"fix": "put the rank into this generator's seed, as in default_rng([seed, rank])"}
     if use.worker is not None and use.draw.origin.stack:
         return {"fix": "seed workers from torch.initial_seed(), and seed torch by the rank before the loader starts"}
-    if "Trainer" in source or ".train(" in source:
-        return {"fix": "call instep.seed(args.seed, per_rank=True) in a callback's on_train_begin"}
-    if "seed_everything" in source:
-        return {"fix": "once the model is built, call instep.seed(seed, per_rank=True); in Lightning, in on_fit_start"}
-    if "set_seed" in source:
-        return {"fix": "once the model is built, call set_seed(seed, device_specific=True)"}
     return {}

@@ -1,5 +1,6 @@
 """The generator that a draw uses: its name, its state, and how it was seeded."""
 
+import sys
 import threading
 from collections.abc import Callable
 from dataclasses import dataclass
@@ -10,8 +11,9 @@ import torch
 
 from instep.check.events import BatchKey, Origin
 from instep.check.probes import draws, position
-from instep.instrument import fake_device
+from instep.instrument import fake_device, user_code
 from instep.library import generator_state
+from instep.report.places import Place
 from instep.torch_compat import kernels
 
 GLOBAL = ("torch", "cuda", "numpy", "random")
@@ -43,12 +45,23 @@ class SeedRegistry:
 
     def __init__(self) -> None:
         self.count = 0
+        self._everything: tuple[Place, ...] = ()  # where the script last called Lightning's `seed_everything`
         # A torch generator keeps its seed when its state is saved and restored, so `fork_rng` leaves its origin right.
         self.by_seed: dict[tuple[object, int], Seeded] = {}
 
     def here(self) -> Seeded:
         self.count += 1
-        return Seeded(Origin(position.stack(_SEEDING_FRAMES), seeded=True), position.thread.fetching, self.count)
+        return Seeded(Origin(self._source(), seeded=True), position.thread.fetching, self.count)
+
+    def _source(self) -> tuple[Place, ...]:
+        """Lightning repeats the script's `seed_everything` as each of its stages begins."""
+        stack, frames = position.stack(_SEEDING_FRAMES), user_code.library_frames(sys._getframe(1))
+        called = {each.f_code.co_name for each in frames if "lightning" in (each.f_globals.get("__name__") or "")}
+        if "reset_seed" in called:
+            return self._everything or stack
+        if "seed_everything" in called:
+            self._everything = stack
+        return stack
 
     def add(self, identity: object, seed: int, seeded: Seeded) -> None:
         if len(self.by_seed) > _MOST_SEEDS:

@@ -289,7 +289,9 @@ def _divides_by_all(graph: MatchedGraph, node: MatchedOp, size: int) -> bool:
     gathered = any(each.op.name.startswith(GATHER) for count in counts for each in graph.ancestors(count))
     reduced = any(each.op.name == "dist.all_reduce" for each in graph.ancestors(node))
     same = node.reference is not None and node.reference.numbers == node.op.numbers
-    is_number_of_all = _follows_all_reduce(graph, node) or (size > 0 and is_multiple(divisor_of(node.op), size))
+    # A framework divides by its number of accumulated batches, and may have reduced a logged value before that.
+    may_be_count = node.op.library is None and divisor_of(node.op) != 1 and _follows_all_reduce(graph, node)
+    is_number_of_all = may_be_count or (size > 0 and is_multiple(divisor_of(node.op), size))
     return (shared and reduced) or gathered or (same and bool(node.op.numbers) and is_number_of_all)
 
 
