@@ -29,7 +29,7 @@ def offline(monkeypatch):
 def test_check_finds_nothing(script, tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     report = instep.check(shutil.copy(script, tmp_path))
-    assert report.ok and not report.findings, (report.findings, report.not_checked)
+    assert report.ok and not report.errors and not report.warnings, (report.findings, report.not_checked)
     assert "scaling" in report.passed
 
 
