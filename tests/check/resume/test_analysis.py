@@ -46,6 +46,17 @@ def test_an_exact_resume_is_aligned_by_its_weights_and_has_no_finding(at, lag):
     assert not (noise.other_draw(found) or noise.replayed(found))
 
 
+def test_a_micro_batch_that_the_first_step_computes_again_is_no_difference():
+    def verifying(number):
+        made = step(number)
+        for items in (made.inputs, made.rows, made.losses, *made.draws.values()) if number == 8 else ():
+            items *= 2
+        return made
+
+    found = pair(verifying)
+    assert found.trains_alike and batches.judge(found) == batches.Position() and not noise.other_draw(found)
+
+
 def test_weights_that_start_again_are_compared_at_the_step_of_the_save():
     found = state.lost_weights(pair(lambda number: step(number, weights=number - 8 and 100 + number)))
     assert found.step == 8 and "their initial values" in found.message

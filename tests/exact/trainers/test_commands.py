@@ -30,6 +30,7 @@ def test_check_finds_nothing(script, tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     report = instep.check(shutil.copy(script, tmp_path))
     assert report.ok and not report.errors and not report.warnings, (report.findings, report.not_checked)
+    assert {each.slug for each in report.findings} <= {"save-not-atomic", "cuda-kernels"}  # of the frameworks' own
     assert "scaling" in report.passed
 
 

@@ -32,7 +32,10 @@ class Pair:
         trained = resumed.steps[0].weights - unbroken.steps[0].weights
         shared = [len(trained & step.weights) for step in unbroken.steps]
         at = max(range(len(shared)), key=lambda at: (shared[at], -abs(at - saved_at)))
-        return cls(unbroken, resumed, at)
+        pair = cls(unbroken, resumed, at)
+        if len(pair):
+            _leave_out_repeated_micro_batches(list(pair.steps(0)))
+        return pair
 
     def __len__(self) -> int:
         return min(len(self.unbroken) - self.at, len(self.resumed))
@@ -96,6 +99,20 @@ class Pair:
             for key, value in step.unbroken.settings.items():
                 if not math.isclose(value, step.resumed.settings.get(key, value), rel_tol=tolerance):
                     yield step, key
+
+
+def _leave_out_repeated_micro_batches(first: list[Aligned]) -> None:
+    """A launch's first step may end by computing some rank's micro-batch again, as `Exact.verify` does."""
+    losses = {loss for step in first for loss in step.unbroken.losses}
+    states = {draw.state for step in first for draws in step.unbroken.draws.values() for draw in draws}
+    for _, _, ours, theirs in first:
+        count = len(ours.losses)
+        if theirs.losses[:count] != ours.losses or not theirs.losses[count:] or {*theirs.losses[count:]} - losses:
+            continue
+        del theirs.losses[count:], theirs.inputs[len(ours.inputs) :], theirs.rows[len(ours.rows) :]
+        for site, draws in theirs.draws.items():
+            while len(draws) > len(ours.draws.get(site, draws)) and draws[-1].state in states:
+                draws.pop()
 
 
 def load_place(resumed: Training) -> Place | None:
