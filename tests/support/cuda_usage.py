@@ -254,6 +254,13 @@ def sums_that_multiply_first():
 
 
 @together
+def the_groups_of_a_mesh_have_the_default_backend():
+    group = dist.device_mesh.init_device_mesh("cuda", (2, 1)).get_group(1)
+    dist.all_reduce(own := torch.ones(1, device="cuda"), dist._make_nccl_premul_sum(0.5), group)
+    assert own.item() == 0.5 and dist.get_backend(group) == dist.get_backend()
+
+
+@together
 def a_gather_takes_a_tensor_with_a_gradient():
     gathered = torch.empty(2, device="cuda")
     dist.all_gather_into_tensor(gathered, torch.ones(1, device="cuda", requires_grad=True) * 2)

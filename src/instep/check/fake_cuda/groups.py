@@ -6,6 +6,7 @@ from types import SimpleNamespace
 from typing import Any
 
 import torch.distributed as dist
+from torch.distributed import device_mesh
 
 from instep.check.fake_cuda import callers, settings, substitutions
 from instep.check.fake_cuda.arguments import edit_arguments
@@ -22,7 +23,8 @@ def install(gpus: int) -> None:
 
     edit_arguments(*cuda_seams.NEW_GROUP, where_needed(_use_gloo))
     edit_arguments(c10d, "init_process_group", where_needed(_unbind))
-    edit_arguments(c10d, "new_group", _inherit_backend)
+    for module in c10d, device_mesh:  # the second imports it by name
+        edit_arguments(module, "new_group", _inherit_backend)
     edit_arguments(c10d, "barrier", where_needed(lambda given: given.update(device_ids=None)))
     callers.replace_per_caller(c10d, "get_backend", _asked_backend(c10d.get_backend))
     callers.replace_per_caller(c10d, "is_nccl_available", callers.constant(True))
