@@ -4,7 +4,9 @@ import pytest
 from support.check_records import draw, run_of
 
 from instep.check import events
-from instep.check.rng.analysis import rules
+from instep.check.analysis.rank_trace import rank_traces
+from instep.check.rng.analysis import rules, unshared
+from instep.instrument.topology import Exchange
 
 pytestmark = pytest.mark.quick
 
@@ -52,3 +54,37 @@ def test_only_the_last_ranks_share_a_state():
 )
 def test_states_may_be_shared_across_data_parallel_groups_but_not_within_one(seeds, expected):
     assert findings(4, lambda rank, step: draw(10 * seeds[rank] + step, (8, 3)), [(0, 2), (1, 3)]) == expected
+
+
+def split_model(drawn):
+    """Two ranks sum an activation of 8 by 4 on each of the same batches, after the draws of `drawn(rank, step)`."""
+
+    def build(rank):
+        rank.add(Exchange("activations", "all_reduce", (0, 1), (8, 4)))
+        for step in range(3):
+            rank.train(range(8 * step, 8 * step + 8), *drawn(rank.number, step))
+
+    return unshared.suspects(rank_traces(run_of(2, build, groups=[[0], [1]])))
+
+
+def mask(state, shape, line):
+    return draw(state, shape, "bernoulli_", "forward", line)
+
+
+def test_ranks_that_split_a_model_and_draw_alike_have_no_suspects():
+    assert split_model(lambda rank, step: [mask(step, (8, 4), 30)]) == []
+
+
+def test_a_mask_with_the_shape_of_a_summed_activation_is_tried_first():
+    found = split_model(lambda rank, step: [mask(hash((rank, step, size)), (8, size), 30 + size) for size in (6, 4)])
+    assert [[each.draw.place.line for each in tried] for tried in found] == [[34], [36, 34]]
+    assert [each.line for each in unshared.finding_of(found[0]).locations] == [34, 1]
+
+
+def test_the_draw_that_one_rank_makes_alone_is_named_before_the_mask():
+    def drawn(rank, step):
+        return [draw(0, (), "random_", line=20)] * (rank == 1 and not step) + [mask(10 * step + rank, (8, 4), 30)]
+
+    (suspects,) = split_model(drawn)
+    first, *others = unshared.finding_of(suspects).locations
+    assert (first.line, [each.line for each in others]) == (20, [30, 1]) and first.note.startswith("rank 1 ")

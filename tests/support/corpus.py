@@ -18,7 +18,7 @@ NOT_IN_CI = {
     *("resume-save-overwrites-only-copy", "resume-position-in-another-shuffle"),
     *("blind-layout-fsdp-tp-loader", "blind-layout-gpipe-four-stages", "blind-layout-pipeline-accumulation"),
     *("blind-layout-split-classifier-loss", "blind-layout-switch-experts", "blind-layout-long-context-targets"),
-    *("layout-to-local-partial-gradient", "layout-padded-vocabulary-in-softmax"),
+    *("layout-to-local-partial-gradient", "layout-padded-vocabulary-in-softmax", "blind-layout-leader-reads-batches"),
 }
 
 

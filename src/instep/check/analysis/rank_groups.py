@@ -15,11 +15,11 @@ class RankGroups:
         self.data_parallel = [[by_rank[rank] for rank in group] for group in groups]
         self.largest = [by_rank[rank] for rank in topology.largest_group]
         self.unexplained = [by_rank[rank] for rank in topology.unexplained]
-        self.is_model_parallel = any(len(group) > 1 for group in topology.model_parallel)
-        self.same_inputs, self.pipelines = (
+        self.model_parallel, self.same_inputs, self.pipelines = (
             [[by_rank[rank] for rank in group] for group in kind if len(group) > 1]
-            for kind in (topology.same_inputs, topology.pipelines)
+            for kind in (topology.model_parallel, topology.same_inputs, topology.pipelines)
         )
+        self.is_model_parallel = bool(self.model_parallel)
 
     @property
     def gap(self) -> str:

@@ -1,11 +1,14 @@
-"""The `rng` question. Run A holds all that it needs."""
+"""The `rng` question. It launches the script again only to tell whether draws are why copies diverge."""
 
+from instep.check.analysis.rank_trace import rank_traces
 from instep.check.answer import Answer
 from instep.check.launch.session import Session
-from instep.check.rng.analysis import rules
+from instep.check.rng.analysis import rules, unshared
 from instep.report import Finding
 
 PROBES = "instep.check.rng.probes.plugin"
+
+_SHARED_DRAWS = "instep.check.rng.probes.shared_draws"
 
 
 def answer(session: Session) -> Answer:
@@ -17,7 +20,24 @@ def answer(session: Session) -> Answer:
     result.findings = [found for found in result.findings if found not in effects]
     if effects:
         result.gaps.append("its repeated stream is the cause of the `data` error: fix that first")
+    result.findings += _causes_of_drift(session)
     return result
+
+
+def _causes_of_drift(session: Session) -> list[Finding]:
+    """Ranks that split a model do not reduce the gradients of what they both hold, so other masks make it diverge."""
+    if any(each.slug == "batches-differ" for each in session.report.errors):  # that explains the drift already
+        return []
+    drifts = [each for each in session.report.errors if each.slug in ("unreduced-gradient", "gradients-differ")]
+    for suspects in unshared.suspects(rank_traces(session.first.run)) if drifts else []:
+        plugins = {_SHARED_DRAWS: {"calls": [each.call for each in suspects]}}
+        launch = session.launch("sharing the draws", plugins=plugins, is_altered=True)
+        if not launch.problem and "drift" in launch.guard.passed and launch.steps >= session.first.steps:
+            cause = unshared.finding_of(suspects)
+            for drift in drifts:
+                drift.locations, drift.fix = cause.locations[:1], "give these ranks the same draws, as `rng` says"
+            return [cause]
+    return []
 
 
 def _seed_and_draw(found: Finding) -> list[tuple[str, int]]:

@@ -26,11 +26,6 @@ class FrozenAugmentation(Probe):
         place = position.place() if position.thread.fetching and not position.thread.collating else None
         if not place or place.site not in self._sites:
             return proceed()
-        generator = NamedGenerator.of(call)
-        restore = generator.saved()  # other lines shuffle with the same generator
         self._counts[place.site] += 1
-        generator.rewind(self._counts[place.site] // _TRIES)
-        try:
+        with NamedGenerator.of(call).rewound(self._counts[place.site] // _TRIES):
             return proceed()
-        finally:
-            restore()

@@ -2,7 +2,8 @@
 
 import sys
 import threading
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from dataclasses import dataclass
 from functools import partial
 from typing import Any
@@ -125,6 +126,16 @@ class NamedGenerator:
 
     def rewind(self, seed: int = 0) -> None:
         unobserved(generator_state.seed, self.generator, seed)
+
+    @contextmanager
+    def rewound(self, seed: int) -> Iterator[None]:
+        """Other lines that draw from this generator go on from where it was."""
+        restore = self.saved()
+        self.rewind(seed)
+        try:
+            yield
+        finally:
+            restore()
 
     @property
     def identity(self) -> object:
