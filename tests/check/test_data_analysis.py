@@ -172,3 +172,53 @@ def test_padding_is_followed_into_the_numbers_that_the_script_computes():
     assert padding.changed_at(padded_run(0.5), padded_run(0.6)) == [at(41)]
     assert not padding.changed_at(padded_run(0.5), padded_run(0.5))
     assert not padding.changed_at(padded_run(*range(22)), padded_run(*range(21), 0)), "a number for each sample"
+
+
+DROPPED = [("samples-dropped", "error")]
+
+
+@pytest.mark.parametrize("is_subset", [False, True])
+@pytest.mark.parametrize(
+    ("holders", "readers", "fields", "expected"),
+    [
+        (1, 4, {"partitions": True}, DROPPED),
+        (1, 4, {}, DROPPED),  # a framework's sampler
+        (1, 4, {"stores_rows": False, "stores_table": True}, DROPPED),
+        (1, 4, {"sampler_classes": ("Mine",)}, [("samples-dropped", "warning")]),
+        (2, 4, {}, DROPPED),  # a shard for each node, divided among all ranks
+        (1, 2, {"partitions": True}, DROPPED),
+        (1, 2, {"sampler_classes": ("Mine",)}, []),  # it selects
+        (1, 1, {}, []),
+        (1, 1, {"partitions": True}, []),
+        (2, 2, {"partitions": True}, []),  # a shard for each node, divided within it
+        (2, 2, {}, []),
+    ],
+)
+def test_shards_that_are_divided_again(is_subset, holders, readers, fields, expected):
+    def build(rank):
+        shard = range(rank.number // holders, 400, 4 // holders)
+        share = range(rank.number % readers, len(shard), readers)
+        if is_subset:
+            rank.epoch(rank.loader(len(shard), 400, members=1 + shard[0], **fields), [shard[at] for at in share])
+        else:
+            rank.epoch(rank.loader(len(shard), contents=shard, **fields), share)
+
+    assert verdicts(4, build) == expected
+
+
+@pytest.mark.parametrize(("shapes", "expected"), [([(100, 8)], []), ([()] * events.MOST_DRAWS, []), ([(8,)], DROPPED)])
+def test_nothing_is_lost_of_data_that_each_rank_draws_for_itself(shapes, expected):
+    def build(rank):
+        rank.add(*(draw(rank.number, shape) for shape in shapes))
+        rank.epoch(rank.loader(100, contents=range(rank.number, 200, 2)), range(rank.number, 100, 2))
+
+    assert verdicts(2, build) == expected
+
+
+@pytest.mark.parametrize(("start", "expected"), [(32, []), (31, []), (28, NOTE), (24, ERROR)])
+def test_a_leak_that_chance_may_explain_is_a_note(start, expected):
+    def build(rank):
+        rank.epoch(rank.loader(32), range(rank.number, 32, 2))
+        rank.epoch(rank.loader(16, contents=range(start, start + 16)), range(16), trains=False)
+
+    assert verdicts(2, build) == expected

@@ -41,15 +41,16 @@ class RankBuilder:
     def add(self, *more):
         self.events += more
 
-    def loader(self, size, dataset_size=None, line=None, source="", **fields):
-        """It reads `size` samples of the one dataset. The result is its number."""
+    def loader(self, size, dataset_size=None, line=None, source="", contents=None, **fields):
+        """It reads `size` samples of the one dataset, or of its own with these `contents`. The result is its number."""
         number, whole = len(self._epochs), dataset_size or size
         made = at(line or 10 + number, source)
         defaults = dict.fromkeys(("sampler_place", "split_place", "stream_place"))
         defaults |= dict.fromkeys(("iterable", "drops_last", "shuffles", "replacement", "partitions", "exact"), False)
         defaults |= {"maker": "", "members": 0 if whole == size else size, "source": 0, "stores_rows": True}
+        defaults["source"] = dataset = 0 if contents is None else 1 + number
         self.add(events.LoaderInfo(number=number, stack=(made,), size=size, **defaults | fields))
-        self.add(events.SampleDigests(0, whole, [*range(whole)], [*range(whole)]))
+        self.add(events.SampleDigests(dataset, whole, [*range(whole)], [*(contents or range(whole))]))
         self._epochs.append(0)
         return number
 

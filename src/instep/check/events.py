@@ -145,6 +145,7 @@ class LoaderInfo(_CheckEvent, frozen=True):
     sampler_classes: tuple[str, ...] = ()  # those of its samplers that the user wrote, to match `Place.function`
     from_random_split: bool = False  # its dataset is one of the parts that `random_split` gave
     concatenated: bool = False  # its dataset is also one of the parts of a ConcatDataset
+    stores_table: bool = False  # the dataset reads its samples from an Arrow table
 
 
 class Length(_CheckEvent, frozen=True):

@@ -2,6 +2,7 @@
 
 import inspect
 import os
+import sys
 import weakref
 from array import array
 from collections.abc import Callable, Iterator, Sized
@@ -122,6 +123,7 @@ class DatasetProbe(Probe):
                 sampler_classes=tuple(type(each).__qualname__ for each in samplers if _is_users(each)),
                 from_random_split=id(loader.dataset) in self._split_parts,
                 concatenated=id(loader.dataset) in self._concatenated,
+                stores_table=any(map(_is_table, layers(source.dataset))),
             )
         )
 
@@ -241,6 +243,11 @@ def stored_rows(dataset: Any) -> list[Any]:
     values = [dataset, *(value for each in fields for value in each.values())]
     values += [part for value in values if type(value) is tuple and len(value) <= _MOST_COLUMNS for part in value]
     return [value for value in values if _holds_rows(value) and len(value) == len(dataset)]
+
+
+def _is_table(dataset: Any) -> bool:
+    """Hugging Face's, which is never imported here. The script may have a module of that name."""
+    return isinstance(dataset, getattr(sys.modules.get("datasets.arrow_dataset"), "Dataset", ()))
 
 
 def _has_data(stream: Any) -> bool:

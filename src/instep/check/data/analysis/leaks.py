@@ -59,13 +59,33 @@ def by_loaders(traces: list[RankTrace], group: list[RankTrace], identity: Sample
     began, latest = {_key(each): each.step for each in trainings[::-1]}, {_key(each): each.step for each in evaluations}
     trained = _fullest_passes(trainings)
     leaks: list[_Leak | None] = []
+    notes: list[Finding | None] = []
     for evaluated in _fullest_passes(evaluations):
         # Data may be scored first and trained on later: by the next fold's model, as pseudo-labels, or in a last fit.
         run, last = _training_run(evaluated[0], traces), latest[_key(evaluated[0])]
         earlier = [each for each in trained if began[_key(each[0])] < last and each[0].training_run == run]
         leaks.append(next(filter(None, (_leak(evaluated, each, identity) for each in earlier)), None))
+        notes += [] if leaks[-1] else [_few_copies(evaluated, each, identity) for each in earlier]
     has_clean = any(leak is None for leak in leaks)
-    return [found for leak in leaks if leak and (found := _finding(leak, has_clean, traces, group))]
+    return [*filter(None, [*(_finding(leak, has_clean, traces, group) for leak in leaks if leak), *notes])]
+
+
+def _few_copies(evaluated: list[LoaderPass], trained: list[LoaderPass], identity: SampleIdentity) -> Finding | None:
+    """Too few to rule out chance, as short token sequences may be equal, though no two within either set are."""
+    mine, theirs = _contents(evaluated, identity), _contents(trained, identity)
+    count = len({*mine} & {*theirs})
+    if count < max(SMALLEST_SHARE * len(mine), _FEWEST_ROWS) or len({*mine}) + len({*theirs}) < len(mine + theirs):
+        return None
+    return finding(
+        "eval-leak",
+        f"{count:,} of {len(mine):,} evaluation samples compared are equal to training samples",
+        severity="note",
+        ranks=[each.rank for each in evaluated],
+        locations=blame.locations(
+            (evaluated[0].place, "the evaluation loader"), (trained[0].place, "the training loader")
+        ),
+        details=["no two samples within either set are equal, but chance cannot be ruled out"],
+    )
 
 
 def _key(each: LoaderPass) -> object:

@@ -71,6 +71,25 @@ class SampleIdentity:
         reopened = one.loader.members and other.loader.members and mine.event.size == theirs.event.size
         return mine.equals(theirs) or bool(reopened and mine.event.stored == theirs.event.stored != 0)
 
+    def by_dataset(self, passes: list[LoaderPass]) -> list[list[LoaderPass]]:
+        """Those that read the same subset of the same dataset are listed together."""
+        found: list[list[LoaderPass]] = []
+        for each in passes:
+            alike = (own for own in found if own[0].loader.members == each.loader.members and self.same(own[0], each))
+            if (holders := next(alike, None)) is None:
+                found.append(holders := [])
+            holders.append(each)
+        return found
+
+    def hold_the_same(self, one: LoaderPass, other: LoaderPass) -> bool:
+        """Whether two datasets that differ by index store the same rows, or have more in common than a few copies."""
+        mine, theirs = self.of(one), self.of(other)
+        if not mine or not theirs:
+            return False
+        common = {*mine.contents.values()} & {*theirs.contents.values()}
+        has_same_rows = mine.event.stored == theirs.event.stored != 0
+        return has_same_rows or len(common) > SMALLEST_SHARE * len({*mine.contents.values()})
+
     def contents(self, each: LoaderPass) -> list[int]:
         """The contents of those of its samples that are known."""
         if each.loader.iterable:

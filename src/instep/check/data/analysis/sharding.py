@@ -1,10 +1,12 @@
 """Do the ranks and their workers divide an epoch among themselves?"""
 
-from collections import defaultdict
+import math
+from collections import Counter, defaultdict
 from itertools import combinations
 
 import numpy as np
 
+from instep.check import events
 from instep.check.analysis import blame
 from instep.check.analysis.rank_trace import PERMUTATIONS, LoaderPass, RankTrace
 from instep.check.data.analysis.sample_identity import (
@@ -62,7 +64,7 @@ def across_ranks(passes: list[LoaderPass], traces: dict[int, RankTrace], identit
     sets = [distinct(each.indices) for each in passes]
     total, union = sum(map(len, sets)), len(distinct(np.concatenate(sets)))
     if total == union or padding(passes) or union < len(passes):
-        return _dropped(passes, union) if first.role == "train" else None
+        return _dropped(passes, union, identity) if first.role == "train" else None
     if all(each.complete for each in passes) and all(len(each) >= NEARLY_ALL * union for each in sets):
         return _each_reads_all(passes, union)
     takes_most = all(each.complete for each in passes) and 2 * total >= (first.loader.size or 0)
@@ -280,12 +282,12 @@ def _overlap(passes: list[LoaderPass], traces: dict[int, RankTrace], which: str,
     )
 
 
-def _dropped(passes: list[LoaderPass], union: int) -> Finding | None:
+def _dropped(passes: list[LoaderPass], union: int, identity: SampleIdentity) -> Finding | None:
     loader, size = passes[0].loader, passes[0].loader.size or 0
+    if len({each.loader.members for each in passes}) > 1:
+        return _divided_twice(passes, identity)
     if not loader.partitions or not all(each.complete for each in passes):
         return None
-    if len({each.loader.members for each in passes}) > 1:
-        size = sum(each.loader.size or 0 for each in passes)
     if size - union < most_dropped_last(passes):
         return None
     return _samples_dropped(passes, f"only {union:,} of {size:,} samples are trained on in an epoch")
@@ -298,13 +300,14 @@ def most_dropped_last(passes: list[LoaderPass]) -> int:
 
 def _samples_dropped(passes: list[LoaderPass], message: str, **fields: object) -> Finding:
     first = passes[0]
+    is_divided_unseen = not (first.loader.sampler_place or first.loader.sampler_classes or first.loader.lists_indices)
     return finding(
         "samples-dropped",
         message,
         ranks=[each.rank for each in passes],
         locations=blame.locations(
             (first.loader.sampler_place, "divides samples that are divided elsewhere too, or among too many ranks"),
-            (first.place, "the loader"),
+            (first.place, "the framework divides this loader's samples" if is_divided_unseen else "the loader"),
         ),
         **fields,
     )
@@ -314,32 +317,52 @@ def _other_datasets(passes: list[LoaderPass], traces: dict[int, RankTrace], iden
     """The ranks' datasets differ: each has its own shard, or its own order of the same samples."""
     if has_replacement(passes):
         return None
-    pairs = (pair for pair in combinations(passes, 2) if not identity.same(*pair))
-    return next(filter(None, (_dataset_pair(*pair, passes, traces, identity) for pair in pairs)), None)
-
-
-def _dataset_pair(
-    first: LoaderPass,
-    second: LoaderPass,
-    passes: list[LoaderPass],
-    traces: dict[int, RankTrace],
-    identity: SampleIdentity,
-) -> Finding | None:
-    one, other = identity.contents(first), identity.contents(second)
-    common = shared(one, other, identity.are_rich(first, second))
-    if common > max(_SMALLEST_OVERLAP * len(one), len(passes)):
-        which = f"by content, {common:,} of the {len(one):,} samples compared on rank {first.rank}"
-        return _overlap([first, second], traces, which, common, len(one))
-    divides_indices = 2 * np.isin(first.indices, second.indices).sum() <= len(first.indices)
-    if not (first.loader.partitions and first.role == "train" and divides_indices):
-        return None
+    pairs = [pair for pair in combinations(passes, 2) if not identity.same(*pair)]
+    for first, second in pairs:
+        one, other = identity.contents(first), identity.contents(second)
+        common = shared(one, other, identity.are_rich(first, second))
+        if common > max(_SMALLEST_OVERLAP * len(one), len(passes)):
+            which = f"by content, {common:,} of the {len(one):,} samples compared on rank {first.rank}"
+            return _overlap([first, second], traces, which, common, len(one))
+    first, second = pairs[0]
     pair = traces[first.rank], traces[second.rank]
-    private = blame.unshared(pair[0].setup_draws, pair[1].setup_draws)
-    invented = not first.loader.stores_rows or any(draw.name not in PERMUTATIONS for draw in private)
-    if invented:  # each rank makes up data of its own, of which nothing is lost
+    if first.role != "train" or _makes_up_data(first, *pair) or not (dropped := _divided_twice(passes, identity)):
         return None
     if blame.unshared_permutation(pair, first.loader.size or 2):
         return _overlap([first, second], traces, "by estimate, some samples of each rank", len(passes) - 1, len(passes))
-    held = [digests.contents.values() for each in (first, second) if (digests := identity.of(each))]
-    message = f"each rank has a dataset of its own, and reads only 1/{len(passes)} of it in an epoch"
-    return None if {*held[0]} & {*held[1]} else _samples_dropped(passes, message)
+    return None if identity.hold_the_same(first, second) else dropped
+
+
+def _makes_up_data(each: LoaderPass, trace: RankTrace, other: RankTrace) -> bool:
+    """Of data that each rank computes or draws for itself, nothing is lost.
+
+    Fewer numbers than samples, as for the name of a temporary file, make no dataset. A loop's are not all recorded.
+    """
+    private = [draw for draw in blame.unshared(trace.setup_draws, other.setup_draws) if draw.name not in PERMUTATIONS]
+    is_drawn = sum(math.prod(draw.shape) for draw in private) >= (each.loader.size or 0)
+    has_loop = max(Counter(draw.place for draw in private).values(), default=0) >= events.MOST_DRAWS
+    return is_drawn or has_loop or not (each.loader.stores_rows or each.loader.stores_table)
+
+
+def _divided_twice(passes: list[LoaderPass], identity: SampleIdentity) -> Finding | None:
+    """The ranks hold different shards. Those that hold the same one, as on one node, must read it whole together."""
+    loader, shards = passes[0].loader, identity.by_dataset(passes)
+    if not all(each.complete for each in passes):
+        return None
+    size = sum(holders[0].loader.size or 0 for holders in shards)
+    read = sum(len(distinct(np.concatenate([each.indices for each in holders]))) for holders in shards)
+    if size - read < most_dropped_last(passes):
+        return None
+    # Unlike a DistributedSampler, another may mean to select. It divides if it leaves each rank a rank's share.
+    is_own = not loader.partitions and bool(loader.sampler_classes or loader.lists_indices)
+    offsets = (abs(len(each.indices) - (each.loader.size or 0) / len(passes)) / each.batch_size for each in passes)
+    if not loader.partitions and max(offsets) > 1:
+        return None
+    if is_own and any(2 * np.isin(a.indices, b.indices).sum() > len(a.indices) for a, b in combinations(passes, 2)):
+        return None
+    return _samples_dropped(
+        passes,
+        f"the ranks' shards are divided again, so only {read:,} of {size:,} samples are trained on in an epoch",
+        severity="warning" if is_own else "error",
+        fix="give every rank the whole dataset, or have each read its own shard whole, with nothing to divide it again",
+    )
