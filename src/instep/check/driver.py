@@ -141,7 +141,7 @@ def _guards_answer(kind: Kind, launch: Launch) -> Answer:
     is_sharded = {group.sharded for each in layouts for group in each.gradient_groups} == {True}
     is_sharded &= all(layout.source != "dtensor" for each in layouts for _, layout in each.parameters)  # as in FSDP1
     if is_sharded and launch.steps and [each.kind for each in guard.not_checked] == ["drift"] == [kind]:
-        return Answer(not_applicable="each rank updates its own shard of the weights, so there are no replicas")
+        return Answer(not_applicable="each rank updates its own shard of the weights, and no replicas were found")
     gaps = [each.reason for each in guard.not_checked if each.kind == kind]
     watched = evidence(rank=launch.world, step=launch.steps) or evidence(rank=launch.world)
     # The guard does not list a kind as passed where it found an error, which the user may then accept.

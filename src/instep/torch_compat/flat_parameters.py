@@ -1,5 +1,6 @@
 """Parameters that FSDP1 or ZeRO-3 has flattened, of which each rank holds one run of elements."""
 
+import sys
 from abc import ABC, abstractmethod
 from typing import Any
 
@@ -83,6 +84,21 @@ def fsdp_parts(wrapper: Any) -> list[tuple[nn.Module, str, FlatPart]]:
     handle = wrapper._handle
     infos = handle.flat_param._param_infos if handle else ()
     return [(info.module, info.param_name, _FsdpPart(handle, index)) for index, info in enumerate(infos)]
+
+
+def fsdp_replicas(model: nn.Module) -> dict[int, tuple[int, ...]]:
+    """By id, the ranks that hold the same elements of each parameter that FSDP1 shards in part, or not at all."""
+    fsdp = sys.modules.get("torch.distributed.fsdp")
+    wrappers: list[Any] = [each for each in model.modules() if fsdp and isinstance(each, fsdp.FullyShardedDataParallel)]
+    found: dict[int, tuple[int, ...]] = {}
+    for wrapper in wrappers:
+        if not wrapper._handle or wrapper._comm_hook:  # a hook may let replicas diverge between averages
+            continue
+        is_sharded = wrapper._handle.uses_sharded_strategy
+        if group := getattr(wrapper, "_inter_node_pg", None) if is_sharded else wrapper.process_group:
+            flat, ranks = wrapper._handle.flat_param, tuple(sorted(dist.get_process_group_ranks(group)))
+            found |= dict.fromkeys(map(id, flat._params or [flat]), ranks)
+    return found
 
 
 def zero_part(parameter: Any) -> FlatPart | None:

@@ -36,8 +36,21 @@ def sharding_ranks(engine: Any) -> list[int]:
 
 def trained_parameters(engine: Any) -> list[list[torch.Tensor]]:
     """The model's own, by group. The optimizer's groups hold flat float32 copies in their place."""
-    groups = next((found for name in _MODEL_GROUPS if (found := vars(engine.optimizer).get(name))), None)
-    return groups or [group["params"] for group in engine.basic_optimizer.param_groups]
+    return _model_groups(engine) or [group["params"] for group in engine.basic_optimizer.param_groups]
+
+
+def replicated_parameters(engine: Any) -> list[list[torch.Tensor]]:
+    """The model's own, by group, if the optimizer holds master weights and the data-parallel ranks hold these whole.
+
+    Experts, pipelines, 1-bit optimizers and ZenFlow are left out, as theirs may differ on purpose.
+    """
+    if engine.zero_optimization_stage() > 2 or engine.has_moe_layers or not engine.enable_backward_allreduce:
+        return []
+    return [] if getattr(engine, "zenflow", False) else _model_groups(engine)
+
+
+def _model_groups(engine: Any) -> list[list[torch.Tensor]]:
+    return next((found for name in _MODEL_GROUPS if (found := vars(engine.optimizer).get(name))), [])
 
 
 @contextmanager

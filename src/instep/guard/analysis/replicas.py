@@ -40,10 +40,12 @@ class ReplicaComparison:
         """How many samples two ranks or more have taken."""
         return sum(replica_set.compared for key, replica_set in self._replica_sets.items() if key not in leaving_out)
 
-    @property
-    def ended_equal(self) -> bool:
+    def ended_equal(self, leaving_out: Collection[int]) -> bool:
         """Whether the last sample, which has all elements, was compared and agreed."""
-        return not self.divergences and any(replica_set.compared_final for replica_set in self._replica_sets.values())
+        ended = (
+            replica_set.compared_final for key, replica_set in self._replica_sets.items() if key not in leaving_out
+        )
+        return not self.divergences and any(ended)
 
     def add(self, rank: int, replica_set: int, samples: bytes) -> None:
         """`samples` are pairs of 64-bit words, a key and a digest."""

@@ -6,6 +6,7 @@ gradients and the weights after the step only serve to tell at which stage they 
 
 from collections.abc import Sequence
 from functools import partial
+from typing import Any
 
 import torch
 from torch.optim import Optimizer
@@ -18,9 +19,10 @@ from instep.guard.in_rank.models import DdpActivity, ModelTracker
 from instep.guard.in_rank.sampling import Digests, Samples, Slice, digest_slice, digest_unless_zero, digest_whole
 from instep.instrument import steps, user_code
 from instep.instrument.models import ModelRegistry
+from instep.instrument.topology import Ranks
 from instep.instrument.topology_probe import layout_of
 from instep.library import generator_state
-from instep.torch_compat import ddp
+from instep.torch_compat import ddp, flat_parameters, zero
 from instep.torch_compat.sharding import is_dtensor
 
 # Most faults show at once, and short jobs should be seen whole. So the first steps take more than the later ones.
@@ -29,7 +31,14 @@ _EARLY_STEPS, _EARLY_TENSORS = 64, 16
 _CPU_ELEMENTS, _DEVICE_ELEMENTS = 1 << 12, 1 << 20  # in a slice: about what costs as much as the call itself
 _HYPERPARAMETERS = "lr", "weight_decay", "momentum", "eps"
 _MOST_GROUPS = 64
-_UNDECLARED, _DTENSOR = 0, -1  # in the place of the id of a DDP
+_UNDECLARED, _DTENSOR, _FLAT = 0, -1, -2  # in the place of the id of a DDP
+
+
+def groups_of(optimizer: Optimizer) -> list[dict[str, Any]]:
+    """Where DeepSpeed's optimizer holds master weights, the model's parameters are the replicas."""
+    if steps.engine is not None and (groups := zero.replicated_parameters(steps.engine)):
+        return [{"params": each} for each in groups]
+    return optimizer.param_groups
 
 
 class ParameterSampler:
@@ -44,8 +53,10 @@ class ParameterSampler:
         largest: int,
         wrapper: DdpActivity | None,
         is_declared: bool,
+        is_flat: bool,
     ) -> None:
-        self.is_declared = is_declared  # by DDP or by a DTensor's placements
+        self.is_declared = is_declared  # by a wrapper or by a DTensor's placements
+        self._is_flat = is_flat  # FSDP1 and DeepSpeed may gather, free or offload these outside a step
         self._digest = digest_slice if is_declared else digest_unless_zero
         self._samples, self.key, self._wrapper, self._largest = samples, key, wrapper, largest
         self._places = places  # in the optimizer's groups, since holding the parameters could keep them alive
@@ -71,7 +82,7 @@ class ParameterSampler:
         clock = channels.position(self._wrapper.group_name) if self._wrapper else 0
         self._position = clock, self._position[1] + 1 if clock == self._position[0] else 0
         chosen, round_, length = self._choose()
-        groups, step = optimizer.param_groups, steps.finished
+        groups, step = groups_of(optimizer), steps.finished
         slices, since, self._bounds = [], [], []
         for index in chosen:
             group, position = self._places[index]
@@ -130,7 +141,7 @@ class ParameterSampler:
 
     def finish(self, optimizer: Optimizer) -> None:
         """Digest the weights that the job ends on, and tell whether they are still those of the last step."""
-        last, self._last = self._last, None
+        last, self._last = None if self._is_flat else self._last, None
         groups = optimizer.param_groups
         if not last or any(group >= len(groups) or at >= len(groups[group]["params"]) for group, at in self._places):
             return
@@ -173,8 +184,11 @@ def _generator_state(device: torch.device) -> object:
 def samplers_for(
     optimizer: Optimizer, samples: Samples, models: ModelTracker, layouts: LayoutRecorder, world: int
 ) -> tuple[list[ParameterSampler], OptimizerLayout]:
-    places = [(g, i) for g, group in enumerate(optimizer.param_groups) for i in range(len(group["params"]))]
-    tensors = [optimizer.param_groups[g]["params"][i] for g, i in places]
+    groups = groups_of(optimizer)
+    places = [(g, i) for g, group in enumerate(groups) for i in range(len(group["params"]))]
+    tensors = [groups[g]["params"][i] for g, i in places]
+    has_masters = groups is not optimizer.param_groups
+    flat = _zero_replicas(tensors) if has_masters else _fsdp_replicas(tensors, optimizer, models)
     registry, (made, early) = models.registry, models.origin_of(optimizer)
     declared = [layouts.declared_ranks(tensor) for tensor in tensors]
     # Where a DDP spans all ranks the model is not split, whatever its layers exchange.
@@ -190,6 +204,8 @@ def samplers_for(
         suspect = early and bool(described[index].name or beside_wrapper or tensor.numel() == 1 or index in masters)
         members, wrapper = _replicas(tensor, registry, range(world) if suspect else ())
         is_open = is_split and bool(members) and len(declared[index]) < world
+        if id(tensor) in flat:
+            members, wrapper, is_open = flat[id(tensor)], _FLAT, False
         if is_open:
             replica_sets.setdefault(((), _UNDECLARED, tensor.device), []).append(index)
         if len(members) > 1 and ddp.local(tensor) is not None and not (is_open and wrapper == _UNDECLARED):
@@ -214,12 +230,24 @@ def samplers_for(
         own = [places[index] for index in indices]
         activity = models.activity_of(registry.wrappers[wrapper]) if wrapper in registry.wrappers else None
         key = samples.new_replica_set(replica_set)
-        samplers.append(ParameterSampler(samples, key, own, tensors[indices[0]], largest, activity, replica_set.owned))
+        first, is_flat = tensors[indices[0]], has_masters or wrapper == _FLAT
+        samplers.append(ParameterSampler(samples, key, own, first, largest, activity, replica_set.owned, is_flat))
         if not members:
             possible_copies[events.set_of(key)] = [tensors[index] for index in indices]
     layout = layouts.layout(possible_copies, declared)
     layout.is_complete, layout.left_out = is_complete, left_out
     return samplers, layout
+
+
+def _zero_replicas(tensors: list[torch.Tensor]) -> dict[int, Ranks]:
+    """By id. ZeRO-1 and ZeRO-2 gather the updated shards, so that each rank holds all weights."""
+    ranks = tuple(sorted(zero.sharding_ranks(steps.engine)))
+    return dict.fromkeys(map(id, tensors), ranks) if ranks else {}
+
+
+def _fsdp_replicas(tensors: list[torch.Tensor], optimizer: Optimizer, models: ModelTracker) -> dict[int, Ranks]:
+    roots = models.models_of(optimizer) if any(map(ddp.is_flat_shard, tensors)) else []
+    return {key: ranks for root in roots for key, ranks in flat_parameters.fsdp_replicas(root).items()}
 
 
 def _replicas(tensor: torch.Tensor, registry: ModelRegistry, suspected: Sequence[int]) -> tuple[tuple[int, ...], int]:

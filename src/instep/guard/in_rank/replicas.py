@@ -45,7 +45,7 @@ class ReplicaSamplers:
         self._stepping: list[parameters.ParameterSampler] = []
 
     def before_step(self, optimizer: Optimizer) -> None:
-        size = sum([len(group["params"]) for group in optimizer.param_groups])
+        size = sum([len(group["params"]) for group in parameters.groups_of(optimizer)])
         known_size, samplers = self._optimizers.get(optimizer, (None, []))
         if known_size != size:
             samplers = [] if self.samples.is_full else self._new_samplers(optimizer)

@@ -363,7 +363,7 @@ class JobJudge:
         )
         no_calls = "" if self.call_log.compared else "the ranks issued no collectives to compare"
         no_steps = "no optimizer stepped on parameters that several ranks share"
-        # Beside flat shards of the weights, as FSDP1 and ZeRO keep them, only buffers are replicated.
+        # Beside flat shards of the weights, as FSDP1 and ZeRO-3 keep them, only buffers are replicated.
         has_only_buffers = self.copies.layouts.buffers and self.replicas.compared(self._separate)
         if (
             self._weight_samples
@@ -391,7 +391,8 @@ class JobJudge:
         ranks = phrases.count(self.world, "rank")
         examined = {"hang": f"{ranks}, {phrases.count(self.call_log.compared, 'collective')}"}
         if samples := self._weight_samples:
-            ended_equal = self.replicas.ended_equal or (self.copies.ended_equal and not self.replicas.divergences)
+            ended_equal = self.replicas.ended_equal(self.copies.layouts.buffers)
+            ended_equal |= self.copies.ended_equal and not self.replicas.divergences
             examined["drift"] = f"{ranks}, {phrases.count(samples, 'sample')} of the weights"
             examined["drift"] += ", the last of them complete" * ended_equal
             if undecided := self.copies.undecided:
