@@ -6,6 +6,7 @@ import pytest
 from support import stacks
 from support.checking import Asker
 
+from instep.check import driver
 from instep.report import KINDS
 
 pytestmark = pytest.mark.slow
@@ -18,14 +19,21 @@ ROWS = {
     "Accelerate, FSDP2": ("with_accelerate", "fsdp2"),
     "Lightning, FSDP1": ("with_lightning", "fsdp1"),
     "TRL DPO with LoRA, DDP": ("with_trainers", "dpo+ddp"),
-}
-WITHOUT_FAULTS = {
     "own loop, ZeRO-1 (FusedAdam, fp16)": ("own_loop", "zero1+fp16"),
     "Accelerate, ZeRO-2": ("with_accelerate", "zero2"),
-    "Lightning, ZeRO-2": ("with_lightning", "zero2"),
     "Trainer, ZeRO-3": ("with_trainers", "trainer+zero3"),
     "TRL SFT with LoRA, FSDP2": ("with_trainers", "sft+fsdp2"),
+}
+WITHOUT_A_ROW = {
+    "Lightning, ZeRO-2": ("with_lightning", "zero2"),
     "TRL GRPO with LoRA, ZeRO-2": ("with_trainers", "grpo+zero2"),
+}
+# The questions for which a row plants a fault, where that is not all of them.
+PLANTED = {
+    "own loop, ZeRO-1 (FusedAdam, fp16)": ("hang", "drift", "data", "scaling"),
+    "Accelerate, ZeRO-2": ("hang", "drift", "data", "scaling"),
+    "Trainer, ZeRO-3": (),
+    "TRL SFT with LoRA, FSDP2": ("hang", "data", "scaling"),
 }
 IN_CI = {"own loop, FSDP1 (nested, bf16)", "TRL DPO with LoRA, DDP"}
 # For each script and planted fault, texts of which the first line of the finding must hold one.
@@ -75,12 +83,11 @@ def test_a_row_of_the_table(ask, name):
     healthy = ask(text_of(script), stack, "none", skip=())
     assert healthy.exit_status == 0 and not healthy.warnings, healthy
     questions = sorted([*healthy.passed, *healthy.not_applicable], key=KINDS.index)
-    columns = [each for each in questions if each in BLAMED[script]]  # those for which the script can plant a fault
-    cells = [
-        f"`{planted(ask, script, stack, each, questions)}`" if each in healthy.passed else "does not apply"
-        for each in columns
-    ]
-    header, row = (f"| {' | '.join(each)} |" for each in (["Stack", *columns], [name, *cells]))
+    cells = {each: "passes" if each in healthy.passed else "does not apply" for each in questions}
+    for each in PLANTED.get(name, BLAMED[script]):
+        if each in healthy.passed:
+            cells[each] = f"`{planted(ask, script, stack, each, questions)}`"
+    header, row = (f"| {' | '.join(each)} |" for each in (["Stack", *cells], [name, *cells.values()]))
     lines = PAGE.read_text().splitlines()
     assert header in lines and row in lines, f"docs/stacks.md should have:\n{header}\n{row}"
 
@@ -94,8 +101,24 @@ def test_torchs_clipping_of_a_sharded_gradient_is_named(ask, stack, advice):
     assert "nn.utils.clip_grad_norm_" in error.locations[0].source
 
 
-@pytest.mark.parametrize("name", WITHOUT_FAULTS)
+@pytest.mark.parametrize(
+    ("stack", "nproc"),
+    [("zero0+bf16", 2), ("zero2+offload+bf16", 2), ("fsdp1+whole+bf16", 2), ("fsdp1+hybrid+orig", 4)],
+)
+def test_weights_that_a_wrapper_replicates_are_compared(ask, stack, nproc):
+    options = {"nproc": nproc, "skip": [*driver.QUESTIONS]}
+    assert "of the weights" in ask(text_of("own_loop"), stack, "none", **options).examined["drift"]
+    [error] = ask(text_of("own_loop"), stack, "weights", **options).errors
+    assert error.slug == "weights-changed" and ".mul_(0.9)" in error.locations[0].source
+
+
+@pytest.mark.parametrize("question", ["hang", "data"])
+def test_a_fault_is_named_under_the_trainer_with_zero_3(ask, question):
+    assert planted(ask, *ROWS["Trainer, ZeRO-3"], question, driver.QUESTIONS)
+
+
+@pytest.mark.parametrize("name", WITHOUT_A_ROW)
 def test_a_healthy_script_exits_0(ask, name):
-    script, stack = WITHOUT_FAULTS[name]
+    script, stack = WITHOUT_A_ROW[name]
     report = ask(text_of(script), stack, "none", skip=())
     assert report.exit_status == 0 and not report.warnings, report

@@ -7,6 +7,7 @@ import torch
 import torch.distributed as dist
 from torch import nn
 from torch.distributed import fsdp
+from torch.distributed.device_mesh import init_device_mesh
 from torch.distributed.fsdp.wrap import ModuleWrapPolicy
 from torch.utils.data import DataLoader, DistributedSampler, TensorDataset
 
@@ -39,8 +40,11 @@ if wrapper == "ddp":
 elif wrapper == "fsdp2":
     fsdp.fully_shard(model, mp_policy=fsdp.MixedPrecisionPolicy(param_dtype=dtype))
 elif wrapper == "fsdp1":
+    strategy = "HYBRID_SHARD" if "hybrid" in options else "NO_SHARD" if "whole" in options else "FULL_SHARD"
     model = fsdp.FullyShardedDataParallel(
         model,
+        sharding_strategy=fsdp.ShardingStrategy[strategy],
+        device_mesh=init_device_mesh("cuda", (2, dist.get_world_size() // 2)) if "hybrid" in options else None,
         auto_wrap_policy=ModuleWrapPolicy([nn.Linear]) if "nested" in options else None,
         mixed_precision=fsdp.MixedPrecision(param_dtype=dtype) if "bf16" in options else None,
         cpu_offload=fsdp.CPUOffload("offload" in options),
@@ -83,13 +87,13 @@ for epoch in range(2):
             if fault == "clip":
                 nn.utils.clip_grad_norm_(model.parameters(), 0.5)
             model.step()
-            continue
-        loss.backward()
-        if wrapper == "fsdp1" and fault != "clip":
-            model.clip_grad_norm_(0.5)
         else:
-            nn.utils.clip_grad_norm_(model.parameters(), 0.5)
-        optimizer.step()
-        optimizer.zero_grad()
-        if fault == "drift" and wrapper == "ddp" and rank == 0:  # DDP broadcasts buffers
-            model.module[1].weight.data.mul_(0.9)
+            loss.backward()
+            if wrapper == "fsdp1" and fault != "clip":
+                model.clip_grad_norm_(0.5)
+            else:
+                nn.utils.clip_grad_norm_(model.parameters(), 0.5)
+            optimizer.step()
+            optimizer.zero_grad()
+        if rank == 0 and (fault == "weights" or (fault == "drift" and wrapper == "ddp")):  # DDP broadcasts buffers
+            next(model.parameters()).data.mul_(0.9)

@@ -45,7 +45,8 @@ def with_faults(base):
     class Planted(base):
         def compute_loss(self, *args, **kwargs):
             loss = super().compute_loss(*args, **kwargs)
-            return loss / self.accelerator.num_processes if fault == "scaling" else loss
+            is_planted = fault == "scaling" and torch.is_tensor(loss)  # an evaluation may ask for the outputs too
+            return loss / self.accelerator.num_processes if is_planted else loss
 
     return Planted
 
