@@ -3,6 +3,7 @@
 import pytest
 from hypothesis import given
 from hypothesis import strategies as st
+from msgspec.structs import replace
 
 from instep.check.events import Origin, RandomDraw
 from instep.check.resume import events
@@ -95,6 +96,16 @@ def test_draws_are_an_error_only_if_they_were_made_before():
     assert noise.replayed(pair(lambda number: step(number, draw=number - 8))).locations[0].line == SEEDING.line
     fresh = pair(lambda number: step(number, draw=100 + number))
     assert noise.other_draw(fresh) and not noise.replayed(fresh)
+
+
+def test_data_that_a_fresh_seed_repeats_is_blamed_on_the_seeding():
+    def drawing_data(number, drawn):
+        made = step(number, batch=drawn, draw=drawn)
+        made.draws = {site: [replace(each, during="other") for each in draws] for site, draws in made.draws.items()}
+        return made
+
+    position = batches.judge(pair(lambda n: drawing_data(n, n - 8), lambda n: drawing_data(n, n)))
+    assert position.has_cause and position.finding.locations[0].line == SEEDING.line
 
 
 def test_a_stream_that_always_repeats_is_not_the_resumes_fault():

@@ -180,10 +180,6 @@ class Comparison:
         groups = dict.fromkeys(map(tuple, (restarted, named, ranked)))
         needed = next((list(group) for group in groups if group and cures(list(group))), [])
         if not needed:
-            guesses = [suspects[key].name for key in restarted if source.is_counted_up(suspects[key])]
-            found.details += [
-                f"these start again, and one may be the cause (a guess): {phrases.names(guesses)}"
-            ] * bool(guesses)
             return found
         for key in needed[_MOST_TRIALS - 1 :: -1] if len(needed) > 1 else []:
             rest = [each for each in needed if each != key]
@@ -192,8 +188,9 @@ class Comparison:
         variable = suspects[needed[0]]
         restored = None if state.starts_again(pair, needed[0]) else source.restoration(variable)
         first = source.first_assignment(variable), "it begins here" if restored else "this is not restored"
-        blamed = locations((restored, "this gives it another value than an unbroken run has"), first)
-        found.locations = blamed + [each for each in found.locations if each.line != blamed[0].line]
+        loader = None if restored else source.loading_method(variable), "its object is restored here, without it"
+        blamed = locations((restored, "this gives it another value than an unbroken run has"), first, loader)
+        found.locations = batches.joined(blamed, found.locations)
         found.message += f": {state.change_of(pair, needed[0])}"
         names = phrases.names([suspects[key].name for key in needed])
         found.details.append(f"with the unbroken run's {names}, the resumed run goes on as that one does")

@@ -93,21 +93,30 @@ def _moved(pair: Pair, step: Aligned, matches: list[int]) -> Position:
     if not step.number and _has_epochs(pair) and taken == pair.unbroken.epoch_around(pair.at)[0] < due:
         return _restarted(pair, effect)
     places = _loop_places(pair, loops[1]) if loops else []
-    if not places and (draw := noise.repeated_order(pair, step.rank, step.number)):
-        seeding = blame.seeding(draw)
-        if seeding and draw.place and seeding.site != draw.place.site:
-            places = blame.locations(
-                (seeding, "every launch is seeded alike here"), (draw.place, "this chooses the data")
-            )
+    places = places or _seeding_places(pair, step)
     if not places and step.resumed.source and (loop := step.resumed.source.began.place):
         differing = {each.identifier for each in state.suspects(pair).values() if each.number is not None}
         if count_line := source.count_of_skipped(loop, pair.load, differing):
             places = blame.locations(
                 (count_line, "this decides where the data goes on"), (loop, "the batches are read here")
             )
-    located = places + [each for each in _load(pair) if all(each.line != other.line for other in places)]
+    located = joined(places, _load(pair))
     found = finding(slug, f"{pair.when}, {effect}", ranks=[step.rank], step=pair.at, locations=located)
     return Position(found, has_cause=bool(places))
+
+
+def _seeding_places(pair: Pair, step: Aligned) -> list[Location]:
+    """Where the generator that chooses the data is seeded, if it has come back to a state that was used before."""
+    draw = noise.repeated_order(pair, step.rank, step.number)
+    if not draw and not step.resumed.has_indices:
+        draw = noise.seeded_again(pair, step.rank, step.number)
+    if not draw or not draw.place or not (seeding := blame.seeding(draw)) or seeding.site == draw.place.site:
+        return []
+    return blame.locations(*noise.seeding_places(draw), (draw.place, "this chooses the data"))
+
+
+def joined(first: list[Location], rest: list[Location]) -> list[Location]:
+    return first + [each for each in rest if all((each.file, each.line) != (one.file, one.line) for one in first)]
 
 
 def _has_epochs(pair: Pair) -> bool:
@@ -155,7 +164,7 @@ def _other_iteration(pair: Pair) -> Position:
     effect = f"the loop is at {loops[1].value} and not {loops[0].value}, so the job trains {amount}"
     message = f"{pair.when}, {effect} {'more' if more > 0 else 'less'} than an unbroken one"
     slug = "batches-replayed" if more > 0 else "batches-skipped"
-    located = _loop_places(pair, loops[1]) + _load(pair)
+    located = joined(_loop_places(pair, loops[1]), _load(pair))
     return Position(finding(slug, message, step=pair.at, locations=located), has_cause=True)
 
 
@@ -238,7 +247,9 @@ def _repeated_rows(pair: Pair, step: Aligned) -> Position:
     if (share := share_seen_before(pair) or 0) < _REPEATED_ROWS:
         return Position(other=step)
     message = f"{pair.when}, {share:.0%} of the samples of the next steps were trained on before"
-    return Position(finding("batches-replayed", message, step=pair.at, locations=_load(pair)))
+    places = _seeding_places(pair, step)
+    found = finding("batches-replayed", message, step=pair.at, locations=joined(places, _load(pair)))
+    return Position(found, has_cause=bool(places))
 
 
 def on_other_ranks(pair: Pair) -> str | None:

@@ -12,6 +12,7 @@ from instep.check.resume.analysis.records import DrawSite, Training, TrainStep
 from instep.check.resume.analysis.state import LOAD_NOTE
 from instep.report import Finding, phrases
 from instep.report.catalogue import finding
+from instep.report.places import Place
 
 _FEWEST_STEPS = 3  # a line that draws in fewer belongs to the setup
 _NOT_NOISE = "sampler", "no_grad"  # an order is judged as data, and an evaluation may well repeat its draws
@@ -64,7 +65,7 @@ def replayed(pair: Pair) -> Finding | None:
                     ranks=[rank],
                     step=pair.at,
                     locations=blame.locations(
-                        (blame.seeding(draw), "every launch is seeded alike here"),
+                        *seeding_places(draw),
                         (was_set, "a state is set here"),
                         (pair.load, LOAD_NOTE),
                         (draw.place, f"`{draw.name}` draws here"),
@@ -105,6 +106,22 @@ def repeated_order(pair: Pair, rank: int, number: int) -> RandomDraw | None:
         if draw and draw.state in used and draw.state != latest.get(site, draw.state):
             return draw
     return None
+
+
+def seeded_again(pair: Pair, rank: int, number: int) -> RandomDraw | None:
+    """A draw for the data of this step or the next, from a generator that was seeded as in the first launch."""
+    used = _used_states(pair.unbroken.ranks[rank][: pair.at])
+    sites = _noise_sites(pair.unbroken.ranks[rank])
+    draws = (draw for _, draw in _draws(pair.resumed.ranks[rank][number : number + 2]) if _site(draw) in sites)
+    for_data = (each for each in draws if each.during != "forward" and each.state in used)
+    return next((each for each in for_data if each.origin.seeded and blame.seeding(each)), None)
+
+
+def seeding_places(draw: RandomDraw) -> list[tuple[Place | None, str]]:
+    """With the call that leads there from another file, as that of a `set_seed` does."""
+    seeding = blame.seeding(draw)
+    caller = next((each for each in draw.origin.stack if seeding and each.file != seeding.file), None)
+    return [(seeding, "every launch is seeded alike here"), (caller, "it is called here")]
 
 
 def fresh(draw: RandomDraw, is_otherwise_exact: bool) -> Finding:

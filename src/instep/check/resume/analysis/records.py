@@ -20,7 +20,8 @@ PieceKey = tuple[str, str]  # its kind, and what tells it from others of that ki
 
 _MOST_STEPS_A_BATCH = 2  # a GAN steps two optimizers
 _FEWEST_SEEDINGS = 8  # by one line of one process, which is more than a launch has epochs
-_WORKERS_SEED = "random_"  # each `iter()` of a DataLoader draws one, and its effect shows in the workers' draws
+# Each `iter()` of a DataLoader draws one number so, whose effect shows in the workers' draws. `randint` uses it too.
+_WORKERS_SEED = "random_"
 
 
 @dataclass(eq=False)
@@ -83,6 +84,14 @@ class Training:
 
     def of(self, kind: type[E]) -> list[E]:
         return [event for event in self.recorded if isinstance(event, kind)]
+
+    @property
+    def first_process(self) -> list[events.ResumeEvent]:
+        """The events of the first one that trains."""
+        starts = [at for at, each in enumerate(self.recorded) if isinstance(each, events.Born)]
+        stepping = next((at for at, each in enumerate(self.recorded) if isinstance(each, events.Step)), 0)
+        first = max((at for at in starts if at <= stepping), default=0)
+        return self.recorded[first : next((at for at in starts if at > stepping), None)]
 
     def after(self, earlier: "Training", steps: int) -> "Training":
         ranks = {rank: earlier.ranks[rank][:steps] + own for rank, own in self.ranks.items()}
@@ -170,7 +179,7 @@ def _add_batches_and_draws(rank: Rank, steps: list[TrainStep]) -> None:
 
 def _add_draw(step: TrainStep, draw: check_events.RandomDraw) -> None:
     is_a_librarys = draw.stream == "random generator" and not draw.origin.stack  # as for the name of a temporary file
-    seeds_workers = draw.name == _WORKERS_SEED and draw.during != "sampler"
+    seeds_workers = draw.name == _WORKERS_SEED and not draw.shape and draw.during != "sampler"
     if draw.during != "weights" and not seeds_workers and not is_a_librarys:
         step.draws.setdefault((draw.place, draw.stream, draw.name), []).append(draw)
 

@@ -27,7 +27,7 @@ def _parsed(text: str) -> list[ast.AST]:
         return []
 
 
-def place_of(file: str, node: ast.stmt) -> Place:
+def place_of(file: str, node: ast.stmt | ast.expr) -> Place:
     return Place(file, node.lineno, source=linecache.getline(file, node.lineno).rstrip())
 
 
@@ -35,8 +35,8 @@ def assignments(variable: Variable) -> list[Assignment]:
     """In the order of the file. Those in the variable's own function or class, if it has some."""
     nodes = nodes_of(variable.file)
     scopes = [each for each in nodes if isinstance(each, _SCOPES) and each.name == variable.scope]
-    own = _assigning([node for scope in scopes for node in ast.walk(scope)], variable.identifier)
-    return own or _assigning(nodes, variable.identifier)
+    own = assigning([node for scope in scopes for node in ast.walk(scope)], variable.identifier)
+    return own or assigning(nodes, variable.identifier)
 
 
 def first_assignment(variable: Variable | None) -> Place | None:
@@ -48,7 +48,16 @@ def restoration(variable: Variable) -> Place | None:
     """The last line that computes a new value for it, where an earlier one gave it its first."""
     later = [each for each in assignments(variable)[1:] if isinstance(each, ast.Assign)]
     computed = [each for each in later if not isinstance(each.value, ast.Constant)]
+    computed = [each for each in computed if _reads_a_key(each)] or computed
     return place_of(variable.file, computed[-1]) if computed else None
+
+
+def loading_method(variable: Variable) -> Place | None:
+    """The `load_state_dict` of the class whose attribute it is."""
+    classes = (each for each in nodes_of(variable.file) if isinstance(each, ast.ClassDef))
+    methods = (part for each in classes if each.name == variable.scope for part in each.body)
+    found = (each for each in methods if isinstance(each, ast.FunctionDef) and each.name == "load_state_dict")
+    return next((place_of(variable.file, each) for each in found), None)
 
 
 def handing_over(variable: Variable) -> Place | None:
@@ -59,7 +68,8 @@ def handing_over(variable: Variable) -> Place | None:
     found = [
         statement
         for statement, call in calls
-        if _name(call.func) in takers and any(variable.identifier in map(_name, ast.walk(each)) for each in call.args)
+        if name_of(call.func) in takers
+        and any(variable.identifier in map(name_of, ast.walk(each)) for each in call.args)
     ]
     return place_of(variable.file, min(found, key=lambda each: each.lineno)) if found else None
 
@@ -84,30 +94,63 @@ def restoration_of_start(loop: Place, load: Place | None) -> Place | None:
     statement = next((each for each in nodes if isinstance(each, ast.For) and each.lineno == loop.line), None)
     calls = [each for each in ast.walk(statement.iter) if isinstance(each, ast.Call)] if statement else []
     starts = [each.args[0] for each in calls if len(each.args) > 1]
-    found = [each for start in starts for name in _names(start) for each in _assigning(nodes, name)]
-    if not load or load.file != loop.file:
+    names = {name for start in starts for name in names_in(start)}
+    found = [each for name in names for each in assigning(nodes, name)]
+    if not load:
         return None
     later = [each for each in found if each.lineno >= load.line and not isinstance(each.value, ast.Constant | ast.Name)]
-    return place_of(loop.file, min(later, key=lambda each: each.lineno)) if later else None
+    if later and load.file == loop.file:
+        return place_of(loop.file, min(later, key=lambda each: each.lineno))
+    return _restoration_elsewhere(names, loop, load)
+
+
+def _restoration_elsewhere(names: set[str], loop: Place, load: Place) -> Place | None:
+    """For a checkpoint that is read in another module, or is handed to a method such as `load_state_dict`."""
+    files = dict.fromkeys((loop.file, load.file))
+    found = [(file, each) for file in files for name in sorted(names) for each in assigning(nodes_of(file), name)]
+    returned = (_returned(each, load) for _, each in found)
+    keyed = (place_of(file, each) for file, each in found if _reads_a_key(each))
+    return next(filter(None, returned), None) or next(keyed, None)
+
+
+def _returned(assignment: Assignment, load: Place) -> Place | None:
+    """The `return` that gives it its value, if it calls the function that reads the checkpoint."""
+    name = load.function.rpartition(".")[2]
+    if not isinstance(call := assignment.value, ast.Call) or name_of(call.func) != name:
+        return None
+    functions = (each for each in nodes_of(load.file) if isinstance(each, ast.FunctionDef))
+    parts = (part for each in functions if each.name == name for part in ast.walk(each))
+    later = (each for each in parts if isinstance(each, ast.Return) and each.lineno >= load.line)
+    return next((place_of(load.file, each) for each in later if _reads_a_key(each)), None)
+
+
+def _reads_a_key(statement: Assignment | ast.Return) -> bool:
+    """As `saved["step"]` and `saved.get("step")` do."""
+    parts = list(ast.walk(statement.value)) if statement.value else []
+    keys = [each.slice for each in parts if isinstance(each, ast.Subscript)]
+    keys += [each.args[0] for each in parts if isinstance(each, ast.Call) and name_of(each.func) == "get" and each.args]
+    return any(isinstance(each, ast.Constant) and isinstance(each.value, str) for each in keys)
 
 
 def count_of_skipped(loop: Place, load: Place | None, differing: set[str]) -> Place | None:
     """The assignment after the load of a variable that differs, and that decides which batches a `for` takes."""
     nodes = nodes_of(loop.file)
     statement = next((each for each in nodes if isinstance(each, ast.For) and each.lineno == loop.line), None)
-    if statement is None or load is None or load.file != loop.file:
+    if statement is None or load is None:
         return None
     skips = [
         each.test for each in statement.body if isinstance(each, ast.If) and isinstance(each.body[-1], ast.Continue)
     ]
-    names = {name for each in (statement.iter, *skips) for name in _names(each)}
-    values = [each.value for name in names - differing for each in _assigning(nodes, name) if each.value]
-    names |= {name for each in values for name in _names(each)}
-    found = [each for name in names & differing for each in _assigning(nodes, name) if isinstance(each, ast.Assign)]
+    names = {name for each in (statement.iter, *skips) for name in names_in(each)}
+    values = [each.value for name in names - differing for each in assigning(nodes, name) if each.value]
+    names |= {name for each in values for name in names_in(each)}
+    found = [each for name in names & differing for each in assigning(nodes, name) if isinstance(each, ast.Assign)]
     later = [
         each for each in found if load.line <= each.lineno < loop.line and not isinstance(each.value, ast.Constant)
     ]
-    return place_of(loop.file, max(later, key=lambda each: each.lineno)) if later else None
+    if later and load.file == loop.file:
+        return place_of(loop.file, max(later, key=lambda each: each.lineno))
+    return _restoration_elsewhere(names & differing, loop, load)
 
 
 def loop_exit(variable: Variable) -> Place | None:
@@ -131,7 +174,7 @@ def use_as_best(variable: Variable, saves: list[Place]) -> Place | None:
         if isinstance(node, ast.If) and (tests := list(_orderings(node.test, name))):
             inside = list(ast.walk(node))
             operands = {ast.unparse(part) for test in tests for part in ast.walk(test) if isinstance(part, ast.expr)}
-            keeps = any(each.value and ast.unparse(each.value) in operands for each in _assigning(inside, name))
+            keeps = any(each.value and ast.unparse(each.value) in operands for each in assigning(inside, name))
             lines = range(node.lineno, (node.end_lineno or 0) + 1)
             saves_here = any(each.file == file and each.line in lines for each in saves)
             if (keeps or is_extremum) and (saves_here or any(isinstance(each, ast.AugAssign) for each in inside)):
@@ -140,32 +183,32 @@ def use_as_best(variable: Variable, saves: list[Place]) -> Place | None:
 
 
 def _is_extremum_of(value: ast.expr | None, name: str) -> bool:
-    return isinstance(value, ast.Call) and ast.unparse(value.func) in ("min", "max") and name in _names(value)
+    return isinstance(value, ast.Call) and ast.unparse(value.func) in ("min", "max") and name in names_in(value)
 
 
 def _orderings(test: ast.expr, name: str) -> Iterator[ast.Compare]:
     for each in ast.walk(test):
         if isinstance(each, ast.Compare) and isinstance(each.ops[0], _ORDERINGS):
             sides = (side.left if isinstance(side, ast.BinOp) else side for side in (each.left, *each.comparators))
-            if name in map(_name, sides):
+            if name in map(name_of, sides):
                 yield each
 
 
-def _assigning(nodes: list[ast.AST], name: str) -> list[Assignment]:
-    found = []
-    for node in nodes:
-        if isinstance(node, Assignment):
-            targets = node.targets if isinstance(node, ast.Assign) else [node.target]
-            parts = (part for each in targets for part in (each.elts if isinstance(each, ast.Tuple) else [each]))
-            found += [node] if name in map(_name, parts) else []
+def assigning(nodes: list[ast.AST], name: str) -> list[Assignment]:
+    found = [each for each in nodes if isinstance(each, Assignment) and name in targets_of(each)]
     return sorted(found, key=lambda each: each.lineno)
 
 
-def _name(node: ast.AST) -> str | None:
+def targets_of(node: Assignment) -> list[str | None]:
+    targets = node.targets if isinstance(node, ast.Assign) else [node.target]
+    return [name_of(part) for each in targets for part in (each.elts if isinstance(each, ast.Tuple) else [each])]
+
+
+def name_of(node: ast.AST) -> str | None:
     return node.id if isinstance(node, ast.Name) else node.attr if isinstance(node, ast.Attribute) else None
 
 
-def _names(node: ast.expr) -> set[str]:
+def names_in(node: ast.expr) -> set[str]:
     """Of `self.epoch + 1`, only `epoch`."""
     owners = {each.value for each in ast.walk(node) if isinstance(each, ast.Attribute)}
-    return {name for each in ast.walk(node) if each not in owners and (name := _name(each))}
+    return {name for each in ast.walk(node) if each not in owners and (name := name_of(each))}

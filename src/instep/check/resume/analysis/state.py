@@ -224,7 +224,7 @@ def lost_decisions(pair: Pair) -> Iterator[Finding]:
     for key, variable in suspects(pair).items():
         if variable.number is None or not starts_again(pair, key):
             continue
-        if test := source.use_as_best(variable, saves):
+        if (test := source.use_as_best(variable, saves)) and not _copies_a_count(pair, key):
             effect = "so the first result after a resume counts as the best, however poor it is"
         elif source.is_counted_up(variable) and (test := source.loop_exit(variable)) and _only_grows(pair, key):
             effect = "so the loop goes on for longer after each resume"
@@ -235,9 +235,21 @@ def lost_decisions(pair: Pair) -> Iterator[Finding]:
         yield finding("state-lost", message, step=pair.at, locations=locations(*places))
 
 
+def _copies_a_count(pair: Pair, key: str) -> bool:
+    """As the step of the last save does. It is compared and kept as a best score is, and its loss costs one save."""
+    own = _numbers(pair, key)
+    counts = (each for each in pair.start.unbroken.variables if each != key and _only_grows(pair, each))
+    is_whole = all(isinstance(each, int) for each in own)
+    return is_whole and any({*own} - {own[0]} < {*_numbers(pair, each)} for each in counts)
+
+
+def _numbers(pair: Pair, key: str) -> list[int | float]:
+    return [each.number or 0 for step in pair.unbroken.steps if (each := step.variables.get(key))]
+
+
 def _only_grows(pair: Pair, key: str) -> bool:
     """A count within an epoch or between two saves does not."""
-    numbers = [each.number or 0 for step in pair.unbroken.steps if (each := step.variables.get(key))]
+    numbers = _numbers(pair, key)
     return numbers == sorted(numbers)
 
 
