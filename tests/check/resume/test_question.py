@@ -119,6 +119,25 @@ def test_a_script_that_never_loads_costs_at_most_one_launch(audit, saves, launch
     assert sum(call.args[1] != "first run" for call in launch.call_args_list) == launches
 
 
+ON_SIGTERM = "import signal; stop = []; signal.signal(signal.SIGTERM, lambda *_: stop.append(1))"
+
+
+@pytest.mark.parametrize("changes", [{"due": "step in (5000, 9000)"}, {"setup": ON_SIGTERM, "due": "stop"}])
+def test_a_save_without_an_interval_is_brought_forward(ask, changes):
+    assert [each.slug for each in ask(changes | {"loaded": "['model']"}).errors] == ["optimizer-lost"]
+
+
+def test_a_script_that_is_sent_a_signal_starts_no_program(ask):
+    requeues = "if stop and os.path.exists(path): os.system('true'); raise RuntimeError('it was run')"
+    report = ask({"setup": ON_SIGTERM, "due": "stop", "after_step": requeues})
+    assert "resume" in report.passed, report
+
+
+def test_a_save_that_cannot_be_reached_is_not_checked(ask):
+    report = ask({"due": "os.path.exists('STOP')"})
+    assert report.exit_status == 3 and "was not reached" in report.not_checked[0].reason, report
+
+
 def test_an_option_that_resumes_is_suggested_and_then_has_to_work(ask):
     parser = (
         "import argparse; cli = argparse.ArgumentParser(); cli.add_argument('--resume'); cli.add_argument('--other')"

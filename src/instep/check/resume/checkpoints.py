@@ -14,6 +14,8 @@ from instep.check.resume import events
 from instep.check.resume.events import Signal
 from instep.check.sandbox.saved_files import LayerFiles, SavedFiles
 
+AT_THE_END = -1  # in place of the step of the files that a launch left, until its steps have been counted
+
 _MOST_WRITES = 16  # of one save, before which the files are copied
 _SAVES_TO_INTERRUPT = 2, 3  # the first has nothing to destroy
 _PLACEHOLDER_BYTES = 4096
@@ -42,10 +44,10 @@ class Checkpoint:
 class CheckpointKeeper:
     """The driver's end of `DriverLine`."""
 
-    def __init__(self, ranks: frozenset[int], saved: frozenset[str] = frozenset()) -> None:
+    def __init__(self, ranks: frozenset[int], saved: frozenset[str] = frozenset(), keeps_end: bool = False) -> None:
         """`ranks` are those that take steps. `saved` is what the saves of earlier launches wrote."""
         self.checkpoints: list[Checkpoint] = []
-        self._ranks, self._earlier = ranks, saved
+        self._ranks, self._earlier, self._keeps_end = ranks, saved, keeps_end
 
     @contextmanager
     def observing(self, directory: Path, files: LayerFiles) -> Iterator[None]:
@@ -66,6 +68,8 @@ class CheckpointKeeper:
             yield
         if self._failure:
             raise self._failure
+        if self._keeps_end:
+            self._keep(AT_THE_END)
 
     _failure: OSError | None
 

@@ -1,5 +1,6 @@
 """What the `resume` question asks of a launch, and what its processes record."""
 
+import ast
 import struct
 from enum import IntEnum
 from typing import Literal
@@ -26,6 +27,24 @@ def draw_site(place: Place | None, generator: str, function: str) -> str:
     return f"{place and place.site} {generator} {function}"
 
 
+def expression_site(node: ast.expr, line: str) -> str:
+    """A pass over the source is not told the file's name, so the text of the line stands for that."""
+    return f"{node.lineno}:{node.col_offset}-{node.end_lineno}:{node.end_col_offset} {line.strip()}"
+
+
+class Conditions(Struct, frozen=True, kw_only=True):
+    """What is done about saves that no interval decides."""
+
+    watched: frozenset[str] = frozenset()  # the sites of comparisons, and of calls that look for a checkpoint
+    results: dict[str, bool] = {}  # by site, what a comparison gives when a save is due
+    signal: int = 0  # that each rank gets when one is
+    period: int = 0  # in steps
+    step: int = 0  # without a period, a save is due once so many have finished
+
+    def is_due(self, finished: int) -> bool:
+        return finished % self.period == 0 if self.period else finished >= self.step
+
+
 class PutBack(Struct, frozen=True, kw_only=True):
     """What a resumed launch takes over from the unbroken one, to learn whether that is all that it lacks."""
 
@@ -42,6 +61,7 @@ class Config(Struct, frozen=True, kw_only=True):
     watched: frozenset[str] = frozenset()  # files whose reading shows that the script resumes
     keeps_values_at: int | None = None  # the step at whose start the variables' values are written out
     put_back: PutBack = PutBack()
+    conditions: Conditions = Conditions()
 
 
 class _ResumeEvent(Struct, tag=True, array_like=True, frozen=True):
@@ -60,6 +80,7 @@ class Began(_ResumeEvent, frozen=True):
 
     nanoseconds: int
     sources: list[str]  # the user's files
+    signals: list[int]  # that the user's code handles
 
 
 class Option(_ResumeEvent, frozen=True):
@@ -111,6 +132,18 @@ class Deserialized(_ResumeEvent, frozen=True):
 
     path: str  # empty for a buffer
     place: Place | None
+
+
+class Looked(_ResumeEvent, frozen=True):
+    """The script has asked the file system for something to load, before the first step."""
+
+
+class Compared(_ResumeEvent, frozen=True):
+    """One of `Conditions.watched`, for the first time since a step."""
+
+    site: str
+    sides: tuple[int | float | None, int | float | None]
+    result: bool
 
 
 class GeneratorSet(_ResumeEvent, frozen=True):
@@ -190,6 +223,8 @@ ResumeEvent = (
     | Replaced
     | Read
     | Deserialized
+    | Looked
+    | Compared
     | GeneratorSet
     | Step
     | Settings

@@ -12,7 +12,7 @@ from instep.check.launch.session import Session
 from instep.check.launch.supervisor import Launch
 from instep.check.resume import events
 from instep.check.resume.analysis.records import Training
-from instep.check.resume.checkpoints import Checkpoint, CheckpointKeeper
+from instep.check.resume.checkpoints import AT_THE_END, Checkpoint, CheckpointKeeper
 from instep.check.resume.plans import Plan
 
 PLUGIN = "instep.check.resume.probes.plugin"
@@ -71,8 +71,10 @@ class Launcher:
         **settings: Any,
     ) -> Attempt:
         saved = start.saved if start else frozenset()
-        config = events.Config(steps=steps, waits_until=waits_until, watched=saved, **settings)
-        keeper = CheckpointKeeper(self._ranks, saved)
+        conditions = events.Conditions() if start and self.plan.conditions.step else self.plan.conditions
+        config = events.Config(steps=steps, waits_until=waits_until, watched=saved, conditions=conditions, **settings)
+        may_end_with_save = bool(waits_until and conditions.step)
+        keeper = CheckpointKeeper(self._ranks, saved, keeps_end=may_end_with_save)
         launch = self.session.launch(
             label,
             world=world,
@@ -84,6 +86,8 @@ class Launcher:
             bounds=self.plan.limits,
         )
         training = Training.read(launch.directory, launch.run, launch.ending == "finished")
+        for each in keeper.checkpoints:
+            each.step = len(training) if each.step == AT_THE_END else each.step
         return Attempt(launch, training, start, keeper.checkpoints)
 
     def _arguments(self, start: Checkpoint) -> list[str]:

@@ -1,5 +1,6 @@
 """How to shorten a job so that it saves early and often, from what its first launch showed."""
 
+import dataclasses
 from dataclasses import dataclass
 from typing import Any
 
@@ -28,6 +29,7 @@ class Plan:
     limits: Limits
     epoch: int  # in steps; where epochs are not shortened, only the unit in which the launches are measured
     is_minimal: bool = False  # the job is so heavy that it is resumed once, for two steps
+    conditions: events.Conditions = events.Conditions()  # noqa: RUF009
 
     @property
     def resumable(self) -> Resumable:
@@ -48,7 +50,7 @@ class Plan:
         return 2 if self.is_minimal else 2 * self.epoch + 2
 
     def changed(self, **changes: Any) -> "Plan":
-        return Plan(replace(self.limits, resumable=replace(self.resumable, **changes)), self.epoch, self.is_minimal)
+        return dataclasses.replace(self, limits=replace(self.limits, resumable=replace(self.resumable, **changes)))
 
 
 class Planner:
@@ -98,11 +100,15 @@ class Planner:
             lengths = [each.began.batches or 0 for each in self._passes]
             lengths += [each.iterations for each in self._first.run.everywhere(check_events.Skipped)]
             epoch = max(-(-max(lengths, default=0) // self._batches) * self._steps, epoch)
-        whole = Plan(replace(plan.changed(cuts_epochs=False).limits, samples=None), epoch, plan.is_minimal)
+        bounds = replace(plan.changed(cuts_epochs=False).limits, samples=None)
+        whole = dataclasses.replace(plan, limits=bounds, epoch=epoch)
         return whole, whole.unbroken_steps * self._batches
 
     def knows_real_length(self, unbroken: Training) -> bool:
         """Whether the script has worked out the length of an epoch from something other than the dataset's size."""
+        passes = [each.source for each in unbroken.steps if each.source and each.has_indices]
+        if any(len(each.delivered) > (each.began.batches or _UNLIMITED) for each in passes):
+            return True  # its sampler was given a number
         long = [each.began.batches or 0 for each in self._passes if self._shown_length(each)]
         lengths = {(length - less) // size for length in long for less in (0, 1) for size in (1, self._batches)}
         lengths -= {*range(self._epoch * self._batches + 1)}

@@ -1,7 +1,7 @@
 """The `resume` question. It costs no launch where nothing is saved, and one short one where nothing is loaded."""
 
 import shlex
-from typing import Any
+from typing import Any, TypeGuard
 
 from instep.check import advice
 from instep.check import events as check_events
@@ -9,14 +9,18 @@ from instep.check.answer import Answer
 from instep.check.launch.session import Session
 from instep.check.resume import checkpoints, events
 from instep.check.resume.analysis import signs
+from instep.check.resume.analysis.conditions import Program
 from instep.check.resume.analysis.records import Training, read_files
 from instep.check.resume.checkpoints import Checkpoint
+from instep.check.resume.early_saves import EarlySaves
 from instep.check.resume.examination import Examination, LongerEpochs, StartsAfresh, chosen
 from instep.check.resume.launches import PLUGIN, Attempt, Launcher
 from instep.check.resume.plans import Plan, Planner
 from instep.report import Finding, phrases
+from instep.report.places import line
 
 _SAVES_BY_DEFAULT = {"trainer", "lightning"}
+_SAVE_SOONER = "give it arguments that make it save every few steps"
 _TIMESTAMP_NANOSECONDS = 20_000_000  # a file's time may lag behind the clock by so much
 
 
@@ -38,7 +42,9 @@ class _Question:
             path for path, time in session.first.written.items() if time > since and not path.startswith("/dev/")
         )
         self._saved = frozenset(written if self._first.of(events.Serialized) else ())
-        self._source = signs.read_sources({path for each in began for path in each.sources})
+        self._files = {path for each in began for path in each.sources}
+        self._source = signs.read_sources(self._files)
+        self._signals = list(dict.fromkeys(number for each in began for number in each.signals))
 
     def answer(self) -> Answer:
         session = self._session
@@ -60,12 +66,13 @@ class _Question:
         except StartsAfresh as outcome:
             return Answer(not_applicable=f"the script saves, but {outcome}{self._suggestion()}")
 
-    def _try_placeholders(self, plan: Plan) -> None:
-        """A library may resume the script with no sign of that in the script's own source."""
+    def _try_placeholders(self, plan: Plan) -> bool:
+        """Whether it reads what it saved. A library may do that with no sign in the script's own source."""
         files = checkpoints.placeholders(self._saved, self._session.directory / "placeholders")
         attempt = Launcher(self._session, plan).run("running again", Checkpoint(0, files, {}, self._saved), 1)
         if not attempt.has_read and not attempt.launch.problem:
             raise StartsAfresh("run again, it starts afresh")
+        return attempt.has_read
 
     def _suggestion(self) -> str:
         guess = signs.suggested_arguments(self._first.of(events.Option))
@@ -78,11 +85,35 @@ class _Question:
         if unbroken.launch.problem:
             place = unbroken.launch.crash.place if unbroken.launch.ending == "crashed" else ""
             return self._without_checkpoint(f"when it was made to save early, {unbroken.launch.problem}{place}", True)
-        if not chosen(unbroken, unbroken.training):
-            steps = phrases.count(len(unbroken.training), "step")
-            return self._without_checkpoint(
-                f"it saved no checkpoint within {steps}, with its intervals shortened", False
-            )
+        outcome = self._outcome(launcher, unbroken) if chosen(unbroken, unbroken.training) else None
+        if outcome and _has_resumed(outcome):
+            return outcome
+        program = Program(self._files)
+        early = EarlySaves(program, self._signals, launcher, unbroken)
+        if outcome is None or self._is_asked or program.looks:
+            for saving, how in early.saving_runs():
+                if _has_resumed(other := self._outcome(*saving)):
+                    other.remarks.append(f"to get a checkpoint to resume from, {how}")
+                    return other
+                outcome = outcome or other
+        if isinstance(outcome, Answer):
+            return outcome
+        steps = phrases.count(len(unbroken.training), "step")
+        reached = early.reached.union(*(each.stack for each in self._first.of(events.Serialized)))
+        if (save := program.unreached_save(reached)) and early.looks_for_a_checkpoint:
+            reason = f"it looks for a checkpoint, but the save at {line(save)} was not reached within {steps}"
+            return Answer(gaps=[f"{reason}; {_SAVE_SOONER}"])
+        if outcome:
+            raise outcome
+        return self._without_checkpoint(f"it saved no checkpoint within {steps}, with its intervals shortened", False)
+
+    def _outcome(self, launcher: Launcher, unbroken: Attempt) -> Answer | StartsAfresh:
+        try:
+            return self._resumed(launcher, unbroken)
+        except StartsAfresh as outcome:
+            return outcome
+
+    def _resumed(self, launcher: Launcher, unbroken: Attempt) -> Answer:
         answer = Examination(launcher, unbroken).answer()
         plan = launcher.plan
         was_cut = plan.resumable.cuts_epochs or "cut" in {
@@ -122,12 +153,17 @@ class _Question:
         return launcher, unbroken
 
     def _without_checkpoint(self, reason: str, has_failed: bool) -> Answer:
+        has_read = False
         if not self._is_asked and self._saved:
-            self._try_placeholders(self._planner.usual().changed(lengths={}, intervals={}))
+            has_read = self._try_placeholders(self._planner.usual().changed(lengths={}, intervals={}))
         saves_while_training = any(each.backwards < self._backwards() for each in self._first.of(events.Serialized))
         if self._is_asked or has_failed or (self._saved and saves_while_training):
-            return Answer(gaps=[f"{reason}; give it arguments that make it save every few steps"])
-        return Answer(not_applicable="the script saves only when its training has ended" if self._saved else reason)
+            return Answer(gaps=[f"{reason}; {_SAVE_SOONER}"])
+        if not self._saved:
+            return Answer(not_applicable=f"{reason}, and was not seen to resume from one{self._suggestion()}")
+        if has_read and Program(self._files).restores_progress:
+            return Answer(gaps=[f"it reads its own checkpoint, but saves only when training has ended; {_SAVE_SOONER}"])
+        return Answer(not_applicable="the script saves only when its training has ended")
 
     def _backwards(self) -> int:
         return min(len(rank.of(check_events.Backward)) for rank in self._session.first.ranks)
@@ -144,6 +180,11 @@ class _Question:
         doubted = [each for each in answer.findings if _may_come_from_cutting(each)]
         gap = f"{doubted[0].message}, but the job was cut for that; it was not run in full, since {reason}"
         return Answer(findings=[each for each in answer.findings if each not in doubted], gaps=[gap])
+
+
+def _has_resumed(outcome: Answer | StartsAfresh) -> TypeGuard[Answer]:
+    """If not, what was saved may have been a best model, and the checkpoint is still to come."""
+    return isinstance(outcome, Answer) and all(each.slug != "checkpoint-not-read" for each in outcome.findings)
 
 
 def _may_come_from_cutting(found: Finding) -> bool:

@@ -66,8 +66,8 @@ def _divisors(tree: ast.Module) -> set[str]:
     return {ast.dump(each) for each in found if not isinstance(each, ast.Constant)}
 
 
-def _hooked(method: str, node: ast.expr, *parts: ast.expr) -> ast.expr:
-    hook = ast.Attribute(ast.Name(HOOK, ast.Load()), method, ast.Load())
+def hooked(method: str, node: ast.expr, *parts: ast.expr, owner: str = HOOK) -> ast.expr:
+    hook = ast.Attribute(ast.Name(owner, ast.Load()), method, ast.Load())
     call = ast.Call(hook, list(parts) or [node], [])
     for each in (call, hook, hook.value):
         ast.copy_location(each, node)
@@ -103,19 +103,19 @@ class _HookInserter(ast.NodeTransformer):
     def visit_While(self, node: ast.While) -> ast.AST:
         self.generic_visit(node)
         if isinstance(node.test, ast.Compare) and isinstance(node.test.ops[0], ast.Lt | ast.LtE):
-            node.test = _hooked("goes_on", node.test)
+            node.test = hooked("goes_on", node.test)
         return node
 
     def visit_Assert(self, node: ast.Assert) -> ast.AST:
         self.generic_visit(node)
         if _reads_dtype(node.test):
-            node.test = _hooked("dtype_holds", node.test)
+            node.test = hooked("dtype_holds", node.test)
         return node
 
     def visit_If(self, node: ast.If) -> ast.AST:
         self.generic_visit(node)
         if isinstance(node.body[0], ast.Raise) and _reads_dtype(node.test):
-            node.test = _hooked("dtype_fails", node.test)
+            node.test = hooked("dtype_fails", node.test)
         return node
 
     def visit_BinOp(self, node: ast.BinOp) -> ast.AST:
@@ -123,34 +123,34 @@ class _HookInserter(ast.NodeTransformer):
             return self.generic_visit(node)
         facts = node.col_offset, ast.dump(node.right) in self._divisors, self._tested[node]
         self.generic_visit(node)
-        return _hooked("remainder", node, node.left, node.right, *map(ast.Constant, facts))
+        return hooked("remainder", node, node.left, node.right, *map(ast.Constant, facts))
 
     def _looped(self, node: ast.expr) -> ast.expr:
         if isinstance(node, ast.Call) and _name(node) in _TRANSPARENT - self._defined and node.args:
             if not isinstance(node.args[0], ast.Starred):
                 node.args[0] = self._looped(node.args[0])
             return node
-        return _hooked("loop", node)
+        return hooked("loop", node)
 
     def visit_comprehension(self, node: ast.comprehension) -> ast.AST:
         self.generic_visit(node)
         if not node.is_async:
-            node.iter = _hooked("order", node.iter)
+            node.iter = hooked("order", node.iter)
         return node
 
     def visit_Starred(self, node: ast.Starred) -> ast.AST:
         self.generic_visit(node)
         if isinstance(node.ctx, ast.Load):
-            node.value = _hooked("order", node.value)
+            node.value = hooked("order", node.value)
         return node
 
     def visit_Call(self, node: ast.Call) -> ast.AST:
         self.generic_visit(node)
         name = _name(node)
         if name in _ORDERED:
-            node.args = [each if isinstance(each, ast.Starred) else _hooked("order", each) for each in node.args]
+            node.args = [each if isinstance(each, ast.Starred) else hooked("order", each) for each in node.args]
         elif name == "pop" and not node.args:
-            node.func = _hooked("popped", node.func)
+            node.func = hooked("popped", node.func)
         elif name in _METHODS:
-            node.func = _hooked(_METHODS[name], node.func)
+            node.func = hooked(_METHODS[name], node.func)
         return node

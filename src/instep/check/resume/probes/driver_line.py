@@ -33,7 +33,7 @@ class DriverLine:
     def wait_after_step(self, steps: int) -> None:
         """Every rank has joined this step's backward pass, so none is saving but in the background."""
         if steps <= self._last:
-            self._wait_for_writers()
+            self.wait_for_writers()
             self._ask(Signal.STEPPED, steps)
         if steps >= self._last:
             self._last = 0
@@ -59,7 +59,7 @@ class DriverLine:
             else:
                 self._last = 0
 
-    def _wait_for_writers(self) -> None:
+    def wait_for_writers(self) -> None:
         if self._unrelated is None:
             self._unrelated = _busy_threads()
         deadline, idle = time.monotonic() + _WRITER_SECONDS, 0

@@ -1,8 +1,10 @@
-"""What the first launch tells the `resume` question: the user's files and options, and the classes of the datasets."""
+"""What the first launch tells the `resume` question: the user's files, options and signals, and its datasets."""
 
 import argparse
+import signal
 import sys
 import time
+from functools import partial
 from typing import Any
 
 from instep.check.probes import journal as check_journal
@@ -33,7 +35,7 @@ class FirstRunProbe(Probe):
             files = [object.__getattribute__(each, "__dict__").get("__file__") for each in modules]
             files += [frame.f_code.co_filename for frame in user_code.user_frames()]
             sources = {each for each in files if isinstance(each, str) and user_code.is_user_file(each)}
-            self._journal.write(events.Began(time.time_ns(), sorted(sources)))
+            self._journal.write(events.Began(time.time_ns(), sorted(sources), _users_signals()))
 
     @shielded
     def _pass(self, loader: Any, epochs: Any) -> None:
@@ -45,3 +47,15 @@ class FirstRunProbe(Probe):
             listed = action.choices if isinstance(action.choices, list | tuple) else ()
             choices = tuple(each for each in listed if isinstance(each, str))
             self._journal.once(events.Option(max(action.option_strings, key=len), action.nargs != 0, choices))
+
+
+def _users_signals() -> list[int]:
+    """Those with which a scheduler warns a job, and that the user's code handles."""
+    numbers = signal.SIGTERM, signal.SIGUSR1, signal.SIGUSR2, signal.SIGINT, signal.SIGHUP
+    return [int(each) for each in numbers if _is_the_users(signal.getsignal(each))]
+
+
+def _is_the_users(handler: Any) -> bool:
+    function = handler.func if isinstance(handler, partial) else handler
+    code = getattr(function, "__code__", None) or getattr(type(function).__call__, "__code__", None)
+    return code is not None and user_code.is_user_file(code.co_filename)

@@ -9,6 +9,7 @@ import msgspec
 from instep.check import events as check_events
 from instep.check.probes import journal as check_journal
 from instep.check.resume import events
+from instep.check.resume.probes.conditions import ConditionProbe
 from instep.check.resume.probes.driver_line import DriverLine
 from instep.check.resume.probes.files import FileProbe, SaveProbe
 from instep.check.resume.probes.first_run import FirstRunProbe
@@ -31,3 +32,4 @@ def install(settings: dict[str, Any], directory: Path) -> None:
     (steps := StepProbe(journal, config, directory, line)).install()
     SaveProbe(journal, line.note_save).install()
     FileProbe(journal, config, line, steps).install()
+    ConditionProbe(journal, config.conditions, line, steps).install()
