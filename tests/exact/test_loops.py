@@ -2,6 +2,7 @@
 
 import copy
 import random
+import sys
 import warnings
 
 import pytest
@@ -203,6 +204,22 @@ OTHER_LOOPS = {
     "a break at each last step, from the loader's epoch": COUNTED.format(
         "a.epoch", "enumerate(a)", "pass", "step.position == 1"
     ),
+    **{
+        f"steps counted in a variable from {first}": f"""
+    for epoch in range(start, 3):
+        scale = random.random()
+        done = {first}
+        for step in a:
+            learn(step)
+            save(epoch)
+            done {change}
+            if {test}:
+                break
+        schedule.step()
+        save(epoch + 1)
+"""
+        for first, change, test in [(0, "+= 1", "done >= len(a)"), ("len(a)", "-= 1", "not done")]
+    },
     "a draw before each next of a cycle": """
     steps = forever(a)
     while run.step < 6:
@@ -501,6 +518,72 @@ def test_a_resume_that_cannot_be_exact_is_refused_unless_the_script_insists(case
         lenient = source.replace("load_state_dict(state)", "load_state_dict(state, *[False] * (name == 'run'))")
         with pytest.warns(UserWarning, match=cause):
             execute(lenient, saved)
+
+    on_ranks(1, work)
+
+
+def second_epoch(before="pass", top="pass", dataset="train", body="pass"):
+    """A script that ends after the epoch in which it is resumed, or after the following one."""
+    loop = f"""
+    draw = eval("lambda: random.uniform(0.5, 1)")  # without a source, as a library's
+    holder = dict(set=train, lazy=None, steps=0)
+    def replace(): holder.update(set=Subset(data, range(16)))
+    def build(): holder.update(lazy=holder["lazy"] or Subset(data, range(16)))
+    {before}
+    for epoch in range(start, 2):
+        {top}
+        for step in run.loader({dataset}, 8, shuffle=True):
+            learn(step)
+            if epoch == 0: save(epoch)
+            {body}
+        if epoch == 0: save(epoch + 1)
+"""
+    return with_loop(loop, loaders="pass")
+
+
+COUNTING = {
+    "top": "scale = random.random(); holder.update(steps=0)",
+    "body": "holder['steps'] += 1\n            if holder['steps'] == 2: break",
+}
+LAST_EPOCH = {  # the script, which save is loaded, and what is raised
+    "a library's draw in the setup": (second_epoch("scale = draw()"), 2, instep.ExactError, "Load the state last"),
+    "and at the top": (second_epoch("low = draw()", "scale = low + draw()"), 2, instep.ExactError, "state last"),
+    "only at the top": (second_epoch(top="scale = draw()"), 2, None, ""),
+    "before a seeding": (second_epoch("draw()", "instep.seed(epoch); draw()"), 2, UserWarning, "state last"),
+    "a draw on first use": (second_epoch(top="if scale == 1: scale = random.random()"), 2, UserWarning, "state last"),
+    "a replaced dataset": (second_epoch(top="replace()", dataset="holder['set']"), 2, instep.ExactError, "fixed name="),
+    "one replaced in the setup": (second_epoch("replace()", dataset="holder['set']"), 2, None, ""),
+    "one made on first use": (second_epoch(top="build()", dataset="holder['lazy']"), 2, UserWarning, "fixed name="),
+    "steps counted in an object": (second_epoch(**COUNTING), 0, UserWarning, "may count the steps"),
+    "a break for another reason": (second_epoch(top="scale = draw()", body="if run.step > 9: break"), 0, None, ""),
+}
+
+
+@pytest.mark.parametrize("case", LAST_EPOCH)
+def test_a_resume_is_not_silent_if_the_run_ends_before_another_epoch(case):
+    source, number, raised, words = LAST_EPOCH[case]
+
+    def work():
+        warnings.simplefilter("error", UserWarning)
+        expected, saves = execute(source)
+        if raised:
+            with pytest.raises(raised, match=words):
+                execute(source, saves[number])
+        else:
+            assert execute(source, saves[number])[0] == expected
+        assert sys.gettrace() is None
+
+    on_ranks(1, work)
+
+
+def test_a_debugger_keeps_its_trace_function_and_the_resume_says_what_it_could_not_check():
+    def work():
+        source = second_epoch(top="scale = draw()")
+        expected, saves = execute(source)
+        sys.settrace(debugger := lambda *_: None)
+        with pytest.warns(UserWarning, match="Load the state last"):
+            assert execute(source, saves[2])[0] == expected
+        assert sys.gettrace() is debugger
 
     on_ranks(1, work)
 

@@ -6,11 +6,13 @@ from dataclasses import dataclass, replace
 from itertools import combinations
 from typing import Any, Literal
 
+from instep.exact.doubts import Doubts
 from instep.exact.errors import ExactError
 from instep.exact.loader_names import LoaderIdentity, LoaderNames
 from instep.exact.order import Cursor
 from instep.exact.rng_streams import EpochStartDraws
 from instep.exact.script import draws
+from instep.exact.script.loop_entries import LoopEntries
 from instep.library.control_flow import LoopStatement, Stack, loops_around
 
 _FROM_AN_EPOCHS_END = "Keep the dataset and the global batch size, or change them from a state saved between epochs"
@@ -18,6 +20,15 @@ _NAME_IT = "If the script builds a new dataset for each epoch, give its loader a
 _COUNTED_STEPS = (
     "the script counts the steps of [{}] and leaves the loop at the last one, but the resumed loop had fewer and ran "
     "out, so the draws after it are not those of a run that never stopped. Let the loop end by itself"
+)
+_REBUILT = (
+    "loaders of [{}] are built in the loop, and the resume mistook which of them share a dataset, so their order "
+    f"differs from that of a run that never stopped. {_NAME_IT}"
+)
+_MAY_BE_REBUILT = f"the dataset of [{{}}] may be a new one in each epoch, and was taken for the same. {_NAME_IT}"
+_MAY_COUNT = (
+    "the script may count the steps of [{}] and leave the loop at the last one, but the resumed loop had fewer and ran "
+    "out. Let the loop end by itself"
 )
 _BROKE_AT_LAST = (
     "the state was saved after a `break` at the last step of [{}], so it is unclear whether the code for the end of "
@@ -69,9 +80,9 @@ class Iteration:
 
 
 class Cursors(dict[str, Cursor]):
-    def __init__(self) -> None:
+    def __init__(self, doubts: Doubts, entries: LoopEntries) -> None:
         super().__init__()
-        self.names = LoaderNames()
+        self.names, self._doubts = LoaderNames(entries), doubts
         self.strict = True
         self.ahead = False  # whether steps count as done that come after the one that trained last
         self.active: Iteration | None = None  # gave the latest step, and no loop has run to its end since
@@ -104,12 +115,13 @@ class Cursors(dict[str, Cursor]):
         step: int,
     ) -> Iteration:
         """A loader with that many steps an epoch starts an iteration, at that step of the run."""
-        if not self.names.use(identity, dataset, loops):
-            self.refuse(
-                f"loaders of [{identity.kind}] are built in the loop, and the resume mistook which of them share a "
-                f"dataset, so their order differs from that of a run that never stopped. {_NAME_IT}"
-            )
+        self._doubts.pop(subject := f"the dataset of {identity.kind}", None)
+        if (is_right := self.names.use(identity, dataset, loops)) is None:
+            self._doubts[subject] = _MAY_BE_REBUILT.format(identity.kind)
+        elif not is_right:
+            self.refuse(_REBUILT.format(identity.kind))
         name = identity.name
+        self._doubts.pop(f"the steps of {name}", None)
         if self._interrupted and self._interrupted not in self.names.in_use and not self[name].position:
             self._report_other_loader(identity)
         cursor, self._interrupted, self._latest = self[name], "", name
@@ -154,9 +166,13 @@ class Cursors(dict[str, Cursor]):
         if self._legacy and zipped and cursor.restored and cursor.position == iteration.steps:
             cursor.next_epoch()
         self._open.discard(name)
+        follows_resumed = name in self._ran_out and iteration.top and not cursor.stops_at_last
+        if follows_resumed and iteration.by_for and iteration.body and draws.may_count(iteration.body):
+            self._doubts[f"the steps of {name}"] = _MAY_COUNT.format(name)
 
     def end(self, name: str, iteration: Iteration) -> None:
         """It has run to the end of its epoch."""
+        self._doubts.pop(f"the steps of {name}", None)
         for each in self._zipped(iteration):
             each.status, each.cursor.restored, each.is_alone = "cut", False, False
             self._open -= {other for other in self._open if self[other] is each.cursor}
@@ -211,7 +227,8 @@ class Cursors(dict[str, Cursor]):
         self.loaded, self._legacy, self._overtaken, self.ahead = None if legacy else state, legacy, "", False
         names, self._broke = sorted(places), state["latest"] if state.get("broke") else ""
         self._open, single_use = ({names[index] for index in state.get(key, ())} for key in ("open", "single_use"))
-        self.names.load(set(names), single_use, {name for name in names if places[name].position})
+        unfinished = {name for name in names if places[name].position}
+        self.names.load(set(names), single_use, unfinished, {name for name in names if places[name].epoch == 1})
 
     def _saved(self, name: str, cursor: Cursor, stack: Stack) -> Cursor:
         """As a resumed script is to find it."""

@@ -80,6 +80,7 @@ class Loader:
             self._order.source_state.lasts = id(self._source) in loops[0].unchanged(in_lists=False)
         pulled = control_flow.is_pulled(stack)
         iteration.top, problem = engine.streams.begin_loop(stack, next(iter(loops), None), pulled, self.dataset)
+        engine.loop_entries.stop()
         if problem and engine.channel.rank == 0:  # other ranks may draw less than the one that saved
             with engine.channel.reporting_errors():
                 engine.cursors.refuse(problem)

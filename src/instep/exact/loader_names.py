@@ -6,7 +6,11 @@ from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any
 
+from instep.exact.script.loop_entries import LoopEntries
+from instep.library import control_flow
 from instep.library.control_flow import LoopStatement, Stack
+
+_DATASETS = "datasets"  # what is observed at the entry of a loop
 
 
 @dataclass(eq=False)
@@ -25,7 +29,9 @@ class LoaderNames:
     epochs again, and their numbers are passed over.
     """
 
-    def __init__(self) -> None:
+    def __init__(self, entries: LoopEntries) -> None:
+        self._entries = entries
+        self._used_once: set[str] = set()  # before the loaded state was saved, and perhaps meant for that epoch alone
         self.in_use: set[str] = set()
         self.single_use: set[str] = set()  # whose dataset is built in the loop over epochs
         self._datasets: dict[str, list[Callable[[], Any]]] = {}
@@ -53,8 +59,8 @@ class LoaderNames:
         self._unused.append(identity)
         return identity
 
-    def use(self, identity: LoaderIdentity, dataset: object, loops: list[LoopStatement]) -> bool:
-        """A loop over the loader starts in these loops. False if it shows that a resume gave it a wrong name."""
+    def use(self, identity: LoaderIdentity, dataset: object, loops: list[LoopStatement]) -> bool | None:
+        """A loop over the loader starts in these loops. False if a resume gave it a wrong name; None if it may have."""
         first = identity in self._unused
         self._separate(identity)
         if not first or identity.kind is None or not any(loop.holds(identity.made_at) for loop in loops):
@@ -72,12 +78,17 @@ class LoaderNames:
         # One of a list of datasets is that iteration's own, unless an outer loop goes through the list again.
         if name not in self._restored and id(dataset) not in loops[0].unchanged(in_lists=nested):
             self.single_use.add(name)
+        if name in self._used_once and previous == name and not nested:
+            return _lasts(dataset, self._entries.at(_DATASETS, loops[0]))
         if previous == name or nested or previous in self.single_use:
             return True
         self.single_use |= {previous, name}
         return previous not in self._restored
 
-    def load(self, names: set[str], single_use: set[str], unfinished: set[str]) -> None:
+    def load(self, names: set[str], single_use: set[str], unfinished: set[str], of_one_epoch: set[str]) -> None:
+        self._used_once = of_one_epoch - unfinished - single_use - self.in_use
+        if self._used_once:
+            self._entries.watch(_DATASETS, _datasets)
         # A run that goes back to a state builds those datasets again that were in use then, or came later.
         rebuilt = self.single_use - (single_use - unfinished)
         for kind, known in self._datasets.items():
@@ -94,6 +105,28 @@ class LoaderNames:
         for number, each in enumerate(later, 2):
             each.name = f"{identity.name}, loader {number}"
             self.in_use.add(each.name)
+
+
+def _datasets() -> dict[tuple[int, object], Callable[[], Any]]:
+    """What the script holds that may be one, by where it is held."""
+    found = control_flow.held_at().items()
+    return {place: _reference(each) for place, each in found if _may_be_dataset(each)}
+
+
+def _may_be_dataset(value: object) -> bool:
+    kind = type(value)
+    is_placeholder = kind in (list, tuple, dict, str) and not value
+    return not is_placeholder and (hasattr(kind, "__getitem__") or hasattr(kind, "__iter__"))
+
+
+def _lasts(dataset: object, at_entry: dict[tuple[int, object], Callable[[], Any]] | None) -> bool | None:
+    """Whether it is from before the loop. None if it may have been made on first use, and be kept."""
+    if at_entry is None:
+        return None
+    if any(each() is dataset for each in at_entry.values()):
+        return True
+    has_replaced = any(each is dataset and place in at_entry for place, each in control_flow.held_at().items())
+    return False if has_replaced else None
 
 
 def _name(kind: str, number: int) -> str:

@@ -1,5 +1,6 @@
 """What the parts of a run share on one rank."""
 
+import weakref
 from collections.abc import Iterable
 from itertools import zip_longest
 
@@ -12,11 +13,13 @@ from instep.exact.carried_state import CarriedState
 from instep.exact.control_channel import ControlChannel
 from instep.exact.cursors import Cursors
 from instep.exact.data_comparison import DataComparison
+from instep.exact.doubts import Doubts
 from instep.exact.errors import ExactError, SharedError
 from instep.exact.external_state import ExternalState
 from instep.exact.gradients import Gradients
 from instep.exact.own_generators import OwnGenerators
 from instep.exact.rng_streams import RngStreams
+from instep.exact.script.loop_entries import LoopEntries
 from instep.exact.statistics import Statistics
 from instep.library import control_flow, generators, seeds
 
@@ -47,7 +50,9 @@ class Replica:
         self.external_state = ExternalState(model, self.monitor.is_ignored, self.device)
         self.carried_state = CarriedState(model, self.monitor.is_ignored)
         self.origin = control_flow.stack()  # a loop around this makes a run each time, and is none of this run's
-        self.cursors = Cursors()
+        self.doubts, self.loop_entries = Doubts(), LoopEntries()
+        weakref.finalize(self, self.doubts.report)  # which also runs at exit
+        self.cursors = Cursors(self.doubts, self.loop_entries)
         self.data_comparison = DataComparison(channel)
         self.callers = generators.Callers(model)
         self.own_generators = OwnGenerators()
@@ -69,7 +74,7 @@ class Replica:
         named = generators.used_by(*dict.fromkeys(type(module) for module in model.modules()))
         self._models = {f"model{path}": each for path, each in named.items()}
         self._lent: generators.Named = {}  # the script's own, while shards run
-        self.streams = RngStreams(seed, device, self._owned)
+        self.streams = RngStreams(seed, device, self._owned, self.doubts, self.loop_entries)
 
     @property
     def payload(self) -> int:

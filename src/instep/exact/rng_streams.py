@@ -22,13 +22,16 @@ import torch
 from torch.utils.data import ConcatDataset, Subset
 from xxhash import xxh32_hexdigest
 
+from instep.exact.doubts import Doubts
 from instep.exact.script import draws
+from instep.exact.script.loop_entries import LoopEntries
 from instep.library import control_flow, generators, seeds
 from instep.library.control_flow import LoopStatement, Stack
 from instep.library.rng_state import RngState
 
 States = dict[str, str]  # by the generator's name: its state as text, or a digest of that
 _START = ("start",)
+_DRAWS = "draws"  # the subject of a doubt, and what is observed at the entry of a loop
 _MOST_MARKS = 64  # a script that makes more loaders before its first step spends no time on the others
 _OTHER_DRAWS = (
     "the state was saved in the middle of an epoch, and the draws from the global generator of {} before this loop "
@@ -80,8 +83,10 @@ class _Resume:
 
 
 class RngStreams:
-    def __init__(self, seed: int, device: torch.device, owned: generators.Named) -> None:
-        self._seed, self._device, self._owned = seed, device, owned
+    def __init__(
+        self, seed: int, device: torch.device, owned: generators.Named, doubts: Doubts, entries: LoopEntries
+    ) -> None:
+        self._seed, self._device, self._owned, self._doubts, self._entries = seed, device, owned, doubts, entries
         self._key: seeds.Key = _START
         self._progress = Setup()
         self._marks: list[tuple[Setup, Stack, States]] | None = []  # until the first step
@@ -150,6 +155,7 @@ class RngStreams:
             if missing := sorted(self._doubtful - drawn.keys()):
                 problem = _SETUP_DRAWS.format(" and ".join(missing))
             self._recurring, self._doubtful = drawn.keys() | (self._recurring or ()), set()
+            self._doubts.pop(_DRAWS, None)
         if resume and (resume.top or not pulled):
             resume.spared = ()
             self._go_on(resume)  # for a script that holds an iterator, and draws before each `next()`
@@ -225,6 +231,8 @@ class RngStreams:
         resume.waiting, resume.start = False, _digests(self._states())
         resume.at = control_flow.stack()
         resume.held = set(control_flow.held()) if resume.unsure else ()
+        if resume.unsure:
+            self._entries.watch(_DRAWS, lambda: _digests(self._states()))
 
     def _go_on(self, resume: _Resume) -> None:
         self.reseed(*resume.key)
@@ -250,10 +258,25 @@ class RngStreams:
             lasting = loop.unchanged(in_lists=True).difference(resume.held)
             if any(id(each) in lasting for each in _underlying(dataset)):  # it was built after the load
                 return _SETUP_DRAWS.format(" and ".join(unsure))
+            if early := self._drawn_in_setup(unsure, start, loop):
+                return _SETUP_DRAWS.format(" and ".join(early))
         wrong = (
             [name for name, each in resume.top.reached.items() if drawn.get(name, each) != each] if resume.top else []
         )
         return _OTHER_DRAWS.format(" and ".join(wrong)) if wrong else ""
+
+    def _drawn_in_setup(self, names: list[str], start: States, loop: LoopStatement) -> list[str]:
+        """Those of these generators that moved between `start` and the loop, also by a library's draws."""
+        entry, top = self._entries.at(_DRAWS, loop), draws.at_top(loop)
+        early = [name for name in names if entry and entry[name] != start[name]]
+        if sure := [name for name in early if name.partition(".")[0] not in top.seeded]:
+            return sure
+        # If the epoch seeds it, only the setup's own values are other ones, and a library may not use them.
+        if early or not entry:  # no later epoch shows more
+            self._doubts["the setup"] = _SETUP_DRAWS.format(" and ".join(early or names))
+        elif once := [name for name in names if name in self._doubtful and name.partition(".")[0] in top.in_branches]:
+            self._doubts[_DRAWS] = _SETUP_DRAWS.format(" and ".join(once))
+        return []
 
     def _end_setup(self, loop: LoopStatement | None) -> States:
         """The generators' digests at its end."""

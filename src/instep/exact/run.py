@@ -148,6 +148,7 @@ class Exact:
     def state_dict(self) -> dict[str, int | str]:
         """Where the run stands, in plain values that serve for all ranks. The model and optimizer are not in it."""
         self._engine.require_idle("run.state_dict was called", also_closed=True)
+        self._engine.doubts.report()
         return {
             "format": FORMAT,
             "seed": self.seed,
@@ -197,6 +198,8 @@ class Exact:
         engine.precisions |= engine.saved_precisions
         changes = environment.warn_of_changes(saved, self._environment, stacklevel=2)
         step, position = int(state["step"]), json.loads(state["loaders"])
+        engine.doubts.clear()
+        engine.loop_entries.stop()
         engine.cursors.load(position, version == 1, not changes, strict)
         between_epochs = step > 0 and not (position["latest"] and engine.cursors[position["latest"]].position)
         if version == 1 and between_epochs:
@@ -210,8 +213,10 @@ class Exact:
         """Release the run's groups and hooks, and unpin torch's settings. Not needed at the end of a script."""
         self._engine.closed = True
         misuse.unregister(self._engine)
+        self._engine.loop_entries.stop()
         self._undo.close()
         if sys.exception() is None:
+            self._engine.doubts.report()
             misuse.require_not_bypassed(self._engine)
 
     def __enter__(self) -> Self:

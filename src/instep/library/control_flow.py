@@ -13,7 +13,7 @@ from itertools import takewhile
 from types import CodeType, FrameType
 from typing import NamedTuple
 
-from instep.library.generators import within_reach
+from instep.library.generators import local_variables, parts_of, within_reach
 
 Stack = tuple[tuple[CodeType, int], ...]  # each running function and its instruction's offset, the outermost first
 
@@ -63,6 +63,15 @@ def held() -> dict[int, object]:
     return within_reach(running, len(running), lambda name: True)
 
 
+def held_at() -> dict[tuple[int, object], object]:
+    """The same, by the id of the frame, table or object that holds each, and its name there."""
+    found: dict[tuple[int, object], object] = {}
+    for frame in frames():
+        found |= {(id(frame.f_globals), name): each for name, each in frame.f_globals.items()}
+        found |= {(id(frame), name): each for name, each in local_variables(frame).items()}
+    return found | {(key, name): each for key, owner in held().items() for name, each in parts_of(owner)}
+
+
 def stack() -> Stack:
     return tuple((frame.f_code, frame.f_lasti) for frame in frames())
 
@@ -75,6 +84,10 @@ def loops_around(stack: Stack) -> list[LoopStatement]:
         for offsets in _loops(code)
         if offset in offsets and not (_instruction(code, offset).offset == offsets.start and is_for(code, offset))
     ]
+
+
+def is_in_loop(code: CodeType, offset: int) -> bool:
+    return any(offset in offsets for offsets in _loops(code))
 
 
 def consumer(stack: Stack) -> LoopStatement | None:

@@ -70,8 +70,13 @@ def within_reach(frames: list[FrameType], with_locals: int, through: Callable[[o
     for _ in range(_REACH):
         new = {id(value): value for name, value in parts if through(name) and id(value) not in found}
         found |= new
-        parts = [pair for value in new.values() if type(value) is not ModuleType for pair in _data(value)]
+        parts = [pair for value in new.values() for pair in parts_of(value)]
     return found
+
+
+def parts_of(owner: object) -> Parts:
+    """What it holds directly, and by which names."""
+    return () if type(owner) is ModuleType else _data(owner)
 
 
 class Callers:

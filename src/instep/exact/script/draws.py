@@ -8,9 +8,10 @@ import copy
 import math
 import os
 import sys
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, field
+from itertools import product
 from types import FrameType
 from typing import Any, Literal, NamedTuple, ParamSpec, TypeVar
 
@@ -212,6 +213,60 @@ def before_loop(start: Stack, loop: LoopStatement) -> Lines:
     return _moved(flow.events)
 
 
+class Top(NamedTuple):
+    """The generators that the top of an epoch uses."""
+
+    seeded: frozenset[str] = frozenset()
+    in_branches: frozenset[str] = frozenset()  # drawn from only under an `if`, and so perhaps in one epoch alone
+
+
+class _Undecided(Draws):
+    """For statements that have run already. It takes every branch, or only each `else`."""
+
+    def __init__(self, answer: bool | None) -> None:
+        super().__init__()
+        self._answer = answer
+
+    def decide(self, test: ast.expr, scope: Scope) -> bool | None:
+        return self._answer
+
+
+@_or_else(Top())
+def at_top(loop: LoopStatement) -> Top:
+    """While the loop runs: of the statements from the start of its body to here."""
+    first, *inner = control_flow.frames()[len(loop.callers) :]
+    node, flows = source.loop_node(loop, first), (_Undecided(None), _Undecided(False))
+    for frame, block in [(first, node.body if node else []), *((each, source.body(each)) for each in inner)]:
+        for statement, flow in product(source.between(block, 0, frame.f_lineno), flows):
+            flow.has_stopped = False
+            flow.run(frame, [statement])
+    maybe, always = (frozenset(each.generator for each in flow.events) for flow in flows)
+    return Top(frozenset(each.generator for each in flows[0].events if each.kind == "seed"), maybe - always)
+
+
+@_or_else(False)
+def may_count(loop: LoopStatement) -> bool:
+    """While a loop over steps runs: whether a `break` in it depends on something that is set just before it."""
+    frame = control_flow.frames()[len(loop.callers)]
+    if not (node := source.loop_node(loop, frame)):
+        return False
+    before = [each for statement in _before(node, frame) for each in ast.walk(statement)]
+    targets = [each for each in before if isinstance(getattr(each, "ctx", None), ast.Store)]
+    targets += [each.value.func for each in before if isinstance(each, ast.Expr) and isinstance(each.value, ast.Call)]
+    tests = [each.test for each in ast.walk(node) if isinstance(each, ast.If) and isinstance(each.body[-1], ast.Break)]
+    return not _names(targets).isdisjoint(_names(tests))
+
+
+def _before(loop: source.Loop, frame: FrameType) -> list[ast.stmt]:
+    """What runs before it each time: in the loop around it, or else in its function."""
+    outer = [each for each in source.around(source.body(frame), loop.lineno) if isinstance(each, source.Loop)][:-1]
+    return list(source.between(outer[-1].body if outer else source.body(frame), 0, loop.lineno))
+
+
+def _names(nodes: Sequence[ast.AST]) -> set[str]:
+    return {each.id for node in nodes for each in ast.walk(node) if isinstance(each, ast.Name)}
+
+
 @_or_else(False)
 def counts_to(steps: int, loop: LoopStatement) -> bool:
     """While a loop over steps runs: whether it would end itself after that many, and not ask for another."""
@@ -221,7 +276,40 @@ def counts_to(steps: int, loop: LoopStatement) -> bool:
         with suppress(LookupError):
             if _stops_after(steps, call, node, frame, flow, scope):
                 return True
+    return node is not None and any(_counter_stops_after(steps, each, node, frame, flow) for each in node.body)
+
+
+def _counter_stops_after(steps: int, statement: ast.stmt, loop: source.Loop, frame: FrameType, flow: Draws) -> bool:
+    """Whether this is `n += 1`, for a variable that starts anew before the loop and ends it after that many steps."""
+    match statement:
+        case ast.AugAssign(ast.Name(name), ast.Add() | ast.Sub() as operator, ast.Constant(int(amount))):
+            change = amount if isinstance(operator, ast.Add) else -amount
+        case _:
+            return False
+    starts = [each for each in _before(loop, frame) if _stores(each, name)]
+    skips = any(isinstance(each, ast.Continue) for each in ast.walk(loop))
+    if skips or _stores(loop, name) > 1 or not (starts and isinstance(start := starts[-1], ast.Assign)):
+        return False
+    with suppress(LookupError):
+        first = flow.known(start.value, scope := scope_of(frame)) if name not in _names([start.value]) else None
+        for test in _breaks_after(loop, frame) if type(first) is int else ():
+            last = first + change * (steps - (test.lineno < statement.lineno))
+            with suppress(LookupError):
+                if flow.known(test, scope, {name: last}) and not flow.known(test, scope, {name: last - change}):
+                    return True
     return False
+
+
+def _stores(node: ast.AST, name: str) -> int:
+    return sum(
+        isinstance(each, ast.Name) and each.id == name and type(each.ctx) is ast.Store for each in ast.walk(node)
+    )
+
+
+def _breaks_after(loop: source.Loop, frame: FrameType) -> list[ast.expr]:
+    """The conditions under which the loop ends in the rest of this iteration."""
+    tests = [each.test for each in loop.body if isinstance(each, ast.If) and isinstance(each.body[-1], ast.Break)]
+    return [each for each in tests if each.lineno > frame.f_lineno]
 
 
 def _stops_after(steps: int, call: ast.Call, loop: Any, frame: FrameType, flow: Draws, scope: Scope) -> bool:
@@ -234,8 +322,7 @@ def _stops_after(steps: int, call: ast.Call, loop: Any, frame: FrameType, flow: 
         return False
     starts = [flow.known(each, scope) for each in (*call.args[1:], *(each.value for each in call.keywords))]
     index, last = getattr(loop.target.elts[0], "id", ""), sum(starts) + steps - 1
-    tests = [each.test for each in loop.body if isinstance(each, ast.If) and isinstance(each.body[-1], ast.Break)]
-    trained = [each for each in tests if each.lineno > frame.f_lineno]
+    trained = _breaks_after(loop, frame)
     return any(
         flow.known(each, scope, {index: last}) and not flow.known(each, scope, {index: last - 1}) for each in trained
     )
