@@ -150,6 +150,43 @@ def test_state_that_reaches_the_loss_is_refused_by_its_name(ranks):
         assert {name: each for name, each in found.items() if f"{name}`" not in each} == {}
 
 
+LIBRARY = """
+CALLS = 0
+def warmed(loss):
+    global CALLS
+    CALLS += 1
+    return loss * min(1, CALLS / 100)
+class Centered:
+    def __init__(self):
+        self.center = None
+    def __call__(self, x):
+        self.center = x.detach() if self.center is None else (self.center + x.detach()) / 2
+        return x - self.center / 2
+class Counted:
+    calls = 0
+    def apply(self, x):
+        self.calls += 1
+        return x
+"""
+INSTALLED = f"""
+library = types.ModuleType("library")
+exec(compile({LIBRARY!r}, "site-packages/library.py", "exec"), vars(library))
+centered, counted, repeated = library.Centered(), library.Counted(), open(__import__("os").devnull, "wb")
+"""
+
+
+def test_state_in_a_librarys_object_or_function_is_refused_if_it_changes_the_loss():
+    def work():
+        assert "`library.warmed.CALLS`" in outcome(script("loss = library.warmed(model(x).sum())", INSTALLED))
+        assert "`centered.center`" in outcome(script("loss = centered(model(x)).square().sum()", INSTALLED))
+        body = "loss = counted.apply(model(x)).sum()\nrepeated.write(b'x' * step.verifying)"
+        source = script(body, INSTALLED, result="(counted.calls, repeated.tell())")
+        (bits, found, _), (plain_bits, plain, _) = outcome(source), outcome(source, "*")
+        assert bits == plain_bits and (found, plain) == ((24, 1), (24, 0))
+
+    on_ranks(1, work)
+
+
 def test_scripts_that_are_right_keep_their_bits_their_variables_and_their_output():
     def work():
         found = {}

@@ -19,7 +19,7 @@ from torch import Tensor, nn
 
 from instep.exact.control_channel import ControlChannel
 from instep.exact.errors import ExactError, some
-from instep.exact.script import source
+from instep.exact.script import library_state, source
 from instep.exact.script.data_flow import DataFlow
 from instep.exact.script.places import MISSING, Place
 from instep.exact.script.snapshot import NUMBERS, Snapshot
@@ -45,6 +45,7 @@ class CarriedState:
         self.differing: list[str] = []  # by rank, so that the next shard loop verifies
         self.counters: dict[str, tuple[Any, Any]] = {}  # each one's value before any shard, and after the latest
         self.module_numbers: set[str] = set()  # attributes that have changed once, as a cache's size does
+        self.tested: set[str] = set()  # a library's places, which changed and left a shard's bits as they were
         self._is_ignored = is_ignored
         self._verified: dict[str, list[str]] = {}
         self._repeats = 0
@@ -57,9 +58,15 @@ class CarriedState:
                 if loop := source.for_statement(each):
                     flow.run_loop(each, loop)
             places = sorted(flow.reaches_loss, key=lambda place: place.label)
-            if places := [each for each in places if not any(map(self._is_ignored, _endings(each.label)))]:
-                return Watch(self, flow, places)
+            if places := [each for each in places if self._is_watched(each)]:
+                inner = [part for each in places for part in library_state.places_in(each)]
+                flow.touched = {each.identity: each for each in inner} | flow.touched
+                inner = [each for each in inner if self._is_watched(each) and each.label not in self.tested]
+                return Watch(self, flow, places, inner)
         return None
+
+    def _is_watched(self, place: Place) -> bool:
+        return not any(map(self._is_ignored, _endings(place.label)))
 
     def compare_ranks(self, channel: ControlChannel, watch: "Watch | None") -> None:
         """All ranks call this together, after `synchronize`."""
@@ -87,8 +94,9 @@ class CarriedState:
 class Watch:
     """One shard loop's."""
 
-    def __init__(self, carried: CarriedState, flow: DataFlow, places: list[Place]) -> None:
+    def __init__(self, carried: CarriedState, flow: DataFlow, places: list[Place], of_libraries: list[Place]) -> None:
         self._carried, self._flow = carried, flow
+        self._of_libraries = [Snapshot(each) for each in of_libraries]
         self._before = [Snapshot(each, carried.of_model) for each in places]
         self._sums: list[list[Any]] = []
         self._rewound: list[tuple[Place, Any]] = []
@@ -133,6 +141,10 @@ class Watch:
                 self._rewound += [(each.place, first)] if first != each.value else []
         if len(carried.counters) < len(changed):  # it may be an index into what cannot be set back
             self._rewound = []
+        # A library's own count of calls is common and harmless, so each is tested once.
+        of_libraries = [each for each in self._of_libraries if each.has_changed()]
+        carried.tested |= {each.place.label for each in of_libraries}
+        changed += of_libraries
         self.suspects = list(dict.fromkeys(each.place.label for each in changed))
         return bool(changed) and self.batch is not MISSING
 

@@ -278,7 +278,7 @@ def _entries(table: dict[Any, Any]) -> Parts:
 def _code(owner: Any) -> Iterator[tuple[object, object]]:
     kind = type(owner)
     if issubclass(kind, type):
-        if _is_class_of(owner, is_scripts) or not _is_class_of(owner, _is_other_library):
+        if _is_class_of(owner, is_scripts) or not _is_class_of(owner, is_other_library):
             yield from ((name, _unwrapped(member)) for name, member in vars(owner).items())
         yield from enumerate(each for each in owner.__bases__ if _is_class_of(each, is_scripts))
     elif kind is not FunctionType:
@@ -290,14 +290,14 @@ def _code(owner: Any) -> Iterator[tuple[object, object]]:
 def _library_code(owner: Any) -> Parts:
     """Only what using the object runs. A library's other generators, as for the names of files, must not be seeded."""
     if type(owner) is FunctionType:
-        return _named_by(owner) if _is_other_library(owner.__code__, owner.__globals__) else ()
+        return _named_by(owner) if is_other_library(owner.__code__, owner.__globals__) else ()
     kind: Any = owner if issubclass(type(owner), type) else type(owner)
     return _members_in_use(kind)
 
 
 @lru_cache(maxsize=4096)
 def _members_in_use(kind: type) -> Parts:
-    bases = [each for each in kind.__mro__ if _is_class_of(each, _is_other_library)]
+    bases = [each for each in kind.__mro__ if _is_class_of(each, is_other_library)]
     members = {name: _unwrapped(member) for each in reversed(bases) for name, member in vars(each).items()}
     used = [name for name in _ENTRIES if name in members]
     for name in used:
@@ -341,11 +341,11 @@ def is_scripts_class(kind: type) -> bool:
     return _is_class_of(kind, is_scripts) or not (_is_installed(file) or str(kind.__module__).startswith("instep."))
 
 
-def _is_other_library(code: CodeType, namespace: dict[str, Any]) -> bool:
+def is_other_library(code: CodeType, namespace: dict[str, Any]) -> bool:
     return not is_scripts(code, namespace) and _may_keep_generators(_package(namespace))
 
 
-_FOLLOWED = (is_scripts, _is_other_library)
+_FOLLOWED = (is_scripts, is_other_library)
 
 
 def _may_keep_generators(package: str) -> bool:
