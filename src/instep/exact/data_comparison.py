@@ -1,6 +1,7 @@
 """For which loaders every rank loads every sample, to compare them. Of the others a few an epoch are compared."""
 
 import warnings
+from typing import Literal
 
 from instep.exact import data_check, held_data
 from instep.exact.control_channel import ControlChannel
@@ -29,6 +30,13 @@ class DataComparison:
         self.pending[name] = {f"{path[0]}{nested.subscripts(path[1:])}": each for path, each in found.items() if path}
         if samples <= _SMALL and not data_check.holds_only_tensors(dataset):
             self.small.add(name)
+
+    def compares(self, name: str) -> Literal["", "if small", "always"]:
+        """Whether a step's every shard is loaded for a digest."""
+        return "always" if name in self.differing else "if small" if name in self.small else ""
+
+    def may_compare(self, name: str) -> bool:
+        return name in self.differing or name in self.small or name in self.pending
 
     def compare_held(self, name: str) -> None:
         """All ranks call this together, before a step's shards."""

@@ -190,15 +190,15 @@ class Loader:
             )
             *own, other = [((*key, "load", epoch, position, shard), batch[part]) for shard, part in parts]
             label = BatchInfo(position, digest, sizes, other, parts[-1][0])
-            compares: Any = "always" if name in comparison.differing else "if small" * (name in comparison.small)
-            if compares or name in comparison.pending:
+            if comparison.may_compare(name):
                 every = enumerate(tree.split(len(batch), len(sizes)))
                 label = label._replace(
                     pieces=[((*key, "load", epoch, position, shard), batch[part]) for shard, part in every]
                 )
             elif compares_samples:
                 label = label._replace(content=held_data.digest(batch)[: data_check.DIGITS])
-            yield loading.LoadRequest(label, own, self._make_data_check(key, epoch) if checks_data else None, compares)
+            check = self._make_data_check(key, epoch) if checks_data else None
+            yield loading.LoadRequest(label, own, check, comparison.compares(name))
             checks_data = False
 
     def _make_data_check(self, key: seeds.Key, epoch: int) -> loading.DataCheck | None:

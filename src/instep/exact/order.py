@@ -205,6 +205,8 @@ class IterableOrder:
         seeds.reseed(key, self._owned, self._device)
         samples, position = iter(self._dataset), 0
         while (batch := list(islice(samples, self._size))) and not (self._drop_last and len(batch) < self._size):
+            if not position:  # a trainer that knows the length does not read on to the end
+                cursor.moved = self.source_state.end(cursor.moved)
             yield batch
             seeds.reseed((*key, position := position + 1), self._owned, self._device)
         cursor.moved = self.source_state.end(cursor.moved)

@@ -59,6 +59,8 @@ class SourceState:
         duplicate, shared = copy.copy(self._source), {id(each): each for each in self._shared}
         for attribute in {self._paths[name][0] for name in names}:
             vars(duplicate)[attribute] = copy.deepcopy(vars(duplicate)[attribute], shared)
+        # Two attributes may lead to one object, as in a BatchSampler whose arguments Lightning has recorded.
+        vars(duplicate).update({name: shared.get(id(each), each) for name, each in vars(duplicate).items()})
         return duplicate
 
     def _digests(self) -> dict[str, str]:

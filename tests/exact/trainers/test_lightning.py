@@ -348,6 +348,50 @@ def test_a_module_that_cannot_be_exact_is_refused(cause, tmp_path):
     assert cause in refusal(2, jobs.fit, tmp_path, module(**REFUSED[cause]))
 
 
+class Uneven(data.Dataset):
+    """One late sample differs by rank, and nothing that the dataset holds does."""
+
+    def __len__(self):
+        return 54
+
+    def __getitem__(self, index):
+        x, y = jobs.samples(54)[index]
+        return x + (index == 41) * torch.distributed.get_rank(), y
+
+
+class UnevenStream(data.IterableDataset):
+    def __iter__(self):
+        return (Uneven()[index] for index in range(54))
+
+
+@pytest.mark.parametrize("kind", [Uneven, UnevenStream])
+def test_one_sample_that_differs_by_rank_is_refused(kind, tmp_path):
+    make = module(train_dataloader=lambda self: data.DataLoader(kind(), 4))
+    assert "differs between rank 0 and rank 1" in refusal(2, jobs.fit, tmp_path, make, limit_val_batches=0)
+
+
+class Reshuffled:
+    """Each order is a shuffle of the one before."""
+
+    def __init__(self):
+        self.order = torch.arange(54)
+
+    def __len__(self):
+        return 54
+
+    def __iter__(self):
+        self.order = self.order[torch.randperm(54)]
+        return iter(self.order.tolist())
+
+
+def test_a_sampler_that_has_started_over_is_refused_unless_each_epoch_has_a_new_one(tmp_path):
+    make = module(train_dataloader=lambda self: data.DataLoader(jobs.samples(54), 4, sampler=Reshuffled()))
+    changes = {"reload_dataloaders_every_n_epochs": 1}
+    whole = result(1, jobs.fit, tmp_path, make, callbacks=saving(save_on_train_epoch_end=True), **changes)
+    assert "has started over" in refusal(2, jobs.fit, tmp_path, make, checkpoint(tmp_path, 3))
+    assert_goes_on(result(1, jobs.fit, tmp_path, make, checkpoint(tmp_path, 3), **changes), whole)
+
+
 def test_a_trainer_that_cannot_be_exact_is_refused(tmp_path):
     for cause, callback in {
         "changes accumulate_grad_batches": lambda: L.callbacks.GradientAccumulationScheduler({1: 2}),

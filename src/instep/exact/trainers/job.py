@@ -106,10 +106,10 @@ class Job:
             progress.settings = {name: state[name] for name in ("seed", "shards", "environment")}
             self._run.verify()
 
-    def refuse(self, problem: str) -> None:
-        """Going on is safe, but gives other bits."""
+    def refuse(self, problem: str, kind: type[ExactError] = SharedError) -> None:
+        """Going on is safe, but gives other bits. A plain ExactError is for what one rank may find alone."""
         if self.options.strict:
-            raise SharedError(f"{problem}. To go on with other bits, pass make_exact(trainer, strict=False)")
+            raise kind(f"{problem}. To go on with other bits, pass make_exact(trainer, strict=False)")
         warnings.warn(problem, stacklevel=1)
 
     def gather(self, place: str, value: Any) -> list[Any]:

@@ -216,7 +216,17 @@ class _Call:
         if not self._has_started:  # for `estimated_stepping_batches`
             return LoaderView(source, steps and steps * self._accumulation)
         most = None if type(self._limit) is float and self._limit == 1 else steps
-        return TrainingLoader(self._job, source, lambda: trainer.current_epoch, "training", most)
+        steps_loader = TrainingLoader(self._job, source, lambda: trainer.current_epoch, "training", most)
+        if trainer.reload_dataloaders_every_n_epochs and not self._is_kept(source):
+            steps_loader.reader.mark_rebuilt()
+        return steps_loader
+
+    def _is_kept(self, source: Source) -> bool:
+        """Whether the module or the DataModule holds what decides the order, which a reloaded loader then reuses."""
+        owners = self._trainer.lightning_module, getattr(self._trainer, "datamodule", None)
+        held = {id(each) for owner in owners for each in getattr(owner, "__dict__", {}).values()}
+        parts = [source.loader.dataset] if source.is_stream else [source.batch_sampler, source.loader.sampler]
+        return any(id(each) in held for each in parts if each is not None)
 
     def _steps(self, source: Source) -> int | None:
         """In an epoch. `limit_train_batches` counts a rank's micro-batches, and is rounded up to whole steps."""

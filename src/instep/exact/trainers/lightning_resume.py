@@ -130,7 +130,8 @@ class FitPosition:
         stops = trainer.should_stop or 0 <= trainer.max_steps <= trainer.global_step
         is_whole = self._epoch_loop.batch_progress.is_last_batch
         if is_whole or not stops:
-            self._job.progress.cursor, self._due = Cursor(epoch + 1), "epoch scheduler" if is_whole else ""
+            self._job.progress.cursor = Cursor(epoch + 1, moved=self._job.cursor.moved)
+            self._due = "epoch scheduler" if is_whole else ""
         else:
             self._saved = self.state().get("epoch")  # before the hooks clear what was collected
         self._job.reseed("epoch end", epoch)

@@ -1,7 +1,7 @@
 """A framework's DataLoader, read in groups of its own batches. Each is one shard, and a group is one step."""
 
 import warnings
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator, Sized
 from dataclasses import dataclass
 from functools import partial
 from itertools import islice, repeat
@@ -9,7 +9,7 @@ from typing import Any, NamedTuple, cast
 
 from torch.utils import data
 
-from instep.exact import data_check, loading, order
+from instep.exact import data_check, held_data, loading, order
 from instep.exact.errors import ExactError, SharedError
 from instep.exact.loader import split_batch
 from instep.exact.step import BatchInfo, Step
@@ -117,21 +117,24 @@ class Group(NamedTuple):
 class GroupReader:
     """Every rank knows all of a group's indices, and loads its own micro-batches."""
 
-    def __init__(self, job: Job, source: Source) -> None:
+    def __init__(self, job: Job, source: Source, trains: bool = False) -> None:
+        """With `trains`, the groups are steps, in which ranks compare the digests of their data."""
         self._job, self._source, loader, engine = job, source, source.loader, job.engine
+        self._compares = trains and engine.compare_data and engine.channel.size > 1
+        refuse = partial(job.refuse, kind=ExactError)
         options = {name: getattr(loader, name) for name in _OPTIONS}
         if loader.batch_sampler is None:
             options["collate_fn"] = partial(_unbatched, loader.collate_fn)
         self._order: order.ComputedOrder | order.SamplerOrder | order.IterableOrder
         if source.is_stream:
             stream: Any = loader.dataset
-            self._order = order.IterableOrder(stream, source.batch_size, loader.drop_last, engine.device, job.refuse)
+            self._order = order.IterableOrder(stream, source.batch_size, loader.drop_last, engine.device, refuse)
             if loader.num_workers:
                 warnings.warn(order.NO_WORKERS, stacklevel=1)
         else:
             options |= {name: getattr(loader, name) for name in _WORKER_OPTIONS}
             if source.batch_sampler is not None:
-                self._order = order.SamplerOrder(source.batch_sampler, loader.dataset, engine.channel, job.refuse)
+                self._order = order.SamplerOrder(source.batch_sampler, loader.dataset, engine.channel, refuse)
             else:
                 self._order = order.ComputedOrder(loader.dataset, source.batch_size, source.shuffle, loader.drop_last)  # type: ignore[arg-type]
         self._requests = _Requests()
@@ -139,20 +142,39 @@ class GroupReader:
         self.shards = cast(loading.Shards, self._data.dataset)
         self._is_new = True
 
+    def mark_rebuilt(self) -> None:
+        """The script makes another sampler or stream for later epochs, so this one's state need not be saved."""
+        if self._order.source_state:
+            self._order.source_state.lasts = False
+
+    def has_read_all(self, cursor: order.Cursor) -> bool:
+        """Whether this process has had every sample of the dataset in that epoch."""
+        if not isinstance(self._order, order.ComputedOrder):
+            return False
+        return not (self._order.drops or cursor.resumed) and cursor.position == len(self._order)
+
     def read(self, cursor: order.Cursor, name: str, sizes: Iterable[int]) -> Iterator[Group]:
         """From the cursor on, in groups of these sizes. The name keys the order and the random streams."""
         groups: dict[int, Group] = {}  # by position, until their batches are loaded
-        self._requests.pending = self._request(cursor, (self._job.engine.seed, name), sizes, groups)
+        if self._compares and not self._source.is_stream:
+            dataset: Any = self._source.loader.dataset
+            samples = len(dataset) if isinstance(dataset, Sized) else 0
+            self._job.engine.data_comparison.note(name, dataset, self.shards.collate, samples)
+        self._requests.pending = self._request(cursor, name, sizes, groups)
         with self._job.engine.channel.reporting_errors():
-            for position, batches, digest in self._data:
+            for label, batches, digest in self._data:
                 if digest:
                     self._compare_data(cursor, digest)
-                yield groups.pop(position)._replace(batches=batches)
+                group = groups.pop(label.position)
+                pieces = group.info.pieces if label.pieces else ()
+                yield group._replace(info=group.info._replace(pieces=pieces, content=label.content), batches=batches)
 
     def _request(
-        self, cursor: order.Cursor, key: seeds.Key, sizes: Iterable[int], groups: dict[int, Group]
+        self, cursor: order.Cursor, name: str, sizes: Iterable[int], groups: dict[int, Group]
     ) -> Iterator[loading.LoadRequest]:
         channel, epoch, is_first = self._job.engine.channel, cursor.epoch, True
+        key: seeds.Key = (self._job.engine.seed, name)
+        comparison = self._job.engine.data_comparison
         batches = enumerate(self._order.batches(cursor, key), cursor.position)
         for size in sizes:
             if not (members := list(islice(batches, size))):
@@ -163,8 +185,14 @@ class GroupReader:
             ones, parts = split_batch(len(pieces), None, len(pieces), channel.rank, channel.hosts)
             *own, spare = [shard for shard, _ in parts]
             info = BatchInfo(position, digest, ones, pieces[spare], spare)
+            if comparison.may_compare(name):
+                info = info._replace(pieces=pieces)
+            elif self._compares and self._source.is_stream:
+                samples = [sample for _, batch in pieces for sample in batch]
+                info = info._replace(content=held_data.digest(samples)[: data_check.DIGITS])
             groups[position] = Group(info, [len(indices) for _, indices in pieces], [], own)
-            yield loading.LoadRequest(position, [pieces[shard] for shard in own], check)
+            label = info._replace(spare=((), []))  # a stream's samples need not travel with it
+            yield loading.LoadRequest(label, [pieces[shard] for shard in own], check, comparison.compares(name))
             is_first = False
 
     def _begin(self, cursor: order.Cursor, key: seeds.Key, digest: str) -> loading.DataCheck | None:
@@ -202,8 +230,8 @@ class TrainingLoader(LoaderView):
     def __init__(self, job: Job, source: Source, epoch: Callable[[], int], name: str, steps: int | None = None) -> None:
         super().__init__(source, steps if steps is not None else steps_of(source, job.engine.shards))
         self.engine, self.name, self._job, self._epoch = job.engine, name, job, epoch
-        self._reader, self._most = GroupReader(job, source), steps
-        self.shards = self._reader.shards
+        self.reader, self._most = GroupReader(job, source, trains=True), steps
+        self.shards = self.reader.shards
 
     @property
     def cursor(self) -> order.Cursor:
@@ -215,7 +243,8 @@ class TrainingLoader(LoaderView):
     def __iter__(self) -> Iterator[Step]:
         job, shards = self._job, self.engine.shards
         if job.cursor.epoch != self._epoch():
-            job.cursor = order.Cursor(self._epoch(), moved=job.cursor.moved)
+            self.engine.data_comparison.end_epoch(self.name, self.reader.has_read_all(job.cursor))
+            job.cursor = order.Cursor(self._epoch(), moved=job.cursor.moved, restored=job.cursor.restored)
         sizes = f"{self.source.length() or '?'} micro-batches of {self.batch_size or '?'} samples"
         if job.cursor.position and job.cursor.sizes != sizes:
             raise ExactError(
@@ -224,7 +253,7 @@ class TrainingLoader(LoaderView):
             )
         job.cursor.sizes = sizes
         left = None if self._most is None else max(self._most - job.steps_in_epoch(job.cursor), 0)
-        for group in self._reader.read(job.cursor, self.name, islice(repeat(shards), left)):
+        for group in self.reader.read(job.cursor, self.name, islice(repeat(shards), left)):
             yield Step(self, group.info, group.batches)
 
 
