@@ -291,7 +291,7 @@ def _counter_stops_after(steps: int, statement: ast.stmt, loop: source.Loop, fra
     if skips or _stores(loop, name) > 1 or not (starts and isinstance(start := starts[-1], ast.Assign)):
         return False
     with suppress(LookupError):
-        first = flow.known(start.value, scope := scope_of(frame)) if name not in _names([start.value]) else None
+        first: Any = flow.known(start.value, scope := scope_of(frame)) if name not in _names([start.value]) else None
         for test in _breaks_after(loop, frame) if type(first) is int else ():
             last = first + change * (steps - (test.lineno < statement.lineno))
             with suppress(LookupError):

@@ -3,6 +3,7 @@
 import dis
 from functools import lru_cache
 from types import CodeType, FunctionType, MethodType
+from typing import Any
 
 import numpy as np
 from torch import Tensor, nn
@@ -28,7 +29,8 @@ def places_in(place: Place) -> list[Place]:
     elif issubclass(type(value), nn.Module | type):  # a module is looked into wherever its class is from
         found = []
     else:
-        found = [place.part(Attribute(name)) for name in _attributes(type(value))]
+        kind: Any = type(value)
+        found = [place.part(Attribute(name)) for name in _attributes(kind)]
     return [each for each in found if type(each.value) in _STATE]
 
 
