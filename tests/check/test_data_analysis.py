@@ -2,6 +2,7 @@
 
 import random
 
+import msgspec
 import pytest
 from support.check_records import at, draw, run_of
 
@@ -206,10 +207,17 @@ def test_shards_that_are_divided_again(is_subset, holders, readers, fields, expe
     assert verdicts(4, build) == expected
 
 
-@pytest.mark.parametrize(("shapes", "expected"), [([(100, 8)], []), ([()] * events.MOST_DRAWS, []), ([(8,)], DROPPED)])
-def test_nothing_is_lost_of_data_that_each_rank_draws_for_itself(shapes, expected):
+@pytest.mark.parametrize(
+    ("shape", "changes", "expected"),
+    [
+        ((100, 8), {}, []),
+        ((), {}, []),
+        ((8,), {"stream": "random generator", "origin": events.Origin((), False)}, DROPPED),
+    ],
+)
+def test_nothing_is_lost_of_data_that_each_rank_draws_for_itself(shape, changes, expected):
     def build(rank):
-        rank.add(*(draw(rank.number, shape) for shape in shapes))
+        rank.add(msgspec.structs.replace(draw(rank.number, shape), **changes))
         rank.epoch(rank.loader(100, contents=range(rank.number, 200, 2)), range(rank.number, 100, 2))
 
     assert verdicts(2, build) == expected

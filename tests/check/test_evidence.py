@@ -18,7 +18,7 @@ BUSY = """
 build(nn.Unflatten(1, (1, 8)), nn.Conv1d(1, 1, 1), nn.Flatten())
 torch.manual_seed(rank + 1)
 torch.set_rng_state(torch.get_rng_state())
-torch.empty(3)
+torch.empty(3), nn.Identity().to_empty(device="cpu"), F.scaled_dot_product_attention(*torch.ones(3, 1, 2, 2))
 scaler = torch.amp.GradScaler("cpu", enabled=False)
 scaler.scale(torch.ones(())), scaler.unscale_(optimizer)
 optimizer.register_step_pre_hook(lambda *_: nn.utils.clip_grad_norm_(model.parameters(), 100) and None)

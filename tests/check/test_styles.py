@@ -43,7 +43,8 @@ def test_a_healthy_habit_passes(audit, name):
 @pytest.mark.parametrize("name", mostly_slow(FAULTY))
 def test_a_fault_is_named_at_its_line(audit, name):
     report = audit(PRELUDE + FAULTY[name])
-    [fault] = report.errors + report.warnings
+    fault, *others = report.errors + report.warnings
+    assert not others, others
     assert (fault.slug, fault.severity) == (name.partition(":")[0], "warning" if name in MILD else "error"), report
     assert fault.locations[0].source.endswith("# here"), report
 

@@ -477,7 +477,7 @@ def test_the_manuals_first_example_builds_on_one_thread_and_ends_quietly(tmp_pat
 def test_only_a_program_with_exact_gets_one_thread(start, threads, uses, tmp_path):
     (tmp_path / "helper.py").write_text("import instep")
     (tmp_path / "other.py").write_text(f"import instep\ndef main():\n    return {uses}")
-    line = uses if start == "import instep, torch" else ""
+    line = "" if "helper" in start else uses
     source = f"{start.replace('helper', 'helper, other')}\nprint(torch.get_num_threads())\n{line}"
     source += "\nimport os; print('CUBLAS_WORKSPACE_CONFIG' in os.environ)"
     expected = threads if uses == "instep.Exact" else 2

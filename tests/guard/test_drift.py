@@ -95,7 +95,7 @@ def test_one_gradient_that_is_no_longer_reduced_is_not_taken_for_local_sgd(guard
         dist.all_reduce_coalesced(reduced)
         optimizer.step()
     """)
-    assert outcome.finding.kind == "drift" and "Linear.weight" in outcome.finding.message
+    assert outcome.finding.kind == "drift" and "`11.weight`" in outcome.finding.message
 
 
 CODEBOOK = """

@@ -341,6 +341,11 @@ class RandomDraw(_CheckEvent, frozen=True):
     like_parameter: bool = False  # the call reads a parameter of this shape, or is made by a module that has one
     factors: tuple[int, ...] = ()  # sizes that the call reads and that divide its length, if it does not read that
 
+    @property
+    def is_a_librarys(self) -> bool:
+        """It comes from a `random.Random` that no code of the user's made, as for the name of a temporary file."""
+        return self.stream == "random generator" and not self.origin.stack
+
 
 class Tally(_CheckEvent, frozen=True):
     """How often a line drew for one backward pass, where that is more often than was recorded."""

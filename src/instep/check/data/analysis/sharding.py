@@ -1,12 +1,10 @@
 """Do the ranks and their workers divide an epoch among themselves?"""
 
-import math
-from collections import Counter, defaultdict
+from collections import defaultdict
 from itertools import combinations
 
 import numpy as np
 
-from instep.check import events
 from instep.check.analysis import blame
 from instep.check.analysis.rank_trace import PERMUTATIONS, LoaderPass, RankTrace
 from instep.check.data.analysis.sample_identity import (
@@ -334,14 +332,10 @@ def _other_datasets(passes: list[LoaderPass], traces: dict[int, RankTrace], iden
 
 
 def _makes_up_data(each: LoaderPass, trace: RankTrace, other: RankTrace) -> bool:
-    """Of data that each rank computes or draws for itself, nothing is lost.
-
-    Fewer numbers than samples, as for the name of a temporary file, make no dataset. A loop's are not all recorded.
-    """
-    private = [draw for draw in blame.unshared(trace.setup_draws, other.setup_draws) if draw.name not in PERMUTATIONS]
-    is_drawn = sum(math.prod(draw.shape) for draw in private) >= (each.loader.size or 0)
-    has_loop = max(Counter(draw.place for draw in private).values(), default=0) >= events.MOST_DRAWS
-    return is_drawn or has_loop or not (each.loader.stores_rows or each.loader.stores_table)
+    """Of data that each rank computes or draws for itself, nothing is lost. One number may change every sample."""
+    private = blame.unshared(trace.setup_draws, other.setup_draws)
+    is_drawn = any(draw.name not in PERMUTATIONS and not draw.is_a_librarys for draw in private)
+    return is_drawn or not (each.loader.stores_rows or each.loader.stores_table)
 
 
 def _divided_twice(passes: list[LoaderPass], identity: SampleIdentity) -> Finding | None:

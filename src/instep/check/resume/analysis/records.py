@@ -178,9 +178,8 @@ def _add_batches_and_draws(rank: Rank, steps: list[TrainStep]) -> None:
 
 
 def _add_draw(step: TrainStep, draw: check_events.RandomDraw) -> None:
-    is_a_librarys = draw.stream == "random generator" and not draw.origin.stack  # as for the name of a temporary file
     seeds_workers = draw.name == _WORKERS_SEED and not draw.shape and draw.during != "sampler"
-    if draw.during != "weights" and not seeds_workers and not is_a_librarys:
+    if draw.during != "weights" and not seeds_workers and not draw.is_a_librarys:
         step.draws.setdefault((draw.place, draw.stream, draw.name), []).append(draw)
 
 
