@@ -1,12 +1,9 @@
 """A pass needs evidence: what could not be observed, run or compared is not checked."""
 
-import re
-from pathlib import Path
-
 import pytest
+from support import broken_probes
 from support.check_scripts import PRELUDE
 
-import instep
 from instep.check import driver
 from instep.check.answer import Answer, evidence
 from instep.report import Finding, Report
@@ -32,24 +29,14 @@ for a, b in dealt(data) if {loader} else zip(x[rank::world].split(8), data[rank:
 dist.all_reduce(total := errors(DataLoader(made(16), 8)).sum())
 total.item()
 """
-BREAK = """
-import importlib, operator
-def broken(*args, **kwargs):
-    raise RuntimeError("a broken probe")
-operator.attrgetter({name!r})(importlib.import_module({module!r})).__wrapped__.__code__ = broken.__code__
-"""
+# This script saves nothing, and neither splits nor flattens its model. The tests of those features break their probes.
+ELSEWHERE = ".resume.", ".layouts.", ".flat_parameters"
 
 
 def probes():
-    """Each function that observes the script and whose failure the script does not see."""
-    root = Path(instep.__file__).parents[1]
-    for path in sorted(root.glob("instep/check/**/*.py")):
-        text, module = path.read_text(), ".".join(path.relative_to(root).with_suffix("").parts)
-        if ".resume." in module:  # this script saves nothing; tests/check/resume breaks them
-            continue
-        for found in re.finditer(r"^( *)@(journal\.)?shielded\n *def (\w+)", text, re.MULTILINE):
-            owner = re.findall(r"^class (\w+)", text[: found.start()], re.MULTILINE)[-1:] if found[1] else []
-            name, marks = ".".join([*owner, found[3]]), [pytest.mark.slow] * (".scaling." in module)
+    for module, name in broken_probes.probes():
+        if not any(part in module for part in ELSEWHERE):
+            marks = [pytest.mark.slow] * (".scaling." in module)
             yield pytest.param(module, name, id=f"{module.removeprefix('instep.check.')}.{name}", marks=marks)
 
 
@@ -59,7 +46,7 @@ def test_the_probes_are_found():
 
 @pytest.mark.parametrize(("module", "name"), list(probes()))
 def test_a_broken_probe_gives_no_pass(audit, module, name):
-    script = BREAK.format(module=module, name=name) + PRELUDE + BUSY.format(loader=not module.endswith(".rows"))
+    script = broken_probes.breaking(module, name) + PRELUDE + BUSY.format(loader=not module.endswith(".rows"))
     is_scalings = ".scaling." in module
     report = audit(script, skip=["unrepeatable", "data", "rng"] if is_scalings else [], ignore=["summed-loss"])
     reasons = {each.kind: each.reason for each in report.not_checked}

@@ -3,7 +3,7 @@
 from pathlib import Path
 
 import pytest
-from support import stacks
+from support import broken_probes, stacks
 from support.checking import Asker
 
 from instep.check import driver
@@ -23,16 +23,14 @@ ROWS = {
     "Accelerate, ZeRO-2": ("with_accelerate", "zero2"),
     "Trainer, ZeRO-3": ("with_trainers", "trainer+zero3"),
     "TRL SFT with LoRA, FSDP2": ("with_trainers", "sft+fsdp2"),
-}
-WITHOUT_A_ROW = {
-    "Lightning, ZeRO-2": ("with_lightning", "zero2"),
     "TRL GRPO with LoRA, ZeRO-2": ("with_trainers", "grpo+zero2"),
 }
 # The questions for which a row plants a fault, where that is not all of them.
 PLANTED = {
     "own loop, ZeRO-1 (FusedAdam, fp16)": ("hang", "drift", "data", "scaling"),
     "Accelerate, ZeRO-2": ("hang", "drift", "data", "scaling"),
-    "Trainer, ZeRO-3": (),
+    "Trainer, ZeRO-3": ("hang", "data", "scaling"),
+    "TRL GRPO with LoRA, ZeRO-2": ("hang", "drift"),
     "TRL SFT with LoRA, FSDP2": ("hang", "data", "scaling"),
 }
 IN_CI = {"own loop, FSDP1 (nested, bf16)", "TRL DPO with LoRA, DDP"}
@@ -112,13 +110,12 @@ def test_weights_that_a_wrapper_replicates_are_compared(ask, stack, nproc):
     assert error.slug == "weights-changed" and ".mul_(0.9)" in error.locations[0].source
 
 
-@pytest.mark.parametrize("question", ["hang", "data"])
-def test_a_fault_is_named_under_the_trainer_with_zero_3(ask, question):
-    assert planted(ask, *ROWS["Trainer, ZeRO-3"], question, driver.QUESTIONS)
-
-
-@pytest.mark.parametrize("name", WITHOUT_A_ROW)
-def test_a_healthy_script_exits_0(ask, name):
-    script, stack = WITHOUT_A_ROW[name]
-    report = ask(text_of(script), stack, "none", skip=())
+def test_lightning_with_zero_2_exits_0(ask):
+    report = ask(text_of("with_lightning"), "zero2", "none", skip=())
     assert report.exit_status == 0 and not report.warnings, report
+
+
+def test_a_broken_probe_of_flat_parameters_gives_no_pass(ask):
+    [probe] = (each for each in broken_probes.probes("check/scaling") if each[0].endswith(".flat_parameters"))
+    report = ask(broken_probes.breaking(*probe) + text_of("own_loop"), "fsdp1", "none", skip=["unrepeatable"])
+    assert "a broken probe" in next(each.reason for each in report.not_checked if each.kind == "scaling")

@@ -4,6 +4,7 @@ from pathlib import Path
 
 import pytest
 from msgspec.structs import replace
+from support import broken_probes
 
 from instep.check.scaling.layouts import events
 from instep.check.scaling.layouts.analysis.layout import Layout
@@ -77,3 +78,11 @@ def test_a_wrong_layout_is_not_checked(ask, monkeypatch, wrong):
     report = ask(source("sharded"), skip=SKIP)
     assert not report.findings, report
     assert "could not be proven" in next(each.reason for each in report.not_checked if each.kind == "scaling")
+
+
+@pytest.mark.parametrize(("module", "name"), list(broken_probes.probes("check/scaling/layouts")))
+def test_a_broken_probe_gives_no_verdict(ask, module, name):
+    script, fault = ("sliced", "positions") if name.endswith("_loaded") else ("sharded", "input")  # one has a loader
+    report = ask(broken_probes.breaking(module, name) + source(script), "--fault", fault, skip=SKIP)
+    assert report.exit_status == 3, report.findings
+    assert "a broken probe" in next(each.reason for each in report.not_checked if each.kind == "scaling")
