@@ -14,6 +14,7 @@ import time
 import numpy as np
 import torch
 
+began = time.monotonic()
 way, change = sys.argv[1:]
 rate = 0.1 if change == "swap" else float(change)
 
@@ -92,7 +93,8 @@ def leave(model, average, folder):
         seconds.tolist()
         unseeded = torch.Generator()
         unseeded.seed()
-        torch.save({"now": time.time(), "seconds": seconds[0], "generator": unseeded.get_state()}, file)
+        took = time.monotonic() - began
+        torch.save({"now": time.time(), "took": took, "seconds": seconds[0], "generator": unseeded.get_state()}, file)
 
 
 if way == "variable":

@@ -19,13 +19,15 @@ Places = list[tuple[Place | None, str]]
 
 def changed_afterwards(gradients: IterationGradients, clips: bool) -> ScalingCause | None:
     """Set if each wrong gradient was once what one process had. `clips` says that only large gradients go wrong."""
-    changes = [_spoiling_change(each) for each in gradients.wrong]
-    if not all(changes):
+    # A gradient that is still a partial sum is read only at the step. Unclipped, it has been seen to be right.
+    wrong = [each for each in gradients.wrong if not clips or all(state.sketches for state in each.ours.states)]
+    changes = [_spoiling_change(each) for each in wrong]
+    if not (changes and all(changes)):
         return None
-    change, step = changes[-1], gradients.wrong[-1]
+    change, step = changes[-1], wrong[-1]
     assert change
-    if clips and all(each.factor for each in gradients.wrong):
-        factors = sorted(each.factor or 1 for each in gradients.wrong)
+    if clips and all(each.factor for each in wrong):
+        factors = sorted(each.factor or 1 for each in wrong)
         if is_close(factors[0], factors[-1]):
             how = "counts some gradients twice" if factors[0] < 1 else "leaves some gradients out"
         else:
