@@ -144,7 +144,6 @@ def resume_everywhere(loop, seeds):
 
 @pytest.mark.parametrize("loop", LOOPS)
 @pytest.mark.parametrize("seeds", [range(1), pytest.param(range(1, 20), marks=pytest.mark.slow)], ids=["few", "many"])
-@pytest.mark.ci
 def test_resuming_at_every_step_and_every_epochs_end(loop, seeds):
     assert agreed(1, resume_everywhere, loop, seeds)
 
