@@ -82,3 +82,9 @@ def guarded(request, tmp_path):
 @pytest.fixture
 def guarded_like_gpu(gpu_like_jobs, tmp_path):
     return partial(gpu_like_jobs.run, tmp_path)
+
+
+@pytest.fixture
+def short_grace(monkeypatch):
+    """A rank that is not stuck gets a minute before a hung job is ended. Tests of the report need not wait so long."""
+    monkeypatch.setattr("instep.guard.launcher.watcher._GRACE_SECONDS", 5.0)

@@ -16,6 +16,7 @@ def scripts():
 
 
 @pytest.mark.parametrize(("case", "version"), list(scripts()))
+@pytest.mark.usefixtures("short_grace")
 def test_case(guarded, case, version):
     outcome = guarded(case.text(version), *case.args, world=case.nproc, prelude="")
     if version == "fixed":

@@ -134,6 +134,7 @@ dist.barrier()
 
 
 @pytest.mark.parametrize("name", FAULTS)
+@pytest.mark.usefixtures("short_grace")
 def test_names_the_line(guarded, name):
     slug, text, source = FAULTS[name]
     if gpu_like.is_on() and name.startswith("buffers broadcast"):
@@ -144,6 +145,7 @@ def test_names_the_line(guarded, name):
 
 
 @pytest.mark.parametrize("name", ["reduce op", "exit", "harmless branches around the culprit", "swapped"])
+@pytest.mark.usefixtures("short_grace")
 def test_names_the_same_line_across_hosts(guarded, name):
     slug, text, source = FAULTS[name]
     guarded(LOOP + source, world=4, hosts=2).assert_blames(slug, text)

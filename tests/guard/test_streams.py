@@ -3,8 +3,6 @@
 import pytest
 from support.guarded_jobs import JOB, PRELUDE
 
-from instep.guard.launcher import watcher
-
 ON_NCCL = (
     PRELUDE.replace('"gloo"', '"nccl"')
     + JOB
@@ -25,8 +23,8 @@ def streamed(guarded_like_gpu):
 
 
 @pytest.mark.parametrize("hosts", [1, 2])
-def test_a_rank_that_ran_ahead_of_one_that_left(streamed, hosts, monkeypatch):
-    monkeypatch.setattr(watcher, "_GRACE_SECONDS", 2.0)  # the rank that left is given time to finish its exit
+@pytest.mark.usefixtures("short_grace")
+def test_a_rank_that_ran_ahead_of_one_that_left(streamed, hosts):
     source = """
     model = DDP(nn.Linear(4, 1))
     run_ahead()

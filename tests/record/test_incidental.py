@@ -5,6 +5,7 @@ import time
 
 import numpy as np
 import pytest
+import torch
 
 from instep.record.in_rank.incidental import IncidentalNumbers
 
@@ -23,3 +24,8 @@ def test_durations_are_told_from_metrics(monkeypatch):
         metric = picker.uniform(0, 8)
         assert not any(map(numbers.include, [metric, float(np.float32(metric)), round(metric, 2), int(metric * 100)]))
     assert numbers.include(day - 0.1) and numbers.include((day - 0.1) - (day - 5000.7))
+
+
+def test_a_tensor_that_holds_the_time_of_day():
+    numbers = IncidentalNumbers()
+    assert numbers.include(torch.tensor(time.time(), dtype=torch.float64)) and not numbers.include(torch.tensor(0.5))

@@ -94,7 +94,15 @@ def leave(model, average, folder):
         unseeded = torch.Generator()
         unseeded.seed()
         took = time.monotonic() - began
-        torch.save({"now": time.time(), "took": took, "seconds": seconds[0], "generator": unseeded.get_state()}, file)
+        torch.save(
+            {
+                "now": time.time(),
+                "took": took,
+                "seconds": np.array([time.perf_counter()]),
+                "generator": unseeded.get_state(),
+            },
+            file,
+        )
 
 
 if way == "variable":

@@ -46,7 +46,7 @@ def main():
     for _ in range(2):
         trainer.iteration()
     state = {"maker": trainer.maker.state_dict(), "average": trainer.average, "numpy": np.random.get_state()}
-    torch.save({**state, "seconds": torch.tensor(time.time(), dtype=torch.float64)}, io.BytesIO())  # save
+    torch.save({**state, "seconds": time.time()}, io.BytesIO())  # save
 
 
 main()
