@@ -11,7 +11,6 @@ pytestmark = [
         [
             pytest.param(case, version, id=f"{case.name}-{version}")
             for case in corpus.CASES.values()
-            if not case.is_left_out
             for version in case.versions
         ],
     ),

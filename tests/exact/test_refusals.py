@@ -26,7 +26,7 @@ def loop(model=None, inside=None, between=None, data=None, **options):
                 for batch in step:
                     if inside and inside(run, step, optimizer) == "break":
                         break
-                    run.backward(*classify(model, batch))
+                    run.backward(*classify(model, [each.to(run.device) for each in batch]))
                 optimizer.step()
                 optimizer.zero_grad()
                 if between:

@@ -5,21 +5,11 @@ has only `fixed.py`. If the program has more files, they are in `project/`. All 
 """
 
 import json
-import os
 import shutil
 from dataclasses import dataclass, field
 from pathlib import Path
 
 FOLDER = Path(__file__).parents[1] / "corpus"
-# CI has a time limit. These take longest, and other cases that it runs have their kinds of fault.
-NOT_IN_CI = {
-    *("blind-resume-accelerate-accumulation", "blind-resume-lightning-shadow-weights", "blind-resume-averaged-model"),
-    *("blind-resume-sharded-checkpoint", "blind-resume-flow-matching-ddp", "blind-resume-half-precision-engine"),
-    *("resume-save-overwrites-only-copy", "resume-position-in-another-shuffle"),
-    *("blind-layout-fsdp-tp-loader", "blind-layout-gpipe-four-stages", "blind-layout-pipeline-accumulation"),
-    *("blind-layout-split-classifier-loss", "blind-layout-switch-experts", "blind-layout-long-context-targets"),
-    *("layout-to-local-partial-gradient", "layout-padded-vocabulary-in-softmax", "blind-layout-leader-reads-batches"),
-}
 
 
 @dataclass(frozen=True)
@@ -41,10 +31,6 @@ class Case:
     @property
     def name(self):
         return self.folder.name
-
-    @property
-    def is_left_out(self):
-        return self.name in NOT_IN_CI and "CI" in os.environ
 
     @property
     def is_project(self):
