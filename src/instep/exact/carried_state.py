@@ -20,9 +20,9 @@ from torch import Tensor, nn
 from instep.exact.control_channel import ControlChannel
 from instep.exact.errors import ExactError, some
 from instep.exact.script import library_state, source
-from instep.exact.script.data_flow import DataFlow
-from instep.exact.script.places import MISSING, Place
-from instep.exact.script.snapshot import NUMBERS, Snapshot
+from instep.exact.script.data_flow import SourceDataFlow
+from instep.exact.script.places import MISSING, VariablePath
+from instep.exact.script.snapshot import NUMBERS, VariableSnapshot
 from instep.library import control_flow
 from instep.library.fingerprint import fingerprint
 from instep.library.generators import is_scripts
@@ -52,7 +52,7 @@ class CarriedState:
 
     def watch(self, frame: FrameType | None) -> "Watch | None":
         """`frame` is the one that asks for shards. None if the script's loop reads nothing from outside."""
-        flow = DataFlow()
+        flow = SourceDataFlow()
         with suppress(Exception):  # reading an odd script must not end its training
             for each in _consumers(frame):
                 if loop := source.for_statement(each):
@@ -65,7 +65,7 @@ class CarriedState:
                 return Watch(self, flow, places, inner)
         return None
 
-    def _is_watched(self, place: Place) -> bool:
+    def _is_watched(self, place: VariablePath) -> bool:
         return not any(map(self._is_ignored, _endings(place.label)))
 
     def compare_ranks(self, channel: ControlChannel, watch: "Watch | None") -> None:
@@ -94,12 +94,14 @@ class CarriedState:
 class Watch:
     """One shard loop's."""
 
-    def __init__(self, carried: CarriedState, flow: DataFlow, places: list[Place], of_libraries: list[Place]) -> None:
+    def __init__(
+        self, carried: CarriedState, flow: SourceDataFlow, places: list[VariablePath], of_libraries: list[VariablePath]
+    ) -> None:
         self._carried, self._flow = carried, flow
-        self._of_libraries = [Snapshot(each) for each in of_libraries]
-        self._before = [Snapshot(each, carried.of_model) for each in places]
+        self._of_libraries = [VariableSnapshot(each) for each in of_libraries]
+        self._before = [VariableSnapshot(each, carried.of_model) for each in places]
         self._sums: list[list[Any]] = []
-        self._rewound: list[tuple[Place, Any]] = []
+        self._rewound: list[tuple[VariablePath, Any]] = []
         self.suspects: list[str] = []
         self.batch: Any = MISSING  # a copy of the first
 
@@ -151,7 +153,7 @@ class Watch:
     @contextmanager
     def undone(self) -> Iterator[None]:
         """Around a shard that the script did not ask to repeat: it prints nothing, and its variables are put back."""
-        snapshots = [Snapshot(each) for each in self._flow.touched.values()]
+        snapshots = [VariableSnapshot(each) for each in self._flow.touched.values()]
         level = logging.root.manager.disable
         try:
             for place, value in self._rewound:
@@ -187,10 +189,10 @@ def _endings(label: str) -> list[str]:
     return [".".join(names[start:]) for start in range(len(names))]
 
 
-def _is_in_module(place: Place) -> bool:
-    return isinstance(place.holder, Place) and issubclass(type(place.holder.value), nn.Module)
+def _is_in_module(place: VariablePath) -> bool:
+    return isinstance(place.holder, VariablePath) and issubclass(type(place.holder.value), nn.Module)
 
 
-def _is_of_module(place: Place, value: Any) -> bool:
+def _is_of_module(place: VariablePath, value: Any) -> bool:
     """A module's tensors have their own checks, in `model` and `external_state`."""
     return _is_in_module(place) and issubclass(type(value), Tensor)

@@ -11,7 +11,7 @@ from hypothesis import strategies as st
 from instep.check import driver
 from instep.check.command import programs, reports, words
 from instep.check.command.reports import Checked
-from instep.check.command.requests import Launcher, Step
+from instep.check.command.requests import Launcher, Program
 from instep.check.launch import environments
 from instep.report import NotChecked, Report
 
@@ -79,7 +79,7 @@ def test_accelerates_sizes_multiply_to_the_world_size(sizes, world_size):
 
 def step(program="train.py", began=1, nodes=1, **environment):
     launcher = Launcher("torchrun", 8, nodes)
-    return Step(
+    return Program(
         began=began, program=program, module=False, arguments=(), environment=environment, folder="/", launcher=launcher
     )
 

@@ -9,9 +9,9 @@ from instep.check.events import Origin, RandomDraw
 from instep.check.resume import events
 from instep.check.resume.analysis import batches, noise, saves, signs, source, state
 from instep.check.resume.analysis.pairs import Pair
-from instep.check.resume.analysis.records import Training, TrainStep
+from instep.check.resume.analysis.records import TrainingRecord, TrainStep
 from instep.check.resume.checkpoints import Checkpoint
-from instep.check.resume.events import Piece, Variable
+from instep.check.resume.events import ScriptVariable, StatePiece
 from instep.check.sandbox.saved_files import SavedFiles
 from instep.report.places import Place
 
@@ -25,23 +25,29 @@ def step(number, batch=None, draw=None, weights=None, **pieces):
     number_of = {"batch": batch, "draw": draw, "weights": weights}
     batch, draw, weights = (number if each is None else each for each in number_of.values())
     known = {
-        ("weights", "0"): Piece("weights", "0", {"weight": weights}, likeness=weights),
-        ("optimizer", "0"): Piece("optimizer", "0", pieces.get("optimizer", {"exp_avg": number})),
+        ("weights", "0"): StatePiece("weights", "0", {"weight": weights}, likeness=weights),
+        ("optimizer", "0"): StatePiece("optimizer", "0", pieces.get("optimizer", {"exp_avg": number})),
     }
     if "module" in pieces:
-        known["module", "other"] = Piece("module", "other", {"weight": pieces["module"]}, likeness=pieces["module"])
+        known["module", "other"] = StatePiece(
+            "module", "other", {"weight": pieces["module"]}, likeness=pieces["module"]
+        )
     drawn = RandomDraw("torch", "bernoulli_", DROPOUT, draw, (4,), Origin((SEEDING,), True), "forward", None, False)
     draws = {(DROPOUT, "torch", "bernoulli_"): [drawn]}
     return TrainStep(known, inputs=[batch], rows=[[batch]], losses=[weights + batch + draw], draws=draws)
 
 
 def pair(resumed, unbroken=step, at=8):
-    return Pair.align(Training({0: [*map(unbroken, range(20))]}), Training({0: [*map(resumed, range(at, 20))]}), at)
+    return Pair.align(
+        TrainingRecord({0: [*map(unbroken, range(20))]}), TrainingRecord({0: [*map(resumed, range(at, 20))]}), at
+    )
 
 
 @given(st.integers(1, 17), st.integers(0, 2))
 def test_an_exact_resume_is_aligned_by_its_weights_and_has_no_finding(at, lag):
-    found = Pair.align(Training({0: [*map(step, range(20))]}), Training({0: [*map(step, range(at, 20))]}), at + lag)
+    found = Pair.align(
+        TrainingRecord({0: [*map(step, range(20))]}), TrainingRecord({0: [*map(step, range(at, 20))]}), at + lag
+    )
     assert found.at == at and found.trains_alike and batches.judge(found) == batches.Position()
     assert not (state.lost_weights(found) or state.lost_at_the_start(found))
     assert not (noise.other_draw(found) or noise.replayed(found))
@@ -133,7 +139,7 @@ def test_an_older_checkpoint_is_blamed_only_where_its_name_sorts_last(newest, is
 def test_a_best_score_matters_where_it_decides_something(tmp_path, text, decides):
     (file := tmp_path / "train.py").write_text(f"best = 0\n{text}\n")
     saving = [Place(str(file), number) for number, line in enumerate(text.splitlines(), 2) if "save()" in line]
-    assert bool(source.use_as_best(Variable("best", str(file), "", "best"), saving)) == decides
+    assert bool(source.use_as_best(ScriptVariable("best", str(file), "", "best"), saving)) == decides
 
 
 def test_the_placeholder_is_the_largest_thing_that_a_save_made():

@@ -159,7 +159,9 @@ def test_a_checkpoint_that_was_there_is_resumed_from_and_left_alone(ask, tmp_pat
     assert (path.read_bytes(), path.stat().st_mtime_ns) == before and [*tmp_path.iterdir()] == [path]
 
 
-@pytest.mark.parametrize("probe", ["steps.StepProbe._forward", "pieces.PieceProbe._add", "files.FileProbe._opening"])
+@pytest.mark.parametrize(
+    "probe", ["steps.TrainingStepProbe._forward", "pieces.PieceProbe._add", "files.FileProbe._opening"]
+)
 def test_a_broken_probe_gives_no_pass(ask, probe):
     module, _, name = probe.partition(".")
     setup = f"from instep.check.resume.probes import {module}\n"

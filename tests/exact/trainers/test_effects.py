@@ -13,7 +13,7 @@ from hypothesis import strategies as st
 from torch import nn
 
 import instep
-from instep.exact.trainers.effects import Effects
+from instep.exact.trainers.effects import SideEffects
 
 
 class Meter:
@@ -38,7 +38,7 @@ class Owner(nn.Module):
 
 
 def effects_of(owner, ignored=()):
-    return Effects(owner, owner, list(ignored), ["tokens"])
+    return SideEffects(owner, owner, list(ignored), ["tokens"])
 
 
 @pytest.mark.quick

@@ -9,7 +9,7 @@ from instep.check import driver, events
 from instep.check.command import reports, requests
 from instep.check.command.execution import Execution
 from instep.check.command.reports import Checked
-from instep.check.command.requests import Request, Step
+from instep.check.command.requests import Program, ProgramRequest
 from instep.check.job import CheckJob
 from instep.check.launch.crashes import Crash
 from instep.check.launch.early_start import EarlyStart
@@ -72,7 +72,7 @@ class _CommandCheck:
                 return
             answer(goes_on)
 
-    def _decide(self, request: Request, files: SavedFiles) -> bool:
+    def _decide(self, request: ProgramRequest, files: SavedFiles) -> bool:
         """Whether the step is to run as it is."""
         step, execution = request.step, self._execution
         if any(each.includes(step) for each in self.jobs):
@@ -110,7 +110,7 @@ class _CommandCheck:
         self.jobs.append(checked)
         self._is_over = ends
 
-    def _check(self, step: Step, files: SavedFiles, is_last: bool) -> Checked:
+    def _check(self, step: Program, files: SavedFiles, is_last: bool) -> Checked:
         environment = {
             name: value for name, value in step.environment.items() if name not in (requests.STEP, "BASH_ENV")
         }
@@ -132,7 +132,7 @@ class _CommandCheck:
             return replace(again, failed_on=job.nproc) if again.trains else checked
         return checked
 
-    def _examine(self, step: Step, job: CheckJob) -> Checked:
+    def _examine(self, step: Program, job: CheckJob) -> Checked:
         session = Session(job, driver.probes(), self._progress, self._early)
         session.methods, self._early = self._methods, None
         report = driver.examine(session, self._ignores)

@@ -14,7 +14,7 @@ import psutil
 
 from instep.check import sandbox
 from instep.check.command import requests, surroundings
-from instep.check.command.requests import Request, Step
+from instep.check.command.requests import Program, ProgramRequest
 from instep.check.job import CheckJob
 from instep.check.launch import crashes
 from instep.check.launch.scratch import Scratch
@@ -36,7 +36,7 @@ class Execution:
         self.status: int | None = None  # of the command, once it has ended
         self.problem: str | None = None  # why it was stopped
         self.has_job = False
-        self._steps: dict[int, tuple[Step, SavedFiles]] = {}  # by when they began, with the files as they were then
+        self._steps: dict[int, tuple[Program, SavedFiles]] = {}  # by when they began, with the files as they were then
         self._pythons: set[int] = set()
         self._command_lines: set[tuple[str, ...]] = set()
         self._numbers = count()
@@ -68,7 +68,7 @@ class Execution:
         self._cleanup.close()
 
     def _start(self) -> subprocess.Popen[bytes]:
-        settings = requests.Settings(
+        settings = requests.CommandSettings(
             words=self._words,
             environment=self.surroundings.environment,
             sandbox=self.box.environment,
@@ -105,7 +105,7 @@ class Execution:
         if files:
             self.box.files.restore(files)
 
-    def stops(self) -> Iterator[tuple[Request, SavedFiles, Callable[[bool], None]]]:
+    def stops(self) -> Iterator[tuple[ProgramRequest, SavedFiles, Callable[[bool], None]]]:
         """Each with the files as its step found them, and the function that says whether the step goes on."""
         self._answered = surveyed = time.monotonic()
         while not self.problem:
@@ -114,7 +114,7 @@ class Execution:
                 if psutil.pid_exists(request.pid):
                     step, files = self._remember(request)
                     if request.reason != "started":
-                        yield Request(request.reason, step, request.pid), files, partial(requests.answer, path)
+                        yield ProgramRequest(request.reason, step, request.pid), files, partial(requests.answer, path)
                         self._answered, is_over = time.monotonic(), False
                         continue
                 requests.answer(path, True)
@@ -125,7 +125,7 @@ class Execution:
                 self.problem = self._survey() or self._lateness(surveyed - self._answered)
             time.sleep(requests.POLL_SECONDS)
 
-    def _remember(self, request: Request) -> tuple[Step, SavedFiles]:
+    def _remember(self, request: ProgramRequest) -> tuple[Program, SavedFiles]:
         self._pythons.add(request.pid)
         with suppress(psutil.Error):
             self._command_lines.add(tuple(psutil.Process(request.pid).cmdline()))

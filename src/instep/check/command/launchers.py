@@ -17,7 +17,7 @@ from typing import Any, NoReturn
 import wrapt
 
 from instep.check.command import programs, requests
-from instep.check.command.requests import Launcher, Step
+from instep.check.command.requests import Launcher, Program
 from instep.instrument import user_code
 from instep.torch_compat import patch
 
@@ -30,7 +30,7 @@ _ONE_RANK = {
 _LOCAL_RANK = "${local_rank}"  # torchrun's placeholder in an argument
 
 
-def install(folder: Path, step: Step, starts_own_ranks: Callable[[], None]) -> None:
+def install(folder: Path, step: Program, starts_own_ranks: Callable[[], None]) -> None:
     """`step` is this process, which may turn out to be a launcher."""
     start = partial(_start, folder, step.name.removeprefix("-m "))
 
@@ -64,7 +64,7 @@ def _start(folder: Path, name: str, words: Sequence[str], processes: int, nodes:
     if words[0] == sys.executable:
         rest = words[1 + (words[1] == "-u") :]
         module = rest[0] == "-m"
-        step = Step(
+        step = Program(
             began=time.time_ns(),
             program=rest[module],
             module=module,

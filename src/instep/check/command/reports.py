@@ -6,7 +6,7 @@ from dataclasses import dataclass, field
 
 from instep.check import driver
 from instep.check.answer import Answer
-from instep.check.command.requests import Step
+from instep.check.command.requests import Program
 from instep.check.launch import environments
 from instep.check.sandbox.saved_files import SavedFiles
 from instep.report import Kind, Report, phrases
@@ -18,7 +18,7 @@ _RANKS = ("RANK", "LOCAL_RANK", "NODE_RANK")
 class Checked:
     """A step of the command that was checked as a script."""
 
-    step: Step
+    step: Program
     report: Report
     nproc: int
     trains: bool = True
@@ -30,7 +30,7 @@ class Checked:
     files: SavedFiles | None = None  # those that it left
     ended: int = field(default_factory=time.time_ns)
 
-    def includes(self, other: Step) -> bool:
+    def includes(self, other: Program) -> bool:
         """Whether a step is this one, or another rank or node of it that the command started meanwhile."""
         own = self.step
         is_alike = _words(own) == _words(other) and other.began < self.ended
@@ -40,7 +40,7 @@ class Checked:
         )
 
 
-def _words(step: Step) -> list[str]:
+def _words(step: Program) -> list[str]:
     return [step.folder, step.program, *environments.arguments_for(0, step.arguments)]
 
 

@@ -25,7 +25,7 @@ Reason = Literal[
 ]
 
 
-class Settings(Struct, frozen=True, kw_only=True):
+class CommandSettings(Struct, frozen=True, kw_only=True):
     """What the driver tells every process of the command."""
 
     words: list[str]
@@ -40,7 +40,7 @@ class Launcher(Struct, frozen=True):
     nodes: int
 
 
-class Step(Struct, frozen=True, kw_only=True):
+class Program(Struct, frozen=True, kw_only=True):
     """A Python program that the command runs, or that a launcher would run on each rank."""
 
     began: int  # in nanoseconds, which also tells steps apart
@@ -57,9 +57,9 @@ class Step(Struct, frozen=True, kw_only=True):
         return f"-m {self.program}" if self.module else os.path.basename(self.program) or "python -c"
 
 
-class Request(Struct, frozen=True):
+class ProgramRequest(Struct, frozen=True):
     reason: Reason
-    step: Step
+    step: Program
     pid: int
 
 
@@ -70,23 +70,23 @@ def write(path: Path, value: Struct) -> None:
     partial.rename(path)
 
 
-def read_settings(folder: Path) -> Settings:
-    return msgspec.convert(json.loads((folder / "settings.json").read_text()), Settings)
+def read_settings(folder: Path) -> CommandSettings:
+    return msgspec.convert(json.loads((folder / "settings.json").read_text()), CommandSettings)
 
 
-def ask(folder: Path, reason: Reason, step: Step) -> bool:
+def ask(folder: Path, reason: Reason, step: Program) -> bool:
     """Whether the step is to go on. If not, the driver has dealt with it, and it is to end as if it had succeeded."""
     path = folder / f"{time.time_ns()}-{os.getpid()}.request"
-    write(path, Request(reason, step, os.getpid()))
+    write(path, ProgramRequest(reason, step, os.getpid()))
     while not (answers := [each for each in (True, False) if path.with_suffix(f".{each}").exists()]):
         time.sleep(POLL_SECONDS)
     return answers[0]
 
 
-def pending(folder: Path) -> Iterator[tuple[Path, Request]]:
+def pending(folder: Path) -> Iterator[tuple[Path, ProgramRequest]]:
     for path in sorted(folder.glob("*.request")):
         with suppress(FileNotFoundError):
-            yield path, msgspec.convert(json.loads(path.read_text()), Request)
+            yield path, msgspec.convert(json.loads(path.read_text()), ProgramRequest)
 
 
 def answer(path: Path, goes_on: bool) -> None:

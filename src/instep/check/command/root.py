@@ -35,7 +35,7 @@ def main(folder: str) -> None:
         processes.kill(psutil.Process().children(recursive=True))
 
 
-def _become(settings: requests.Settings) -> NoReturn:
+def _become(settings: requests.CommandSettings) -> NoReturn:
     try:
         os.setsid()
         os.dup2(os.open(os.devnull, os.O_RDONLY), 0)

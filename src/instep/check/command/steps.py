@@ -17,7 +17,7 @@ from typing import Any, NoReturn
 import wrapt
 
 from instep.check.command import launchers, programs, requests
-from instep.check.command.requests import STEP, Launcher, Reason, Step
+from instep.check.command.requests import STEP, Launcher, Program, Reason
 from instep.check.launch import torch_first
 from instep.check.sandbox import inside
 from instep.instrument import user_code
@@ -49,10 +49,10 @@ def _launcher_above() -> Launcher | None:
     return Launcher(*json.loads(text)) if text else None
 
 
-def _this_step(began: int) -> Step:
+def _this_step(began: int) -> Program:
     first, *arguments = sys.argv or [""]
     program = sys.orig_argv[-len(sys.argv)].removeprefix("-m") if first == "-m" else first
-    return Step(
+    return Program(
         began=began,
         program="" if first in ("-c", "-") else program,
         module=first == "-m",

@@ -11,7 +11,7 @@ import msgspec
 MOST_DESCRIPTORS = 250
 
 
-class Request(msgspec.Struct, kw_only=True):
+class ForkRequest(msgspec.Struct, kw_only=True):
     form: Literal["script", "module", "command"]  # as in `python path`, `python -m name` and `python -c text`
     argv: list[bytes]  # bytes, as paths and variables need not be text
     environment: dict[bytes, bytes]
@@ -27,15 +27,15 @@ def request(
     variables: Mapping[str, str],
     lineage: str,
     folder: str | None = None,
-) -> Request:
+) -> ForkRequest:
     environment = {os.fsencode(name): os.fsencode(value) for name, value in variables.items()}
     words = [os.fsencode(word) for word in argv]
     where = os.fsencode(folder or os.getcwd())
-    return Request(form=form, argv=words, environment=environment, folder=where, lineage=lineage)
+    return ForkRequest(form=form, argv=words, environment=environment, folder=where, lineage=lineage)
 
 
 class Fork:
-    def __init__(self, parent: int, wanted: Request, descriptors: Mapping[int, int]) -> None:
+    def __init__(self, parent: int, wanted: ForkRequest, descriptors: Mapping[int, int]) -> None:
         """`descriptors` maps a number in the new process to the descriptor of this one that it is to be."""
         near, far = socket.socketpair()
         with far, socket.socket(fileno=os.dup(parent)) as control:

@@ -38,7 +38,7 @@ def preload() -> None:
 def main(request: bytes, descriptors: list[int]) -> NoReturn:
     status = launch_config.REFUSED
     try:
-        wanted = msgspec.msgpack.decode(request, type=fork_requests.Request)
+        wanted = msgspec.msgpack.decode(request, type=fork_requests.ForkRequest)
         _take_place(wanted, descriptors)
         prepare(launch_config.read(), wanted.lineage, launched=wanted.form != "command")
         whole_tracebacks.install()
@@ -89,7 +89,7 @@ def end(reason: events.Event) -> NoReturn:
         time.sleep(60)
 
 
-def _take_place(wanted: fork_requests.Request, descriptors: list[int]) -> None:
+def _take_place(wanted: fork_requests.ForkRequest, descriptors: list[int]) -> None:
     os.setsid()
     highest = max(wanted.descriptors + descriptors)
     parked = [fcntl.fcntl(descriptor, fcntl.F_DUPFD, highest + 1) for descriptor in descriptors]

@@ -11,8 +11,8 @@ from instep.check.launch.plan import Variation
 from instep.check.resume import events
 from instep.check.resume.analysis import batches, noise, source, state
 from instep.check.resume.analysis.pairs import Pair, span
-from instep.check.resume.analysis.records import Training
-from instep.check.resume.launches import Attempt, Launcher
+from instep.check.resume.analysis.records import TrainingRecord
+from instep.check.resume.launches import Attempt, ResumeLaunches
 from instep.report import Finding, phrases
 from instep.report.catalogue import finding
 
@@ -38,8 +38,8 @@ class _NotRepeatable(Exception):
     """Two unbroken runs differ as the resumed one does."""
 
 
-class Comparison:
-    def __init__(self, launcher: Launcher, unbroken: Attempt, resumed: Attempt, pair: Pair) -> None:
+class ResumeComparison:
+    def __init__(self, launcher: ResumeLaunches, unbroken: Attempt, resumed: Attempt, pair: Pair) -> None:
         self._launcher, self._unbroken, self._resumed, self._pair = launcher, unbroken, resumed, pair
         self._put_back = events.PutBack()
         self._outcome = Outcome()
@@ -203,7 +203,7 @@ class Comparison:
         steps = pair.at - first + len(pair)
         again = self._launcher.run("an unbroken run", unbroken.start, steps, keeps_values_at=pair.at - first)
         rest = {rank: each[pair.at - first :] for rank, each in again.training.ranks.items()}
-        control = Pair(pair.unbroken, Training(rest), pair.at)
+        control = Pair(pair.unbroken, TrainingRecord(rest), pair.at)
         if again.launch.problem or len(control) < len(pair) or symptom(control):
             raise _NotRepeatable
         return str(again.launch.directory)

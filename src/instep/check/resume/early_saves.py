@@ -11,17 +11,17 @@ from instep.check.resume.analysis import noise
 from instep.check.resume.analysis.conditions import Program, SaveCondition, follows_progress
 from instep.check.resume.analysis.pairs import Pair
 from instep.check.resume.examination import chosen
-from instep.check.resume.launches import Attempt, Launcher
+from instep.check.resume.launches import Attempt, ResumeLaunches
 from instep.report.places import Place, line
 
-SavingRun = tuple[Launcher, Attempt]
+SavingRun = tuple[ResumeLaunches, Attempt]
 
 _MOST_TRIES = 3  # of comparisons, and of signals; each costs a launch
 _STEPS_AFTER = 4  # that a short job must have left when it is interrupted
 
 
 class EarlySaves:
-    def __init__(self, program: Program, signals: list[int], launcher: Launcher, plain: Attempt) -> None:
+    def __init__(self, program: Program, signals: list[int], launcher: ResumeLaunches, plain: Attempt) -> None:
         """`plain` is an unbroken run in which the script decided for itself."""
         self._program, self._signals, self._launcher, self._plain = program, signals, launcher, plain
         self.reached = set(_stacks(plain))  # the lines through which any launch has saved
@@ -68,13 +68,13 @@ class EarlySaves:
             launcher, attempt = self._led(events.Conditions(results=results, step=self._step + 1))
         return self._judged(launcher, attempt)
 
-    def _with(self, conditions: events.Conditions) -> Launcher:
-        return Launcher(self._launcher.session, replace(self._launcher.plan, conditions=conditions))
+    def _with(self, conditions: events.Conditions) -> ResumeLaunches:
+        return ResumeLaunches(self._launcher.session, replace(self._launcher.plan, conditions=conditions))
 
     def _led(self, conditions: events.Conditions) -> SavingRun:
         return (launcher := self._with(conditions)), launcher.unbroken()
 
-    def _judged(self, launcher: Launcher, attempt: Attempt) -> SavingRun | None:
+    def _judged(self, launcher: ResumeLaunches, attempt: Attempt) -> SavingRun | None:
         """The save counts only if the job trained as it does without it, at the same rates."""
         plain, launch = self._plain, attempt.launch
         has_exited = launch.ending == "crashed" and launch.world == 1

@@ -68,7 +68,7 @@ class _ResumeEvent(Struct, tag=True, array_like=True, frozen=True):
     pass
 
 
-class Born(_ResumeEvent, frozen=True):
+class ResumeProcessStarted(_ResumeEvent, frozen=True):
     lineage: str
 
 
@@ -155,7 +155,7 @@ class GeneratorSet(_ResumeEvent, frozen=True):
 # Steps
 
 
-class Variable(Struct, frozen=True, array_like=True):
+class ScriptVariable(Struct, frozen=True, array_like=True):
     """Any other value that the script holds."""
 
     name: str  # such as `ramp.seen`
@@ -169,7 +169,7 @@ class Variable(Struct, frozen=True, array_like=True):
 PieceKind = Literal["weights", "optimizer", "scheduler", "plateau", "scaler", "module", "tensors"]
 
 
-class Piece(Struct, frozen=True, array_like=True):
+class StatePiece(Struct, frozen=True, array_like=True):
     """A part of the state whose meaning is known."""
 
     kind: PieceKind
@@ -179,7 +179,7 @@ class Piece(Struct, frozen=True, array_like=True):
     loaded: Place | None = None  # by its `load_state_dict`
     likeness: int = 0  # equal for copies of the same weights
     modes: dict[str, int] = {}  # of a module: what its `state_dict` does not hold
-    variable: Variable | None = None
+    variable: ScriptVariable | None = None
     is_late: bool = False  # a scheduler that was made after its optimizer had been loaded
 
 
@@ -192,12 +192,12 @@ class LoopPosition(Struct, frozen=True, array_like=True):
 class State(Struct, frozen=True, array_like=True):
     """At a step's first forward pass."""
 
-    pieces: list[Piece]
-    variables: dict[str, Variable]
+    pieces: list[StatePiece]
+    variables: dict[str, ScriptVariable]
     loops: list[LoopPosition]  # over ranges, the outermost first
 
 
-class Step(_ResumeEvent, frozen=True):
+class TrainingStep(_ResumeEvent, frozen=True):
     """It ends with the first optimizer step after a backward pass."""
 
     state: State
@@ -206,15 +206,15 @@ class Step(_ResumeEvent, frozen=True):
     draws: dict[str, int]  # by site, how many the launch had made at the step's first backward pass
 
 
-class Settings(_ResumeEvent, frozen=True):
-    """The numbers in an optimizer's groups as it stepped. They belong to the last `Step`."""
+class OptimizerSettings(_ResumeEvent, frozen=True):
+    """The numbers in an optimizer's groups as it stepped. They belong to the last `TrainingStep`."""
 
     optimizer: str
     values: dict[str, float]
 
 
 ResumeEvent = (
-    Born
+    ResumeProcessStarted
     | Began
     | Option
     | DatasetKind
@@ -226,6 +226,6 @@ ResumeEvent = (
     | Looked
     | Compared
     | GeneratorSet
-    | Step
-    | Settings
+    | TrainingStep
+    | OptimizerSettings
 )

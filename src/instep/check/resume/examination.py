@@ -9,10 +9,10 @@ from instep.check.answer import Answer, evidence
 from instep.check.resume import checkpoints, events
 from instep.check.resume.analysis import batches, pairs, saves, state
 from instep.check.resume.analysis.pairs import Pair
-from instep.check.resume.analysis.records import Training
+from instep.check.resume.analysis.records import TrainingRecord
 from instep.check.resume.checkpoints import Checkpoint
-from instep.check.resume.comparison import Comparison
-from instep.check.resume.launches import Attempt, Launcher
+from instep.check.resume.comparison import ResumeComparison
+from instep.check.resume.launches import Attempt, ResumeLaunches
 from instep.instrument.topology import ModelLayout
 from instep.report import Finding, phrases
 from instep.report.catalogue import finding
@@ -37,7 +37,7 @@ class _Resumed:
 
 
 class Examination:
-    def __init__(self, launcher: Launcher, unbroken: Attempt) -> None:
+    def __init__(self, launcher: ResumeLaunches, unbroken: Attempt) -> None:
         self._launcher, self._unbroken = launcher, unbroken
         self._answer = Answer()
         self._points: list[str] = []
@@ -71,7 +71,7 @@ class Examination:
         known = {each.slug for each in self._answer.findings}
         self._answer.findings += [each for each in findings if each.slug not in known]
 
-    def _resume(self, unbroken: Attempt, training: Training, checkpoint: Checkpoint) -> None:
+    def _resume(self, unbroken: Attempt, training: TrainingRecord, checkpoint: Checkpoint) -> None:
         saved_at = training.first + checkpoint.step
         resumed = self._launcher.resume(checkpoint, keeps_checkpoints=not self._clean)
         pair = Pair.align(training, resumed.training, saved_at) if len(resumed.training) else None
@@ -82,7 +82,7 @@ class Examination:
             raise LongerEpochs
         if older := saves.older_checkpoint(pair, saved_at, checkpoint.changed):
             return self._add(older)
-        outcome = Comparison(self._launcher, unbroken, resumed, pair).judge()
+        outcome = ResumeComparison(self._launcher, unbroken, resumed, pair).judge()
         self._add(*outcome.findings)
         self._answer.gaps += outcome.gaps
         self._answer.remarks += outcome.remarks
@@ -207,7 +207,7 @@ class Examination:
         return [finding("other-order-of-sums", message, severity="note", details=details)]
 
 
-def chosen(unbroken: Attempt, training: Training) -> list[Checkpoint]:
+def chosen(unbroken: Attempt, training: TrainingRecord) -> list[Checkpoint]:
     """One in mid-epoch and one at an epoch's end. The second epoch is preferred, as a lost epoch number is 0."""
     usable, starts = _usable(unbroken, training), training.epoch_starts
     middles = [each for each in usable if each.step not in starts]
@@ -215,7 +215,7 @@ def chosen(unbroken: Attempt, training: Training) -> list[Checkpoint]:
     return (later[:1] or middles[1:2] or middles[:1]) + [each for each in usable if each.step in starts][:2][-1:]
 
 
-def _usable(attempt: Attempt, training: Training) -> list[Checkpoint]:
+def _usable(attempt: Attempt, training: TrainingRecord) -> list[Checkpoint]:
     return [each for each in attempt.checkpoints if 0 < each.step <= len(training) - training.first - _FEWEST_STEPS]
 
 
@@ -227,7 +227,7 @@ def _point(pair: Pair) -> str:
     return "at an epoch's end" if pair.is_at_epoch_start else "in mid-epoch"
 
 
-def _has_loaded(resumed: Training, pair: Pair | None) -> bool:
+def _has_loaded(resumed: TrainingRecord, pair: Pair | None) -> bool:
     """A script that starts afresh may still read its log or its settings."""
     read = {each.path for each in resumed.of(events.Read)}
     was_loaded = pair is None or any(each.loaded for each in pair.start.resumed.pieces.values())

@@ -11,7 +11,7 @@ from instep.check.launch.plan import Variation
 from instep.check.launch.session import Session
 from instep.check.launch.supervisor import Launch
 from instep.check.resume import events
-from instep.check.resume.analysis.records import Training
+from instep.check.resume.analysis.records import TrainingRecord
 from instep.check.resume.checkpoints import AT_THE_END, Checkpoint, CheckpointKeeper
 from instep.check.resume.plans import Plan
 
@@ -22,7 +22,7 @@ PLACEHOLDER = "{checkpoint}"
 @dataclass(eq=False)
 class Attempt:
     launch: Launch
-    training: Training
+    training: TrainingRecord
     start: Checkpoint | None  # that it began from
     checkpoints: list[Checkpoint] = field(default_factory=list)  # that it wrote
 
@@ -31,7 +31,7 @@ class Attempt:
         return bool(self.training.of(events.Read))
 
 
-class Launcher:
+class ResumeLaunches:
     def __init__(self, session: Session, plan: Plan) -> None:
         self.session, self.plan = session, plan
         self._words = shlex.split(session.job.resume_with or "")
@@ -85,7 +85,7 @@ class Launcher:
             observer=keeper.observing,
             bounds=self.plan.limits,
         )
-        training = Training.read(launch.directory, launch.run, launch.ending == "finished")
+        training = TrainingRecord.read(launch.directory, launch.run, launch.ending == "finished")
         for each in keeper.checkpoints:
             each.step = len(training) if each.step == AT_THE_END else each.step
         return Attempt(launch, training, start, keeper.checkpoints)

@@ -13,7 +13,7 @@ from instep.check.launch.supervisor import Launch
 from instep.check.launch_events import Rank
 from instep.check.resume import events
 from instep.check.resume.analysis import source
-from instep.check.resume.analysis.records import Training, read_files
+from instep.check.resume.analysis.records import TrainingRecord, read_files
 from instep.check.shorten import limits
 
 # With a save after every second step, an epoch of six has two saves in its middle and one at its end.
@@ -104,7 +104,7 @@ class Planner:
         whole = dataclasses.replace(plan, limits=bounds, epoch=epoch)
         return whole, whole.unbroken_steps * self._batches
 
-    def knows_real_length(self, unbroken: Training) -> bool:
+    def knows_real_length(self, unbroken: TrainingRecord) -> bool:
         """Whether the script has worked out the length of an epoch from something other than the dataset's size."""
         passes = [each.source for each in unbroken.steps if each.source and each.has_indices]
         if any(len(each.delivered) > (each.began.batches or _UNLIMITED) for each in passes):

@@ -10,11 +10,11 @@ from instep.check.launch.session import Session
 from instep.check.resume import checkpoints, events
 from instep.check.resume.analysis import signs
 from instep.check.resume.analysis.conditions import Program
-from instep.check.resume.analysis.records import Training, read_files
+from instep.check.resume.analysis.records import TrainingRecord, read_files
 from instep.check.resume.checkpoints import Checkpoint
 from instep.check.resume.early_saves import EarlySaves
 from instep.check.resume.examination import Examination, LongerEpochs, StartsAfresh, chosen
-from instep.check.resume.launches import PLUGIN, Attempt, Launcher
+from instep.check.resume.launches import PLUGIN, Attempt, ResumeLaunches
 from instep.check.resume.plans import Plan, Planner
 from instep.report import Finding, phrases
 from instep.report.places import line
@@ -35,7 +35,9 @@ def answer(session: Session) -> Answer:
 class _Question:
     def __init__(self, session: Session) -> None:
         self._session, self._is_asked = session, session.job.resume_with is not None
-        self._first = Training({}, [each for file in read_files(session.first.directory).values() for each in file])
+        self._first = TrainingRecord(
+            {}, [each for file in read_files(session.first.directory).values() for each in file]
+        )
         began = self._first.of(events.Began)
         since = min((each.nanoseconds for each in began), default=0) - _TIMESTAMP_NANOSECONDS
         written = (
@@ -69,7 +71,7 @@ class _Question:
     def _try_placeholders(self, plan: Plan) -> bool:
         """Whether it reads what it saved. A library may do that with no sign in the script's own source."""
         files = checkpoints.placeholders(self._saved, self._session.directory / "placeholders")
-        attempt = Launcher(self._session, plan).run("running again", Checkpoint(0, files, {}, self._saved), 1)
+        attempt = ResumeLaunches(self._session, plan).run("running again", Checkpoint(0, files, {}, self._saved), 1)
         if not attempt.has_read and not attempt.launch.problem:
             raise StartsAfresh("run again, it starts afresh")
         return attempt.has_read
@@ -107,13 +109,13 @@ class _Question:
             raise outcome
         return self._without_checkpoint(f"it saved no checkpoint within {steps}, with its intervals shortened", False)
 
-    def _outcome(self, launcher: Launcher, unbroken: Attempt) -> Answer | StartsAfresh:
+    def _outcome(self, launcher: ResumeLaunches, unbroken: Attempt) -> Answer | StartsAfresh:
         try:
             return self._resumed(launcher, unbroken)
         except StartsAfresh as outcome:
             return outcome
 
-    def _resumed(self, launcher: Launcher, unbroken: Attempt) -> Answer:
+    def _resumed(self, launcher: ResumeLaunches, unbroken: Attempt) -> Answer:
         answer = Examination(launcher, unbroken).answer()
         plan = launcher.plan
         was_cut = plan.resumable.cuts_epochs or "cut" in {
@@ -123,9 +125,9 @@ class _Question:
             self._confirmed(answer, plan) if was_cut and any(map(_may_come_from_cutting, answer.findings)) else answer
         )
 
-    def _saving_run(self, plan: Plan) -> tuple[Launcher, Attempt]:
+    def _saving_run(self, plan: Plan) -> tuple[ResumeLaunches, Attempt]:
         """An unbroken run that has saved, under the mildest shortening that makes it."""
-        planner, launcher = self._planner, Launcher(self._session, plan)
+        planner, launcher = self._planner, ResumeLaunches(self._session, plan)
         unbroken = launcher.unbroken()
         is_upset = unbroken.launch.problem or not len(unbroken.training)
         if plan.resumable.lengths and (is_upset or planner.knows_real_length(unbroken.training)):
@@ -147,7 +149,7 @@ class _Question:
             else []
         )
         for each in plans:
-            attempt = (other := Launcher(self._session, each)).unbroken()
+            attempt = (other := ResumeLaunches(self._session, each)).unbroken()
             if not attempt.launch.problem and chosen(attempt, attempt.training):
                 return other, attempt
         return launcher, unbroken
@@ -173,7 +175,7 @@ class _Question:
         whole, batches = self._planner.uncut(plan)
         reason = self._session.why_not_in_full(batches, self._session.first) if plan.resumable.cuts_epochs else None
         if not reason:
-            unbroken = (launcher := Launcher(self._session, whole)).unbroken()
+            unbroken = (launcher := ResumeLaunches(self._session, whole)).unbroken()
             if not unbroken.launch.problem and chosen(unbroken, unbroken.training):
                 return Examination(launcher, unbroken).answer()
             reason = unbroken.launch.problem or "it then saved no checkpoint in time"

@@ -30,7 +30,7 @@ class _Totals(NamedTuple):
     evaluations: int
 
 
-class Iteration(NamedTuple):
+class RangePosition(NamedTuple):
     """Where a loop over a range is."""
 
     place: Place | None
@@ -42,7 +42,7 @@ class Loops(Probe):
     def __init__(self, limits: Limits) -> None:
         super().__init__()
         self._forwards = timeline.ForwardCounter()
-        self.running: dict[object, Iteration] = {}  # the outermost first; kept only where the limits are resumable
+        self.running: dict[object, RangePosition] = {}  # the outermost first; kept only where the limits are resumable
         self._limits = limits
         self._fewest = (limits.whole or 0) if limits.resumable else limits.epochs  # a longer loop may be shortened
         self._passes = self._batches = 0
@@ -91,7 +91,7 @@ class Loops(Probe):
     def _followed(self, iterations: Iterator[int], values: range, place: Place | None) -> Iterator[int]:
         try:
             for value in iterations:
-                self.running[iterations] = Iteration(place, value, (values[-1] - value) // values.step)
+                self.running[iterations] = RangePosition(place, value, (values[-1] - value) // values.step)
                 yield value
         finally:
             self.running.pop(iterations, None)

@@ -18,12 +18,12 @@ import torch
 from torch import Tensor, nn
 
 from instep.exact.script import source
-from instep.exact.script.places import MISSING, Place
+from instep.exact.script.places import MISSING, VariablePath
 from instep.library.generators import is_scripts, is_scripts_class
 from instep.library.nested import Attribute
 from instep.torch_compat import training as internals
 
-Places = frozenset[Place]
+Places = frozenset[VariablePath]
 
 _MOST_CALLS = 4096  # that are followed, which takes about a second; enough for each block of a deep model
 _DEEPEST = 16  # calls in calls, far from Python's own limit
@@ -34,7 +34,7 @@ _DATA = Tensor, np.ndarray, np.generic, list, tuple, set, int, float, str, type(
 
 class Value(NamedTuple):
     sources: Places = frozenset()
-    place: Place | None = None  # if it is what that holds
+    place: VariablePath | None = None  # if it is what that holds
     parts: "dict[Any, Value] | None" = None  # of a tuple or dict that is written out
     receiver: "Value | None" = None  # of a method
 
@@ -60,11 +60,11 @@ class Scope:
     results: list[Value] = field(default_factory=list)
 
 
-class DataFlow:
+class SourceDataFlow:
     def __init__(self) -> None:
         self.reaches_loss: Places = frozenset()  # or is yielded by a running function
-        self.touched: dict[Hashable, Place] = {}
-        self.advanced: set[Place] = set()  # iterators
+        self.touched: dict[Hashable, VariablePath] = {}
+        self.advanced: set[VariablePath] = set()  # iterators
         self._written: dict[Hashable, Value] = {}
         self._control: Places = frozenset()  # what decides whether the present statement runs
         self._calls, self._running = count(), list[CodeType]()
@@ -77,7 +77,7 @@ class DataFlow:
         """One iteration, whose item depends on nothing but its number."""
         scope, item = scope_of(frame), Value()
         if isinstance(loop.iter, ast.Call) and self._value(loop.iter.func, scope).found is enumerate:
-            self.advanced.add(number := Place.of(MISSING, "enumerate"))
+            self.advanced.add(number := VariablePath.of(MISSING, "enumerate"))
             item = Value(frozenset([number]), parts={0: Value(frozenset([number])), 1: Value()})
         self._assign(loop.target, item, scope)
         self._block(loop.body, scope)
@@ -183,11 +183,11 @@ class DataFlow:
 
     def _variable(self, name: str, scope: Scope) -> Hashable:
         if name in scope.holders:
-            return self._touch(Place(scope.holders[name], name, name))
+            return self._touch(VariablePath(scope.holders[name], name, name))
         if name in scope.code.co_varnames or name in scope.code.co_cellvars:
             return scope.number, name, None
         is_built_in = name not in scope.namespace and name in vars(builtins)
-        return self._touch(Place(vars(builtins) if is_built_in else scope.namespace, name, name))
+        return self._touch(VariablePath(vars(builtins) if is_built_in else scope.namespace, name, name))
 
     def _part(self, owner: Value, node: ast.Attribute | ast.Subscript, scope: Scope) -> Hashable:
         """None unless it is a place of its own."""
@@ -201,7 +201,7 @@ class DataFlow:
             return self._touch(owner.place.part(node.slice.value))
         return None
 
-    def _touch(self, place: Place) -> Hashable:
+    def _touch(self, place: VariablePath) -> Hashable:
         return self.touched.setdefault(place.identity, place).identity
 
     def _read(self, key: Hashable) -> Value:
@@ -268,7 +268,7 @@ class DataFlow:
         elif function.found is next and values and values[0].place:
             self.advanced.add(values[0].place)
         elif function.found is torch.distributed.get_rank and torch.distributed.is_initialized():
-            return Value(place=Place.of(torch.distributed.get_rank(), "get_rank()"))
+            return Value(place=VariablePath.of(torch.distributed.get_rank(), "get_rank()"))
         elif for_effect and isinstance(node.func, ast.Attribute) and function.receiver:
             if method in _OVERWRITES:
                 self._assign(node.func.value, given, scope)
@@ -284,13 +284,13 @@ class DataFlow:
             return self._module(function, values, keywords, rest)
         if kind is partial:
             held = {
-                key: Value(place=Place.of(each, label))
+                key: Value(place=VariablePath.of(each, label))
                 for key, each in (*enumerate(found.args), *found.keywords.items())
             }
             values = [held.pop(index) for index in range(len(found.args))] + values
-            return self._enter(Value(place=Place.of(found.func, label)), values, held | keywords, rest)
+            return self._enter(Value(place=VariablePath.of(found.func, label)), values, held | keywords, rest)
         if kind is MethodType:
-            found, values = found.__func__, [Value(place=Place.of(found.__self__, "self")), *values]
+            found, values = found.__func__, [Value(place=VariablePath.of(found.__self__, "self")), *values]
         elif kind is staticmethod:
             found = found.__func__
         elif kind in (FunctionType, classmethod) and function.receiver:
@@ -309,10 +309,10 @@ class DataFlow:
         results: list[Value | None] = [given if own is None else own]
         for name, part in module.found.named_modules() if is_new else ():
             hooks = [hook for table in internals.hook_tables(part) for hook in table.values()]
-            results += [self._enter(Value(place=Place.of(hook, "hook")), [], {}, Value()) for hook in hooks]
+            results += [self._enter(Value(place=VariablePath.of(hook, "hook")), [], {}, Value()) for hook in hooks]
             if id(part) not in self._modules:
                 self._modules.add(id(part))
-                place = Place.of(part, f"{module.place.label}.{name}")
+                place = VariablePath.of(part, f"{module.place.label}.{name}")
                 results.append(self._follow(type(part).forward, [Value(place=place)], {}, Value()))
         first, *others = filter(None, results)
         return mixed([first, *others]) if mixed(others).places else first
@@ -354,6 +354,6 @@ def _arguments(
     # Variables that are no arguments get this too, and are assigned before they are read.
     bound = dict.fromkeys(code.co_varnames, others) | dict.fromkeys(named, rest)
     for name, default in zip(reversed(named[: code.co_argcount]), reversed(function.__defaults__ or ()), strict=False):
-        bound[name] = Value(rest.places, Place.of(default, name))
+        bound[name] = Value(rest.places, VariablePath.of(default, name))
     given = dict(zip(named[: code.co_argcount], values, strict=False))
     return bound | given | {key: each for key, each in keywords.items() if key in named}

@@ -21,8 +21,8 @@ from torch import nn
 from torch.utils.data import DataLoader, random_split
 
 from instep.exact.script import source
-from instep.exact.script.data_flow import DataFlow, Scope, Value, scope_of
-from instep.exact.script.places import Place
+from instep.exact.script.data_flow import Scope, SourceDataFlow, Value, scope_of
+from instep.exact.script.places import VariablePath
 from instep.library import control_flow, generator_state, seeds
 from instep.library.control_flow import LoopStatement, Stack
 from instep.library.rng_state import RngState
@@ -43,19 +43,19 @@ _PURE = ast.BinOp, ast.BoolOp, ast.Compare, ast.UnaryOp, ast.Constant
 _PLAIN = int, float, bool, str, type(None)
 
 
-class Event(NamedTuple):
+class DrawEvent(NamedTuple):
     generator: str
     kind: Literal["draw", "seed", "workers"]  # a DataLoader draws a seed for its workers, even if it has none
     line: str
 
 
-class Draws(DataFlow):
+class Draws(SourceDataFlow):
     """Follows statements that are about to run, so the script's present values decide the branches that they can."""
 
     def __init__(self) -> None:
         super().__init__()
-        self.events: list[Event] = []  # up to a loop over one of the run's loaders
-        self.results: dict[Place, Event] = {}  # stand for the values that are drawn
+        self.events: list[DrawEvent] = []  # up to a loop over one of the run's loaders
+        self.results: dict[VariablePath, DrawEvent] = {}  # stand for the values that are drawn
         self.may_leave = self.has_stopped = False
 
     def known(self, node: ast.expr, scope: Scope, given: dict[str, int] | None = None) -> Any:
@@ -126,14 +126,14 @@ class Draws(DataFlow):
             self._note(seeded, "seed", node, scope)
         elif (name := _drawn_by(found, method)) and not any(each.arg == "generator" for each in node.keywords):
             self._note([name], "draw", node, scope)
-            result = Place.of(None, "draw")
+            result = VariablePath.of(None, "draw")
             self.results |= {} if self.has_stopped else {result: self.events[-1]}
             return Value(frozenset([result]))
         return Value()
 
     def _note(self, generators: Any, kind: Any, node: ast.expr, scope: Scope) -> None:
         if not self.has_stopped:
-            self.events += [Event(each, kind, f"{scope.code.co_filename}:{node.lineno}") for each in generators]
+            self.events += [DrawEvent(each, kind, f"{scope.code.co_filename}:{node.lineno}") for each in generators]
 
     def found(self, node: ast.expr, scope: Scope) -> Any:
         is_path = all(
@@ -332,7 +332,7 @@ def _calls(node: ast.expr) -> Iterator[ast.Call]:
     return (each for each in ast.walk(node) if isinstance(each, ast.Call) and each.args)
 
 
-def _moved(events: list[Event]) -> Lines:
+def _moved(events: list[DrawEvent]) -> Lines:
     """A generator that the script seeds there is left to it."""
     seeded = {each.generator for each in events if each.kind == "seed"}
     return {each.generator: each.line for each in reversed(events) if each.generator not in seeded}

@@ -8,7 +8,7 @@ from typing import Any
 import numpy as np
 from torch import Tensor, nn
 
-from instep.exact.script.places import Place
+from instep.exact.script.places import VariablePath
 from instep.exact.script.snapshot import NUMBERS
 from instep.library import generators
 from instep.library.nested import Attribute
@@ -16,12 +16,12 @@ from instep.library.nested import Attribute
 _STATE = NUMBERS | {Tensor, np.ndarray, type(None)}
 
 
-def places_in(place: Place) -> list[Place]:
+def places_in(place: VariablePath) -> list[VariablePath]:
     """The numbers and tensors that its own code assigns. Anything else may be in use by the library's threads."""
     value = place.value
     if type(value) is MethodType:
         value = value.__self__
-        place = Place.of(value, place.label.rpartition(".")[0] or place.label)
+        place = VariablePath.of(value, place.label.rpartition(".")[0] or place.label)
     if type(value) is FunctionType:
         found = (
             _of_function(value, place.label) if generators.is_other_library(value.__code__, value.__globals__) else []
@@ -34,12 +34,12 @@ def places_in(place: Place) -> list[Place]:
     return [each for each in found if type(each.value) in _STATE]
 
 
-def _of_function(function: FunctionType, label: str) -> list[Place]:
+def _of_function(function: FunctionType, label: str) -> list[VariablePath]:
     code = function.__code__
     cells = dict(zip(code.co_freevars, function.__closure__ or (), strict=True))
-    found = [Place(function.__globals__, name, f"{label}.{name}") for name in _assigned(code, "STORE_GLOBAL")]
+    found = [VariablePath(function.__globals__, name, f"{label}.{name}") for name in _assigned(code, "STORE_GLOBAL")]
     names = [name for name in _assigned(code, "STORE_DEREF") if name in cells]
-    return found + [Place(cells[name], name, f"{label}.{name}") for name in names]
+    return found + [VariablePath(cells[name], name, f"{label}.{name}") for name in names]
 
 
 @lru_cache(maxsize=1024)

@@ -17,23 +17,25 @@ from instep.torch_compat.modules import registered
 MISSING: Any = object()
 
 
-class Place:
+class VariablePath:
     """`holder` is a frame, a cell or a namespace; or another place, whose value has `key` as an attribute or item."""
 
-    def __init__(self, holder: "Place | FrameType | CellType | dict[str, Any]", key: Any, label: str) -> None:
+    def __init__(self, holder: "VariablePath | FrameType | CellType | dict[str, Any]", key: Any, label: str) -> None:
         self.holder, self.key, self.label = holder, key, label
         self.value = self.read()  # as it was found
         self.identity: Hashable = key  # a variable is the same in its frame and in the closures that hold it
-        if isinstance(holder, Place | dict):
-            self.identity = id(holder.value if isinstance(holder, Place) else holder), key
+        if isinstance(holder, VariablePath | dict):
+            self.identity = id(holder.value if isinstance(holder, VariablePath) else holder), key
 
     @classmethod
-    def of(cls, value: object, label: str) -> "Place":
+    def of(cls, value: object, label: str) -> "VariablePath":
         """For an object that no variable need hold."""
         return cls({label: value}, label, label)
 
-    def part(self, key: Any) -> "Place":
-        return Place(self, key, f"{self.label}.{key}" if isinstance(key, Attribute) else f"{self.label}[{key!r}]")
+    def part(self, key: Any) -> "VariablePath":
+        return VariablePath(
+            self, key, f"{self.label}.{key}" if isinstance(key, Attribute) else f"{self.label}[{key!r}]"
+        )
 
     def read(self) -> Any:
         holder = self.holder
@@ -43,7 +45,7 @@ class Place:
             with suppress(ValueError):
                 return holder.cell_contents
             return MISSING
-        owner = holder.read() if isinstance(holder, Place) else holder
+        owner = holder.read() if isinstance(holder, VariablePath) else holder
         if isinstance(self.key, Attribute):
             return _attribute(owner, str(self.key))
         with suppress(LookupError, TypeError):
@@ -60,7 +62,7 @@ class Place:
         elif isinstance(holder, CellType):
             holder.cell_contents = value
         else:
-            owner = holder.read() if isinstance(holder, Place) else holder
+            owner = holder.read() if isinstance(holder, VariablePath) else holder
             with suppress(AttributeError, LookupError, TypeError):
                 if isinstance(self.key, Attribute):
                     setattr(owner, str(self.key), value)

@@ -11,7 +11,7 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
-from instep.exact.script.places import MISSING, Place
+from instep.exact.script.places import MISSING, VariablePath
 from instep.library.fingerprint import fingerprint
 from instep.library.generators import is_scripts_class
 from instep.torch_compat import training as internals
@@ -24,10 +24,10 @@ _MOST_BYTES = 1 << 20  # of a larger tensor only the count of writes is kept, so
 _OF_TORCH = frozenset(vars(nn.Module()))
 
 
-class Snapshot:
+class VariableSnapshot:
     """Objects of installed libraries are not looked into, since their threads may be using them."""
 
-    def __init__(self, place: Place, left_out: Collection[int] = ()) -> None:
+    def __init__(self, place: VariablePath, left_out: Collection[int] = ()) -> None:
         self.place, self.value = place, place.read()
         self._copies = [(each, _mark(each), _copy(each)) for each in islice(_parts(self.value, left_out), _MOST_PARTS)]
 

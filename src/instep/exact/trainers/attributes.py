@@ -25,18 +25,18 @@ _NOT_SEARCHED = generators.TRAINERS | {"torch", "torchmetrics", "instep", "loggi
 _ABSENT = object()
 
 
-class Mark(NamedTuple):
+class AttributeVersion(NamedTuple):
     table: dict[Any, Any]  # which holds it, under the path's last name
     value: Any
     contents: Any = None  # differs once the value has been changed in place
 
 
-class Snapshot:
+class AttributeSnapshot:
     """This searches objects of the script's own classes. With `models`, it also searches those, and libraries'."""
 
     def __init__(self, owner: object, skipped: Collection[str], models: Collection[tuple[str, nn.Module]] = ()) -> None:
         """`skipped` names the owner's attributes that are the framework's own."""
-        self.marks: dict[Path, Mark] = {}
+        self.marks: dict[Path, AttributeVersion] = {}
         self._enters: Callable[[type], bool] = _is_searched if models else _is_scripts
         self._seen = {id(owner)}
         self._visit((), vars(owner), _DEPTH, skipped)
@@ -49,16 +49,16 @@ class Snapshot:
         for key, value in [each for each in table.items() if each[0] not in skipped]:
             kind: Any = type(value)
             if kind in _SCALARS:
-                self.marks[*path, key] = Mark(table, value)
+                self.marks[*path, key] = AttributeVersion(table, value)
             elif issubclass(kind, dict) and depth and len(value) <= _WIDTH:
                 self._visit((*path, key), value, depth - 1)
             else:
-                self.marks[*path, key] = Mark(table, value, _contents(value))
+                self.marks[*path, key] = AttributeVersion(table, value, _contents(value))
                 if depth and self._enters(kind) and id(value) not in self._seen:
                     self._seen.add(id(value))
                     self._visit((*path, key), getattr(value, "__dict__", {}), depth - 1)
 
-    def compare(self, later: "Snapshot") -> tuple[dict[Path, list[Any]], list[Path]]:
+    def compare(self, later: "AttributeSnapshot") -> tuple[dict[Path, list[Any]], list[Path]]:
         """What was appended to lists, and what changed in any other way."""
         appended, changed = {}, [path for path in self.marks if path not in later.marks]
         for path, mark in later.marks.items():
@@ -78,7 +78,7 @@ class Snapshot:
                     changed.append(path)
         return appended, changed
 
-    def take_back(self, later: "Snapshot", path: Path) -> None:
+    def take_back(self, later: "AttributeSnapshot", path: Path) -> None:
         """What was appended to a list."""
         mark = later.marks[path]
         if old := self.marks.get(path):
@@ -86,7 +86,7 @@ class Snapshot:
         else:
             del mark.table[path[-1]]
 
-    def restore(self, later: "Snapshot", path: Path) -> bool:
+    def restore(self, later: "AttributeSnapshot", path: Path) -> bool:
         """Undo an assignment. False for a change in place, which cannot be undone."""
         old, new = self.marks.get(path), later.marks.get(path)
         if old is None:

@@ -14,7 +14,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from instep.exact.trainers.attributes import OF_EVERY_MODULE, Path, Snapshot, dotted, list_at
+from instep.exact.trainers.attributes import OF_EVERY_MODULE, AttributeSnapshot, Path, dotted, list_at
 from instep.exact.trainers.metrics import Metrics, Update
 from instep.library import nested
 
@@ -33,11 +33,11 @@ class Record:
         return {name: value for name, value in vars(self).items() if value is not None and (name == "output" or value)}
 
 
-class Effects:
+class SideEffects:
     def __init__(
         self, owner: object, model: nn.Module, ignored: list[str], counters: list[str], skipped: Collection[str] = ()
     ) -> None:
-        self._snapshot = partial(Snapshot, owner, OF_EVERY_MODULE.union(skipped))
+        self._snapshot = partial(AttributeSnapshot, owner, OF_EVERY_MODULE.union(skipped))
         self._owner, self._ignored, self._counters = owner, [*ignored, *counters], counters
         self._metrics = Metrics(model)
         metrics = {*self._metrics.additive.values(), *self._metrics.others.values()}

@@ -15,7 +15,7 @@ from instep.exact.errors import ExactError
 from instep.exact.trainers import metrics
 from instep.exact.trainers.effects import Record, own_copy
 from instep.exact.trainers.evaluation import Evaluation, Turn
-from instep.exact.trainers.job import Job, Options, Progress
+from instep.exact.trainers.job import Job, Options, TrainingPosition
 from instep.exact.trainers.micro_batches import GroupReader, LoaderView, Source, source_of
 from instep.exact.trainers.patches import Patches, overrides, require_names
 from instep.torch_compat import patch
@@ -35,7 +35,7 @@ class ExactTrainer:
     def __init__(self, trainer: Any, options: Options) -> None:
         require_names(trainer, internals.NAMES, internals.TESTED)
         _require_supported(trainer)
-        self.trainer, self.options, self.progress = trainer, options, Progress()
+        self.trainer, self.options, self.progress = trainer, options, TrainingPosition()
         self.job: Job | None = None
         self._evaluations = 0
         self._unprepared: weakref.WeakKeyDictionary[Any, Any] = weakref.WeakKeyDictionary()
@@ -92,10 +92,10 @@ class ExactTrainer:
         return log(*args, **kwargs)
 
     def _train(self, train: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
-        from instep.exact.trainers.huggingface_training import Training
+        from instep.exact.trainers.huggingface_training import TrainerSession
 
         with Patches() as patches:
-            training = Training(self, patches)
+            training = TrainerSession(self, patches)
             return training.finish(train(*args, **kwargs))
 
     def _prepare_data_loader(self, prepare: Callable[..., Any], data_loader: Any, *args: Any, **kwargs: Any) -> Any:

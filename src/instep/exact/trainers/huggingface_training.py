@@ -50,7 +50,7 @@ class _Epochs(TrainingLoader):
         self.current = self.first + epoch
 
 
-class Training:
+class TrainerSession:
     """The job starts when the Trainer asks for its loader. By then `model_init` and a search's trial have run."""
 
     _job: Job

@@ -15,7 +15,7 @@ from instep.exact.errors import ExactError, SharedError, some
 from instep.exact.order import Cursor
 from instep.exact.run import Exact
 from instep.exact.step import Step
-from instep.exact.trainers.effects import Effects, Record
+from instep.exact.trainers.effects import Record, SideEffects
 from instep.library import ranks
 from instep.library.fingerprint import fingerprint
 
@@ -45,7 +45,7 @@ class Options:
 
 
 @dataclass
-class Progress:
+class TrainingPosition:
     """Where training stood after its latest optimizer step. It outlives a job, and can be saved at any moment."""
 
     step: int = 0
@@ -64,7 +64,7 @@ class Job:
         self,
         undo: ExitStack,
         options: Options,
-        progress: Progress,
+        progress: TrainingPosition,
         model: nn.Module,
         owner: object,
         *,
@@ -96,7 +96,9 @@ class Job:
         self._run = undo.enter_context(Exact(model, seed=seed, shards=shards, device=device, **settings))
         self.engine = self._run._engine
         self.engine.has_loader = True
-        self.effects = Effects(owner, model, [*options.for_exact["ignore_buffers"], *ignored], counters or [], skipped)
+        self.effects = SideEffects(
+            owner, model, [*options.for_exact["ignore_buffers"], *ignored], counters or [], skipped
+        )
         self.cursor = Cursor()
         self._changed: set[str] = set()
         if initial:

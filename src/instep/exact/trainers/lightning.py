@@ -18,7 +18,7 @@ from instep.exact.step import Step
 from instep.exact.trainers import metrics
 from instep.exact.trainers.effects import Record, map_tensors, own_copy
 from instep.exact.trainers.evaluation import Evaluation, Turn
-from instep.exact.trainers.job import Job, Options, Progress
+from instep.exact.trainers.job import Job, Options, TrainingPosition
 from instep.exact.trainers.lightning_logs import Logs
 from instep.exact.trainers.lightning_resume import FitPosition
 from instep.exact.trainers.micro_batches import GroupReader, LoaderView, Source, TrainingLoader, source_of, steps_of
@@ -54,7 +54,7 @@ class ExactLightning:
     def __init__(self, trainer: Any, package: str, options: Options) -> None:
         require_names(trainer, internals.NAMES, internals.TESTED)
         _require_supported(trainer, import_module(package))
-        self.trainer, self.package, self.options, self.progress = trainer, package, options, Progress()
+        self.trainer, self.package, self.options, self.progress = trainer, package, options, TrainingPosition()
         self.seed: int | None = None  # the script's, read before the first job seeds the generators
         self.position: FitPosition | None = None  # during a fit
         self.final_state: dict[str, Any] | None = None  # after it

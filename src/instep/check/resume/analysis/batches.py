@@ -8,7 +8,7 @@ from instep.check.analysis import blame
 from instep.check.analysis.loop_ends import runs_to_its_end
 from instep.check.resume.analysis import noise, source, state
 from instep.check.resume.analysis.pairs import Aligned, Pair, span
-from instep.check.resume.analysis.records import Training, TrainStep
+from instep.check.resume.analysis.records import TrainingRecord, TrainStep
 from instep.check.resume.analysis.state import LOAD_NOTE
 from instep.check.resume.events import LoopPosition
 from instep.report import Finding, Location, phrases
@@ -217,11 +217,11 @@ def epoch_difference(pair: Pair) -> tuple[int, int] | None:
     return len({*came} - {*due}), len({*due} - {*came})
 
 
-def _longest_pass(training: Training) -> int:
+def _longest_pass(training: TrainingRecord) -> int:
     return max(sum(chunk.batches for chunk in step.source.chunks) for step in training.steps if step.source)
 
 
-def _last_samples(training: Training, step: int, batches: int) -> Iterator[int]:
+def _last_samples(training: TrainingRecord, step: int, batches: int) -> Iterator[int]:
     """Counted from the end of a pass, since a script may read its first batches only to drop them."""
     for steps in training.ranks.values():
         if (each := steps[step].source) and batches:

@@ -8,7 +8,7 @@ from instep.check.analysis import blame
 from instep.check.events import GLOBAL_STREAMS, RandomDraw
 from instep.check.resume import events
 from instep.check.resume.analysis.pairs import Pair
-from instep.check.resume.analysis.records import DrawSite, Training, TrainStep
+from instep.check.resume.analysis.records import DrawSite, TrainingRecord, TrainStep
 from instep.check.resume.analysis.state import LOAD_NOTE
 from instep.report import Finding, phrases
 from instep.report.catalogue import finding
@@ -44,7 +44,7 @@ def draw_offsets(pair: Pair) -> list[dict[str, int]]:
     return offsets
 
 
-def _sites_that_make_data(training: Training) -> set[DrawSite]:
+def _sites_that_make_data(training: TrainingRecord) -> set[DrawSite]:
     """A generator that is seeded for each sample or batch has no state to lose: its seed is the data's position."""
     draws = (each for steps in training.ranks.values() for _, each in _draws([x for x in steps if not x.has_indices]))
     seeded = ((draw, blame.seeding(draw)) for draw in draws if draw.during != "forward")
@@ -160,6 +160,6 @@ def _noise_sites(steps: list[TrainStep]) -> set[DrawSite]:
     return {site for site, count in counts.items() if count >= _FEWEST_STEPS} - repeating
 
 
-def _shared(training: Training, one: int, other: int) -> Iterator[RandomDraw]:
+def _shared(training: TrainingRecord, one: int, other: int) -> Iterator[RandomDraw]:
     states = _used_states(training.ranks[other][1:])
     return (draw for _, draw in _draws(training.ranks[one][1:]) if draw.state in states)

@@ -7,7 +7,7 @@ from functools import cached_property
 from typing import NamedTuple
 
 from instep.check.resume import events
-from instep.check.resume.analysis.records import Training, TrainStep
+from instep.check.resume.analysis.records import TrainingRecord, TrainStep
 from instep.report.places import Place
 
 _ROUNDING = 1e-6  # a rate from a closed formula and one from a recurrence differ by less
@@ -22,12 +22,12 @@ class Aligned(NamedTuple):
 
 @dataclass(eq=False)
 class Pair:
-    unbroken: Training
-    resumed: Training
+    unbroken: TrainingRecord
+    resumed: TrainingRecord
     at: int  # how many steps the unbroken run had taken at the checkpoint
 
     @classmethod
-    def align(cls, unbroken: Training, resumed: Training, saved_at: int) -> "Pair":
+    def align(cls, unbroken: TrainingRecord, resumed: TrainingRecord, saved_at: int) -> "Pair":
         """A checkpoint may be older than its files. If none of its weights came back, the step of the save is taken."""
         trained = resumed.steps[0].weights - unbroken.steps[0].weights
         shared = [len(trained & step.weights) for step in unbroken.steps]
@@ -115,7 +115,7 @@ def _leave_out_repeated_micro_batches(first: list[Aligned]) -> None:
                 draws.pop()
 
 
-def load_place(resumed: Training) -> Place | None:
+def load_place(resumed: TrainingRecord) -> Place | None:
     """Where the checkpoint itself is read, and not a file that only points to it."""
     read = {each.path for each in resumed.of(events.Read)}
     loads = [each for each in resumed.of(events.Deserialized) if each.path in read or not each.path]

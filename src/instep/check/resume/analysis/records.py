@@ -26,8 +26,8 @@ _WORKERS_SEED = "random_"
 
 @dataclass(eq=False)
 class TrainStep:
-    pieces: dict[PieceKey, events.Piece] = field(default_factory=dict)
-    variables: dict[str, events.Variable] = field(default_factory=dict)
+    pieces: dict[PieceKey, events.StatePiece] = field(default_factory=dict)
+    variables: dict[str, events.ScriptVariable] = field(default_factory=dict)
     loops: list[events.LoopPosition] = field(default_factory=list)
     inputs: list[int] = field(default_factory=list)
     rows: list[list[int]] = field(default_factory=list)
@@ -39,7 +39,7 @@ class TrainStep:
     source: LoaderPass | None = None
     batch: int | None = None  # a digest of its indices, or of a stream's batch itself
 
-    def of(self, kind: events.PieceKind) -> dict[PieceKey, events.Piece]:
+    def of(self, kind: events.PieceKind) -> dict[PieceKey, events.StatePiece]:
         return {key: piece for key, piece in self.pieces.items() if piece.kind == kind}
 
     @cached_property
@@ -52,7 +52,7 @@ class TrainStep:
 
 
 @dataclass(eq=False)
-class Training:
+class TrainingRecord:
     """For a resumed launch that stands for the whole job, the steps before its own are those that it resumed from."""
 
     ranks: dict[int, list[TrainStep]]
@@ -63,7 +63,7 @@ class Training:
     reseeding: frozenset[str] = frozenset()  # lines that seed a generator for each step or sample
 
     @classmethod
-    def read(cls, directory: Path, run: Run, has_finished: bool) -> "Training":
+    def read(cls, directory: Path, run: Run, has_finished: bool) -> "TrainingRecord":
         files = read_files(directory)
         ranks = {rank.number: _steps(rank, files.get(rank.lineage, [])) for rank in run.ranks}
         recorded = [event for lineage in sorted(files) for event in files[lineage]]
@@ -88,12 +88,12 @@ class Training:
     @property
     def first_process(self) -> list[events.ResumeEvent]:
         """The events of the first one that trains."""
-        starts = [at for at, each in enumerate(self.recorded) if isinstance(each, events.Born)]
-        stepping = next((at for at, each in enumerate(self.recorded) if isinstance(each, events.Step)), 0)
+        starts = [at for at, each in enumerate(self.recorded) if isinstance(each, events.ResumeProcessStarted)]
+        stepping = next((at for at, each in enumerate(self.recorded) if isinstance(each, events.TrainingStep)), 0)
         first = max((at for at in starts if at <= stepping), default=0)
         return self.recorded[first : next((at for at in starts if at > stepping), None)]
 
-    def after(self, earlier: "Training", steps: int) -> "Training":
+    def after(self, earlier: "TrainingRecord", steps: int) -> "TrainingRecord":
         ranks = {rank: earlier.ranks[rank][:steps] + own for rank, own in self.ranks.items()}
         return replace(self, ranks=ranks, first=steps)
 
@@ -124,21 +124,21 @@ def read_files(directory: Path) -> dict[str, list[events.ResumeEvent]]:
 
 
 def _steps(rank: Rank, recorded: list[events.ResumeEvent]) -> list[TrainStep]:
-    stepping = list(dict.fromkeys(each.optimizer for each in recorded if isinstance(each, events.Settings)))
+    stepping = list(dict.fromkeys(each.optimizer for each in recorded if isinstance(each, events.OptimizerSettings)))
     steps: list[TrainStep] = []
     for event in recorded:
-        if isinstance(event, events.Step):
+        if isinstance(event, events.TrainingStep):
             state = event.state
             pieces = dict(_keyed(state.pieces, stepping))
             steps.append(TrainStep(pieces, state.variables, state.loops, event.inputs, event.rows, event.draws))
-        elif isinstance(event, events.Settings):
+        elif isinstance(event, events.OptimizerSettings):
             for name, value in event.values.items():
                 steps[-1].settings.setdefault((str(stepping.index(event.optimizer)), name), value)
     _add_batches_and_draws(rank, steps)
     return steps
 
 
-def _keyed(pieces: list[events.Piece], stepping: list[str]) -> Iterator[tuple[PieceKey, events.Piece]]:
+def _keyed(pieces: list[events.StatePiece], stepping: list[str]) -> Iterator[tuple[PieceKey, events.StatePiece]]:
     """Optimizers are told apart by the order of their first steps, since a resumed launch may make more of them."""
     counts: dict[PieceKey, int] = defaultdict(int)
     knows_stepping = any(each.kind == "weights" and each.name in stepping for each in pieces)

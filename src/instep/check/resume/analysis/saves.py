@@ -7,7 +7,7 @@ from collections.abc import Collection
 from instep.check.analysis.blame import locations
 from instep.check.resume import events
 from instep.check.resume.analysis.pairs import Pair
-from instep.check.resume.analysis.records import Training
+from instep.check.resume.analysis.records import TrainingRecord
 from instep.check.resume.analysis.state import LOAD_NOTE
 from instep.report import Finding
 from instep.report.catalogue import finding
@@ -16,7 +16,7 @@ from instep.report.places import Place
 SAVE_NOTE = "the checkpoint is written here"
 
 
-def save_place(unbroken: Training) -> Place | None:
+def save_place(unbroken: TrainingRecord) -> Place | None:
     return next((each.stack[0] for each in unbroken.of(events.Serialized) if each.stack), None)
 
 
@@ -39,7 +39,9 @@ def older_checkpoint(pair: Pair, saved_at: int, newest: Collection[str]) -> Find
     return None
 
 
-def write_to_interrupt(unbroken: Training, numbers: Collection[int], read: Collection[str]) -> events.Opened | None:
+def write_to_interrupt(
+    unbroken: TrainingRecord, numbers: Collection[int], read: Collection[str]
+) -> events.Opened | None:
     """Of one save's writes: one into a file that a resume reads, or else the last of a serializer."""
     atomic = {each.number for each in unbroken.of(events.Replaced)}
     opened = [each for each in unbroken.of(events.Opened) if each.number in numbers and each.number not in atomic]
@@ -51,7 +53,7 @@ def write_to_interrupt(unbroken: Training, numbers: Collection[int], read: Colle
     )
 
 
-def interrupted_save(unbroken: Training, write: events.Opened, effect: str, is_only_copy: bool) -> Finding:
+def interrupted_save(unbroken: TrainingRecord, write: events.Opened, effect: str, is_only_copy: bool) -> Finding:
     """A trainer's half-written new checkpoint has to be deleted by hand, but costs no more than any kill."""
     is_mild = not is_only_copy and all(each.by_trainer for each in unbroken.of(events.Serialized))
     kept = "no complete checkpoint is left" if is_only_copy else "an older checkpoint is still there, but is not used"

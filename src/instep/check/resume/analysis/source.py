@@ -5,7 +5,7 @@ import linecache
 from collections.abc import Iterator
 from functools import lru_cache
 
-from instep.check.resume.events import Variable
+from instep.check.resume.events import ScriptVariable
 from instep.report.places import Place
 
 Assignment = ast.Assign | ast.AnnAssign | ast.AugAssign
@@ -31,7 +31,7 @@ def place_of(file: str, node: ast.stmt | ast.expr) -> Place:
     return Place(file, node.lineno, source=linecache.getline(file, node.lineno).rstrip())
 
 
-def assignments(variable: Variable) -> list[Assignment]:
+def assignments(variable: ScriptVariable) -> list[Assignment]:
     """In the order of the file. Those in the variable's own function or class, if it has some."""
     nodes = nodes_of(variable.file)
     scopes = [each for each in nodes if isinstance(each, _SCOPES) and each.name == variable.scope]
@@ -39,12 +39,12 @@ def assignments(variable: Variable) -> list[Assignment]:
     return own or assigning(nodes, variable.identifier)
 
 
-def first_assignment(variable: Variable | None) -> Place | None:
+def first_assignment(variable: ScriptVariable | None) -> Place | None:
     found = assignments(variable) if variable else []
     return place_of(variable.file, found[0]) if variable and found else None
 
 
-def restoration(variable: Variable) -> Place | None:
+def restoration(variable: ScriptVariable) -> Place | None:
     """The last line that computes a new value for it, where an earlier one gave it its first."""
     later = [each for each in assignments(variable)[1:] if isinstance(each, ast.Assign)]
     computed = [each for each in later if not isinstance(each.value, ast.Constant)]
@@ -52,7 +52,7 @@ def restoration(variable: Variable) -> Place | None:
     return place_of(variable.file, computed[-1]) if computed else None
 
 
-def loading_method(variable: Variable) -> Place | None:
+def loading_method(variable: ScriptVariable) -> Place | None:
     """The `load_state_dict` of the class whose attribute it is."""
     classes = (each for each in nodes_of(variable.file) if isinstance(each, ast.ClassDef))
     methods = (part for each in classes if each.name == variable.scope for part in each.body)
@@ -60,7 +60,7 @@ def loading_method(variable: Variable) -> Place | None:
     return next((place_of(variable.file, each) for each in found), None)
 
 
-def handing_over(variable: Variable) -> Place | None:
+def handing_over(variable: ScriptVariable) -> Place | None:
     """The first statement that gives it, or its `state_dict`, to a function of the script's or to `load_state_dict`."""
     nodes = nodes_of(variable.file)
     takers = {"load_state_dict", *(each.name for each in nodes if isinstance(each, ast.FunctionDef))}
@@ -74,16 +74,16 @@ def handing_over(variable: Variable) -> Place | None:
     return place_of(variable.file, min(found, key=lambda each: each.lineno)) if found else None
 
 
-def is_counted_up(variable: Variable) -> bool:
+def is_counted_up(variable: ScriptVariable) -> bool:
     return any(isinstance(each, ast.AugAssign) for each in assignments(variable))
 
 
-def is_set_once(variable: Variable) -> bool:
+def is_set_once(variable: ScriptVariable) -> bool:
     """It is given its first value, and no line could restore it."""
     return sum(not isinstance(each, ast.AugAssign) for each in assignments(variable)) == 1
 
 
-def is_quotient(variable: Variable) -> bool:
+def is_quotient(variable: ScriptVariable) -> bool:
     parts = (part for each in assignments(variable) for part in ast.walk(each))
     return any(isinstance(part, ast.Div | ast.FloorDiv) for part in parts)
 
@@ -153,7 +153,7 @@ def count_of_skipped(loop: Place, load: Place | None, differing: set[str]) -> Pl
     return _restoration_elsewhere(names & differing, loop, load)
 
 
-def loop_exit(variable: Variable) -> Place | None:
+def loop_exit(variable: ScriptVariable) -> Place | None:
     """A test that ends a loop once the variable has grown or shrunk enough."""
     for node in nodes_of(variable.file):
         is_exit = isinstance(node, ast.While) or (
@@ -164,7 +164,7 @@ def loop_exit(variable: Variable) -> Place | None:
     return None
 
 
-def use_as_best(variable: Variable, saves: list[Place]) -> Place | None:
+def use_as_best(variable: ScriptVariable, saves: list[Place]) -> Place | None:
     """A test against the best value so far that does more than to keep that value: it saves, or counts failures."""
     name, file = variable.identifier, variable.file
     is_extremum = any(_is_extremum_of(each.value, name) for each in assignments(variable))

@@ -8,7 +8,7 @@ from instep.check.resume import events
 from instep.check.resume.analysis import source
 from instep.check.resume.analysis.pairs import Aligned, Pair
 from instep.check.resume.analysis.records import PieceKey
-from instep.check.resume.events import Piece, Variable
+from instep.check.resume.events import ScriptVariable, StatePiece
 from instep.report import Finding, Location, phrases
 from instep.report.catalogue import finding
 from instep.report.places import Place
@@ -109,7 +109,7 @@ def _modules(pair: Pair) -> list[PieceKey]:
     return [*pair.start.unbroken.of("module"), *pair.start.unbroken.of("tensors")]
 
 
-def _history(pair: Pair, key: PieceKey) -> list[Piece]:
+def _history(pair: Pair, key: PieceKey) -> list[StatePiece]:
     return [step.pieces[key] for step in pair.unbroken.steps if key in step.pieces]
 
 
@@ -195,9 +195,9 @@ def scheduler_places(pair: Pair) -> list[Location]:
     return [each for piece in pair.start.resumed.of("scheduler").values() for each in _places(pair, piece)][:2]
 
 
-def suspects(pair: Pair) -> dict[str, Variable]:
+def suspects(pair: Pair) -> dict[str, ScriptVariable]:
     """The variables that differ at the first step. That proves nothing: most are timers, totals and the last batch."""
-    found: dict[str, Variable] = {}
+    found: dict[str, ScriptVariable] = {}
     for step in pair.steps(0):
         for key, variable in step.unbroken.variables.items():
             if repr(step.resumed.variables.get(key, variable)) != repr(variable) and source.assignments(variable):
@@ -259,7 +259,7 @@ def _values(step: Aligned, key: PieceKey) -> str:
     return f"`{name}` is {other:.6g} and not {one:.6g}"
 
 
-def _places(pair: Pair, piece: Piece) -> list[Location]:
+def _places(pair: Pair, piece: StatePiece) -> list[Location]:
     made: Place | None = piece.made or source.first_assignment(piece.variable)
     blamed = [
         (piece.loaded, "this does not restore all of it"),

@@ -18,7 +18,7 @@ from instep.check.probes import journal as check_journal
 from instep.check.probes import position
 from instep.check.resume import events
 from instep.check.resume.probes.driver_line import DriverLine
-from instep.check.resume.probes.steps import StepProbe
+from instep.check.resume.probes.steps import TrainingStepProbe
 from instep.check.shorten import rewriting
 from instep.instrument import source_rewriting, user_code
 from instep.instrument.journal import Journal, shielded
@@ -38,7 +38,9 @@ _SENDS_A_SIGNAL = {"os.kill", "os.killpg"}
 
 
 class ConditionProbe(Probe):
-    def __init__(self, journal: Journal, conditions: events.Conditions, line: DriverLine, steps: StepProbe) -> None:
+    def __init__(
+        self, journal: Journal, conditions: events.Conditions, line: DriverLine, steps: TrainingStepProbe
+    ) -> None:
         super().__init__(check_journal.fail)
         self._journal, self._conditions, self._line, self._steps = journal, conditions, line, steps
         self._last: dict[str, int] = {}  # by site, the steps that had finished when it last ran

@@ -19,7 +19,7 @@ from instep.check.probes import journal as check_journal
 from instep.check.probes import position
 from instep.check.resume import events
 from instep.check.resume.probes.driver_line import DriverLine
-from instep.check.resume.probes.steps import StepProbe
+from instep.check.resume.probes.steps import TrainingStepProbe
 from instep.check.sandbox import plan as plans
 from instep.instrument import hooks, user_code
 from instep.instrument.journal import Journal, shielded
@@ -65,7 +65,7 @@ class _SerializerProbe(Probe):
         wrapt.register_post_import_hook(imported, "safetensors.torch")
 
 
-class SaveProbe(_SerializerProbe):
+class CheckpointSaveProbe(_SerializerProbe):
     """Hears of each serializer that is called once training has begun."""
 
     def __init__(self, journal: Journal, on_save: Callable[[], None] = lambda: None) -> None:
@@ -93,7 +93,7 @@ class SaveProbe(_SerializerProbe):
 
 
 class FileProbe(_SerializerProbe):
-    def __init__(self, journal: Journal, config: events.Config, line: DriverLine, steps: StepProbe) -> None:
+    def __init__(self, journal: Journal, config: events.Config, line: DriverLine, steps: TrainingStepProbe) -> None:
         super().__init__(journal)
         self._config, self._line, self._steps = config, line, steps
         self._names = {os.path.basename(path) for path in config.watched}

@@ -16,7 +16,7 @@ from instep.instrument.journal import Journal, shielded
 from instep.instrument.probe import Probe
 
 
-class FirstRunProbe(Probe):
+class UninterruptedRunProbe(Probe):
     def __init__(self, journal: Journal) -> None:
         super().__init__(check_journal.fail)
         self._journal = journal

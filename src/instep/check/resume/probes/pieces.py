@@ -40,7 +40,7 @@ class PieceProbe(Probe):
             if "load_state_dict" in vars(owner):
                 self.keep(hooks.on_call(owner, "load_state_dict", self._loading))
 
-    def settings_of(self, optimizer: Optimizer) -> events.Settings:
+    def settings_of(self, optimizer: Optimizer) -> events.OptimizerSettings:
         values = {}
         for number, group in enumerate(optimizer.param_groups):
             for name in _SCHEDULED:
@@ -48,9 +48,9 @@ class PieceProbe(Probe):
                 if isinstance(value, int | float | torch.Tensor):
                     values[f"param_groups[{number}][{name!r}]"] = float(value)
         self._add(optimizer)
-        return events.Settings(str(self._made[optimizer][0]), values)
+        return events.OptimizerSettings(str(self._made[optimizer][0]), values)
 
-    def read(self, found: Search) -> list[events.Piece]:
+    def read(self, found: Search) -> list[events.StatePiece]:
         for each in found.optimizers:  # one that was unpickled has had no `__init__`
             self._add(each)
         self._digests = {}
@@ -93,27 +93,27 @@ class PieceProbe(Probe):
             self._loaded[id(next(owner.parameters(), None))] = position.place()
         self._on_load()
 
-    def _piece(self, kind: events.PieceKind, owner: Any, parts: dict[str, Any]) -> events.Piece:
+    def _piece(self, kind: events.PieceKind, owner: Any, parts: dict[str, Any]) -> events.StatePiece:
         made, loaded = self._made[owner][1], self._loaded.get(id(owner))
-        return events.Piece(kind, type(owner).__name__, parts, made, loaded, is_late=id(owner) in self._late)
+        return events.StatePiece(kind, type(owner).__name__, parts, made, loaded, is_late=id(owner) in self._late)
 
-    def _of_optimizer(self, optimizer: Optimizer, names: dict[int, str], largest: Any) -> Iterator[events.Piece]:
+    def _of_optimizer(self, optimizer: Optimizer, names: dict[int, str], largest: Any) -> Iterator[events.StatePiece]:
         (number, made), parameters = self._made[optimizer], _parameters(optimizer)
         weights: dict[str, int | float] = {}
         for index, each in enumerate(parameters):
             name = names.get(id(each), f"parameter {index}")
             weights[f"{name} ({index})" if name in weights else name] = self._digest(each)
         loaded = next(filter(None, (self._loaded.get(id(each)) for each in parameters)), None)
-        yield events.Piece("weights", str(number), weights, made, loaded, self._likeness(parameters, largest))
+        yield events.StatePiece("weights", str(number), weights, made, loaded, self._likeness(parameters, largest))
         state = defaultdict(list)
         for holder in (optimizer, *(each for each in vars(optimizer).values() if isinstance(each, Optimizer))):
             for parameter, values in holder.state.items():
                 for name, value in values.items() if isinstance(values, dict) else ():
                     state[str(name)].append((self._digest(parameter), self._digest(value)))
         parts: dict[str, int | float] = {name: contents.digest_of(repr(sorted(each))) for name, each in state.items()}
-        yield events.Piece("optimizer", str(number), parts, made, self._loaded.get(id(optimizer)))
+        yield events.StatePiece("optimizer", str(number), parts, made, self._loaded.get(id(optimizer)))
 
-    def _of_module(self, slot: Slot, trained: dict[int, Any], largest: Any) -> events.Piece:
+    def _of_module(self, slot: Slot, trained: dict[int, Any], largest: Any) -> events.StatePiece:
         """FSDP shows a parameter whole or in shards, by what ran last, so its own are read from the optimizer."""
         model, inner = models.unwrapped(slot.value), list(slot.value.modules())
         is_sharded = any(map(sharding.fsdp_ranks, inner))
@@ -136,11 +136,11 @@ class PieceProbe(Probe):
         largest: Any,
         modes: dict[str, int] | None = None,
         loaded: Place | None = None,
-    ) -> events.Piece:
+    ) -> events.StatePiece:
         tensors = {name: each for name, each in tensors.items() if not nn.parameter.is_lazy(each)}
         parts: dict[str, int | float] = {name: self._digest(each) for name, each in tensors.items()}
         likeness = self._likeness(tensors.values(), largest)
-        return events.Piece(kind, slot.variable.name, parts, None, loaded, likeness, modes or {}, slot.variable)
+        return events.StatePiece(kind, slot.variable.name, parts, None, loaded, likeness, modes or {}, slot.variable)
 
     def _likeness(self, tensors: Iterable[torch.Tensor], largest: Any) -> int:
         digests = sorted(self._digest(each) for each in tensors if each.shape == largest)

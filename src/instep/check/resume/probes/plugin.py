@@ -11,9 +11,9 @@ from instep.check.probes import journal as check_journal
 from instep.check.resume import events
 from instep.check.resume.probes.conditions import ConditionProbe
 from instep.check.resume.probes.driver_line import DriverLine
-from instep.check.resume.probes.files import FileProbe, SaveProbe
-from instep.check.resume.probes.first_run import FirstRunProbe
-from instep.check.resume.probes.steps import StepProbe
+from instep.check.resume.probes.files import CheckpointSaveProbe, FileProbe
+from instep.check.resume.probes.first_run import UninterruptedRunProbe
+from instep.check.resume.probes.steps import TrainingStepProbe
 from instep.instrument.journal import Journal
 
 
@@ -22,14 +22,14 @@ def install(settings: dict[str, Any], directory: Path) -> None:
     journal = Journal(check_events.ProbeFailed)  # failures go to the launch's own journal
     journal.start(
         lambda: directory / f"{os.getpid()}-{len(check_journal.lineage)}{events.SUFFIX}",
-        lambda: events.Born(check_journal.lineage),
+        lambda: events.ResumeProcessStarted(check_journal.lineage),
     )
     if not config.steps:
-        SaveProbe(journal).install()
-        FirstRunProbe(journal).install()
+        CheckpointSaveProbe(journal).install()
+        UninterruptedRunProbe(journal).install()
         return
     line = DriverLine(directory, config)
-    (steps := StepProbe(journal, config, directory, line)).install()
-    SaveProbe(journal, line.note_save).install()
+    (steps := TrainingStepProbe(journal, config, directory, line)).install()
+    CheckpointSaveProbe(journal, line.note_save).install()
     FileProbe(journal, config, line, steps).install()
     ConditionProbe(journal, config.conditions, line, steps).install()

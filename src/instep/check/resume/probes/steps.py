@@ -26,7 +26,7 @@ _MOST_ROWS = 256  # of a forward pass
 _MOST_FORWARDS = 64  # of a step; a recurrent model that the script unrolls has many
 
 
-class StepProbe(Probe):
+class TrainingStepProbe(Probe):
     def __init__(self, journal: Journal, config: events.Config, directory: Path, line: DriverLine) -> None:
         super().__init__(check_journal.fail)
         self.finished = 0  # steps that followed a backward pass; `get_state_dict` makes one that does not
@@ -77,7 +77,7 @@ class StepProbe(Probe):
     @shielded
     def _step(self, optimizer: Optimizer) -> None:
         if is_step := self._state is not None and self._draws is not None:
-            self._journal.write(events.Step(self._state, self._inputs, self._rows, self._draws))
+            self._journal.write(events.TrainingStep(self._state, self._inputs, self._rows, self._draws))
             self._state = self._draws = None
             self.finished += 1
         if self.finished:

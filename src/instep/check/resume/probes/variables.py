@@ -37,7 +37,7 @@ _MODULES_OWN = frozenset(vars(nn.Module()))
 
 
 class Slot(NamedTuple):
-    variable: events.Variable
+    variable: events.ScriptVariable
     value: Any
     assign: Callable[[Any], object] | None  # None for what is a library's own business
 
@@ -54,9 +54,9 @@ class Search:
         frames = [*user_code.user_frames(inherited=False)][::-1]
         self._walk([slot for frame in frames for slot in _locals(frame)])
         self._walk([slot for frame in frames for slot in _globals(frame)])
-        self._walk([Slot(events.Variable("the model", "", "", ""), model, None)])
+        self._walk([Slot(events.ScriptVariable("the model", "", "", ""), model, None)])
 
-    def variables(self) -> dict[str, events.Variable]:
+    def variables(self) -> dict[str, events.ScriptVariable]:
         return {key: _described(slot) for key, slot in self._values.items()}
 
     def keep(self, path: Path) -> None:
@@ -106,14 +106,14 @@ def _locals(frame: FrameType, prefix: str = "") -> Iterator[Slot]:
     scope = "" if frame.f_locals is frame.f_globals else code.co_name
     for name, value in sorted(frame.f_locals.items()):
         if not name.startswith(("__", ".")):
-            variable = events.Variable(prefix + name, code.co_filename, scope, name)
+            variable = events.ScriptVariable(prefix + name, code.co_filename, scope, name)
             yield Slot(variable, value, partial(_assign_local, frame, name))
 
 
 def _globals(frame: FrameType) -> Iterator[Slot]:
     for name, value in sorted(frame.f_globals.items()):
         if not name.startswith("__") and not isinstance(value, type | ModuleType):
-            variable = events.Variable(name, frame.f_code.co_filename, "", name)
+            variable = events.ScriptVariable(name, frame.f_code.co_filename, "", name)
             yield Slot(variable, value, partial(frame.f_globals.__setitem__, name))
 
 
@@ -130,7 +130,7 @@ def _children(slot: Slot) -> Iterator[Slot]:
             if isinstance(key, str | int):
                 name = f"{parent.name}[{key!r}]"
                 assign = partial(owner.__setitem__, key) if slot.assign and not isinstance(owner, tuple) else None
-                yield Slot(events.Variable(name, parent.file, parent.scope, parent.identifier), value, assign)
+                yield Slot(events.ScriptVariable(name, parent.file, parent.scope, parent.identifier), value, assign)
     elif isinstance(owner, GeneratorType) and (frame := owner.gi_frame):
         yield from _locals(frame, f"{parent.name}.") if user_code.is_user_file(frame.f_code.co_filename) else ()
     elif isinstance(owner, FunctionType):
@@ -147,18 +147,18 @@ def _cells(function: FunctionType, name: str) -> Iterator[Slot]:
     for free, cell in zip(code.co_freevars, function.__closure__ or (), strict=True):
         with suppress(ValueError):  # it has no value yet
             if user_code.is_user_file(code.co_filename):
-                variable = events.Variable(f"{name}.{free}", code.co_filename, "", free)
+                variable = events.ScriptVariable(f"{name}.{free}", code.co_filename, "", free)
                 yield Slot(variable, cell.cell_contents, partial(setattr, cell, "cell_contents"))
 
 
-def _attributes(owner: Any, prefix: str, parent: events.Variable) -> Iterator[Slot]:
+def _attributes(owner: Any, prefix: str, parent: events.ScriptVariable) -> Iterator[Slot]:
     file, fields = _file_of(owner), getattr(owner, "__dict__", {})
     is_users = bool(file) or isinstance(owner, Namespace | SimpleNamespace)
     if isinstance(owner, nn.Module):
         buffers = modules.own_buffers(owner)
         fields = {name: value for name, value in fields.items() if name not in _MODULES_OWN} | buffers
     for name, value in list(fields.items()):
-        variable = events.Variable(f"{prefix}{name}", file or parent.file, type(owner).__name__, name)
+        variable = events.ScriptVariable(f"{prefix}{name}", file or parent.file, type(owner).__name__, name)
         yield Slot(variable, value, partial(setattr, owner, name) if is_users else None)
 
 
@@ -195,13 +195,13 @@ def _is_value(value: Any) -> bool:
     return isinstance(value, (*_PLAIN, *_GENERATORS)) and not isinstance(value, random.SystemRandom)
 
 
-def _described(slot: Slot) -> events.Variable:
+def _described(slot: Slot) -> events.ScriptVariable:
     value, variable = slot.value, slot.variable
     if isinstance(value, torch.Tensor | np.generic) and value.ndim == 0:
         value = value.item()
     if type(value) is float or (type(value) is int and value.bit_length() < 64):
-        return events.Variable(variable.name, variable.file, variable.scope, variable.identifier, 0, value)
-    return events.Variable(variable.name, variable.file, variable.scope, variable.identifier, _digest(value))
+        return events.ScriptVariable(variable.name, variable.file, variable.scope, variable.identifier, 0, value)
+    return events.ScriptVariable(variable.name, variable.file, variable.scope, variable.identifier, _digest(value))
 
 
 def _digest(value: Any) -> int:

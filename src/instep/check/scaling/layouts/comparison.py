@@ -149,7 +149,7 @@ class LayoutComparison:
 
     def _judge_the_rest(self, trial: Trial) -> None:
         """The gradients have proven the layout."""
-        layout, setup = trial.layout, self._experiments.ranks.of(events.Setup)[0]
+        layout, setup = trial.layout, self._experiments.ranks.of(events.LayoutSetup)[0]
         if not (telling := [each for each in trial.iterations if each.is_telling]):
             raise NoVerdict("every gradient is zero or not finite, which proves nothing")
         if untrained := next((each.untrained for each in trial.iterations if each.untrained), None):
@@ -177,7 +177,7 @@ class LayoutComparison:
         counts = {"rank": len(layout.ranks), "parameter": len(layout.reference), "step": len(telling)}
         self._answer.examined = evidence(**counts)
 
-    def _note_fused_order(self, layout: Layout, setup: events.Setup) -> None:
+    def _note_fused_order(self, layout: Layout, setup: events.LayoutSetup) -> None:
         """From random weights this trains the same model, but from a checkpoint it does not."""
         contiguous = layout.choosing(Choices(order=layout.choices.order))
         for target, parts in layout.by_target.items():

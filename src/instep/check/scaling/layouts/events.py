@@ -93,7 +93,7 @@ class HeldParameter(_LayoutEvent, frozen=True):
     wrapped_at: Place | None = None  # by DDP
 
 
-class Setup(_LayoutEvent, frozen=True):
+class LayoutSetup(_LayoutEvent, frozen=True):
     optimizer_at: Place | None
     steps_other_tensors: bool  # an optimizer has gradients of tensors that no module holds, such as master weights
     loaded_state: bool  # the script loaded a state_dict
@@ -160,7 +160,7 @@ class TracedGradient(_LayoutEvent, frozen=True):
     values: bytes  # float64, at the positions of the value's own; NaN where that occurs more than once
 
 
-class Cut(_LayoutEvent, frozen=True):
+class SlicedView(_LayoutEvent, frozen=True):
     """A view of a part of one dimension of a traced value, as a fused projection's result is taken apart."""
 
     number: int
@@ -179,13 +179,13 @@ class TraceCutShort(_LayoutEvent, frozen=True):
 
 LayoutEvent = (
     HeldParameter
-    | Setup
+    | LayoutSetup
     | IterationStep
     | Data
     | ParameterStep
     | TracedValue
     | TracedGradient
-    | Cut
+    | SlicedView
     | BackwardCollective
     | TraceCutShort
 )

@@ -46,7 +46,7 @@ class Trial:
         return Traces(self.ranks, self.reference)
 
     @cached_property
-    def divergence(self) -> proof.Divergence | None:
+    def divergence(self) -> proof.FirstDifference | None:
         return proof.divergence(self.traces)
 
     def step(self, iteration: int) -> events.IterationStep:
@@ -75,7 +75,7 @@ class Experiments:
         held = self.ranks.by_rank(events.HeldParameter), self.reference.of(events.HeldParameter)
         if not (all(held[0]) and held[1]):
             raise NoVerdict("the script did not step a module's parameters on every rank and on one process")
-        if any(each.steps_other_tensors for run in (self.ranks, self.reference) for each in run.of(events.Setup)):
+        if any(each.steps_other_tensors for run in (self.ranks, self.reference) for each in run.of(events.LayoutSetup)):
             raise NoVerdict("the optimizer steps tensors that no module holds, so the layout could not be learned")
         return Layout(*held, self.batches.streams, str(self.reference.processes[0].path.parent))
 

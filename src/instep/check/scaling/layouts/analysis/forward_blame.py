@@ -3,7 +3,7 @@
 import numpy as np
 
 from instep.check.scaling.analysis.traced_step import ScalingCause
-from instep.check.scaling.layouts.analysis.proof import Divergence
+from instep.check.scaling.layouts.analysis.proof import FirstDifference
 from instep.check.scaling.layouts.analysis.traces import Trace, Traces
 from instep.instrument import sketches
 from instep.report.places import Place
@@ -13,7 +13,7 @@ def noted(stack: tuple[Place, ...], note: str) -> list[tuple[Place | None, str]]
     return [*((place, note) for place in stack[:1]), *((place, "called from here") for place in stack[1:3])]
 
 
-def cause_of(traces: Traces, found: Divergence) -> ScalingCause:
+def cause_of(traces: Traces, found: FirstDifference) -> ScalingCause:
     trace = traces.reference.trace
     own, number = _on_a_rank(traces, found.number)
     node = own.nodes[number]

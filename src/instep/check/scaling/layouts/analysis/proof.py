@@ -25,18 +25,18 @@ Fit = Literal["multiple", "reweighted", "other"]
 
 
 @dataclass(frozen=True)
-class Divergence:
+class FirstDifference:
     number: int  # of one process's first value that no rank computes
     in_loss: bool = False  # the model's outputs agree, and the gradients that the loss gives them do not
     is_reweighted: bool = False  # those are right up to a factor, which is not the same for all
 
 
-def divergence(traces: Traces) -> Divergence | None:
+def divergence(traces: Traces) -> FirstDifference | None:
     matched, trace = traces.reference, traces.reference.trace
     readers = (each for each in matched.unexplained if trace.reads(each) and len(trace.values[each]) > 1)
     inside = set(trace.ancestors(readers))
     if first := [each for each in matched.unexplained if each in inside][:1]:
-        return Divergence(first[0])
+        return FirstDifference(first[0])
     # Each rank's loss may rightly be another number, so from here on the gradients are compared.
     unexplained = set(matched.unexplained)
     factors: dict[object, list[float]] = defaultdict(list)
@@ -52,7 +52,7 @@ def divergence(traces: Traces) -> Divergence | None:
             seen = factors[trace.site(number), trace.site(start)]
             seen += found
             if fit != "multiple" or not all(is_close(seen[0], each) for each in seen):
-                return Divergence(start, in_loss=True, is_reweighted=fit != "other")
+                return FirstDifference(start, in_loss=True, is_reweighted=fit != "other")
             break
     return None
 
@@ -100,7 +100,7 @@ def is_shown(traces: Traces, target: str) -> bool:
     return any(target in matched.trace.reads(each) for each in matched.explained)
 
 
-def suspects(traces: Traces, layout: Layout, found: Divergence) -> set[str]:
+def suspects(traces: Traces, layout: Layout, found: FirstDifference) -> set[str]:
     """The parameters whose guessed arrangement bears on a divergence, and which nothing before it has proven."""
     matched, trace = traces.reference, traces.reference.trace
     starts = trace.descendants([found.number], lambda each: not trace.reads(each))
@@ -123,7 +123,9 @@ def suspects(traces: Traces, layout: Layout, found: Divergence) -> set[str]:
     return targets
 
 
-def flattening(traces: Traces, layout: Layout, found: Divergence, targets: set[str]) -> dict[str, events.Flattening]:
+def flattening(
+    traces: Traces, layout: Layout, found: FirstDifference, targets: set[str]
+) -> dict[str, events.Flattening]:
     """Weights with which every arrangement of these parameters gives the same model.
 
     One that the first differing operation applies may also be stored transposed, unless it starts as on one process.
@@ -149,7 +151,7 @@ def flattening(traces: Traces, layout: Layout, found: Divergence, targets: set[s
 def cut_sections(reference: ScalingRecords, layout: Layout) -> dict[Axis, Sections]:
     """The sections into which one process takes a sharded weight, or its product, apart."""
     trace, starts = Trace(reference, 0), defaultdict(set)
-    for cut in reference.of(events.Cut):
+    for cut in reference.of(events.SlicedView):
         sources = trace.ancestors([cut.number], lambda each: trace.nodes[each].name not in _PRODUCTS)
         for target in {key for each in sources[-MOST_SECTIONS:] for key in trace.reads(each) | trace.weights[each]}:
             for axis, count in layout.splits_of(target).values():

@@ -9,7 +9,7 @@ from torch.optim import Optimizer
 from instep.check.scaling.layouts.probes.data import DataProbe, EarlyDraws, JoinedBatches, NotedRows
 from instep.check.scaling.layouts.probes.iterations import Iterations
 from instep.check.scaling.layouts.probes.parameters import Fills, ParameterKeys
-from instep.check.scaling.layouts.probes.steps import StepProbe
+from instep.check.scaling.layouts.probes.steps import LayoutStepProbe
 from instep.check.scaling.layouts.probes.survey import Survey
 from instep.check.scaling.layouts.probes.values import ValueProbe
 from instep.check.scaling.probes.adjustments import Adjustments
@@ -37,12 +37,12 @@ def probes_for(context: ProbeContext, directory: Path) -> Iterator[ScalingProbe]
         yield rows
     yield Adjustments(context)
     survey = Survey(iterations, keys, fills, directory)
-    yield survey if iterations.layout.role == "survey" else StepProbe(iterations, keys)
+    yield survey if iterations.layout.role == "survey" else LayoutStepProbe(iterations, keys)
     yield ValueProbe(iterations, keys, fills, survey.read.add)
 
 
 class _Optimizers(ModelLabels):
-    """Shows a step no parameters: `StepProbe` records their gradients, piece by piece."""
+    """Shows a step no parameters: `LayoutStepProbe` records their gradients, piece by piece."""
 
     def parameters_of(self, optimizer: Optimizer) -> Iterator[Any]:
         return iter(())
@@ -54,4 +54,4 @@ class _Optimizers(ModelLabels):
 
 class _Steps(GradientProbe):
     def _clipping(self, *args: Any) -> None:
-        """`StepProbe` sees clipping among the changes to a gradient."""
+        """`LayoutStepProbe` sees clipping among the changes to a gradient."""

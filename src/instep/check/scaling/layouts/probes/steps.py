@@ -22,7 +22,7 @@ _MOST_STATES = 32  # of one gradient in one iteration
 
 
 class _WriteMode(TorchFunctionMode):
-    def __init__(self, probe: "StepProbe") -> None:
+    def __init__(self, probe: "LayoutStepProbe") -> None:
         super().__init__()
         self._probe = probe
 
@@ -33,7 +33,7 @@ class _WriteMode(TorchFunctionMode):
         return function(*args, **(kwargs or {}))
 
 
-class StepProbe(LayoutProbe):
+class LayoutStepProbe(LayoutProbe):
     def __init__(self, iterations: Iterations, keys: ParameterKeys) -> None:
         super().__init__(iterations)
         self._keys = keys

@@ -65,7 +65,7 @@ class Survey(LayoutProbe):
                     self.journal.write(replace(held, root=root, is_used=is_used, is_trained=is_trained))
             has_others = any(each.grad is not None for key, each in stepped.items() if key not in owned)
         made_at = next((each.place for each in optimizers.values()), None)
-        self.journal.write(events.Setup(made_at, has_others, self._loaded_state))
+        self.journal.write(events.LayoutSetup(made_at, has_others, self._loaded_state))
 
     def _parameters(self, stepped: Set[int]) -> Iterator[tuple[int, list[int], list[tuple[str, nn.Module]]]]:
         """Each one's root, FSDP's ranks, and its paths and modules. The root with most of the stepped ones names it."""

@@ -169,7 +169,7 @@ class ValueProbe(LayoutProbe):
         cut = [each for each in zip(base.shape, base.stride(), strict=True) if each not in kept and each[0] > 1]
         if self.config.reference and len(cut) == 1 and (stride := cut[0][1]):
             start = int(view.storage_offset() - base.storage_offset()) // stride
-            self.journal.once(events.Cut(number, start, *cut[0]))
+            self.journal.once(events.SlicedView(number, start, *cut[0]))
 
     def _is_sampled(self, name: str, tensor: torch.Tensor) -> bool:
         plain = model_parallel.plain_part(tensor)
