@@ -62,7 +62,7 @@ def prepare(config: launch_config.LaunchConfig, lineage: str, launched: bool) ->
     journal.begin(directory, lineage, int(os.environ.get("RANK", 0)) if launched else None)
     group_probe = groups.ProcessGroupProbe(config.solo or not config.audited, launched, end)
     fake_cuda.install(config.devices, group_probe.substituted)
-    nondeterminism.variation = config.variation
+    nondeterminism.sources.variation = config.variation
     position.PositionProbe().install()
     draws.DrawProbe().install()
     for name in config.probes:  # before the timeline, so that what they record of a backward pass precedes its event

@@ -7,7 +7,7 @@ from contextlib import AbstractContextManager, ExitStack, contextmanager, nullco
 from functools import partial
 from itertools import count, islice
 from pathlib import Path
-from typing import Any, TypeVar
+from typing import Any, NamedTuple, TypeVar
 
 from msgspec.structs import replace
 
@@ -36,6 +36,18 @@ HASH_SEED = "hash seed"  # the key that varies it
 _PARENT_DESCRIPTORS = (100, 101)
 _MOST_HINTS_FROM_FILES = 64  # the first are the folders, and a data set would add thousands
 _Made = TypeVar("_Made")
+
+
+class _LaunchRequest(NamedTuple):
+    """See `Session.launch`."""
+
+    label: str
+    config: launch_config.LaunchConfig
+    environment: Mapping[str, str]
+    world: int
+    files: SavedFiles | None
+    save_in: Path | None
+    observer: Observer
 
 
 class Session:
@@ -154,10 +166,9 @@ class Session:
             arguments=(*self.job.arguments, *arguments),
             path_files=self._path_files,
         )
+        wanted = _LaunchRequest(label, config, environment, world or self.nproc, files, save_in, observer)
         with naming_a_full_disk(), nullcontext() if self.device == "cpu" else self._gpus:
-            while not (
-                launch := self._attempt(label, config, environment, world or self.nproc, files, save_in, observer)
-            ):
+            while not (launch := self._attempt(wanted)):
                 self._copies_mapped_files = True
         self.time_limits += [each.text for each in launch.run.everywhere(events.Remark) if each.topic == "time limit"]
         if launch.ending == "crashed" and any(finding.kind == "hang" for finding in launch.guard.errors):
@@ -169,30 +180,20 @@ class Session:
             self.tracebacks[str(launch.problem)] = launch.crash.shown
         return launch
 
-    def _attempt(
-        self,
-        label: str,
-        config: launch_config.LaunchConfig,
-        environment: Mapping[str, str],
-        world: int,
-        files: SavedFiles | None,
-        save_in: Path | None,
-        observer: Observer,
-    ) -> Launch | None:
+    def _attempt(self, wanted: _LaunchRequest) -> Launch | None:
         """None if the script wrote to a file that the sandbox had hoped not to copy."""
+        config, save_in = wanted.config, wanted.save_in
         launch = Launch(self.directory / f"launch-{next(self._numbers)}", config.variation)
         launch.directory.mkdir()
         memory = MemoryWatch(self.job.full_size)
         with Watcher() as watcher, self._sandbox(watcher.directory) as box, self._scratch.compiled_caches() as caches:
-            if files := files or self.job.files:
+            if files := wanted.files or self.job.files:
                 box.files.restore(files)
             shared = {**watcher.environment, **box.environment, launch_config.VARIABLE: str(launch.directory)}
             config = replace(config, directory=str(launch.directory), variables=shared, memory=memory.at_start)
             launch_config.write(config)
-            with observer(launch.directory, box.files):
-                self._supervise(
-                    launch, label, config.arguments, {**caches, **shared, **environment}, world, watcher, box, memory
-                )
+            with wanted.observer(launch.directory, box.files):
+                self._supervise(launch, wanted, {**caches, **shared, **wanted.environment}, watcher, box, memory)
             outputs = [launch.output(process) for process in range(len(launch.statuses))]
             if box.must_copy_mapped_files("\n".join([launch.problem or "", *outputs])):
                 return None
@@ -227,22 +228,22 @@ class Session:
     def _supervise(
         self,
         launch: Launch,
-        label: str,
-        arguments: tuple[str, ...],
+        wanted: _LaunchRequest,
         variables: dict[str, str],
-        world: int,
         watcher: Watcher,
         box: sandbox.Sandbox,
         memory: MemoryWatch,
     ) -> None:
         given = self.job.packages, self.job.environment
-        processes = [environments.for_one_process(*given)] if self.solo else environments.for_ranks(world, *given)
+        processes = (
+            [environments.for_one_process(*given)] if self.solo else environments.for_ranks(wanted.world, *given)
+        )
         started: list[fork_requests.Fork] = []
         try:
             for process, own in enumerate(processes):
-                started.append(self._fork(launch, process, arguments, own | variables))
+                started.append(self._fork(launch, process, wanted.config.arguments, own | variables))
             supervisor = Supervisor(launch, started, watcher.halted, lambda: box.is_void() or memory.is_running_out())
-            supervisor.follow(self.job.timeout, partial(self._tick, label))
+            supervisor.follow(self.job.timeout, partial(self._tick, wanted.label))
         except (EOFError, ConnectionError):
             raise self._parents.failure() from None
         finally:

@@ -24,10 +24,10 @@ def _spawn(parents: list[int], original: Callable[..., int], path: Any, args: li
     """The caller must be able to wait for its child, so it gets one that stands in for the real process."""
     if args[-1] != _CHILD_FLAG or len(passed) + len(parents) + 4 > fork_requests.MOST_DESCRIPTORS:
         return original(path, args, passed)
-    lineage = journal.next_child()
+    lineage = journal.lineage.next_child()
     # The script may fix the hash seed of its children, which it cannot do for itself.
     parent = 0 if "PYTHONHASHSEED" in os.environ else int(lineage.rpartition("/")[2]) % len(parents)
-    if stand_in := journal.fork_aside():
+    if stand_in := journal.lineage.fork_aside():
         return stand_in
     status = 1
     try:

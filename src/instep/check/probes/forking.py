@@ -17,7 +17,7 @@ _TIME_LIMIT_SECONDS = 30  # for a child that waits for a lock or a connection of
 def record_in_child(observe: Callable[[], list[events.Event]]) -> str | None:
     """Only the events that it returns are recorded. The result says how the child failed, if it did."""
     offsets = {file.fd: os.lseek(file.fd, 0, os.SEEK_CUR) for file in psutil.Process().open_files()}
-    if not (child := journal.fork_aside()):
+    if not (child := journal.lineage.fork_aside()):
         _run(observe)
     status = os.waitstatus_to_exitcode(os.waitpid(child, 0)[1])
     for descriptor, offset in offsets.items():  # a fork shares them

@@ -19,7 +19,7 @@ class FrameworkProbe(Probe):
 
     @journal.shielded
     def _backward(self) -> None:
-        if position.backwards:
+        if position.process.backwards:
             return
         running = [frame.f_globals.get("__name__") or "" for frame in user_code.frames()]
         names = [name for name, homes in _LOOPS.items() if any(each.startswith(homes) for each in running)][:1]

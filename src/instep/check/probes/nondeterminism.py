@@ -5,6 +5,7 @@ Ranks still differ from one another as they would in the real job.
 
 from collections import Counter
 from collections.abc import Iterable, Iterator
+from dataclasses import dataclass, field
 from itertools import islice
 from typing import Any
 
@@ -15,10 +16,15 @@ from instep.check.launch.plan import Variation
 from instep.check.probes import journal, position
 from instep.report.places import Place
 
-variation = Variation()
 
-_noted: set[str] = set()
-_uses: Counter[str] = Counter()
+@dataclass
+class _Sources:
+    variation: Variation = field(default_factory=Variation)  # which of them this launch varies
+    noted: set[str] = field(default_factory=set)
+    uses: Counter[str] = field(default_factory=Counter)
+
+
+sources = _Sources()
 
 
 def site(stack: tuple[Place, ...]) -> str:
@@ -28,21 +34,22 @@ def site(stack: tuple[Place, ...]) -> str:
 def suspect(kind: events.SuspectKind, what: str, stack: tuple[Place, ...], key: str | None = None) -> str:
     """Record a source when it is first used, and return the key by which a launch varies it."""
     key = key or f"{kind}@{site(stack)}"
-    if key not in _noted:
-        _noted.add(key)
+    if key not in sources.noted:
+        sources.noted.add(key)
         journal.write(events.Suspect(key, kind, what, stack))
     return key
 
 
 def entropy(key: str) -> int:
     """64 bits that stand for the operating system's."""
-    _uses[key] += 1
-    return xxh3_64_intdigest(f"{key} {variation.varies(key)} {journal.lineage} {_uses[key]}".encode(errors="replace"))
+    sources.uses[key] += 1
+    source = f"{key} {sources.variation.varies(key)} {journal.lineage.name} {sources.uses[key]}"
+    return xxh3_64_intdigest(source.encode(errors="replace"))
 
 
 def is_flipped(key: str) -> bool:
     """Which of two orders to take. Neighbouring ranks take different ones."""
-    return variation.varies(key) != (position.rank() % 2 == 1)
+    return sources.variation.varies(key) != (position.rank() % 2 == 1)
 
 
 def in_some_order(key: str, results: Iterable[Any]) -> Iterator[Any]:
@@ -54,4 +61,5 @@ def in_some_order(key: str, results: Iterable[Any]) -> Iterator[Any]:
 
 def hashed(key: str, text: str) -> int:
     """Stands for the hash of a string, which Python salts anew in each process."""
-    return xxh3_64_intdigest(f"{variation.varies(key)} {position.rank()} {text}".encode(errors="replace")) - (1 << 63)
+    source = f"{sources.variation.varies(key)} {position.rank()} {text}"
+    return xxh3_64_intdigest(source.encode(errors="replace")) - (1 << 63)

@@ -2,6 +2,7 @@
 
 import os
 import threading
+from collections.abc import Mapping
 from functools import partial
 from typing import Any
 
@@ -22,13 +23,16 @@ class _ThreadPosition(threading.local):
     fetching: BatchKey | None = None
 
 
-thread = _ThreadPosition()
-backwards = 0
-sampler_seconds = 0.0  # of CPU time
-in_backward = False
-losses: Any = None  # what the backward pass that is running began from
-returned: dict[int, Any] = {}  # by a parameter's id, its gradient from `autograd.grad`, while `after_backward` is told
+class _ProcessPosition:
+    backwards = 0
+    sampler_seconds = 0.0  # of CPU time
+    in_backward = False
+    losses: Any = None  # what the backward pass that is running began from
+    # By a parameter's id, its gradient from `autograd.grad`, while `after_backward` is told.
+    returned: Mapping[int, Any] = {}
 
+
+thread, process = _ThreadPosition(), _ProcessPosition()
 _listeners = Listeners("forward", "after_forward", "backward", "after_backward")
 
 
@@ -58,14 +62,16 @@ def place() -> Place | None:
 
 
 class PositionProbe(Probe):
-    """Keeps this module's state up to date, and tells its listeners."""
+    """Keeps `thread` and `process` up to date, and tells the listeners. Removing it resets `process`."""
 
     def install(self) -> None:
-        self.keep(hooks.on_module_call(_enter_module), hooks.on_backward(_enter_backward))
+        self.keep(hooks.on_module_call(_enter_module), hooks.on_backward(_enter_backward), Handle(vars(process).clear))
 
 
 def _enter_module(module: torch.nn.Module, /, *args: Any, **kwargs: Any) -> hooks.After:
-    is_inner = thread.depth or in_backward or is_loading() or threading.current_thread() is not threading.main_thread()
+    is_inner = (
+        thread.depth or process.in_backward or is_loading() or threading.current_thread() is not threading.main_thread()
+    )
     if not is_inner:
         _listeners.tell("forward", module, args, kwargs)
     thread.depth += 1
@@ -84,21 +90,19 @@ def _leave_outermost_module(module: torch.nn.Module, output: Any) -> None:
 
 def _enter_backward(call: hooks.BackwardCall) -> hooks.After | None:
     """An `autograd.grad` that keeps its graph, or that asks about data only, is a part of the forward pass."""
-    global in_backward, losses
     is_for_weights = not call.keeps_graph and any(isinstance(each, torch.nn.Parameter) for each in call.inputs or ())
-    if in_backward or not (call.accumulates or is_for_weights):  # the first is a checkpoint's
+    if process.in_backward or not (call.accumulates or is_for_weights):  # the first is a checkpoint's
         return None
-    losses = call.roots[0] if len(call.roots) == 1 else call.roots
+    process.losses = call.roots[0] if len(call.roots) == 1 else call.roots
     _listeners.tell("backward")
-    in_backward = True
+    process.in_backward = True
     return partial(_leave_backward, call)
 
 
 def _leave_backward(call: hooks.BackwardCall, gradients: Any) -> None:
-    global backwards, in_backward, losses, returned
-    in_backward, losses = False, None
+    process.in_backward, process.losses = False, None
     if gradients is not hooks.RAISED:
-        backwards += 1
-        returned = {} if call.accumulates else dict(zip(map(id, call.inputs), gradients, strict=False))
+        process.backwards += 1
+        process.returned = {} if call.accumulates else dict(zip(map(id, call.inputs), gradients, strict=False))
         _listeners.tell("after_backward")
-        returned = {}
+        process.returned = {}

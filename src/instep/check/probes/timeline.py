@@ -93,11 +93,11 @@ class TimelineProbe(Probe):
     @journal.shielded
     def _backward(self) -> None:
         with modes.without_overrides():
-            parts = [part for loss in contents.tensors(position.losses) for part in dense_parts(loss)]
+            parts = [part for loss in contents.tensors(position.process.losses) for part in dense_parts(loss)]
             is_nan = any(bool(part.isnan().any()) for part in parts)
             value = sum(float(part.detach().real.sum()) for part in parts)
             is_scalar = any(part.numel() == 1 for part in parts)
-            digest = contents.digest_of(position.losses)
+            digest = contents.digest_of(position.process.losses)
             journal.write(events.Backward(position.place(), digest, is_nan, value, is_scalar))
 
     @journal.shielded

@@ -121,4 +121,4 @@ class Budget(Probe):
 
 def _training_time() -> float:
     """A smaller batch or fewer steps would not make a long epoch's indices any cheaper."""
-    return time.process_time() - position.sampler_seconds
+    return time.process_time() - position.process.sampler_seconds

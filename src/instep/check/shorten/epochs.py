@@ -131,12 +131,12 @@ class Epochs:
 
     def _ended_if_evaluated(self, batches: Iterator[Any]) -> Iterator[Any]:
         """An evaluation begins at its first batch in a resumed launch too, so it can be cut by counting."""
-        backwards, evaluated = position.backwards, 0
+        backwards, evaluated = position.process.backwards, 0
         for batch in batches:
             evaluations = self._forwards.evaluations
             yield batch
             evaluated += self._forwards.evaluations > evaluations
-            if evaluated >= _EVALUATED_BATCHES and position.backwards == backwards:
+            if evaluated >= _EVALUATED_BATCHES and position.process.backwards == backwards:
                 return
 
     def _skim(self, batches: Iterator[Any]) -> None:
@@ -157,7 +157,7 @@ class Epochs:
                 break
         else:
             complete = True
-        position.sampler_seconds += time.process_time() - cpu_began
+        position.process.sampler_seconds += time.process_time() - cpu_began
         journal.write(events.Skimmed(self.number, self.epoch, numbers, complete))
 
     def _chosen(self, batches: Iterator[Any], epoch: int) -> Iterator[Any]:
@@ -212,7 +212,7 @@ class Epochs:
         try:
             return action()
         finally:
-            position.sampler_seconds += time.process_time() - began
+            position.process.sampler_seconds += time.process_time() - began
             position.thread.sampling = None
 
     @journal.shielded

@@ -147,7 +147,7 @@ class ScriptHooks(Probe):
         if function not in (time.time, time.time_ns) and getattr(function, "__self__", None) is not datetime.datetime:
             return function
         nondeterminism.suspect("clock", "the clock", position.stack())
-        seconds = nondeterminism.variation.clock + self._added_seconds()
+        seconds = nondeterminism.sources.variation.clock + self._added_seconds()
         shifts = {time.time: seconds, time.time_ns: int(seconds * 1e9)}
         shift = shifts.get(function, datetime.timedelta(seconds=seconds))
         return lambda *args, **kwargs: function(*args, **kwargs) + shift
@@ -203,7 +203,7 @@ def _filled(made: Any) -> Any:
 @journal.shielded
 def _fill(made: Any) -> None:
     key = nondeterminism.suspect("empty", "uninitialised memory", position.stack())
-    varied = nondeterminism.variation.varies(key)
+    varied = nondeterminism.sources.variation.varies(key)
     if isinstance(made, np.ndarray) and made.dtype.kind in "biuf" and made.flags.owndata:
         made.fill((0.25 if made.dtype.kind == "f" else 1) if varied else 0)
     tensors = [*made.parameters(), *made.buffers()] if isinstance(made, torch.nn.Module) else [made]

@@ -68,8 +68,10 @@ class Intervals:
     def _measure(self, site: str, count: int, is_divisor: bool) -> None:
         """A resumed launch meets a test for the first time in mid-run, and must know by then what it counts."""
         follows_steps = abs(count - steps.finished) <= 1
-        before, backwards = self._readings.get(site) or ((0, 0) if follows_steps else (count, position.backwards))
+        before, backwards = self._readings.get(site) or (
+            (0, 0) if follows_steps else (count, position.process.backwards)
+        )
         if count != before or site not in self._readings:
-            self._readings[site] = count, position.backwards
-        if count > before and position.backwards > backwards:
-            journal.once(events.Interval(site, (position.backwards - backwards) / (count - before), is_divisor))
+            self._readings[site] = count, position.process.backwards
+        if count > before and position.process.backwards > backwards:
+            journal.once(events.Interval(site, (position.process.backwards - backwards) / (count - before), is_divisor))

@@ -83,7 +83,9 @@ class Loops(Probe):
         self._batches += 1
 
     def _totals(self) -> _Totals:
-        return _Totals(steps.finished, self._passes, self._batches, position.backwards, self._forwards.evaluations)
+        return _Totals(
+            steps.finished, self._passes, self._batches, position.process.backwards, self._forwards.evaluations
+        )
 
     def _since(self, start: _Totals) -> _Totals:
         return _Totals(*(now - then for now, then in zip(self._totals(), start, strict=True)))
@@ -108,7 +110,7 @@ class Loops(Probe):
                 _remark("long loops were shortened to their first iterations and their last")
                 place = position.place()
                 journal.write(events.Skipped((len(values) - done - 1) * progress.backwards // done, place, len(values)))
-                if place and (position.rank(), place.site) in nondeterminism.variation.longer:
+                if place and (position.rank(), place.site) in nondeterminism.sources.variation.longer:
                     yield values[-2]
                 yield values[-1]
                 return

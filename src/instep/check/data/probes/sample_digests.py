@@ -52,7 +52,7 @@ class SampleDigestProbe(Probe):
             began = time.process_time()
             for event in _digests(source, _SameDraws(is_augmentation=True)):
                 journal.write(event)
-            position.sampler_seconds += time.process_time() - began
+            position.process.sampler_seconds += time.process_time() - began
         elif failure := forking.record_in_child(partial(_digests_with_same_draws, source)):
             journal.write(events.SampleDigestsFailed(source.number, failure))
 

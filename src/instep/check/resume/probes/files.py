@@ -80,14 +80,14 @@ class CheckpointSaveProbe(_SerializerProbe):
 
     @shielded
     def _serializing(self, file: Any) -> None:
-        is_helper = threading.current_thread() is not threading.main_thread() or "/" in check_journal.lineage
-        if (position.backwards or is_helper) and _is_for_a_file():
+        is_helper = threading.current_thread() is not threading.main_thread() or "/" in check_journal.lineage.name
+        if (position.process.backwards or is_helper) and _is_for_a_file():
             by_trainer = any(
                 (each.f_globals.get("__name__") or "").startswith(_TRAINERS)
                 for each in user_code.library_frames(sys._getframe())
             )
             self._journal.write(
-                events.Serialized(_path_of(file), position.stack(_STACK_DEPTH), by_trainer, position.backwards)
+                events.Serialized(_path_of(file), position.stack(_STACK_DEPTH), by_trainer, position.process.backwards)
             )
             self._on_save()
 

@@ -30,7 +30,7 @@ class UninterruptedRunProbe(Probe):
 
     @shielded
     def _backward(self) -> None:
-        if not position.backwards:
+        if not position.process.backwards:
             modules = (each for each in list(sys.modules.values()) if issubclass(type(each), type(sys)))
             files = [object.__getattribute__(each, "__dict__").get("__file__") for each in modules]
             files += [frame.f_code.co_filename for frame in user_code.user_frames()]

@@ -33,7 +33,7 @@ class GeneratorStateProbe(Probe):
         self.keep(draws.intercept(self._draw, outermost=True), position.listen(backward=self._write))
 
     def _draw(self, call: draws.DrawCall, proceed: Callable[[], Any]) -> Any:
-        if not position.in_backward and get_worker_info() is None:
+        if not position.process.in_backward and get_worker_info() is None:
             self._before(call)
         return proceed()
 

@@ -21,8 +21,8 @@ def install(settings: dict[str, Any], directory: Path) -> None:
     config = msgspec.convert(settings, events.Config)
     journal = Journal(check_events.ProbeFailed)  # failures go to the launch's own journal
     journal.start(
-        lambda: directory / f"{os.getpid()}-{len(check_journal.lineage)}{events.SUFFIX}",
-        lambda: events.ResumeProcessStarted(check_journal.lineage),
+        lambda: directory / f"{os.getpid()}-{len(check_journal.lineage.name)}{events.SUFFIX}",
+        lambda: events.ResumeProcessStarted(check_journal.lineage.name),
     )
     if not config.steps:
         CheckpointSaveProbe(journal).install()

@@ -65,7 +65,9 @@ class DrawEventProbe(Probe):
 
     def _record(self, call: draws.DrawCall, proceed: Callable[[], Any]) -> Any:
         # What backward draws is a checkpointed forward pass, replayed on purpose.
-        before = None if position.in_backward or isinstance(call.owner, random.SystemRandom) else self._before(call)
+        before = (
+            None if position.process.in_backward or isinstance(call.owner, random.SystemRandom) else self._before(call)
+        )
         result = proceed()
         if before:
             self._after(call, result, before)

@@ -112,7 +112,7 @@ def _observe(stream: str, seed: Any) -> tuple[generators.Seeded, Any]:
     seeded = generators.seedings.here()
     site = nondeterminism.site(seeded.origin.stack)
     _seedings[site] += 1
-    if site in nondeterminism.variation.fixed_seeds:
+    if site in nondeterminism.sources.variation.fixed_seeds:
         seed = _seedings[site]
     if site and _seedings[site] <= _MOST_SEEDINGS:
         journal.write(events.Seeding(site, stream, seeded.origin.stack, contents.digest_of(seed)))

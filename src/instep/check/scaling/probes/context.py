@@ -18,12 +18,12 @@ from instep.torch_compat.modes import DispatchMode
 class ProbeContext:
     def __init__(self, config: events.ReplayConfig, directory: Path) -> None:
         def path(suffix: str) -> Path:
-            return directory / f"{os.getpid()}-{len(check_journal.lineage)}{suffix}"
+            return directory / f"{os.getpid()}-{len(check_journal.lineage.name)}{suffix}"
 
         self.config = config
         # A probe that fails spoils the launch for this question only, and the script goes on.
         self.journal = Journal(lambda reason: events.LaunchUnusable(f"instep failed in {reason}"))
-        self.journal.start(lambda: path(events.SUFFIX), lambda: events.ProcessHeader(check_journal.lineage))
+        self.journal.start(lambda: path(events.SUFFIX), lambda: events.ProcessHeader(check_journal.lineage.name))
         self.writer = ValueWriter(self.journal, lambda: path(events.VALUES_SUFFIX))
         self.recorded = RecordedValues(Path(config.source), config.lineages)
         self.sites = CallSites()

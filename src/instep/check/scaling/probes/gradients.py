@@ -82,7 +82,7 @@ class GradientProbe(ScalingProbe):
         """The gradients of all optimizers' parameters, at the end of a backward pass."""
         with modes.without_modes():
             kept = [holder_of(each).grad for _, each in self._models.trained()]
-        return [sharding.local_part(each) for each in (*kept, *position.returned.values()) if each is not None]
+        return [sharding.local_part(each) for each in (*kept, *position.process.returned.values()) if each is not None]
 
     def _hooked(self, /, *args: Any, **kwargs: Any) -> None:
         self.journal.once(events.Feature("comm-hook", position.place()))
@@ -219,7 +219,7 @@ def _sketch(parameter: Parameter) -> Sketch | None:
         with modes.without_modes():
             shard = parameter.gradient()
         return shard and _sketch_of(shard, parameter.shape)
-    gradient = position.returned.get(id(parameter), parameter.grad)
+    gradient = position.process.returned.get(id(parameter), parameter.grad)
     return None if gradient is None else _sketch_of(sharding.shard_of(gradient), gradient.shape)
 
 

@@ -67,7 +67,7 @@ class RowReplay(ScalingProbe):
         self.keep(position.listen(forward=self._forward, after_backward=self._finished_backward))
 
     def is_fetching(self) -> bool:
-        busy = position.thread.depth or position.in_backward or position.is_loading()
+        busy = position.thread.depth or position.process.in_backward or position.is_loading()
         return self._models.has_optimizer and not busy and torch.is_grad_enabled()
 
     def call(self, function: Any, args: Any, kwargs: dict[str, Any]) -> Any:
@@ -133,14 +133,14 @@ class RowReplay(ScalingProbe):
 
     @shielded
     def _exchange(self, site: str, result: Any, replays: bool) -> Any:
-        self._recent[site, position.backwards] += 1
+        self._recent[site, position.process.backwards] += 1
         count, self._counts[site] = self._counts[site], self._counts[site] + 1
         is_several, micro_batches = isinstance(result, tuple | list), self.config.micro_batches
         like = result[0] if is_several else result
         if self.config.role == "record":
-            if self._recent[site, position.backwards] == _MOST_CALLS + 1:
+            if self._recent[site, position.process.backwards] == _MOST_CALLS + 1:
                 self.context.writer.store(f"often {site}", None)
-            elif self._recent[site, position.backwards] <= _MOST_CALLS:
+            elif self._recent[site, position.process.backwards] <= _MOST_CALLS:
                 self.context.writer.store(site, [*map(array_of, result)] if is_several else array_of(result))
             return None
         if not replays or any(self.recorded.first(rank, f"often {site}") for rank in range(self.recorded.world)):

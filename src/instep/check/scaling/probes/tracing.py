@@ -45,7 +45,7 @@ class StepTracer(ScalingProbe):
     def _is_wanted(self) -> bool:
         if steps.finished != self.config.traced or self._gradients.current.written or not self._models.has_optimizer:
             return False
-        return not (position.in_backward or position.is_loading() or sites.is_sharding())
+        return not (position.process.in_backward or position.is_loading() or sites.is_sharding())
 
     def _call(self, module: nn.Module, /, *args: Any, **kwargs: Any) -> hooks.After:
         self._running.append(module)
@@ -53,7 +53,7 @@ class StepTracer(ScalingProbe):
 
     @shielded
     def _backward(self) -> None:
-        losses = fake_device.tensors_in([position.losses], {})
+        losses = fake_device.tensors_in([position.process.losses], {})
         if self._is_wanted() and losses:
             inputs = [maker for each in losses if (maker := self._tracer.maker_of(each)) is not None]
             readable = type(losses[0]) is torch.Tensor

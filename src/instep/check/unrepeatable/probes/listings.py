@@ -28,7 +28,7 @@ def in_fixed_order(function: Any) -> Any:
     else:
         return function
     # Ranks on one host see the same order, so it differs between launches and not between ranks.
-    reverse = nondeterminism.variation.varies(
+    reverse = nondeterminism.sources.variation.varies(
         nondeterminism.suspect("listing", f"`{function.__name__}`", position.stack())
     )
     return lambda *args, **kwargs: arrange(function(*args, **kwargs), reverse)

@@ -68,12 +68,12 @@ def _note_attention(name: str, result: Any) -> None:
     """By its function, since a check may run the plain kernel where the real job runs one of three fused ones."""
     output, weights = result if name == "multi_head_attention_forward" else (result, None)
     is_fused = weights is None and output.requires_grad  # no fused kernel gives the weights
-    if is_fused and not (position.in_backward or determinism.is_asked_for()):
+    if is_fused and not (position.process.in_backward or determinism.is_asked_for()):
         journal.once(events.NondeterministicOp("scaled_dot_product_attention (backward)", position.place()))
 
 
 def _around(name: str, kernel: Callable[..., Any], args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
-    if not (position.in_backward or position.is_loading() or determinism.is_asked_for()):
+    if not (position.process.in_backward or position.is_loading() or determinism.is_asked_for()):
         _note(name, args)
     return kernel(*args, **kwargs)
 

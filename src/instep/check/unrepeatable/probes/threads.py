@@ -28,7 +28,7 @@ class ThreadProbe(Probe):
         caller = user_code.calling_frame().f_code.co_filename
         if user_code.is_user_file(caller) or (caller.endswith("futures/thread.py") and position.place()):
             key = nondeterminism.suspect("thread", "a thread", position.stack())
-            if nondeterminism.variation.varies(key) and next(self._numbers) % 2 == 0:
+            if nondeterminism.sources.variation.varies(key) and next(self._numbers) % 2 == 0:
                 run = thread.run
                 thread.run = lambda: (_give_a_head_start(), run())  # type: ignore[method-assign,assignment,func-returns-value]
         original(thread)

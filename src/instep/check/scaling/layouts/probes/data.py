@@ -52,7 +52,7 @@ class DataProbe(LayoutProbe):
 
     def _draw(self, call: draws.DrawCall, proceed: Callable[[], Any]) -> Any:
         result = proceed()
-        is_busy = position.thread.depth or position.in_backward or position.is_loading()
+        is_busy = position.thread.depth or position.process.in_backward or position.is_loading()
         if self.config.batch_source == "rows" and self.iterations.models.has_optimizer and not is_busy:
             self.note(call.name, result)
         return result
