@@ -15,7 +15,6 @@ from instep.check.launch import baseline
 from instep.check.launch.session import Progress, Session
 from instep.check.launch.supervisor import Launch
 from instep.check.shorten import limits
-from instep.instrument.topology import ModelLayout
 from instep.report import SEVERITIES, Finding, Kind, NotChecked, Report
 from instep.report.ignores import Ignores
 
@@ -137,11 +136,6 @@ def _guards_answer(kind: Kind, launch: Launch) -> Answer:
     remarks = guard.remarks if kind == GUARDED[0] else []
     if launch.world == 1 or not launch.run.everywhere(events.Joined):
         return Answer(not_applicable=ONE_PROCESS)
-    layouts = launch.run.everywhere(ModelLayout)
-    is_sharded = {group.sharded for each in layouts for group in each.gradient_groups} == {True}
-    is_sharded &= all(layout.source != "dtensor" for each in layouts for _, layout in each.parameters)  # as in FSDP1
-    if is_sharded and launch.steps and [each.kind for each in guard.not_checked] == ["drift"] == [kind]:
-        return Answer(not_applicable="each rank updates its own shard of the weights, and no replicas were found")
     gaps = [each.reason for each in guard.not_checked if each.kind == kind]
     watched = evidence(rank=launch.world, step=launch.steps) or evidence(rank=launch.world)
     # The guard does not list a kind as passed where it found an error, which the user may then accept.

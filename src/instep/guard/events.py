@@ -240,11 +240,11 @@ class OptimizerLayout(LogRecord):
     by_hand: list[tuple[int, ...]] = []  # the groups and peers with which it exchanges activations
     by_dtensor: list[tuple[int, ...]] = []
     stages: list[int] = []  # its neighbours in a pipeline
-    declared: list[tuple[int, ...]] = []  # the ranks of its parameters' meshes and DDP wrappers
+    declared: list[tuple[int, ...]] = []  # the ranks of its parameters' meshes, and of its DDP, FSDP1 and ZeRO-3 groups
     parameters: dict[int, list[PossibleCopy]] = {}  # by set
     outer: list[int] = []  # the regions that hold the loss and also feed a collective
     buffers: dict[int, int] = {}  # sets outside DDP. Each is a copy only where this set of parameters is, unless 0
-    is_complete: bool = False  # each parameter is a DTensor's shard or a possible copy
+    is_complete: bool = False  # each parameter is known for a shard, or is a possible copy
     left_out: int = 0  # trained tensors that no module holds, or whose memory cannot be read
 
 

@@ -8,6 +8,7 @@ import torch
 import torch.distributed as dist
 from torch import nn
 
+from instep.torch_compat import zero
 from instep.torch_compat.sharding import Shard
 
 
@@ -88,17 +89,31 @@ def fsdp_parts(wrapper: Any) -> list[tuple[nn.Module, str, FlatPart]]:
 
 def fsdp_replicas(model: nn.Module) -> dict[int, tuple[int, ...]]:
     """By id, the ranks that hold the same elements of each parameter that FSDP1 shards in part, or not at all."""
-    fsdp = sys.modules.get("torch.distributed.fsdp")
-    wrappers: list[Any] = [each for each in model.modules() if fsdp and isinstance(each, fsdp.FullyShardedDataParallel)]
     found: dict[int, tuple[int, ...]] = {}
-    for wrapper in wrappers:
-        if not wrapper._handle or wrapper._comm_hook:  # a hook may let replicas diverge between averages
+    for wrapper in _fsdp_wrappers(model):
+        if wrapper._comm_hook:  # a hook may let replicas diverge between averages
             continue
         is_sharded = wrapper._handle.uses_sharded_strategy
         if group := getattr(wrapper, "_inter_node_pg", None) if is_sharded else wrapper.process_group:
             flat, ranks = wrapper._handle.flat_param, tuple(sorted(dist.get_process_group_ranks(group)))
             found |= dict.fromkeys(map(id, flat._params or [flat]), ranks)
     return found
+
+
+def shard_groups(model: nn.Module) -> set[tuple[int, ...]]:
+    """The ranks among which FSDP1 or ZeRO-3 divides the model's parameters."""
+    if zero.is_engine(model):
+        return {tuple(sorted(zero.sharding_ranks(model)))} if any(map(zero_part, model.parameters())) else set()
+    sharded = (each for each in _fsdp_wrappers(model) if each._handle.uses_sharded_strategy)
+    return {tuple(sorted(dist.get_process_group_ranks(each.process_group))) for each in sharded}
+
+
+def _fsdp_wrappers(model: nn.Module) -> list[Any]:
+    """Those that hold parameters."""
+    fsdp = sys.modules.get("torch.distributed.fsdp")
+    return [
+        each for each in model.modules() if fsdp and isinstance(each, fsdp.FullyShardedDataParallel) and each._handle
+    ]
 
 
 def zero_part(parameter: Any) -> FlatPart | None:

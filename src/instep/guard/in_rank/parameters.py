@@ -188,7 +188,9 @@ def samplers_for(
     places = [(g, i) for g, group in enumerate(groups) for i in range(len(group["params"]))]
     tensors = [groups[g]["params"][i] for g, i in places]
     has_masters = groups is not optimizer.param_groups
-    flat = _zero_replicas(tensors) if has_masters else _fsdp_replicas(tensors, optimizer, models)
+    roots = models.models_of(optimizer) if steps.engine is not None or any(map(ddp.is_flat_shard, tensors)) else []
+    flat = _zero_replicas(tensors) if has_masters else _fsdp_replicas(roots)
+    shard_groups = sorted({ranks for root in roots for ranks in flat_parameters.shard_groups(root)})
     registry, (made, early) = models.registry, models.origin_of(optimizer)
     declared = [layouts.declared_ranks(tensor) for tensor in tensors]
     # Where a DDP spans all ranks the model is not split, whatever its layers exchange.
@@ -213,7 +215,8 @@ def samplers_for(
             is_complete = False
         is_unread = wrapper == _UNDECLARED and not (members and ddp.local(tensor) is not None)
         left_out += is_unread and early and tensor.grad is not None
-        is_complete &= (bool(members) and not is_unread) or not tensor.requires_grad
+        is_flat_shard = bool(shard_groups) and (steps.engine is not None or ddp.is_flat_shard(tensor))
+        is_complete &= is_flat_shard or (bool(members) and not is_unread) or not tensor.requires_grad
     samplers, possible_copies = [], {}
     for (members, wrapper, _), indices in replica_sets.items():
         # Ranks whose shards are uneven still hold copies of the other parameters.
@@ -235,6 +238,7 @@ def samplers_for(
         if not members:
             possible_copies[events.set_of(key)] = [tensors[index] for index in indices]
     layout = layouts.layout(possible_copies, declared)
+    layout.declared += shard_groups
     layout.is_complete, layout.left_out = is_complete, left_out
     return samplers, layout
 
@@ -245,8 +249,7 @@ def _zero_replicas(tensors: list[torch.Tensor]) -> dict[int, Ranks]:
     return dict.fromkeys(map(id, tensors), ranks) if ranks else {}
 
 
-def _fsdp_replicas(tensors: list[torch.Tensor], optimizer: Optimizer, models: ModelTracker) -> dict[int, Ranks]:
-    roots = models.models_of(optimizer) if any(map(ddp.is_flat_shard, tensors)) else []
+def _fsdp_replicas(roots: Sequence[torch.nn.Module]) -> dict[int, Ranks]:
     return {key: ranks for root in roots for key, ranks in flat_parameters.fsdp_replicas(root).items()}
 
 
