@@ -35,7 +35,7 @@ def own(source):
         (crash("RuntimeError: A view was created in no_grad mode", is_altered=True), "it altered the script"),
         (crash("RuntimeError: 0 active drivers ([])", is_simulated=True), "simulates CUDA"),
         (crash("RuntimeError: x must be a CUDA tensor"), None),
-        (crash("RuntimeError: Cannot use ReduceOp.BAND with Gloo", is_simulated=True), "gloo in NCCL's place"),
+        (crash("RuntimeError: Cannot use ReduceOp.BAND with Gloo", is_simulated=True), "gloo instead of NCCL"),
         (crash("torch.OutOfMemoryError: CUDA out of memory."), "this machine's GPUs"),
         (crash("OSError: Network is unreachable", was_refused=True), "its sandbox"),
     ],

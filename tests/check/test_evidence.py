@@ -127,7 +127,7 @@ def test_a_later_launch_that_crashes(audit, kind, script):
     ("size", "epochs", "words"),
     [
         (640, 3, "the script crashed with NameError"),
-        pytest.param(48, 100_000, "no longer run got past", marks=pytest.mark.slow),
+        pytest.param(48, 100_000, "a longer run did not get past", marks=pytest.mark.slow),
     ],
 )
 def test_a_crash_that_only_the_shortened_job_reaches(audit, size, epochs, words):

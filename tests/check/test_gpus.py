@@ -55,8 +55,8 @@ SAME = "", ""
     ("listed", "visible", "why_not"),
     [
         (table(SAME, SAME), None, None),
-        (table(SAME), None, "fewer than ranks"),
-        (table(SAME, SAME), "1", "fewer than ranks"),
+        (table(SAME), None, "fewer GPUs than ranks"),
+        (table(SAME, SAME), "1", "fewer GPUs than ranks"),
         (table(SAME, SAME), "", ""),
         (table(SAME, (" 3,", " 60000,")), None, "GPU 1 is in use"),
         (table((" 3,", " 60000,"), SAME, SAME), "2,GPU-1", None),

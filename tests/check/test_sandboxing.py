@@ -39,7 +39,7 @@ assert os.system("echo > model.pt") == 0
     # A rank that looks for the store on another port than its own waits for longer than this limit.
     launch = Launch(tmp_path, *PREFIXES[method], *INSTEP, "check", "--timeout=29", "--json=report.json", "train.py")
     assert {"hang", "drift", "unrepeatable", "data", "rng", "scaling"} <= set(launch.wait(0).report["passed"])
-    assert f"scratch space ({method})" in launch.out and (tmp_path / "model.pt").read_text() == "precious"
+    assert f"temporary folder ({method})" in launch.out and (tmp_path / "model.pt").read_text() == "precious"
 
 
 @pytest.mark.slow
@@ -51,7 +51,7 @@ def test_an_unprivileged_check_with_loader_workers(method, tmp_path):
 
     def test():
         launch = Launch(tmp_path, *PREFIXES[method], *INSTEP, "check", "--skip=scaling", "train.py").wait(0)
-        assert f"scratch space ({method})" in launch.out and not os.listdir("/dev/shm")
+        assert f"temporary folder ({method})" in launch.out and not os.listdir("/dev/shm")
 
     driving(test, tmp_path, unprivileged=True, memory_at=["/dev/shm"])
 
@@ -95,8 +95,8 @@ for count in range(20_000):
 @pytest.mark.parametrize(
     ("method", "path", "reason"),
     [
-        ("Landlock", "model.pt", "the scratch disk is full"),
-        pytest.param("an overlay", "model.pt", "the scratch disk is full", marks=pytest.mark.slow),
+        ("Landlock", "model.pt", "the disk for temporary files is full"),
+        pytest.param("an overlay", "model.pt", "the disk for temporary files is full", marks=pytest.mark.slow),
         pytest.param("Landlock", None, "/dev/shm is full", marks=pytest.mark.slow),
     ],
 )
@@ -121,7 +121,7 @@ def test_a_disk_that_is_full_from_the_start(tmp_path, monkeypatch):
 
     def test():
         subprocess.run(["sh", "-c", "cat /dev/zero > scratch/zeros"], capture_output=True)
-        with pytest.raises(ValueError, match=f"scratch disk is full.*{scratch}"):
+        with pytest.raises(ValueError, match=f"disk for temporary files is full.*{scratch}"):
             instep.check("train.py")
 
     driving(test, tmp_path, memory_at=[scratch])

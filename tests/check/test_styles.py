@@ -106,7 +106,7 @@ build(nn.Linear(8, 130_000), nn.Linear(130_000, 8))
 train(DataLoader(data, 12, sampler=DistributedSampler(data)))
 """
     report = audit(PRELUDE + script)
-    assert report.ok and any("cut to 8 samples" in remark for remark in report.remarks), report
+    assert report.ok and any("reduced to 8 samples" in remark for remark in report.remarks), report
 
 
 def test_a_script_that_cannot_bear_shortening_runs_without_it(audit):

@@ -89,7 +89,7 @@ def conclude(report: Report, answers: dict[Kind, Answer], skipped: frozenset[Kin
         if answer.not_applicable and not answer.gaps:
             report.not_applicable[kind] = answer.not_applicable
         elif answer.gaps or not answer.examined:
-            report.not_checked.append(NotChecked(kind, next(iter(answer.gaps), "nothing was there to examine")))
+            report.not_checked.append(NotChecked(kind, next(iter(answer.gaps), "there was nothing to examine")))
         elif "warning" not in severities:
             report.passed.append(kind)
             report.examined[kind] = answer.examined
@@ -161,5 +161,9 @@ def _remarks(session: Session) -> list[str]:
     said = launch.run.everywhere(events.Remark)
     substituted = dict.fromkeys(each.text for each in said if each.topic == "substituted")
     shortened = dict.fromkeys(each.text for each in said if each.topic in ("shortened", "cut", "stopped"))
-    groups = {"substituted": substituted, "to save time": shortened, "by the clock": dict.fromkeys(session.time_limits)}
+    groups = {
+        "substituted": substituted,
+        "shortened to save time": shortened,
+        "limited by time": dict.fromkeys(session.time_limits),
+    }
     return [*(f"{title}: {'; '.join(texts)}" for title, texts in groups.items() if texts), *unused, *launch.remarks]

@@ -20,7 +20,3 @@ def nature(float32: float, float64: float) -> Nature:
 def stays_put(float32: float, float64: float) -> bool:
     """What a fault must show where part of the float64 run was still rounded to float32."""
     return float64 > 1e-4 and not abs(float32 - float64) > 0.05 * float64
-
-
-def size(relative: float) -> str:
-    return f"{relative:.1e}" if relative < 0.001 else f"{relative:.2%}" if relative < 0.1 else f"{relative:.0%}"

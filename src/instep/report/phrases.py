@@ -1,9 +1,11 @@
 """Wording that findings share."""
 
+import math
 from collections.abc import Iterable, Sequence
 from itertools import groupby
 
 _MOST_RUNS = 8
+_LEAST_PERCENT = 1e-6  # float32 cannot resolve a smaller difference, and more zeros are unreadable
 
 
 def ranks(numbers: Iterable[int]) -> str:
@@ -19,6 +21,20 @@ def ranks(numbers: Iterable[int]) -> str:
 def count(number: int, noun: str) -> str:
     """'1 step' or '3 steps'."""
     return f"{number:,} {noun}" + ("" if number == 1 else "s")
+
+
+def percent(fraction: float) -> str:
+    """'0.0082%', '6.8%' or '250%', of a share or a relative difference. Only 0 gives '0%', and only 1 gives '100%'."""
+    value = 100 * fraction
+    if not math.isfinite(value):
+        return "NaN or Inf"
+    if value < _LEAST_PERCENT:
+        return f"<{_LEAST_PERCENT:f}%" if value else "0%"
+    if round(value) == 100 and value != 100:
+        return ">99%" if value < 100 else ">100%"
+    if value >= 10:
+        return f"{value:,.0f}%"
+    return f"{value:.{1 - math.floor(math.log10(value))}f}".rstrip("0").removesuffix(".") + "%"
 
 
 def large_number(number: int) -> str:

@@ -105,7 +105,7 @@ def test_a_division_by_the_batch_size_is_told_by_its_values(operations, backward
 def test_a_literal_that_is_both_the_batch_size_and_the_accumulation_gives_no_verdict():
     found = traced(("sum",), ("div", 4), sizes=[FIXED_BATCH], backwards=4)
     [divisor] = divisors.find(replace(found, literal_divisors=frozenset({("/train.py", 2, 4.0)})))
-    assert "both the batch size and the number of accumulated batches" in divisor.doubt
+    assert "both the batch size and the number of accumulated micro-batches" in divisor.doubt
 
 
 def test_a_multiple_of_the_batch_size_that_no_tensor_has_may_be_a_weight():

@@ -77,7 +77,7 @@ def test_a_wrong_layout_is_not_checked(ask, monkeypatch, wrong):
     monkeypatch.setattr(Layout, "_part", reversed_part)
     report = ask(source("sharded"), skip=SKIP)
     assert not report.findings, report
-    assert "could not be proven" in next(each.reason for each in report.not_checked if each.kind == "scaling")
+    assert "could not be verified" in next(each.reason for each in report.not_checked if each.kind == "scaling")
 
 
 @pytest.mark.parametrize(("module", "name"), list(broken_probes.probes("check/scaling/layouts")))

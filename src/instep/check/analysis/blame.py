@@ -5,10 +5,12 @@ from itertools import combinations
 
 from instep.check import events
 from instep.check.analysis.rank_trace import PERMUTATIONS, LoaderPass, RankTrace
-from instep.report import Location
+from instep.report import Location, phrases
 from instep.report.places import Place
 
-SPLIT_FIX = "split alike on every rank: call instep.seed(0) first, or pass generator=torch.Generator().manual_seed(0)"
+SPLIT_FIX = (
+    "make the same split on every rank: call instep.seed(0) first, or pass generator=torch.Generator().manual_seed(0)"
+)
 
 
 def locations(*noted: tuple[Place | None, str]) -> list[Location]:
@@ -53,5 +55,4 @@ def unshared_permutation(traces: Iterable[RankTrace], least: int) -> events.Rand
 
 
 def share(part: int, whole: int) -> str:
-    percent = 100 * part / max(whole, 1)
-    return f"{percent:.0f}%" if percent >= 1 else f"{percent:.1g}%"
+    return phrases.percent(part / max(whole, 1))

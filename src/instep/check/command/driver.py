@@ -88,7 +88,9 @@ class _CommandCheck:
             return not execution.has_job
         if len(self.jobs) == _MOST_JOBS or len(self._others) == _MOST_OTHER_STEPS:
             done = len(self.jobs) + len(self._others)
-            self._gap = f"the command goes on to {step.name} after {done} runs of a model; check the later ones apart"
+            self._gap = (
+                f"the command goes on to {step.name} after {done} runs of a model; check the later ones separately"
+            )
             return False
         is_last = request.reason == "launches" and execution.is_all_that_is_left(request.pid)
         checked = self._check(step, files, is_last)

@@ -13,7 +13,7 @@ from instep.report import Finding
 
 _MOST_LOADERS = 2  # each takes up to five launches to follow
 _TRIES_FOR_COUNTS = 3  # a count of correct answers often stays the same when one sample is replaced
-_COUNTED = "the count that is summed over the ranks includes the repeats"
+_COUNTED = "the count that is summed over the ranks includes the repeated samples"
 
 
 class _LaunchFailed(Exception):
@@ -26,8 +26,8 @@ def follow(session: Session, paddings: list[EvalPadding], answer: Answer) -> Non
         try:
             answer.findings += filter(None, [_follow(session, padding)])
         except _LaunchFailed as problem:
-            answer.gaps.append(f"the evaluation is padded, and in a run to follow the padding, {problem}")
-    why = f"only {_MOST_LOADERS} loaders are followed"
+            answer.gaps.append(f"the evaluation is padded, and in a run to trace the padding, {problem}")
+    why = f"only {_MOST_LOADERS} loaders are traced"
     answer.findings += [_not_followed(each, why) for each in paddings[_MOST_LOADERS:]]
 
 
@@ -43,27 +43,27 @@ def _follow(session: Session, padding: EvalPadding) -> Finding | None:
     if summed := padding.counted_at(base.run):
         return padding.finding(_COUNTED, summed.place)
     if not padding.shows_results(base.run):
-        return _not_followed(padding, "no number that it computes from what it gathers could be observed")
+        return _not_followed(padding, "no metric computed from the gathered results could be observed")
     for choice in range(_TRIES_FOR_COUNTS if padding.sums_counts(base.run) else 1):
         swaps = ((padding.padded.rank, padding.padded.loader.number),)
         swapped = _launch(session, replace(variation, swaps=swaps, swap_choice=choice))
         if (difference := first_divergence(base.run, swapped.run)) and difference.trains:
-            return _not_followed(padding, "the script does not repeat")
+            return _not_followed(padding, "the script is nondeterministic")
         if changed := padding.changed_at(base.run, swapped.run):
             timings = padding.changed_at(base.run, _launch(session, variation).run)  # these change in any launch
             if results := [place for place in changed if place not in timings]:
-                return padding.finding("replacing a repeat by another sample changes the result", results[0])
+                return padding.finding("replacing a repeated sample by another changes the result", results[0])
             return None
     return None
 
 
 def _launch(session: Session, variation: Variation) -> Launch:
-    launch = session.launch("following the padding of the evaluation", variation=variation)
+    launch = session.launch("tracing padded evaluation samples", variation=variation)
     if launch.problem:
         raise _LaunchFailed(launch.problem)
     return launch
 
 
 def _not_followed(padding: EvalPadding, why: str) -> Finding:
-    evidence = f"whether the script removes the repeats from its result was not checked: {why}"
+    evidence = f"whether the script removes the repeated samples from its result was not checked: {why}"
     return padding.finding(evidence, proven=False)

@@ -33,9 +33,9 @@ def answer(session: Session) -> Answer:
     cause = next((each for each in session.report.errors if each.slug in _REORDERING), None)
     effects = [each for each in errors if each.slug in ("ranks-overlap", "samples-dropped", "eval-leak")]
     if cause and effects:
-        cause.details.append("the ranks also differ from one another in it, so they disagree on their data")
+        cause.details.append("it also differs between the ranks, so they build different datasets")
         result.findings = [each for each in result.findings if each not in effects]
-        result.gaps.append(f"the ranks disagree on their data until {cause.slug} is fixed")
+        result.gaps.append(f"the ranks build different datasets until {cause.slug} is fixed")
     return result
 
 

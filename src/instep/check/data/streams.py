@@ -8,4 +8,4 @@ from instep.check.launch.supervisor import Launch
 def read_further(session: Session) -> Launch | None:
     """None if the first launch has shown all that there is to see."""
     variation = DataAnalysis(session.first.run).stream_variation()
-    return session.launch("reading the streams", variation=variation, audited=True) if variation else None
+    return session.launch("reading the iterable datasets", variation=variation, audited=True) if variation else None

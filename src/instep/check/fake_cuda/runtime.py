@@ -13,7 +13,7 @@ from instep.check.fake_cuda.callers import constant, replace_per_caller
 from instep.instrument import fake_device
 from instep.torch_compat import cuda_seams, patch
 
-_NAME = "instep fake GPU"
+_NAME = "instep simulated GPU"
 _MEMORY = 80 * 2**30
 _CAPABILITY = 8, 0  # bfloat16 and TF32, and none of the later kernels that libraries would reach for
 _CUDNN = 91000

@@ -36,7 +36,7 @@ def answer(session: Session) -> Answer:
         if hangs := _hangs(launch):
             return Answer(findings=[each.explain(hangs[0])])
         if launch.problem or "hang" not in launch.guard.passed:
-            problem = launch.problem or "the guard gave no verdict"
+            problem = launch.problem or "the ranks' collectives could not be compared"
             result.gaps.append(f"a loop has {each}, and in a run with unequal lengths, {problem}")
     return result
 

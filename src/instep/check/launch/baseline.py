@@ -29,7 +29,7 @@ class Failure(NamedTuple):
         if self.limits.whole is None:
             return f"{self.launch.problem}{place}"
         return (
-            f"when the job was shortened, {self.launch.problem}{place}, and no longer run got past that place; "
+            f"when the job was shortened, {self.launch.problem}{place}, and a longer run did not get past that line; "
             "fix it, or check with so little data and so few epochs that nothing is shortened"
         )
 
@@ -116,7 +116,7 @@ def _try_longer_runs(session: Session, failure: Failure, first: Launch) -> Failu
 def _long_run(session: Session, bounds: Limits, variation: Variation) -> Launch:
     usual, session.limits = session.limits, bounds
     try:
-        return session.launch("running on, past a crash", variation=variation, steps=_LONG_RUN_STEPS)
+        return session.launch("retrying with a longer run", variation=variation, steps=_LONG_RUN_STEPS)
     finally:
         session.limits = usual
 

@@ -62,7 +62,7 @@ class Crash:
         if self.is_simulated and _NEEDS_A_GPU.search(error):
             return "it simulates CUDA on the CPU (turn custom kernels off, or check on GPUs)"
         if _NEEDS_NCCL.search(error) and self.is_simulated:
-            return "it runs gloo in NCCL's place"
+            return "it uses gloo instead of NCCL"
         if gpus.TROUBLE.search(error):
             return "it runs on this machine's GPUs (--device cpu simulates them)"
         if _ENDS_IN_A_SUBSTITUTE.search(self._whole or ""):

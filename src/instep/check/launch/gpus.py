@@ -45,7 +45,7 @@ def judge(table: str, ranks: int, visible: str | None) -> Choice:
     if not rows:
         return Choice(False)
     if len(rows) < ranks:
-        return Choice(False, "there are fewer than ranks")
+        return Choice(False, "there are fewer GPUs than ranks")
     for index, _, used, total, mode, mig in rows[:ranks]:
         if mig == "Enabled":
             return Choice(False, f"GPU {index} is divided by MIG")

@@ -297,7 +297,7 @@ def _sandbox_remarks(launch: Launch, box: sandbox.Sandbox, crash_text: str) -> l
         remarks.append(f"under {box.method}, the script could not {', nor '.join(refused[:3])}, which it had made")
     if launch.ending == "crashed":
         return [*remarks, *filter(None, [box.advice(crash_text)])]
-    remarks.append(f"the script's writes went to scratch space ({box.method})")
+    remarks.append(f"the script's writes were redirected to a temporary folder ({box.method})")
     for resumed in box.resumed():
         where = f" at {os.path.relpath(resumed.place.file)}:{resumed.place.line}" if resumed.place else ""
         remarks.append(f"the script read the existing checkpoint {resumed.path}{where}, so the check began from it")

@@ -48,7 +48,9 @@ class ResumeComparison:
         try:
             self._outcome.findings[:0] = self._findings()
         except _NotRepeatable:
-            self._outcome.gaps.append("two unbroken runs train on other data or rates: fix `unrepeatable` first")
+            self._outcome.gaps.append(
+                "two uninterrupted runs train on different data or learning rates: fix `unrepeatable` first"
+            )
         return self._outcome
 
     def _findings(self) -> list[Finding]:
@@ -75,7 +77,7 @@ class ResumeComparison:
         unseeded = frozenset(each.key for each in suspects if each.kind in ("stream", "entropy"))
         first = position.finding or repeated
         if pair is self._pair and first and first.slug in _REPLAYS and unseeded:
-            varied = self._again("resuming with other entropy", variation=Variation(varied=unseeded))
+            varied = self._again("resuming with different default seeds", variation=Variation(varied=unseeded))
             if varied and varied is not pair:
                 return self._data_and_noise(varied)
         return position, repeated
@@ -94,7 +96,7 @@ class ResumeComparison:
             draws_from=str(self._unbroken.launch.directory), draw_offsets=noise.draw_offsets(pair)
         )
         self._put_back = put_back
-        if again := self._again("resuming with the same draws"):
+        if again := self._again("resuming with the same random numbers"):
             return again
         self._put_back = events.PutBack()
         return pair
@@ -116,16 +118,16 @@ class ResumeComparison:
         position = batches.judge(pair)
         if key := state.average_that_drifts(pair):
             name = pair.end.resumed.pieces[key].name
-            found = finding(
-                "state-lost", f"{pair.when}, `{name}` is updated in another way", step=pair.at, locations=load
-            )
+            found = finding("state-lost", f"{pair.when}, `{name}` is updated differently", step=pair.at, locations=load)
             return self._named(
                 found, lambda each: each.end.unbroken.pieces[key].parts != each.end.resumed.pieces[key].parts
             )
         if pair.trains_alike:
             return _other_length(pair)
         if position.is_harmless:
-            self._outcome.remarks.append("a resumed run has the same samples in another order, and so other bits")
+            self._outcome.remarks.append(
+                "a resumed run has the same samples in a different order, so it is not bitwise identical"
+            )
             return None
         if noise.other_draw(pair):
             return None
@@ -133,27 +135,31 @@ class ResumeComparison:
             if self._put_back.draws_from and not batches.differs_throughout(pair):
                 return None  # a batch that was drawn ahead
             slug = "position-lost" if position.other or position.finding else "state-lost"
-            message = f"{pair.when}, the model gets other data from step {pair.at + step.number + 1} on"
+            message = f"{pair.when}, the model gets different data from step {pair.at + step.number + 1} on"
             found = finding(slug, message, ranks=[step.rank], step=pair.at, locations=load)
-            found.details.append("the random draws are the same, so these are no fresh samples")
+            found.details.append("the random numbers are the same, so random sampling does not explain it")
             return self._named(found, batches.differs_throughout)
         return self._other_bits(pair)
 
     def _other_bits(self, pair: Pair) -> Finding | None:
-        size = f"the losses of {span(pair.at, len(pair))} differ by up to {pair.loss_difference * 100:.2g}%"
-        found = finding("state-lost", f"{pair.when}, training goes another way", step=pair.at, details=[size])
+        size = f"the losses of {span(pair.at, len(pair))} differ by up to {phrases.percent(pair.loss_difference)}"
+        found = finding(
+            "state-lost", f"{pair.when}, training diverges from an uninterrupted run", step=pair.at, details=[size]
+        )
         found.locations = load = locations((pair.load, state.LOAD_NOTE))
         try:
             found = self._named(found, lambda each: not each.trains_alike)
         except _NotRepeatable:
-            self._outcome.remarks.append("even two unbroken runs have other bits, so a resumed run's were not compared")
+            self._outcome.remarks.append(
+                "even two uninterrupted runs differ, so a resumed run was not compared bitwise"
+            )
             return None
         if found.locations is not load:
             return found
         if pair.loss_difference < _ROUNDING or (any(pair.other_settings(0)) and not state.other_rate(pair)):
             self._outcome.remarks.append(f"a resumed run differs by rounding: {size}")
             return None
-        found.details.append("the weights, the optimizer's state, the batches and the random draws were the same")
+        found.details.append("the weights, the optimizer's state, the batches and the random numbers were the same")
         return state.module_that_differs(pair) or found
 
     def _named(self, found: Finding, symptom: Symptom) -> Finding:
@@ -164,7 +170,7 @@ class ResumeComparison:
         values = self._run_unbroken_again(symptom)
 
         def cures(names: list[str]) -> bool:
-            again = self._again("finding what is lost", values_from=values, names=frozenset(names))
+            again = self._again("finding the state that is not restored", values_from=values, names=frozenset(names))
             return again is not None and not symptom(again)
 
         def weight(key: str) -> tuple[bool, ...]:
@@ -187,13 +193,13 @@ class ResumeComparison:
                 needed = rest
         variable = suspects[needed[0]]
         restored = None if state.starts_again(pair, needed[0]) else source.restoration(variable)
-        first = source.first_assignment(variable), "it begins here" if restored else "this is not restored"
+        first = source.first_assignment(variable), "it is initialized here" if restored else "this is not restored"
         loader = None if restored else source.loading_method(variable), "its object is restored here, without it"
-        blamed = locations((restored, "this gives it another value than an unbroken run has"), first, loader)
+        blamed = locations((restored, "this gives it a different value than an uninterrupted run has"), first, loader)
         found.locations = batches.joined(blamed, found.locations)
         found.message += f": {state.change_of(pair, needed[0])}"
         names = phrases.names([suspects[key].name for key in needed])
-        found.details.append(f"with the unbroken run's {names}, the resumed run goes on as that one does")
+        found.details.append(f"with the uninterrupted run's {names}, the resumed run matches it")
         return found
 
     def _run_unbroken_again(self, symptom: Symptom) -> str:
@@ -201,7 +207,7 @@ class ResumeComparison:
         pair, unbroken = self._pair, self._unbroken
         first = pair.unbroken.first
         steps = pair.at - first + len(pair)
-        again = self._launcher.run("an unbroken run", unbroken.start, steps, keeps_values_at=pair.at - first)
+        again = self._launcher.run("an uninterrupted run", unbroken.start, steps, keeps_values_at=pair.at - first)
         rest = {rank: each[pair.at - first :] for rank, each in again.training.ranks.items()}
         control = Pair(pair.unbroken, TrainingRecord(rest), pair.at)
         if again.launch.problem or len(control) < len(pair) or symptom(control):
@@ -213,7 +219,7 @@ def _other_length(pair: Pair) -> Finding | None:
     """For a job so short that it came to its end."""
     due, taken = len(pair.unbroken) - pair.at, len(pair.resumed)
     if (pair.unbroken.has_finished and taken > due) or (pair.resumed.has_finished and taken < due):
-        message = f"{pair.when}, the job ends {'later' if taken > due else 'earlier'} than an unbroken one"
+        message = f"{pair.when}, the job ends {'later' if taken > due else 'earlier'} than an uninterrupted one"
         slug = "batches-replayed" if taken > due else "batches-skipped"
         return finding(slug, message, step=pair.at, locations=locations((pair.load, state.LOAD_NOTE)))
     return None

@@ -37,7 +37,7 @@ class EarlySaves:
         counting = [(each, results) for each in self._conditions if (results := self._results(each))]
         for condition, results in counting[:_MOST_TRIES]:
             if found := self._at_comparison(results):
-                yield found, f"the condition at {line(condition.place)} was made to lead to a save"
+                yield found, f"the condition at {line(condition.place)} was overridden to trigger a save"
         for number in self._signals[:_MOST_TRIES]:
             if found := self._judged(*self._led(events.Conditions(signal=number, step=self._step))):
                 yield found, f"the script was sent {signal.Signals(number).name}"

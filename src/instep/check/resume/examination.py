@@ -118,9 +118,9 @@ class Examination:
     def _not_read(self, resumed: Attempt, saved_at: int) -> None:
         problem, arguments = resumed.launch.problem, self._launcher.session.job.resume_with
         if arguments is None and not self._points:
-            raise StartsAfresh(f"run again, {problem}" if problem else "run again, it starts afresh")
-        command = f"with `{arguments}`" if arguments else "started again"
-        effect = problem or "the script starts afresh"
+            raise StartsAfresh(f"when run again, {problem}" if problem else "when run again, it starts from scratch")
+        command = f"with `{arguments}`" if arguments else "when started again"
+        effect = problem or "the script starts from scratch"
         places = (_crash_place(resumed), "it fails here"), (saves.save_place(self._unbroken.training), saves.SAVE_NOTE)
         message = f"{command}, the checkpoint of step {saved_at} is not read, and {effect}"
         self._add(finding("checkpoint-not-read", message, step=saved_at, locations=locations(*places)))
@@ -128,7 +128,7 @@ class Examination:
     def _failed(self, resumed: Attempt, saved_at: int) -> None:
         launch = resumed.launch
         if not launch.problem and self._launcher.session.job.resume_with is None and not self._points:
-            raise StartsAfresh("run again, it loads what it saved and does not train")
+            raise StartsAfresh("when run again, it loads what it saved and does not train")
         if self._unbroken.training.saves_in_child:
             return self._answer.gaps.append(
                 f"another process writes the checkpoints, and when resumed, {launch.problem}"
@@ -162,17 +162,17 @@ class Examination:
         effect = self._failure_of(replace(before, files=files))
         if effect and (before not in self._resumed_from and self._failure_of(before)):
             return  # that checkpoint was not yet of any use
-        self._points.append("after a broken save")
+        self._points.append("after an interrupted save")
         if effect:
             is_kept = all(files.written.get(path) == before.files.written[path] for path in _state_files(before))
             self._add(saves.interrupted_save(training, write, effect, not is_kept))
 
     def _failure_of(self, checkpoint: Checkpoint) -> str | None:
-        attempt = self._launcher.run("resuming from a broken save", checkpoint, 1)
+        attempt = self._launcher.run("resuming from an interrupted save", checkpoint, 1)
         if len(attempt.training):
             pair = Pair.align(self._unbroken.training, attempt.training, checkpoint.step)
             is_learning = self._unbroken.training.steps[0].weights != pair.start.unbroken.weights
-            return None if pair.has_trained_weights or not is_learning else "the script starts afresh"
+            return None if pair.has_trained_weights or not is_learning else "the script starts from scratch"
         return attempt.launch.problem if attempt.launch.ending in ("crashed", "hung") else None
 
     def _change_ranks(self) -> None:
@@ -201,9 +201,9 @@ class Examination:
         if self._has_ended or not any(len(each.ranks) >= _RANKS_THAT_REORDER and not each.sharded for each in wrappers):
             return []
         message = (
-            "DDP sums the gradients of a launch's first step in another order, so a resumed run differs by rounding"
+            "DDP sums the gradients of a launch's first step in a different order, so a resumed run differs by rounding"
         )
-        details = ["the check kept that order for all steps, in order to compare the bits"]
+        details = ["the check kept that order for all steps, to allow a bitwise comparison"]
         return [finding("other-order-of-sums", message, severity="note", details=details)]
 
 

@@ -44,7 +44,7 @@ class ResumeLaunches:
 
     def unbroken(self) -> Attempt:
         plan = self.plan
-        return self.run("an unbroken run", None, plan.unbroken_steps, plan.last_checkpoint, reports_writes=True)
+        return self.run("an uninterrupted run", None, plan.unbroken_steps, plan.last_checkpoint, reports_writes=True)
 
     def resume(self, checkpoint: Checkpoint, keeps_checkpoints: bool = False) -> Attempt:
         """The first time, it tries what `{checkpoint}` may stand for until the script takes one."""

@@ -73,7 +73,7 @@ class _Question:
         files = checkpoints.placeholders(self._saved, self._session.directory / "placeholders")
         attempt = ResumeLaunches(self._session, plan).run("running again", Checkpoint(0, files, {}, self._saved), 1)
         if not attempt.has_read and not attempt.launch.problem:
-            raise StartsAfresh("run again, it starts afresh")
+            raise StartsAfresh("when run again, it starts from scratch")
         return attempt.has_read
 
     def _suggestion(self) -> str:
@@ -180,7 +180,7 @@ class _Question:
                 return Examination(launcher, unbroken).answer()
             reason = unbroken.launch.problem or "it then saved no checkpoint in time"
         doubted = [each for each in answer.findings if _may_come_from_cutting(each)]
-        gap = f"{doubted[0].message}, but the job was cut for that; it was not run in full, since {reason}"
+        gap = f"{doubted[0].message}, but that was seen in a shortened job; it was not run in full, since {reason}"
         return Answer(findings=[each for each in answer.findings if each not in doubted], gaps=[gap])
 
 

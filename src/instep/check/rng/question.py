@@ -19,7 +19,7 @@ def answer(session: Session) -> Answer:
     effects = [found for found in result.findings if reported.issuperset(_seed_and_draw(found))]
     result.findings = [found for found in result.findings if found not in effects]
     if effects:
-        result.gaps.append("its repeated stream is the cause of the `data` error: fix that first")
+        result.gaps.append("its repeated random numbers are the cause of the `data` error: fix that first")
     result.findings += _causes_of_drift(session)
     return result
 
@@ -31,11 +31,14 @@ def _causes_of_drift(session: Session) -> list[Finding]:
     drifts = [each for each in session.report.errors if each.slug in ("unreduced-gradient", "gradients-differ")]
     for suspects in unshared.suspects(rank_traces(session.first.run)) if drifts else []:
         plugins = {_SHARED_DRAWS: {"calls": [each.call for each in suspects]}}
-        launch = session.launch("sharing the draws", plugins=plugins, is_altered=True)
+        launch = session.launch("giving the ranks the same random numbers", plugins=plugins, is_altered=True)
         if not launch.problem and "drift" in launch.guard.passed and launch.steps >= session.first.steps:
             cause = unshared.finding_of(suspects)
             for drift in drifts:
-                drift.locations, drift.fix = cause.locations[:1], "give these ranks the same draws, as `rng` says"
+                drift.locations, drift.fix = (
+                    cause.locations[:1],
+                    "give these ranks the same random numbers, as `rng` says",
+                )
             return [cause]
     return []
 

@@ -159,7 +159,8 @@ class Sandbox:
         if self._plan.method != "none" and _WRITE_TROUBLE.search(output):
             return (
                 f"your files are protected by {self.method}, and this may be a write that was refused and could not "
-                "be moved to scratch space; pointing the script's output at a new folder in $TMPDIR avoids that"
+                "be redirected to a temporary folder; pointing the script's output at a new folder in $TMPDIR avoids "
+                "that"
             )
         return None
 

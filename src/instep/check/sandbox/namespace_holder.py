@@ -66,7 +66,7 @@ def _hold(plan: SandboxPlan) -> str:
     if plan.holder:
         os.close(tell)
         with open(answer) as pipe:
-            return pipe.read() or "it ended without a word"
+            return pipe.read() or "it exited without an error message"
     try:
         with open(tell, "w") as pipe:
             pipe.write(outcome := _prepare(plan))

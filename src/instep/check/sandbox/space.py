@@ -19,7 +19,7 @@ _FULL_BYTES = 2**20  # a file system refuses writes a little before its last blo
 
 def disk_is_full() -> str:
     return (
-        f"the scratch disk is full: the script's writes go to {tempfile.gettempdir()} during a check; "
+        f"the disk for temporary files is full: the script's writes go to {tempfile.gettempdir()} during a check; "
         "free some space there, or set TMPDIR to a folder on a larger disk"
     )
 

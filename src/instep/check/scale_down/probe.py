@@ -176,7 +176,7 @@ class ScaleDownProbe(Probe):
         files = [] if saved else checkpoints.weight_files(Path(source, hub.get("subfolder", "")), "model", "pytorch")
         if checkpoints.fit(files, {name: tuple(each.shape) for name, each in weights.items()}):
             return None
-        self._say("random weights stood in for the pretrained ones, which were not read")
+        self._say("random weights replaced the pretrained ones, which were not read")
         return weights
 
 

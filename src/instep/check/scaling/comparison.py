@@ -32,8 +32,8 @@ class ScalingComparison:
         except NoVerdict as reason:
             if not (seen := self._unexplained):
                 raise
-            size = f"{seen.float64.size:.1e} away from one process's in float64 at step {seen.step}"
-            raise NoVerdict(f"the gradient is {size}, but the comparison may be the cause: {reason}") from None
+            size = f"{phrases.percent(seen.float64.size)} from the single-process one in float64 at step {seen.step}"
+            raise NoVerdict(f"the gradient differs by {size}, but the comparison may be the cause: {reason}") from None
         self._launcher.change(batch_size_override=override)  # the settings are judged from the first reference
         self._answer.findings += self._settings()
         self._answer.examined = answers.evidence(**{self._unit: self._devices}, step=self._steps)

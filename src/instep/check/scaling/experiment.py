@@ -27,7 +27,7 @@ class Experiment:
 
     @property
     def shift(self) -> int:
-        """How far the swap control moves the recordings. Zero where there is nothing to swap."""
+        """By how many ranks the recorded batches are rotated. Zero where there is nothing to swap."""
         return int(self.ranks.world > 1 and self.launcher.config.batch_source != "none")
 
     @property
@@ -40,7 +40,7 @@ class Experiment:
 
     @cached_property
     def swapped_measures(self) -> list[Measure]:
-        """A healthy script needs no others, so one launch serves as the float64 run and as the swap control."""
+        """A healthy script needs no others, so one launch both runs in float64 and swaps the batches."""
         if not any(each.size for each in self._native):
             return measures.paired(self._native, self._native)
         return measures.paired(self._native, measures.of_steps(self.swapped64, self.reference64, self.steps))

@@ -44,7 +44,11 @@ class ReplayLauncher:
 
     def record(self) -> ScalingRecords:
         launch = self._launch("recording", replace(self.config, role="record"))
-        self.change(role="replay", source=str(launch.directory), lineages=tuple(rank.lineage for rank in launch.ranks))
+        self.change(
+            role="replaying the batches",
+            source=str(launch.directory),
+            lineages=tuple(rank.lineage for rank in launch.ranks),
+        )
         recording = _usable_records(launch, "when it was recorded")
         self._user_files = sorted({path for each in recording.of(scaling_events.UserFiles) for path in each.paths})
         trainers = (each for each in recording.of(scaling_events.Feature, 0) if each.name == "exact-trainer")
@@ -58,12 +62,12 @@ class ReplayLauncher:
 
     def ranks(self, **changes: Any) -> ScalingRecords:
         config = replace(self.config, micro_batches=1, rescaled={}, batch_size_override=None, **changes)
-        launch = self._launch("swap control" if config.shift else "replay", config)
+        launch = self._launch("batches swapped between ranks" if config.shift else "replaying the batches", config)
         return _usable_records(launch, "in float64" if config.float64 else "in a replay")
 
     def reference(self, **changes: Any) -> ScalingRecords:
         config = replace(self.config, reference=True, world_size_override=self._one_rank, **changes)
-        launch = self._launch("one process", config)
+        launch = self._launch("single-process reference", config)
         if launch.world > 1 and not self._one_rank:
             self._one_rank = size_reads.one_rank(self.data_flow, launch.world)
             if self._one_rank:

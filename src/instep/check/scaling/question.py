@@ -22,7 +22,7 @@ _WEIGHT_BYTES = 256 << 20  # of all steps' recorded weights
 _WORK = 20_000_000_000  # multiply-adds in one launch, which one core does in under a second
 _WORK_OF_A_WEIGHT_BYTE = 20  # updating a weight takes as long as this many for each of its bytes
 _LIGHT_BYTES = 40 << 20  # of weights, up to which two launches run at once
-_OUT_OF_STEP = "the ranks are out of step with each other; fix that first"
+_OUT_OF_STEP = "the ranks are out of sync; fix that first"
 
 
 def plugins(session: Session) -> dict[str, dict[str, Any]]:
@@ -68,7 +68,7 @@ def _compare(session: Session, launcher: Callable[[], ReplayLauncher], devices: 
         try:
             is_answered = not is_divided and LayoutComparison(launcher(), result).run()
         except NoVerdict as other:
-            raise NoVerdict(f"{reason}; taken as parts of one model, {other}") from None
+            raise NoVerdict(f"{reason}; when treated as model-parallel, {other}") from None
         if not is_answered:
             raise
 

@@ -13,7 +13,7 @@ from instep.check.scaling.analysis.differences import RankSteps
 from instep.check.scaling.experiment import Experiment
 from instep.check.scaling.launch_events import ScalingRecords
 from instep.instrument import precision
-from instep.report import Finding
+from instep.report import Finding, phrases
 from instep.report.places import line
 
 
@@ -70,7 +70,9 @@ def _require_float64(experiment: Experiment) -> None:
     rounded = experiment.ranks64.feature("lower-precision") or experiment.reference64.feature("lower-precision")
     if rounded and not precision.stays_put(fault.native.size, fault.float64.size):
         where = line(rounded.place)
-        raise NoVerdict(f"the gradients are {fault.float64.size:.1e} apart, and {where} does not run in float64")
+        raise NoVerdict(
+            f"the gradients differ by {phrases.percent(fault.float64.size)}, and {where} does not run in float64"
+        )
 
 
 def _make_draws_constant(experiment: Experiment) -> Rerun | None:
@@ -79,12 +81,15 @@ def _make_draws_constant(experiment: Experiment) -> Rerun | None:
         return None
     experiment.launcher.change(constant_draws=frozenset(each.site for each in draws))
     masks = (line(each.place) for each in draws if not each.is_normal)
-    reasons = (f"at {where} values are drawn for a batch that one process holds in another order" for where in masks)
+    reasons = (
+        f"at {where} random values are generated for a batch that one process holds in a different order"
+        for where in masks
+    )
     return Rerun(*experiment.launcher.both(), no_pass=next(reasons, ""))
 
 
 def _require_a_complete_recording(experiment: Experiment) -> None:
-    """The swap control. A gather lets a loss depend on which rank has which batch, so that is controlled for too."""
+    """Swap the ranks' batches. A gather lets a loss depend on which rank has which batch, so allow for that too."""
     if controls.is_same(experiment.swapped64, experiment.ranks64, experiment.steps):
         return
     plain, shift = experiment.traced.ranks, experiment.shift

@@ -92,7 +92,7 @@ class Budget(Probe):
 
     def _finish(self, reason: events.Stopped, done: int) -> None:
         if self._asked_at is None:
-            journal.once(events.Remark("stopped", f"training was cut off after {phrases.count(done, 'step')}"))
+            journal.once(events.Remark("stopped", f"training was stopped after {phrases.count(done, 'step')}"))
         if self._asked_at is None and self._limits.finishes and trainers.ask_to_finish():
             self._asked_at = done
         if self._asked_at is None or done > self._asked_at + _STEPS_OF_GRACE:
@@ -110,7 +110,7 @@ class Budget(Probe):
         if limits.tightest and (done or steps.finished) < _FEWEST_STEPS_OF_HEAVY_JOB:
             return
         if limits.tightest:
-            text = f"training was cut off after {phrases.count(done or steps.finished, 'step')}"
+            text = f"training was stopped after {phrases.count(done or steps.finished, 'step')}"
             journal.write(events.Remark("stopped", text))
         if not is_spent:
             outcome = "it was stopped" if limits.tightest else "it got fewer steps and smaller batches"

@@ -227,7 +227,7 @@ class Epochs:
             return indices
         if len(indices) > self._samples:
             self.altered = True
-            journal.once(events.Remark("cut", f"large batches were cut to {self._samples} samples"))
+            journal.once(events.Remark("cut", f"large batches were reduced to {self._samples} samples"))
             return indices[: self._samples]  # type: ignore[index]
         return indices
 

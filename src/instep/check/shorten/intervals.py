@@ -61,7 +61,7 @@ class Intervals:
         counter = self._counters.setdefault(key, _Counter(count, steps.finished, steps.finished))
         counter.advance(count, interval)
         if is_due := bool(count == due and steps.finished and counter.counts_iterations):
-            text = f"what the script does every so many steps was also done at step {count}"
+            text = f"code that runs every N steps was also run at step {count}"
             journal.once(events.Remark("shortened", text))
         return is_due
 

@@ -18,7 +18,9 @@ def judged_on_the_cpu(session: Session, on_gpus: Answer, compare: Callable[[Sess
     simulated.first = simulated.launch("first run on the CPU", audited=True)
     if not simulated.first.problem and not (on_cpu := compare(simulated)).gaps:
         if not any(each.is_fault for each in on_cpu.findings):
-            on_cpu.remarks.append(f"{_KERNELS}; on the CPU they repeat, so the cause is a kernel")
+            on_cpu.remarks.append(
+                f"{_KERNELS}; on the CPU they are identical, so the cause is a nondeterministic kernel"
+            )
         return on_cpu
     if unknown := [each for each in on_gpus.findings if each.slug == "source-unknown"]:
         on_gpus.findings = [each for each in on_gpus.findings if each not in unknown]

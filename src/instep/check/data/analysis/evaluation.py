@@ -40,7 +40,9 @@ def left_out(passes: list[LoaderPass], traces: list[RankTrace], identity: Sample
         f"evaluation leaves out {missing:,} of its {size:,} samples",
         severity="note" if is_trained_on else "error",
         ranks=[each.rank for each in passes],
-        locations=blame.locations((first.place, "drops the uneven end"), (first.loader.sampler_place, "its sampler")),
+        locations=blame.locations(
+            (first.place, "drops the incomplete last batch"), (first.loader.sampler_place, "its sampler")
+        ),
         details=["so the result depends on the batch size and the number of ranks"],
     )
 
@@ -121,8 +123,8 @@ class EvalPadding:
             severity="warning" if proven else "note",
             ranks=[each.rank for each in self.passes],
             locations=blame.locations(
-                (first.loader.sampler_place or first.place, "samples are repeated to give the ranks equal shares"),
-                (place, "the repeats are counted with the rest"),
+                (first.loader.sampler_place or first.place, "samples are repeated to give all ranks the same number"),
+                (place, "the repeated samples are counted with the rest"),
                 (first.place, "the loader"),
             ),
             details=[evidence, f"they are {blame.share(self.extra, self.total)} of the result, and more on more ranks"],

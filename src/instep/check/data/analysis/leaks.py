@@ -22,7 +22,7 @@ from instep.report.places import Place
 
 _DEVIATIONS = 3  # a count from a part of the training data stays within so many standard deviations
 _FEWEST_ROWS = 2  # one row may be a constant, such as padding
-_MAY_BE_MEANT = "that is as it should be for a metric of the training data, and a leak for validation or test data"
+_MAY_BE_MEANT = "that is fine for a training metric, but a data leak for validation or test data"
 
 
 @dataclass
@@ -50,7 +50,7 @@ class _Leak:
             return f"`random_split` set {self.unread:,} samples aside, and nothing evaluates them" if is_split else ""
         if evaluation.concatenated and 2 * (evaluation.size or 0) < (training.size or 0):
             return "its dataset is one of the parts of a ConcatDataset"
-        return "" if has_clean else "no evaluation of the script is kept apart from its training"
+        return "" if has_clean else "none of the script's evaluations uses held-out data"
 
 
 def by_loaders(traces: list[RankTrace], group: list[RankTrace], identity: SampleIdentity) -> list[Finding]:
@@ -156,7 +156,7 @@ def _finding(leak: _Leak, has_clean: bool, traces: list[RankTrace], group: list[
         severity="error" if is_error else "note",
         ranks=[trace.number for trace in traces],
         locations=blame.locations(
-            (blame.place(split), "each rank makes another split here"),
+            (blame.place(split), "each rank makes a different split here"),
             (None if leak.is_training_set else evaluation.loader.split_place, "the evaluation subset"),
             (evaluation.place, "the evaluation loader"),
             (training.place, "the training loader"),

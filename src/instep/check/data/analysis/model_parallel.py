@@ -22,7 +22,7 @@ SAME_BATCHES_FIX = (
 
 _Blamed = list[tuple[Place | None, str]]
 _DELIVERING = frozenset({"broadcast", "scatter", "recv", "recv_any", "all_gather", "all_to_all"})
-_DRAW_FIX = "draw this from a generator with one seed for these ranks: seed it by the data-parallel rank"
+_DRAW_FIX = "give this generator the same seed on these ranks: seed it by the data-parallel rank"
 
 
 def mismatches(groups: RankGroups, identity: SampleIdentity) -> Iterator[Finding]:
@@ -43,7 +43,7 @@ def _of_one_layer(one: RankTrace, other: RankTrace, identity: SampleIdentity) ->
     if not (blamed or is_sliced) and _losses_differ(one, other):
         blamed = _by_draws(one, other)
         if not (one.of("train") and other.of("train")):
-            blamed.append((one.iterations[0].place, "the model gets other inputs on each"))
+            blamed.append((one.iterations[0].place, "the model gets different inputs on each rank"))
     if blamed:
         what, effect = ("each sequence", "attend across slices") if is_sliced else ("layers", "add up activations")
         message = f"{phrases.ranks([one.number, other.number])} split {what} between them, but get different batches"
@@ -151,13 +151,16 @@ def _augments(each: LoaderPass) -> bool:
 def _order(mine: LoaderPass, theirs: LoaderPass) -> _Blamed:
     loader = mine.loader
     if loader.sampler_place:
-        return [(loader.sampler_place, "gives each of these ranks other samples")]
+        return [(loader.sampler_place, "gives each of these ranks different samples")]
     if draw := next(iter(blame.unshared(mine.shuffles, theirs.shuffles)), None):
         own = blame.own_shuffle(mine)
-        return [(blame.place(own) or mine.place, "draws another order on each"), (blame.seeding(draw), "seeded here")]
+        return [
+            (blame.place(own) or mine.place, "shuffles differently on each rank"),
+            (blame.seeding(draw), "seeded here"),
+        ]
     if loader.members != theirs.loader.members:
-        return [(loader.split_place, "this subset is another on each")]
-    return [(loader.stream_place, "yields other samples on each")]
+        return [(loader.split_place, "this subset differs between the ranks")]
+    return [(loader.stream_place, "yields different samples on each rank")]
 
 
 def _by_draws(one: RankTrace, other: RankTrace, picks_only: bool = False) -> _Blamed:
@@ -184,4 +187,7 @@ def _batch_draws(trace: RankTrace) -> dict[Place | None, events.RandomDraw]:
 def _draw(draw: events.RandomDraw, inherited: events.RandomDraw | None = None) -> _Blamed:
     """A worker's stream is seeded by the `inherited` draw."""
     seeded = blame.seeding(draw) or blame.seeding(inherited)
-    return [(seeded, "another seed on each of these ranks"), (draw.place, "draws other values on each")]
+    return [
+        (seeded, "a different seed on each of these ranks"),
+        (draw.place, "generates different random values on each rank"),
+    ]

@@ -35,7 +35,7 @@ def same_order(passes: list[LoaderPass], trace: RankTrace, identity: SampleIdent
     noted, fix = [(loader.sampler_place, "shuffles by its epoch, which never changes")], {}
     if draw or not loader.sampler_place:
         seeded = blame.seeding(draw or next(iter(stuck[-1].shuffles), None))
-        noted = [(seeded, "the same seed in every epoch"), (blame.place(draw), "draws the order")]
+        noted = [(seeded, "the same seed in every epoch"), (blame.place(draw), "shuffles the data")]
         fix = {"fix": "make the shuffle's seed depend on the epoch, and set that before each pass over the loader"}
         if loader.iterable and any(each.worker is not None for each in first.arrived):
             fix["fix"] += "; a counter that `__iter__` advances is lost with the worker's copy of the dataset"
@@ -47,7 +47,7 @@ def same_order(passes: list[LoaderPass], trace: RankTrace, identity: SampleIdent
         locations=blame.locations(
             *noted, (stuck[1].began.place, "each epoch begins here"), (first.place, "the loader")
         ),
-        details=["the data is shuffled once only, so each sample always meets the same others in its batch"],
+        details=["the data is shuffled once only, so the same samples are always batched together"],
         **fix,
     )
 

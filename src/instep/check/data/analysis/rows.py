@@ -34,7 +34,7 @@ def across_ranks(group: list[RankTrace]) -> Finding | None:
         drawn = [*(iteration.source.draws if iteration.source else ()), *iteration.draws]
         draw = next((each for each in drawn if each.during in ("other", "sample", "no_grad")), None)
         ranks = [pairs[0][0].number, *(other.number for one, other in pairs if one is pairs[0][0])]
-        return _same_batches(ranks, iteration, draw, "", "the batch is no larger than on one")
+        return _same_batches(ranks, iteration, draw, "", "the effective batch size is that of one rank")
     rules = (_same_batches_later, _shuffled_differently, _repeated_before_the_end)
     return next(filter(None, (rule(*pair, group) for rule in rules for pair in permutations(group, 2))), None)
 
@@ -65,7 +65,9 @@ def _same_batches_later(one: RankTrace, other: RankTrace, group: list[RankTrace]
             picks = draw.during == "other" and draw.name not in PERMUTATIONS and {*draw.shape[:1]} & iteration.sizes
             if picks and draw.state in states:
                 ranks = sorted([one.number, other.number])
-                return _same_batches(ranks, iteration, draw, ", some steps apart", "each batch is used by each of them")
+                return _same_batches(
+                    ranks, iteration, draw, ", at different steps", "every batch is trained on by all of them"
+                )
     return None
 
 
@@ -77,12 +79,12 @@ def _same_batches(
         f"{phrases.ranks(ranks)} train on the same batches{when}",
         ranks=ranks,
         locations=blame.locations(
-            (blame.place(draw), "draws the same on each of these ranks"),
-            (blame.seeding(draw), "the same seed on each"),
-            (iteration.place, "the model gets the same inputs on each"),
+            (blame.place(draw), "generates the same random values on each of these ranks"),
+            (blame.seeding(draw), "the same seed on each rank"),
+            (iteration.place, "the model gets the same inputs on each rank"),
         ),
         details=[f"{len(ranks)} ranks do the work of one: {effect}"],
-        fix="give each rank its own slice of the data, or draw its batches from a stream that is seeded by the rank",
+        fix="give each rank its own slice of the data, or draw its batches from a generator that is seeded by the rank",
     )
 
 
@@ -114,10 +116,10 @@ def _shuffled_differently(one: RankTrace, other: RankTrace, group: list[RankTrac
             continue
         return finding(
             "ranks-overlap",
-            "the ranks' shares of the training data overlap",
+            "the ranks' shards of the training data overlap",
             ranks=[trace.number for trace in group],
             locations=blame.locations(
-                (draw.place, "each rank draws another order here"), (blame.seeding(draw), "seeded here")
+                (draw.place, "each rank shuffles differently here"), (blame.seeding(draw), "seeded here")
             ),
             details=[detail],
         )
@@ -160,7 +162,7 @@ def _repeated_before_the_end(one: RankTrace, other: RankTrace, group: list[RankT
         return None
     return finding(
         "ranks-overlap",
-        "ranks train on rows that another has had, before the data is used up",
+        "ranks train on rows that another rank has already used in this epoch",
         ranks=sorted([one.number, other.number]),
         locations=blame.locations((one.iterations[0].place, "gets the same rows on two ranks")),
         details=[f"{common:,} of the first {len(rows):,} rows ({blame.share(common, len(rows))}) are on two ranks"],
@@ -195,7 +197,7 @@ def same_order(trace: RankTrace) -> Finding | None:
                 ranks=[trace.number],
                 step=epochs[1].iterations[0].step,
                 locations=blame.locations(
-                    (blame.seeding(draw), "the same seed in every epoch"), (draw.place, "draws the order")
+                    (blame.seeding(draw), "the same seed in every epoch"), (draw.place, "shuffles the data")
                 ),
                 fix="make the shuffle's seed depend on the epoch, or seed its generator once, before the first",
             )

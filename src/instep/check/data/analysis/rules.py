@@ -160,7 +160,9 @@ class DataAnalysis:
             yield f"data: not all ranks are data-parallel replicas, so the division of the data was judged on {group}"
         passes = [each for trace in self.traces for each in trace.passes if each.role != "unused"]
         if any(each.loader.iterable and not each.complete and not each.began.epoch for each in passes):
-            yield "data: an iterable dataset was not read to its end, so its rest and its length are unknown"
+            yield (
+                "data: an iterable dataset was not read to its end, so its length and its remaining samples are unknown"
+            )
         if not first.of("train"):
             yield "data: no DataLoader fed the training, so it was judged by the rows that reached the model"
         elif all(len(passes) < 2 for passes in order.epochs(first)):
@@ -180,7 +182,7 @@ class DataAnalysis:
         if not any(each.evaluating for trace in self.traces for each in trace.rank.of(events.Forward)):
             yield "data: no evaluation ran"
         elif not any(self._is_followed(each) for trace in self.traces for each in trace.of("eval")):
-            yield "data: no DataLoader that could be followed fed the evaluation, so a leak into it may be missed"
+            yield "data: the evaluation used no DataLoader that instep could observe, so a leak into it may be missed"
 
 
 def _first_of_each_loader(epochs: list[list[LoaderPass]]) -> Iterator[list[LoaderPass]]:

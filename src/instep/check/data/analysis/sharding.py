@@ -23,7 +23,7 @@ _PICKS = frozenset({"choice", "choices", "sample", "integers", "randint", "multi
 _SMALLEST_OVERLAP = 0.05  # of the samples compared; padding and copies in the data stay under it
 _SMALLEST_STREAM_OVERLAP = 0.1  # a stream is padded by whole batches, and may be read only in part
 _STREAM_FIX = (
-    "have `__iter__` keep only its own share: islice(samples, rank, None, world_size), or a share of the files"
+    "have `__iter__` yield only this rank's shard: islice(samples, rank, None, world_size), or a subset of the files"
 )
 
 
@@ -121,10 +121,10 @@ def never_read(passes: list[LoaderPass], traces: dict[int, RankTrace]) -> Findin
         return None
     return finding(
         "samples-dropped",
-        f"only rank {reader.rank}'s share of the stream is trained on",
+        f"only rank {reader.rank}'s shard of the stream is trained on",
         ranks=[each.rank for each in passes],
         locations=blame.locations(
-            (reader.loader.stream_place, "yields other samples on each rank"),
+            (reader.loader.stream_place, "yields different samples on each rank"),
             (reader.began.place, f"reads rank {reader.rank}'s stream alone, and divides its batches"),
         ),
         fix="have `__iter__` yield every sample on every rank, since the framework divides them",
@@ -199,11 +199,11 @@ def _same_batches(passes: list[LoaderPass], identical: tuple[LoaderPass, LoaderP
     if loader.iterable:
         noted, fix = [(loader.stream_place, "yields the same samples on every rank")], {"fix": _STREAM_FIX}
     elif loader.sampler_place:
-        noted = [(loader.sampler_place, "gives each of these ranks the same share")]
+        noted = [(loader.sampler_place, "gives each of these ranks the same shard")]
         fix = {"fix": "give the sampler this process's global rank and the world size, or leave both out"}
     else:
         draw = blame.own_shuffle(first)
-        noted = [(blame.place(draw), "draws the same on every rank")]
+        noted = [(blame.place(draw), "generates the same indices on every rank")]
         if has_replacement(passes):
             fix = {"fix": "give the sampler a generator that is seeded by the rank, or wrap it in instep.distribute()"}
     return finding(
@@ -212,7 +212,9 @@ def _same_batches(passes: list[LoaderPass], identical: tuple[LoaderPass, LoaderP
         ranks=ranks,
         step=first.step,
         locations=blame.locations(*noted, (first.place, "nothing divides this loader's samples among the ranks")),
-        details=[f"{len(ranks)} ranks do the work of one: the batch is no larger, and an epoch no shorter"],
+        details=[
+            f"{len(ranks)} ranks do the work of one: the effective batch size is no larger, and an epoch no shorter"
+        ],
         **fix,
     )
 
@@ -260,22 +262,22 @@ def _stream_pair(first: LoaderPass, second: LoaderPass, passes: list[LoaderPass]
 def _overlap(passes: list[LoaderPass], traces: dict[int, RankTrace], which: str, part: int, whole: int) -> Finding:
     first, ranks = passes[0], [traces[each.rank] for each in passes if each.rank in traces]
     loader, draw = first.loader, blame.own_shuffle(first)
-    note, fix = "cuts each rank's share", {}
+    note, fix = "selects each rank's shard", {}
     place = blame.place(draw) or loader.sampler_place or loader.stream_place
     if any(blame.unshared(first.shuffles, each.shuffles) for each in passes):
-        note = "each rank shuffles in its own way, and then takes its share"
+        note = "each rank shuffles differently, and then takes its shard"
     elif draw := blame.unshared_permutation(ranks, loader.size or 2):
-        place, note = draw.place, "each rank draws another order here"
-        fix = {"fix": "draw it from a generator with the same seed on every rank: torch.Generator().manual_seed(0)"}
+        place, note = draw.place, "each rank shuffles differently here"
+        fix = {"fix": "shuffle with a generator that has the same seed on every rank: torch.Generator().manual_seed(0)"}
     elif any(loader.members != each.loader.members for each in passes):
-        place, note, fix = loader.split_place, "this subset is another on each rank", {"fix": blame.SPLIT_FIX}
+        place, note, fix = loader.split_place, "this subset differs between the ranks", {"fix": blame.SPLIT_FIX}
     seeded = "seeded here" if draw and draw.origin.seeded else ""
     return finding(
         "ranks-overlap",
-        f"the ranks' shares of the {'training' if first.role == 'train' else 'evaluation'} data overlap",
+        f"the ranks' shards of the {'training' if first.role == 'train' else 'evaluation'} data overlap",
         ranks=[each.rank for each in passes],
         locations=blame.locations((place, note), (blame.seeding(draw), seeded), (first.place, "the loader")),
-        details=[f"{which} ({blame.share(part, whole)}) are another rank's too, and others are left out"],
+        details=[f"{which} ({blame.share(part, whole)}) are also read by another rank, and others are left out"],
         **fix,
     )
 

@@ -98,7 +98,7 @@ def _moved(pair: Pair, step: Aligned, matches: list[int]) -> Position:
         differing = {each.identifier for each in state.suspects(pair).values() if each.number is not None}
         if count_line := source.count_of_skipped(loop, pair.load, differing):
             places = blame.locations(
-                (count_line, "this decides where the data goes on"), (loop, "the batches are read here")
+                (count_line, "this decides where the data resumes"), (loop, "the batches are read here")
             )
     located = joined(places, _load(pair))
     found = finding(slug, f"{pair.when}, {effect}", ranks=[step.rank], step=pair.at, locations=located)
@@ -138,7 +138,7 @@ def _restarted(pair: Pair, effect: str) -> Position:
     loop = step.source.began.place if step.source else step.loops[-1].place if step.loops else None
     found = finding(
         "epoch-restarted",
-        f"{pair.when}, the epoch begins again: {effect}",
+        f"{pair.when}, the epoch restarts: {effect}",
         severity="warning",
         step=pair.at,
         locations=blame.locations((loop, "this begins at the epoch's first batch"), (pair.load, LOAD_NOTE)),
@@ -162,7 +162,7 @@ def _other_iteration(pair: Pair) -> Position:
     is_per_step = pair.unbroken.steps[0].loops[:1] != pair.unbroken.steps[min(2, len(pair.unbroken) - 1)].loops[:1]
     amount = phrases.count(abs(more), "iteration" if is_per_step else "epoch")
     effect = f"the loop is at {loops[1].value} and not {loops[0].value}, so the job trains {amount}"
-    message = f"{pair.when}, {effect} {'more' if more > 0 else 'less'} than an unbroken one"
+    message = f"{pair.when}, {effect} {'more' if more > 0 else 'less'} than an uninterrupted one"
     slug = "batches-replayed" if more > 0 else "batches-skipped"
     located = joined(_loop_places(pair, loops[1]), _load(pair))
     return Position(finding(slug, message, step=pair.at, locations=located), has_cause=True)
@@ -170,7 +170,7 @@ def _other_iteration(pair: Pair) -> Position:
 
 def _loop_places(pair: Pair, loop: LoopPosition) -> list[Location]:
     start = loop.place and source.restoration_of_start(loop.place, pair.load)
-    return blame.locations((start, "this tells the loop where to begin"), (loop.place, f"it goes on at {loop.value}"))
+    return blame.locations((start, "this tells the loop where to begin"), (loop.place, f"it resumes at {loop.value}"))
 
 
 def _load(pair: Pair) -> list[Location]:
@@ -186,7 +186,7 @@ def _reshuffled(pair: Pair, step: Aligned) -> Position:
         return _restarted(pair, f"it is trained in full in another order, after {span(first, pair.at - first)} of it")
     if not any(counts):
         return Position(other=step, is_harmless=True)
-    message = f"{pair.when}, the rest of the epoch is taken from another shuffle: {describe(*counts)}"
+    message = f"{pair.when}, the rest of the epoch is taken from a different shuffle: {describe(*counts)}"
     shuffle = next(iter(step.resumed.source.shuffles), None) if step.resumed.source else None
     loader = step.resumed.source.place if step.resumed.source else None
     own = blame.own_shuffle(step.resumed.source) if step.resumed.source else None
@@ -246,7 +246,7 @@ def _rows(steps: list[TrainStep]) -> Iterator[int]:
 def _repeated_rows(pair: Pair, step: Aligned) -> Position:
     if (share := share_seen_before(pair) or 0) < _REPEATED_ROWS:
         return Position(other=step)
-    message = f"{pair.when}, {share:.0%} of the samples of the next steps were trained on before"
+    message = f"{pair.when}, {phrases.percent(share)} of the samples of the next steps were trained on before"
     places = _seeding_places(pair, step)
     found = finding("batches-replayed", message, step=pair.at, locations=joined(places, _load(pair)))
     return Position(found, has_cause=bool(places))
@@ -255,6 +255,10 @@ def _repeated_rows(pair: Pair, step: Aligned) -> Position:
 def on_other_ranks(pair: Pair) -> str | None:
     """What is repeated or left out where the batches have another size."""
     if (counts := epoch_difference(pair)) is not None:
-        return f"the interrupted epoch is not kept whole: {describe(*counts)}" if any(counts) else None
+        return f"the interrupted epoch does not cover each sample once: {describe(*counts)}" if any(counts) else None
     share = share_seen_before(pair) or 0
-    return f"{share:.0%} of the samples of the next steps were trained on before" if share > _ROWS_BY_CHANCE else None
+    return (
+        f"{phrases.percent(share)} of the samples of the next steps were trained on before"
+        if share > _ROWS_BY_CHANCE
+        else None
+    )

@@ -61,16 +61,19 @@ def replayed(pair: Pair) -> Finding | None:
                 was_set = next((each.place for each in pair.resumed.of(events.GeneratorSet)), None)
                 return finding(
                     "draws-replayed",
-                    f"{pair.when}, step {pair.at + number + 1} repeats the random draws of step {used[draw.state] + 1}",
+                    f"{pair.when}, step {pair.at + number + 1} repeats the random numbers of step "
+                    f"{used[draw.state] + 1}",
                     ranks=[rank],
                     step=pair.at,
                     locations=blame.locations(
                         *seeding_places(draw),
-                        (was_set, "a state is set here"),
+                        (was_set, "the generator's state is set here"),
                         (pair.load, LOAD_NOTE),
-                        (draw.place, f"`{draw.name}` draws here"),
+                        (draw.place, f"`{draw.name}` uses the generator here"),
                     ),
-                    details=[f"{_generator(draw)} goes back to an earlier state, and every resume repeats its draws"],
+                    details=[
+                        f"{_generator(draw)} goes back to an earlier state, and every resume repeats its random numbers"
+                    ],
                 )
     return None
 
@@ -82,13 +85,14 @@ def newly_shared(pair: Pair) -> Finding | None:
             was_set = next((each.place for each in pair.resumed.of(events.GeneratorSet)), None)
             return finding(
                 "one-rank-on-all",
-                f"{pair.when}, {phrases.ranks([one, other])} make the same random draws, which they did not before",
+                f"{pair.when}, {phrases.ranks([one, other])} generate the same random numbers, which they did not "
+                "before",
                 ranks=[one, other],
                 step=pair.at,
                 locations=blame.locations(
                     (was_set, "each rank gets the same state here"),
                     (pair.load, LOAD_NOTE),
-                    (draw.place, f"`{draw.name}` draws here"),
+                    (draw.place, f"`{draw.name}` uses the generator here"),
                 ),
                 details=[f"{_generator(draw)} has one rank's state on all of them"],
             )
@@ -121,17 +125,17 @@ def seeding_places(draw: RandomDraw) -> list[tuple[Place | None, str]]:
     """With the call that leads there from another file, as that of a `set_seed` does."""
     seeding = blame.seeding(draw)
     caller = next((each for each in draw.origin.stack if seeding and each.file != seeding.file), None)
-    return [(seeding, "every launch is seeded alike here"), (caller, "it is called here")]
+    return [(seeding, "every launch gets the same seed here"), (caller, "it is called here")]
 
 
 def fresh(draw: RandomDraw, is_otherwise_exact: bool) -> Finding:
-    shown = "given the unbroken run's draws, it has the same bits"
+    shown = "with the uninterrupted run's random numbers, it is bitwise identical"
     unseen = "so only the state at its first step, its data and its learning rates could be compared"
     return finding(
         "fresh-draws",
-        f"a resumed run draws other random numbers than an unbroken one, from {_generator(draw)}",
+        f"a resumed run gets different random numbers than an uninterrupted one, from {_generator(draw)}",
         severity="note",
-        locations=blame.locations((draw.place, f"`{draw.name}` draws here")),
+        locations=blame.locations((draw.place, f"`{draw.name}` uses the generator here")),
         details=[f"none was seen to repeat earlier ones; {shown}" if is_otherwise_exact else unseen],
     )
 

@@ -24,17 +24,17 @@ def lost_weights(pair: Pair) -> Finding | None:
     (step, key), ranks = lost[0], sorted({step.rank for step, _ in lost})
     piece, names = step.resumed.pieces[key], _missing(step, key)
     initial = pair.unbroken.ranks[step.rank][0].weights
-    how = "their initial values" if all(piece.parts[name] in initial for name in names) else "other values"
+    how = "their initial values" if all(piece.parts[name] in initial for name in names) else "different values"
     places = [(piece.loaded, "this does not restore them"), (pair.load, LOAD_NOTE)]
     others = (step.unbroken.pieces[each] for each in _modules(pair) if each in step.unbroken.pieces)
     twin = next((each for each in others if each.likeness == piece.likeness != 0 and each.variable), None)
-    if twin and twin.variable and how == "other values":
+    if twin and twin.variable and how == "different values":
         how = f"the values of `{twin.name}`"
         places.insert(
             0, (source.handing_over(twin.variable), "this may put them into the model before a save (a guess)")
         )
     what = f"{len(names)} of the {phrases.count(len(piece.parts), 'trained tensor')}"
-    message = f"{pair.when}, {what} have {how} and not those that they had{_on(pair, ranks)}"
+    message = f"{pair.when}, {what} have {how} instead of the saved ones{_on(pair, ranks)}"
     return finding(
         "weights-lost",
         message,
@@ -73,14 +73,16 @@ def _optimizers(pair: Pair) -> Iterator[Finding]:
     if lost and not pair.trains_alike:
         (step, key), ranks = lost[0], sorted({step.rank for step, _ in lost})
         piece = step.resumed.pieces[key]
-        how = "has other values for" if piece.parts else "has lost"
+        how = "has different values for" if piece.parts else "has lost"
         yield finding(
             "optimizer-lost",
             f"{pair.when}, the optimizer {how} {phrases.names(_differing(step, key))}{_on(pair, ranks)}",
             ranks=ranks,
             step=pair.at,
             locations=_places(pair, piece),
-            details=["its first updates then have another size and direction, which often shows as a jump in the loss"],
+            details=[
+                "its first updates then have a different size and direction, which often shows as a jump in the loss"
+            ],
         )
 
 
@@ -89,7 +91,7 @@ def _scalers(pair: Pair) -> Iterator[Finding]:
         if _differing(pair.start, key):
             yield finding(
                 "state-lost",
-                f"{pair.when}, the loss scaler starts again: {_values(pair.start, key)}",
+                f"{pair.when}, the loss scaler is reset: {_values(pair.start, key)}",
                 step=pair.at,
                 locations=_places(pair, pair.start.resumed.pieces[key]),
                 details=["once the scale has fallen below its initial value, each resume overflows and skips steps"],
@@ -102,7 +104,7 @@ def _averages(pair: Pair) -> Iterator[Finding]:
     for key in _modules(pair):
         names = [name for name in _differing(pair.start, key) if name in _differing(pair.end, key)]
         if names and _changes(pair, key) and not _is_a_copy(pair, key):
-            yield _lost_module(pair, pair.start, key, f"has other values in {phrases.names(names)}")
+            yield _lost_module(pair, pair.start, key, f"has different values in {phrases.names(names)}")
 
 
 def _modules(pair: Pair) -> list[PieceKey]:
@@ -148,7 +150,7 @@ def module_that_differs(pair: Pair) -> Finding | None:
         for key in _modules(pair):
             is_broadcast = step.rank != pair.start.rank and key[0] == "module"  # DDP makes those equal first
             if (names := _differing(step, key)) and not is_broadcast:
-                return _lost_module(pair, step, key, f"has other values in {phrases.names(names)}")
+                return _lost_module(pair, step, key, f"has different values in {phrases.names(names)}")
     return None
 
 
@@ -176,8 +178,8 @@ def lost_schedule(pair: Pair) -> Finding | None:
     for key in (*keys, *pair.start.unbroken.of("plateau")):
         if _differing(pair.start, key):
             piece = pair.start.resumed.pieces[key]
-            rate = other_rate(pair) or f"its later rates will differ: {_values(pair.start, key)}"
-            message = f"{pair.when}, {piece.name} is at another point of its schedule"
+            rate = other_rate(pair) or f"its later learning rates will differ: {_values(pair.start, key)}"
+            message = f"{pair.when}, {piece.name} is at a different point of its schedule"
             return finding("schedule-lost", message, step=pair.at, locations=_places(pair, piece), details=[rate])
     return None
 
@@ -230,7 +232,11 @@ def lost_decisions(pair: Pair) -> Iterator[Finding]:
             effect = "so the loop goes on for longer after each resume"
         else:
             continue
-        places = (source.first_assignment(variable), _NOT_LOADED), (test, "it decides here"), (pair.load, LOAD_NOTE)
+        places = (
+            (source.first_assignment(variable), _NOT_LOADED),
+            (test, "it is used in this condition"),
+            (pair.load, LOAD_NOTE),
+        )
         message = f"{pair.when}, {change_of(pair, key)}, {effect}"
         yield finding("state-lost", message, step=pair.at, locations=locations(*places))
 
@@ -266,7 +272,9 @@ def _places(pair: Pair, piece: StatePiece) -> list[Location]:
         (made, "it is made here" if piece.loaded else _NOT_LOADED),
     ]
     if piece.is_late:
-        blamed.insert(0, (made, "this is made after the optimizer was loaded, and begins from its rates"))
+        blamed.insert(
+            0, (made, "this is made after the optimizer was loaded, and starts from the loaded learning rates")
+        )
     return locations(*blamed, (pair.load, LOAD_NOTE))
 
 

@@ -20,7 +20,7 @@ _SLUGS = {
 }
 _WHERE = {"steps": "in every step", "workers": "in every worker", "epochs": "in every epoch", "ranks": "on every rank"}
 _SEEDED = {
-    "steps": "puts the stream back in the same state before each step",
+    "steps": "resets the generator to the same state before each step",
     "workers": "every worker starts from this state",
     "epochs": "every epoch starts from this state",
     "ranks": "the same seed on every rank",
@@ -28,11 +28,11 @@ _SEEDED = {
 _USES = ("noise", "augmentation", "dropout masks")  # the gravest first
 _WEIGHT = {
     "noise": "serious where the noise is what the model learns from, as in diffusion: the batch has fewer distinct "
-    "draws than samples, and more ranks or steps add none",
+    "noise values than samples, and more ranks or steps add none",
     "augmentation": "moderate: the samples differ, but they get fewer distinct augmentations than they should",
     "dropout masks": "mild: the samples differ, so only the regularisation is a little weaker",
 }
-_FROZEN = "serious: the model sees one fixed draw, and can learn it by heart"
+_FROZEN = "serious: the model always sees the same random values, and can memorize them"
 _MODEL_PARALLEL_FIX = (
     "once the model is built, seed by the data-parallel rank, as in torch.manual_seed(seed + dp_rank); "
     "ranks that split a layer must keep the same seed"
@@ -120,7 +120,7 @@ def _finding(repeats: list[RepeatedDraws]) -> Finding:
     where, seeded = " and ".join(_WHERE[each] for each in worst.across), _SEEDED[across]
     if across == "ranks" and worst.uses[0].step != worst.uses[1].step and worst.uses[0].worker is None:
         where, seeded = "on one rank as on another at a different step", "different ranks and steps get the same seed"
-    drawn = [(each.draw.place, f"draws the {_use(each.draw)}") for each in repeats[:_MOST_LINES]]
+    drawn = [(each.draw.place, f"generates the {_use(each.draw)}") for each in repeats[:_MOST_LINES]]
     source = worst.uses[0].source if worst.uses[0].worker is not None else None
     return finding(
         _SLUGS[across],
@@ -135,7 +135,7 @@ def _finding(repeats: list[RepeatedDraws]) -> Finding:
             (blame.place(source), "starts the workers"),
         ),
         details=[
-            f"the draws come from {_stream(worst.draw)}, and begin from the same state",
+            f"the random numbers come from {_stream(worst.draw)}, which starts from the same state each time",
             _FROZEN if across == "steps" else _WEIGHT[uses[0]],
         ],
         **_fix(worst),

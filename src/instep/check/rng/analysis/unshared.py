@@ -17,8 +17,8 @@ Call = tuple[str, str]  # the line and the name of a draw
 
 _MOST_LINES = 3  # that draw, in one finding
 _OWN_GENERATOR_FIX = (
-    "make the draw that moves the stream on each of these ranks alike, or give it a generator of its own, "
-    "as in DataLoader(..., generator=torch.Generator().manual_seed(seed))"
+    "make this random call on all of these ranks, or give it a generator of its own, as in DataLoader(..., "
+    "generator=torch.Generator().manual_seed(seed))"
 )
 
 
@@ -53,18 +53,21 @@ def suspects(traces: list[RankTrace]) -> list[list[UnsharedDraw]]:
 def finding_of(unshared: list[UnsharedDraw]) -> Finding:
     first = unshared[0]
     ranks, (mover, moved_on) = sorted({trace.number for each in unshared for trace in each.traces}), _mover(first)
-    drawn = [(each.draw.place, "each rank draws other values") for each in unshared[:_MOST_LINES]]
+    drawn = [(each.draw.place, "each rank generates different values") for each in unshared[:_MOST_LINES]]
     return finding(
         "unshared-draws",
-        f"{phrases.ranks(ranks)} split a model, but draw different random values for an activation that they replicate",
+        f"{phrases.ranks(ranks)} split a model, but generate different random values for an activation that they "
+        "replicate",
         ranks=ranks,
         step=first.step,
         locations=blame.locations(
-            (blame.place(mover), f"rank {moved_on} alone moves the stream by this draw"),
+            (blame.place(mover), f"rank {moved_on} alone advances the generator with this call"),
             *drawn,
-            (blame.seeding(first.draw), "the stream is seeded here"),
+            (blame.seeding(first.draw), "the generator is seeded here"),
         ),
-        details=["their copies of the weights diverge, and stay equal when these draws are made alike on every rank"],
+        details=[
+            "their copies of the weights diverge, and stay equal when every rank is given the same random values here"
+        ],
         **({"fix": _OWN_GENERATOR_FIX} if mover else {}),
     )
 

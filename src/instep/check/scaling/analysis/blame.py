@@ -104,7 +104,7 @@ def _after_backward(traced: TracedStep) -> ScalingCause | None:
         return ScalingCause("setting-differs", message, [(step.clipped_at, "")])
     if edits or reductions:
         op = changes[(edits or reductions)[0]]
-        message = "the backward pass is right, but its gradients are then changed in another way than on one process"
+        message = "the backward pass is right, but its gradients are then changed differently than on one process"
         return ScalingCause("gradient-differs", message, [(place_of(op), "first changed here")], op=op)
     return None
 
@@ -116,6 +116,8 @@ def _unexplained(traced: TracedStep, when: str) -> ScalingCause:
     layers = [name for name, size in traced.difference.layers.items() if not size <= precision.FLOAT64_NOISE]
     details = [f"the last layer whose gradient differs is `{layers[-1]}`"] if layers else []
     message = (
-        f"the gradients diverge from one process's {when}" if traced.graphs else "the gradients are not one process's"
+        f"the gradients diverge from the single-process run {when}"
+        if traced.graphs
+        else "the gradients differ from the single-process run"
     )
     return ScalingCause("gradient-differs", message, [(step.backward_at or step.place, "")], details)

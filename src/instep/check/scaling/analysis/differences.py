@@ -43,7 +43,7 @@ def between(ranks: RankSteps, reference: RankSteps, stage: Stage) -> GradientDif
         for name in names
     ]
     if (ours and theirs and ours.keys().isdisjoint(theirs)) or any(one.shape != other.shape for one, other in pairs):
-        raise NoVerdict("the script trains other parameters on one process than on several")
+        raise NoVerdict("the script trains different parameters on one process than on several")
     with np.errstate(all="ignore"):
         one, other = (
             np.concatenate([np.zeros(0), *side]) for side in (zip(*pairs, strict=True) if pairs else ((), ()))

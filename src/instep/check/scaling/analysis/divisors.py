@@ -75,7 +75,7 @@ def _doubt(graph: MatchedGraph, node: MatchedOp, traced: TracedStep, sizes: even
     divisor, backwards = divisor_of(node.op), traced.ours[0].backwards
     counts = {sizes.rank, *(count for each in graph.ancestors(node) for count in _counts(each.op))}
     if is_either:
-        meaning = "is both the batch size and the number of accumulated batches"
+        meaning = "is both the batch size and the number of accumulated micro-batches"
     elif any(math.isclose(divisor, count * each) for count in counts for each in (1, backwards)):
         return ""
     else:

@@ -52,10 +52,10 @@ def multiple(graph: MatchedGraph, loss: MatchedOp, traced: TracedStep) -> Scalin
     origin, unit, devices = chain[-1], traced.unit, traced.devices
     factor = (loss.fit.factor or 1) / traced.micro_batches
     if loss.fit.factor == 1:
-        message = "the loss is not divided by the number of accumulated batches, which depends on the world size"
+        message = "the loss is not divided by the number of accumulated micro-batches, which depends on the world size"
         scalings = [each for each in chain if scales(each) and each.op.numbers]
         places = [(place_of(each.op), "the same on any number of ranks") for each in scalings[:1]]
-        fix = "divide the loss by the number of batches that this rank accumulates"
+        fix = "divide the loss by the number of micro-batches that this rank accumulates"
         return ScalingCause("gradient-scale", message, [*places, (place_of(loss.op), "accumulated")], fix=fix)
     if factor > 1 and "trainer-multiplies" in origin.op.facts:
         return _multiplied_by_trainer(origin.op, factor, traced)
@@ -189,7 +189,7 @@ def _own_count(graph: MatchedGraph, node: MatchedOp, traced: TracedStep) -> Scal
     else:
         return None
     what = "class weights" if "weighted" in op.facts else "count of tokens or samples"
-    message = f"each {unit} takes the mean over its own {what}, and the {unit}s then count equally"
+    message = f"each {unit} takes the mean over its own {what}, and these means are then averaged with equal weights"
     fix = ""
     if "trainer-local-tokens" in op.facts:
         fix = "set average_tokens_across_devices=True in TrainingArguments"
@@ -245,9 +245,9 @@ def _unknown(graph: MatchedGraph, node: MatchedOp, traced: TracedStep) -> Scalin
         )
     if not op.grad:
         raise NoVerdict(
-            f"{line(place_of(op))} gives one process other data than the {unit}s had, and cannot be replayed"
+            f"{line(place_of(op))} gives one process different data than the {unit}s had, and cannot be replayed"
         )
-    message = f"`{op.name}` gives other results on {traced.devices} {unit}s than on one process"
+    message = f"`{op.name}` gives different results on {traced.devices} {unit}s than on one process"
     cause = ScalingCause("gradient-differs", message, [(place_of(op), "its inputs are still the same")], op=op)
     if any(each.reference and _is_padded(each) for each in (node, *graph.inputs(node))):
         cause.details.append(

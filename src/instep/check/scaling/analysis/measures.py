@@ -7,6 +7,7 @@ from instep.check.scaling.analysis import NoVerdict, differences
 from instep.check.scaling.analysis.differences import GradientDifference
 from instep.check.scaling.launch_events import ScalingRecords
 from instep.instrument import precision
+from instep.report import phrases
 from instep.report.places import line
 
 # A gradient was nothing but rounding if it shrinks this much in float64, and the two sides were this far apart.
@@ -67,5 +68,8 @@ def largest(measures: list[Measure], ranks: ScalingRecords) -> Measure:
             raise NoVerdict(f"every gradient from {line(records[each.step].backward_at)} is zero, which proves nothing")
     worst = max(nonzero, key=lambda each: (each.nature != "rounding", each.native.size))
     if worst.native.size > precision.MOST_ROUNDING:
-        raise NoVerdict(f"the gradients agree in float64, but are {worst.native.size:.0%} apart as the script runs")
+        raise NoVerdict(
+            f"the gradients agree in float64, but differ by {phrases.percent(worst.native.size)} in the script's own "
+            "precision"
+        )
     return worst

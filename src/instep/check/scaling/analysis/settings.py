@@ -135,7 +135,7 @@ def _constant(
     where = _locations((step.made_at, ""))
     if name == "lr":
         return finding("scaled-learning-rate", message, severity="note", locations=where)
-    details = ["the global batch grows with the number of ranks too, so this may be meant"] if batch_grows else []
+    details = ["the global batch grows with the number of ranks too, so this may be intended"] if batch_grows else []
     return finding(
         "setting-differs", message, severity="note" if batch_grows else "error", locations=where, details=details
     )
@@ -161,7 +161,7 @@ def _schedule(
     if speed == 1 or distances[speed] > distances[1] / _CLEARLY_CLOSER:
         if distances[1] < _VISIBLE or batch_grows:
             return []
-        message = f"the learning rate follows another course on {devices} ranks than on one process"
+        message = f"the learning-rate schedule is different on {devices} ranks than on one process"
         where = _locations((ours.made_at, ""), (ours.stepped_at, ""))
         return [finding("schedule-speed", message, severity="note", locations=where)]
     # Where each rank keeps its batch, N ranks have N times fewer steps, and a schedule should shrink with them.

@@ -29,7 +29,7 @@ def fault(
     if _SWITCH in cause.fix:
         locations = [*_setting_of(_SWITCH, cause), *locations]
     if sizes:
-        details.insert(0, _measured(*sizes))
+        details.insert(0, _measured(sizes[1]))
     else:
         details.append(
             "it changed nothing in the steps that were run; once the limit is reached, the updates are wrong"
@@ -51,7 +51,8 @@ def rounding(
 ) -> Finding:
     message = f"{devices} {unit}s and one process differ only by rounding"
     sizes = (
-        f"their gradients are up to {native.size:.1e} apart as the script runs, and {float64.size:.1e} apart in float64"
+        f"their gradients differ by {phrases.percent(native.size)} in the script's own precision, and by "
+        f"{phrases.percent(float64.size)} in float64"
     )
     slug = "float-rounding"
     if precision.nature(native.size, float64.size) == "negligible":
@@ -89,12 +90,11 @@ def scaled_clip(feature: events.Feature) -> Finding:
     return finding("scaled-clip", message, severity="note", locations=locations)
 
 
-def _measured(native: GradientDifference, float64: GradientDifference) -> str:
+def _measured(float64: GradientDifference) -> str:
     if not math.isfinite(float64.size):
-        return "the ranks' gradient is not finite, and one process's on the same samples is"
-    start = f"is {float64.factor:.4g} times" if float64.factor else f"is {precision.size(float64.size)} away from"
-    both = f"{native.size:.1e} apart as the script runs, {float64.size:.1e} in float64"
-    return f"the gradient {start} one process's on the same samples, and it is not rounding: {both}"
+        return "the ranks' gradient has NaN or Inf values, but the single-process gradient on the same samples does not"
+    start = f"is {float64.factor:.4g} times" if float64.factor else f"differs by {phrases.percent(float64.size)} from"
+    return f"the gradient {start} the single-process one on the same samples, even in float64, so it is not rounding"
 
 
 def _origin(op: events.TracedOp | None) -> list[str]:

@@ -15,7 +15,6 @@ from instep.check.scaling.layouts.analysis.gradients import IterationGradients
 from instep.check.scaling.layouts.analysis.layout import Choices, Layout
 from instep.check.scaling.layouts.experiments import LARGE_LOSS, Experiments, Trial
 from instep.check.scaling.layouts.search import LayoutSearch
-from instep.instrument import precision
 from instep.report import Finding, phrases
 from instep.report.catalogue import finding
 
@@ -92,7 +91,9 @@ class LayoutComparison:
         """Reports the cause, or returns a fairer trial."""
         experiments = self._experiments
         if not trial.traces.is_complete:
-            raise NoVerdict("the gradients differ, and an iteration has too many operations to prove the layout")
+            raise NoVerdict(
+                "the gradients differ, and an iteration has too many operations to verify the sharding layout"
+            )
         controls.require_replayed_draws(experiments, trial, faulty)
         if trial.divergence and (cause := self._unshared_batches(trial)):
             self._report(cause, faulty)
@@ -110,7 +111,9 @@ class LayoutComparison:
         blame = gradient_blame.GradientBlame(trial.traces, faulty, trial.step(faulty.number).backward_at)
         target = blame.step.part.piece.target
         if not proof.is_shown(trial.traces, target) or initial.unequal_copies(trial.layout, [target]):
-            raise NoVerdict(f"the gradient of `{blame.step.part.name}` differs, but its layout could not be proven")
+            raise NoVerdict(
+                f"the gradient of `{blame.step.part.name}` differs, but its sharding layout could not be verified"
+            )
         controls.require_no_fixed_divisor(trial, blame.step)
         self._report(blame.cause(), faulty, blame.step.size)
         return None
@@ -168,11 +171,12 @@ class LayoutComparison:
             self._report(cause)
         self._note_fused_order(layout, setup)
         if factor := next((f for each in telling if (f := updates.common_rate_factor(each)) not in (None, 1)), None):
-            message = f"the learning rate is {factor:.4g} times one process's"
+            message = f"the learning rate is {factor:.4g} times the single-process one"
             self._report(ScalingCause("scaled-learning-rate", message, [(setup.optimizer_at, "")]), severity="note")
         largest = max(each.size for found in telling for each in found.pieces)
         self._answer.remarks.append(
-            f"{_described(layout)}; in float64 their gradients are within {largest:.0e} of one process's on every rank"
+            f"{_described(layout)}; in float64 their gradients differ from the single-process ones by "
+            f"{phrases.percent(largest)} at most"
         )
         counts = {"rank": len(layout.ranks), "parameter": len(layout.reference), "step": len(telling)}
         self._answer.examined = evidence(**counts)
@@ -198,8 +202,12 @@ class LayoutComparison:
         if faulty:
             size = size or max(each.size for each in faulty.wrong)
             names = list(dict.fromkeys(each.part.name for each in faulty.wrong))
-            apart = f"up to {precision.size(size)} away from one process's" if size < float("inf") else "not finite"
-            details.insert(0, f"in float64, the gradient is {apart} for {phrases.names(names, 3)}")
+            apart = (
+                f"differs from the single-process one by up to {phrases.percent(size)}"
+                if size < float("inf")
+                else "has NaN or Inf values"
+            )
+            details.insert(0, f"in float64, the gradient {apart} for {phrases.names(names, 3)}")
             fields |= {"step": faulty.number}
         fix = {"fix": cause.fix} if cause.fix else {}
         found: Finding = finding(
@@ -216,7 +224,11 @@ class LayoutComparison:
 
 def _described(layout: Layout) -> str:
     sharded = sum(bool(layout.splits_of(each)) for each in layout.by_target)
-    dealt = sum(not (layout.splits_of(each) or layout.is_everywhere(each)) for each in layout.by_target)
-    kinds = {"sharded": sharded, "on some ranks only": dealt, "copied": len(layout.by_target) - sharded - dealt}
+    distributed = sum(not (layout.splits_of(each) or layout.is_everywhere(each)) for each in layout.by_target)
+    kinds = {
+        "sharded": sharded,
+        "on some ranks only": distributed,
+        "replicated": len(layout.by_target) - sharded - distributed,
+    }
     counts = ", ".join(f"{count} {kind}" for kind, count in kinds.items() if count)
     return f"of {phrases.count(len(layout.by_target), 'parameter')}, the ranks have {counts}"

@@ -76,7 +76,9 @@ class Experiments:
         if not (all(held[0]) and held[1]):
             raise NoVerdict("the script did not step a module's parameters on every rank and on one process")
         if any(each.steps_other_tensors for run in (self.ranks, self.reference) for each in run.of(events.LayoutSetup)):
-            raise NoVerdict("the optimizer steps tensors that no module holds, so the layout could not be learned")
+            raise NoVerdict(
+                "the optimizer steps tensors that no module holds, so the sharding layout could not be inferred"
+            )
         return Layout(*held, self.batches.streams, str(self.reference.processes[0].path.parent))
 
     def batches_of(self, run: ScalingRecords) -> Batches:

@@ -47,8 +47,8 @@ class LayoutSearch:
                 names = phrases.names(sorted(trial.layout.by_target[each][0].name for each in targets), 2)
                 where = line(trial.traces.reference.trace.place(found.number))
                 raise NoVerdict(
-                    f"the layout of {names} could not be proven: with each one that was tried, "
-                    f"the forward pass differs from one process's at {where}"
+                    f"the sharding layout of {names} could not be verified: with each one that was tried, the forward "
+                    f"pass differs from the single-process run at {where}"
                 )
         return trial
 

@@ -123,12 +123,12 @@ class LoaderReplay(ScalingProbe):
 
     def _join_batches(self, parts: list[Any], this: _ReplayedPass) -> Any:
         self.journal.once(
-            events.AssumedJoin(this.place, "this loader's batches were joined along their first dimension")
+            events.AssumedJoin(this.place, "this loader's batches were concatenated along their first dimension")
         )
         try:
             return joining.join_batches(parts)
         except Exception as error:
-            what = f"the dataset makes whole batches, which cannot be joined ({error})"
+            what = f"the dataset makes whole batches, which cannot be concatenated ({error})"
             self.journal.once(events.Unjoinable("", this.place, what))
             return parts[0]
 

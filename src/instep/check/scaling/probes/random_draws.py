@@ -147,11 +147,13 @@ class DrawReplay(ScalingProbe):
             if (axis := joining.batch_axis(shape, parts)) is not None:
                 once(joined)
                 if joining.is_ragged(parts, axis):
-                    once(events.AssumedJoin(place, "this noise was joined as if batches were padded at their ends"))
+                    once(
+                        events.AssumedJoin(place, "this noise was concatenated as if batches were padded at their ends")
+                    )
                 return joining.join(parts, axis, own)
             if all(joining.shape_of(part) == shape for part in parts) and self._is_fixed_batch(site, shape, calls):
                 once(joined)
-                once(events.AssumedJoin(place, "this draw was taken to be one for each sample of a batch"))
+                once(events.AssumedJoin(place, "this random call was assumed to generate one value for each sample"))
                 self.context.note_sizes(events.BatchSizes(shape[0], shape[0], shape[0] * len(parts), place))
                 return joining.join(parts, 0)
         # One value for a whole batch, which all ranks must share; or one call for each sample, rank after rank.
@@ -181,7 +183,7 @@ class DrawReplay(ScalingProbe):
             if left:
                 self._note_unjoinable(site, name, place)
             else:
-                what = "these draws were given to the samples in the order of the ranks"
+                what = "these random values were assigned to the samples in the order of the ranks"
                 self.journal.once(events.AssumedJoin(place, what))
         self._per_sample.clear()
 

@@ -198,7 +198,7 @@ class RowReplay(ScalingProbe):
             return joining.join(parts, axis)
         is_batch = parts[0].shape[0] in self.recorded.batch_sizes and (parts[0].ndim > 1 or len(parts[0]) > 1)
         if is_batch and not joining.is_ragged(parts, 0) and parts[0].shape[1:] == shape[1:]:
-            what = "these batches were joined along their first dimension"
+            what = "these batches were concatenated along their first dimension"
             self.journal.once(events.AssumedJoin(position.place(), what))
             self._note_sizes(len(parts[0]), shape[0], sum(map(len, parts)))
             return joining.join(parts, 0)

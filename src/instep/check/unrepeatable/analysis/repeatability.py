@@ -12,13 +12,13 @@ from instep.report.catalogue import finding
 from instep.report.places import Place
 
 _SOURCES = {
-    "entropy": ("unseeded-generator", "{what} changes the training", "takes its state from the operating system"),
+    "entropy": ("unseeded-generator", "{what} changes the training", "is seeded by the operating system"),
     "set": (
         "set-order",
         "the order of a set changes the training",
-        "{what} come out of a set in another order in each process",
+        "{what} come out of a set in a different order in each process",
     ),
-    "hash": ("string-hash", "the hash of a string changes the training", "Python salts this anew in each process"),
+    "hash": ("string-hash", "the hash of a string changes the training", "Python randomizes this in each process"),
     "empty": (
         "uninitialised-memory",
         "uninitialised memory reaches the training",
@@ -33,7 +33,7 @@ _SOURCES = {
     "listing": (
         "listing-order",
         "the order in which {what} lists a folder changes the training",
-        "gives another order on another file system, or once the files are copied",
+        "gives a different order on another file system, or once the files are copied",
     ),
     "clock": ("reads-clock", "the training depends on the time of day", "reads the clock"),
 }
@@ -70,7 +70,7 @@ def _divergence_of_rank(one: Rank, other: Rank) -> RunDivergence | None:
         forwards = [each for each in one.of(events.Forward) if each.evaluating]
         places = [each.place for each, a, b in zip(forwards, *outputs, strict=False) if a != b]
         return RunDivergence(
-            one.number, steps, "what the model gives in evaluation", next(iter(places), None), trains=False
+            one.number, steps, "the model's outputs in evaluation", next(iter(places), None), trains=False
         )
     return None
 
@@ -79,7 +79,7 @@ def _size(one: Rank, other: Rank) -> str:
     pairs = zip(one.of(events.Backward), other.of(events.Backward), strict=False)
     gaps = [abs(a.value - b.value) / max(abs(a.value), abs(b.value)) for a, b in pairs if a.value != b.value]
     largest = max(filter(math.isfinite, gaps), default=0)
-    return f"their losses differ by up to {largest:.1e}, relatively" if largest else "their losses stay equal"
+    return f"their losses differ by up to {phrases.percent(largest)}" if largest else "their losses stay equal"
 
 
 def compared(one: Run, other: Run) -> int:
@@ -146,11 +146,11 @@ def _of_stream(suspect: events.Suspect, at: RunDivergence, run: Run) -> Finding:
         for process in run.processes
         if (found := [each for each in process.of(events.Seeding) if each.stream in names and each.stack])
     }
-    first_draw = _called(suspect.stack[:1], "its first draw")
+    first_draw = _called(suspect.stack[:1], "its first use")
     seeded = [rank for rank in run.ranks if rank.lineage in seedings]
     if len(seeded) == len(run.ranks):
         seeding = seedings[seeded[0].lineage], "the seed is set here"
-        noted = *_called(suspect.stack, "draws before the seed is set"), seeding
+        noted = *_called(suspect.stack, "generates random numbers before the seed is set"), seeding
         return _finding("seeded-too-late", f"{suspect.what} is used before it is seeded", at, *noted)
     if seeded:
         message = f"{suspect.what} is seeded only on {phrases.ranks(rank.number for rank in seeded)}"
@@ -166,7 +166,7 @@ def of_seeds(seeds: list[events.Seeding], at: RunDivergence, clocks: list[events
     first = seeds[0]
     near = [each for each in clocks if any(_is_near(each.stack[0], place) for place in first.stack if each.stack)]
     clock = next(((each.stack[0], "a guess: it comes from this reading of the clock") for each in near), (None, ""))
-    noted = _called(first.stack, "another seed in each run")
+    noted = _called(first.stack, "a different seed in each run")
     return _finding("seed-varies", "the seed itself differs from run to run", at, *noted, clock)
 
 
@@ -188,7 +188,7 @@ def of_unknown(at: RunDivergence, run: Run) -> Finding:
 def _finding(slug: str, message: str, at: RunDivergence, *noted: tuple[Place | None, str]) -> Finding:
     if not at.trains:
         message = message.replace("the training", "the evaluation")
-    proof = "" if slug == "source-unknown" else "with only this varied, "
+    proof = "" if slug == "source-unknown" else "with all other sources of nondeterminism fixed, "
     return finding(
         slug,
         message,
@@ -198,7 +198,7 @@ def _finding(slug: str, message: str, at: RunDivergence, *noted: tuple[Place | N
         locations=blame.locations(*noted, (at.place, "the difference first shows here")),
         details=[
             f"{proof}two runs first differ in {at.what} at step {at.step}"
-            + (f", and {at.size}" if at.trains else "; the training repeats")
+            + (f", and {at.size}" if at.trains else "; the training itself is deterministic")
         ],
     )
 
@@ -211,7 +211,7 @@ def cuda_kernels(run: Run) -> list[Finding]:
     return [
         finding(
             "cuda-kernels",
-            f"on a GPU these operations may give other bits in each run: {', '.join(names)}",
+            f"on a GPU these operations may be nondeterministic: {', '.join(names)}",
             severity="note",
             locations=blame.locations(*((used[name], name) for name in names[:_MOST_KERNELS])),
         )

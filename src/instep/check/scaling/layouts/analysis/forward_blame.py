@@ -28,10 +28,10 @@ def cause_of(traces: Traces, found: FirstDifference) -> ScalingCause:
         if _is_same_everywhere(traces, constant) and len(traces.ranks) > 1:
             message = "every shard gets the same values here, such as positions from zero, and one process gets more"
             return ScalingCause("positions-restart", message, [*noted(trace.nodes[constant].stack, "")[:1], *places])
-        places = [*noted(trace.nodes[constant].stack, "the ranks get other values here")[:1], *places]
+        places = [*noted(trace.nodes[constant].stack, "the ranks get different values here")[:1], *places]
     what = "loss" if found.in_loss else "forward pass"
     name = "an autograd.Function" if node.name == "apply" else f"`{node.name}`"
-    message = f"the ranks' {what} diverges from one process's at {name}, with the same weights and samples"
+    message = f"the ranks' {what} diverges from the single-process run at {name}, with the same weights and samples"
     return ScalingCause("forward-differs", message, places)
 
 

@@ -36,7 +36,7 @@ def changed_afterwards(gradients: IterationGradients, clips: bool) -> ScalingCau
             "the gradients are right until they are clipped; one step's loss is scaled up so that they reach the limit"
         ]
         return ScalingCause(
-            "clip-norm-differs", f"the norm for clipping {how}", noted(change.stack, "clipped here"), details
+            "clip-norm-differs", f"the norm for gradient clipping {how}", noted(change.stack, "clipped here"), details
         )
     message = f"the gradient of `{step.part.name}` is right after the backward pass, and wrong at the step"
     fix = "reduce a gradient only over ranks that hold the same elements and computed different parts of it"
@@ -124,7 +124,9 @@ class GradientBlame:
             fix = "all-reduce the gradient of a replicated input in backward, or reduce-scatter that of a gathered one"
             return ScalingCause("unsummed-gradient", message, places, fix=fix)
         fix = "make this call's backward the transpose of what its forward does across the ranks"
-        return ScalingCause("gradient-differs", "the backward pass diverges from one process's here", places, fix=fix)
+        return ScalingCause(
+            "gradient-differs", "the backward pass diverges from the single-process run here", places, fix=fix
+        )
 
     def _unsummed(self) -> ScalingCause | None:
         if not self._is_partial:
@@ -164,7 +166,9 @@ class GradientBlame:
             "average over data-parallel replicas, sum over ranks and micro-batches that split one batch's loss, "
             "and divide an expert's gradient as the others are divided"
         )
-        return ScalingCause("gradient-scale", f"{subject} is {factor:.4g} times one process's", places, fix=fix)
+        return ScalingCause(
+            "gradient-scale", f"{subject} is {factor:.4g} times the single-process one", places, fix=fix
+        )
 
     def _other(self) -> ScalingCause:
         held = self.step.part.held
@@ -172,7 +176,7 @@ class GradientBlame:
         places = [*_first_lines(reductions or self._others_only, "gradients are changed here")]
         places += [(held.wrapped_at, "reduced by this wrapper"), (self._backward_at, ""), (held.made_at, "made here")]
         fix = "reduce each gradient over exactly the ranks that hold the same elements of its parameter"
-        message = f"the forward pass is right, but the gradient of {self._name} is not one process's"
+        message = f"the forward pass is right, but the gradient of {self._name} differs from the single-process one"
         return ScalingCause("gradient-differs", message, places, fix=fix)
 
     @cached_property

@@ -64,7 +64,9 @@ class Layout:
         """By rank and key. It raises NoVerdict if the parameters do not fit together."""
         for side, whose in ((self.matching.missing, "one process's"), (self.matching.extra, "the ranks'")):
             if side:
-                raise NoVerdict(f"{whose} `{side[0].path}` has no counterpart, so the layout could not be learned")
+                raise NoVerdict(
+                    f"{whose} `{side[0].path}` has no counterpart, so the sharding layout could not be inferred"
+                )
         options = [list(_shardings(each)) for each in self.matching.matches]
         # A bias of zeros says nothing about which ranks hold copies, but its module's weight and other weights do.
         doubts: Counter[Hashable] = Counter()
@@ -115,7 +117,7 @@ class Layout:
         return len({each.piece.rank for each in self.by_target[target] if each.held.is_used}) == len(self.ranks)
 
     def is_reorderable(self, target: str) -> bool:
-        """Whether it is one of several layers or experts that are dealt out to the ranks."""
+        """Whether it is one of several layers or experts that are distributed over the ranks."""
         parts = self.by_target.get(target, [])
         return any(each.family is not None for each in parts) and not self.is_everywhere(target)
 

@@ -5,6 +5,7 @@ import math
 from instep.check.scaling.analysis.traced_step import ScalingCause
 from instep.check.scaling.layouts.analysis.gradients import IterationGradients, is_close, norm
 from instep.instrument import precision
+from instep.report import phrases
 from instep.report.places import Place
 
 _SAME_UPDATE = 1e-3  # Adam magnifies the rounding of a gradient that is nearly zero
@@ -40,7 +41,10 @@ def other_update(gradients: IterationGradients, step_at: Place | None) -> Scalin
         expected = expected_after - expected_before
         difference, is_telling = norm(after - before - expected), norm(step.expected) > _SMALLEST_SHARE * step.whole
         if is_telling and difference > max(_SAME_UPDATE * norm(expected), precision.FLOAT64_NOISE * norm(before)):
-            size = precision.size(difference / (norm(expected) or difference))
-            message = f"the gradient of `{step.part.name}` is right, but its update is {size} away from one process's"
+            size = phrases.percent(difference / (norm(expected) or difference))
+            message = (
+                f"the gradient of `{step.part.name}` is right, but its update differs by {size} from the "
+                "single-process one"
+            )
             return ScalingCause("update-differs", message, [(step_at, "")])
     return None
