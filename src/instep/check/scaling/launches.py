@@ -45,7 +45,7 @@ class ReplayLauncher:
     def record(self) -> ScalingRecords:
         launch = self._launch("recording", replace(self.config, role="record"))
         self.change(
-            role="replaying the batches",
+            role="replay",
             source=str(launch.directory),
             lineages=tuple(rank.lineage for rank in launch.ranks),
         )
