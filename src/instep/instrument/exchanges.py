@@ -61,7 +61,7 @@ class ExchangeProbe(Probe):
         self, op: str, ranks: Ranks, tensors: list[torch.Tensor], caller: FrameType, library: parallelism.Library
     ) -> Exchange:
         codes = {frame.f_code for frame in user_code.frames(caller)}
-        node, in_function = autograd.running_node(), autograd.FUNCTION_APPLY in codes
+        node, in_function = autograd.running_node(), autograd.in_function()
         during: Literal["forward", "backward", "other"]
         during = "backward" if autograd.in_backward() else "forward" if modules.MODULE_CALL in codes else "other"
         if in_function != autograd.in_backward() and (in_function or node):  # both: a forward pass that is recomputed

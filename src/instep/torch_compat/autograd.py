@@ -1,13 +1,11 @@
 """Autograd's counters, its engine and its graph."""
 
-import inspect
 from collections.abc import Callable
 from typing import Any
 
 import torch
 
 BACKWARD_SEAM = torch.autograd, "_engine_run_backward"  # called by `backward` and `grad`, with the roots first
-FUNCTION_APPLY = inspect.unwrap(vars(torch.autograd.Function)["apply"].__func__).__code__
 # The modules whose autograd functions wrap collectives.
 DIFFERENTIABLE_COLLECTIVES = "torch.distributed.nn", "torch.nn.modules._functions", "torch.distributed.fsdp"
 
@@ -31,6 +29,11 @@ def backward_arguments(
 
 def in_backward() -> bool:
     return backward_id() != -1
+
+
+def in_function() -> bool:
+    """Whether a torch.autograd.Function's forward is running. Only that and inference mode turn forward-mode AD off."""
+    return not torch._C._is_fwd_grad_enabled() and not torch.is_inference_mode_enabled()
 
 
 def is_plain_eager() -> bool:

@@ -117,10 +117,10 @@ class ValueProbe(LayoutProbe):
         self._have_gradients: set[int] = set()
 
     def install(self) -> None:
-        apply = vars(torch.autograd.Function)["apply"].__func__
+        apply = vars(torch.autograd.Function)["apply"]  # a class method, written in C++ from torch 2.14 on
 
         def applying(function: type, /, *args: Any, **kwargs: Any) -> Any:
-            result = apply(function, *args, **kwargs)
+            result = apply.__get__(None, function)(*args, **kwargs)
             if self.is_wanted():
                 self._applied(function, args, result)
             return result
