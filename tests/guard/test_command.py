@@ -184,10 +184,17 @@ def test_wrong_usage_gets_one_line(words, told, capsys):
     assert told in line and os.environ == before
 
 
-@pytest.mark.parametrize("part", ["hang", pytest.param("silent", marks=pytest.mark.slow)])
-def test_demo(tmp_path, part):
+@pytest.mark.parametrize(
+    ("part", "title"),
+    [
+        ("hang", "error[hang/skipped-backward]"),
+        pytest.param("silent", "error[scaling/", marks=pytest.mark.slow),
+        pytest.param("resume", "error[resume/schedule-lost]", marks=pytest.mark.slow),
+    ],
+)
+def test_demo(tmp_path, part, title):
     launch = Launch(tmp_path, *INSTEP, "demo", part).wait(0)
-    assert {"hang": "error[hang/skipped-backward]", "silent": "error[scaling/"}[part] in launch.out + launch.err
+    assert title in launch.out + launch.err
 
 
 COMPILED = """

@@ -33,6 +33,13 @@ _ACTS = {
         "total / (tags != PAD).sum()",
         'total / instep.agree((tags != PAD).sum().float(), "mean")',
     ),
+    "resume": _Act(
+        "This job resumes from its checkpoint without an error, but its learning rate warms up all over again.",
+        "warmup.py",
+        "check",
+        '{"model": model, "optimizer": optimizer}',
+        '{"model": model, "optimizer": optimizer, "scheduler": scheduler}',
+    ),
 }
 # Keeps torch's own advice about threads and unused parameters out of the way.
 _QUIET = {"OMP_NUM_THREADS": "1", "TORCH_CPP_LOG_LEVEL": "ERROR"}
@@ -51,7 +58,9 @@ def main(argv: list[str]) -> int:
 
 def _play(act: _Act, folder: Path) -> bool:
     broken = (Path(__file__).with_name("demos") / act.script).read_text("utf-8")
-    fixed = broken.replace(act.fault, act.fix).replace("import torch\n", "import instep\nimport torch\n", 1)
+    fixed = broken.replace(act.fault, act.fix)
+    if "instep." in act.fix:
+        fixed = fixed.replace("import torch\n", "import instep\nimport torch\n", 1)
     print(f"\n# {act.story}")
     found = _status(act, broken, folder) == 1
     print(f"\n# Now with `{act.fix}`.")
