@@ -7,6 +7,8 @@ from pathlib import Path
 import pytest
 from support.launching import INSTEP, Launch
 
+import instep
+
 ROOT = Path(__file__).parents[1]
 PAGES = [*sorted(ROOT.glob("*.md")), *sorted(ROOT.glob("docs/**/*.md"))]
 PROBLEMS = sorted(ROOT.glob("docs/problems/*.md"))
@@ -65,3 +67,12 @@ def test_links_lead_somewhere():
         for file, anchor in re.findall(r"\]\((?!https:)([^)#]*)#?([^)]*)\)", prose):
             target = page.parent / file if file else page
             assert target.exists() and (not anchor or anchor in anchors(target)), (page.name, file, anchor)
+
+
+@pytest.mark.quick
+def test_every_flag_and_public_name_is_in_the_manual():
+    manual = "".join(page.read_text("utf-8") for page in [ROOT / "README.md", *ROOT.glob("docs/**/*.md")])
+    commands = "".join(file.read_text("utf-8") for file in ROOT.glob("src/instep/cli/*.py"))
+    flags = re.findall(r'add_argument\(\s*"(--[\w-]+)"', commands)
+    names = [*flags, *(f"instep.{name}" for name in instep.__all__)]
+    assert "--record" in flags and [name for name in names if name not in manual] == []

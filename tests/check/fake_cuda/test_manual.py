@@ -6,11 +6,11 @@ from pathlib import Path
 
 from instep.check.fake_cuda import substitutions
 
-PAGE = (Path(__file__).parents[3] / "docs" / "rehearsal.md").read_text()
+PAGE = (Path(__file__).parents[3] / "docs" / "simulated-cuda.md").read_text()
 
 
 def test_it_lists_every_substitution():
-    assert set(substitutions.TEXTS.values()) <= set(re.findall(r"\| ([^|]+) \|$", PAGE, re.MULTILINE))
+    assert set(substitutions.TEXTS.values()) <= set(re.findall(r"^- (.+)$", PAGE, re.MULTILINE))
 
 
 def test_its_script_is_checked_and_leaves_the_checkpoint_alone(tmp_path):
