@@ -107,6 +107,7 @@ class StoredValue(_Event, frozen=True):
     key: str
     replica: int
     start: int
+    batches: int = 0  # that loaders had delivered in this step
 
 
 class RecordedPass(_Event, frozen=True):

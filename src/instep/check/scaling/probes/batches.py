@@ -61,6 +61,10 @@ class LoaderReplay(ScalingProbe):
         # The second function learns which number a loader has, and leaves its length alone.
         self.keep(loaders.replay(self._feed, self._asked.append))
 
+    @property
+    def is_read_by_all_ranks(self) -> bool:
+        return all(map(self._used, range(self.recorded.world)))
+
     def sources(self, key: BatchKey) -> list[RecordedBatch]:
         """The recorded batches that make up one of this launch's."""
         if (this := self._passes.get((key.loader, key.epoch))) is None:

@@ -104,7 +104,8 @@ class DrawReplay(ScalingProbe):
             return None
         own = array_of(result) if is_tensor else result
         if self.config.role == "record":
-            self.context.writer.store(key, own, replica)
+            batches = 0 if batch else len(self._gradients.current.batches)
+            self.context.writer.store(key, own, replica, batches=batches)
             return None
         if self.config.reference:
             value = self._for_one_process(site, name, key, count, own)
@@ -142,9 +143,13 @@ class DrawReplay(ScalingProbe):
             return _OWN
         shape, place, once = joining.shape_of(own), position.place(), self.journal.once
         parts, calls = [each[count].read() for each in series if count < len(each)], len(series[0])
+        queue = self._in_order_of_samples(series)
+        value = queue[count % len(queue)].read()
         if len(parts) == len(series) > 1 and name not in _PERMUTATIONS:
             joined = events.JoinedDraw(site, place, name in _NORMAL)
-            if (axis := joining.batch_axis(shape, parts)) is not None:
+            axis = joining.batch_axis(shape, parts)
+            is_for_one_sample = joining.shape_of(value) == shape != joining.shape_of(parts[0])  # the sizes may add up
+            if axis is not None and not is_for_one_sample:
                 once(joined)
                 if joining.is_ragged(parts, axis):
                     once(
@@ -156,9 +161,7 @@ class DrawReplay(ScalingProbe):
                 once(events.AssumedJoin(place, "this random call was assumed to generate one value for each sample"))
                 self.context.note_sizes(events.BatchSizes(shape[0], shape[0], shape[0] * len(parts), place))
                 return joining.join(parts, 0)
-        # One value for a whole batch, which all ranks must share; or one call for each sample, rank after rank.
-        queue = [entry for each in series for entry in each]
-        value = queue[count % len(queue)].read()
+        # One value for a whole batch, which all ranks must share; or one call for each sample.
         if joining.shape_of(value) != shape:
             self._note_unjoinable(site, name, place)
             return _OWN
@@ -166,6 +169,11 @@ class DrawReplay(ScalingProbe):
         if key in self._per_sample or not is_shared or count >= calls:
             self._per_sample[key] = len(queue) - count - 1, site, name, place
         return value
+
+    def _in_order_of_samples(self, series: list[list[PickledValue]]) -> list[PickledValue]:
+        """Rank after rank, for each batch in turn: a prefetcher augments two before the first step."""
+        queue = [entry for each in series for entry in each]
+        return sorted(queue, key=lambda entry: entry.batches) if self._batches.is_read_by_all_ranks else queue
 
     def _is_fixed_batch(self, site: str, shape: tuple[int, ...], calls: int) -> bool:
         """Whether the script asks for a rank's batch size here, whatever batch it has."""

@@ -29,6 +29,7 @@ MOST_ELEMENTS = 1 << 25  # of one recorded tensor; a larger one is no batch, and
 class PickledValue(NamedTuple):
     path: Path
     start: int
+    batches: int = 0
 
     def read(self) -> Any:
         with open(self.path, "rb") as file:
@@ -42,7 +43,7 @@ class ValueWriter:
         self._journal, self._path = journal, path
         self._spent = 0
 
-    def store(self, key: str, value: Any, replica: int = 0, counted: bool = True) -> None:
+    def store(self, key: str, value: Any, replica: int = 0, counted: bool = True, batches: int = 0) -> None:
         if self._spent > _MOST_BYTES:
             reason = f"the data of a few steps takes more than {_MOST_BYTES >> 30} GiB"
             return self._journal.once(events.LaunchUnusable(reason))
@@ -50,7 +51,7 @@ class ValueWriter:
             start = file.seek(0, os.SEEK_END)
             _SamplePickler(file, pickle.HIGHEST_PROTOCOL).dump(value)
             self._spent += (file.tell() - start) * counted
-        self._journal.write(events.StoredValue(key, replica, start))
+        self._journal.write(events.StoredValue(key, replica, start, batches))
 
 
 class RecordedValues:
@@ -63,7 +64,8 @@ class RecordedValues:
             path = process.path.with_suffix(events.VALUES_SUFFIX)
             for event in process.events:
                 if isinstance(event, events.StoredValue):
-                    self._index[process.rank, event.key][event.replica].append(PickledValue(path, event.start))
+                    value = PickledValue(path, event.start, event.batches)
+                    self._index[process.rank, event.key][event.replica].append(value)
 
     def entries(self, rank: int, key: str) -> dict[int, list[PickledValue]]:
         """By replica, in the order in which they were stored."""
