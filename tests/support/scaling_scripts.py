@@ -86,6 +86,19 @@ data = TensorDataset(X, X[:, :3].argmax(1))
 blocks = ((nn.Linear(96 if i else 6, 96), nn.SyncBatchNorm(96), nn.ReLU()) for i in range(12))
 net = nn.Sequential(*(layer for block in blocks for layer in block), nn.Linear(96, 3)).cuda()
 """
+_PREFETCHER = """
+def prefetched():
+    ready = None
+    for x, y in loader:
+        for row in x:
+            if random.random() < 0.5:
+                width = random.randint(1, 4)
+                row[:width] = torch.empty(width).normal_()
+        if ready:
+            yield ready
+        ready = x, y
+    yield ready
+"""
 _SPAWNING = """
 import os
 import torch
@@ -413,7 +426,20 @@ SCRIPTS = {
         step="nn.utils.clip_grad_norm_(net.parameters(), 1.0)  #!\nscaler.step(optimizer)\nscaler.update()",
         before='scaler = torch.amp.GradScaler("cpu")',
     ),
+    "random erasing behind a prefetcher": script("pass", before=_PREFETCHER, batches="prefetched()", epochs=2),
+    "a sum with random erasing behind a prefetcher": script(
+        "summed-loss", _SUMMED + "  #!", before=_PREFETCHER, batches="prefetched()", batch=FIXED
+    ),
     "gradients of zero": script("abstain is zero", _LOSS + " * 0", backward="loss.backward()  #!"),
+    "cross-entropy of one output": script(
+        "single-class-loss", "loss = F.cross_entropy(model(x)[:, :1], y[:, None].float())  #!"
+    ),
+    "log-softmax along an axis of one": script(
+        "single-class-loss", "scores = model(x)[:, None].log_softmax(1)  #!\nloss = F.nll_loss(scores[:, 0], y)"
+    ),
+    "a single class in a term that is not trained on": script(
+        "abstain is zero", "out = model(x)\nout[:, :1].log_softmax(-1)\nloss = (out - 99).relu().mean()"
+    ),
     "gradients that are not finite": script(
         "abstain not finite", _LOSS + " * torch.nan", backward="loss.backward()  #!"
     ),

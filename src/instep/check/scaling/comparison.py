@@ -78,7 +78,13 @@ class ScalingComparison:
         for step, of_ranks in enumerate(ranks.steps[: self._steps]):
             if cause := blame.local_clip(of_ranks):
                 return [wording.fault(cause, step, ranks.world, None)]
-        worst = measures.largest(found, ranks)
+        try:
+            worst = measures.largest(found, ranks)
+        except measures.ZeroGradients as zero:
+            traced = self._launcher.ranks(traced=zero.step, steps=zero.step + 1)
+            if not (cause := blame.single_class(traced, self._reference, self._devices)):
+                raise
+            return [wording.zero_gradients(cause, zero.step, ranks.world)]
         if worst.native.size or worst.float64.size:
             record = ranks.steps[worst.step][0]
             return [wording.rounding(worst.step, record, self._devices, self._unit, worst.native, worst.float64)]

@@ -7,6 +7,7 @@ from instep.check.scaling.analysis import NoVerdict, differences, forward
 from instep.check.scaling.analysis.differences import RankSteps
 from instep.check.scaling.analysis.graphs import MatchedGraph, MatchedOp
 from instep.check.scaling.analysis.traced_step import ScalingCause, TracedStep, place_of
+from instep.check.scaling.launch_events import ScalingRecords
 from instep.instrument import precision
 from instep.report.places import line
 
@@ -48,6 +49,16 @@ def local_clip(ranks: RankSteps) -> ScalingCause | None:
         return None
     message = "each rank clips its own gradient, before the ranks have averaged theirs"
     return ScalingCause("clip-before-reduce", message, [(step.clipped_at, "the ranks' gradients still differ here")])
+
+
+def single_class(ranks: ScalingRecords, reference: ScalingRecords, devices: int) -> ScalingCause | None:
+    """Why gradients are zero whatever the data. Other zeros may pass, as when a margin is met or all rewards tie."""
+    graph = MatchedGraph(ranks, reference, 0, 1, devices)
+    for node in graph.ancestors(graph.loss) if graph.loss else ():
+        if node.op.grad and "single-class" in node.op.facts:
+            message = f"every gradient is zero, because `{node.op.name}` is taken over a single class"
+            return ScalingCause("single-class-loss", message, [(place_of(node.op), "its probability is always 1")])
+    return None
 
 
 def _gather(graph: MatchedGraph, loss: MatchedOp) -> ScalingCause | None:

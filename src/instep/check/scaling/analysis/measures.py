@@ -15,6 +15,14 @@ _VANISHED = 1e-4
 _FAR_APART = 0.01
 
 
+class ZeroGradients(NoVerdict):
+    """An optimizer had nothing else in any step, of which `step` is the first."""
+
+    def __init__(self, step: int, reason: str) -> None:
+        super().__init__(reason)
+        self.step = step
+
+
 @dataclass(frozen=True)
 class Measure:
     step: int
@@ -65,7 +73,9 @@ def largest(measures: list[Measure], ranks: ScalingRecords) -> Measure:
                     f"no parameter of the optimizer made at {line(records[each.step].made_at)} has a gradient; "
                     "if a wrapper such as FSDP replaces the parameters, make the optimizer after it"
                 )
-            raise NoVerdict(f"every gradient from {line(records[each.step].backward_at)} is zero, which proves nothing")
+            raise ZeroGradients(
+                each.step, f"every gradient from {line(records[each.step].backward_at)} is zero, which proves nothing"
+            )
     worst = max(nonzero, key=lambda each: (each.nature != "rounding", each.native.size))
     if worst.native.size > precision.MOST_ROUNDING:
         raise NoVerdict(

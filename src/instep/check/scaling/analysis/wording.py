@@ -41,6 +41,13 @@ def fault(
     return finding(cause.slug, cause.message, severity=severity, **fields, **fix)
 
 
+def zero_gradients(cause: ScalingCause, step: int, world: int) -> Finding:
+    details = ["the model learns nothing, on any number of ranks"]
+    return finding(
+        cause.slug, cause.message, step=step, ranks=list(range(world)), locations=locations_of(cause), details=details
+    )
+
+
 def rounding(
     step: int,
     record: events.OptimizerStep,

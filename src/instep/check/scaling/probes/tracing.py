@@ -126,9 +126,21 @@ def _facts(result: operations.Operation) -> list[str]:
         facts.append("differentiable")
     if isinstance(result.kwargs.get("weight"), torch.Tensor):
         facts.append("weighted")
+    if _has_single_class(result):
+        facts.append("single-class")
     if result.tensor is not None and not result.tensor.ndim:
         facts += _trainer_facts(result.name)
     return facts
+
+
+def _has_single_class(result: operations.Operation) -> bool:
+    if result.name not in ("cross_entropy", "log_softmax"):
+        return False
+    given = dict(zip(("input", "dim"), result.args, strict=False)) | result.kwargs
+    with modes.without_overrides():
+        shape = given["input"].shape
+    dim = min(1, len(shape) - 1) if result.name == "cross_entropy" else given.get("dim")
+    return bool(shape) and isinstance(dim, int) and shape[dim] == 1
 
 
 def _is_differentiable() -> bool:
