@@ -173,3 +173,37 @@ def test_a_broken_probe_gives_no_pass(ask, probe):
 def test_arguments_that_cannot_be_split_are_refused(ask):
     with pytest.raises(ValueError, match="cannot split --resume-with"):
         ask({}, resume_with="--name 'open")
+
+
+SAVES_AT_ITS_END = """
+import os, torch
+torch.manual_seed(0)
+model = torch.nn.Linear(8, 8)
+optimizer = torch.optim.Adam(model.parameters())
+if os.path.exists("last.pt"):
+    saved = torch.load("last.pt")
+    model.load_state_dict(saved["model"])
+    optimizer.load_state_dict(saved["optimizer"])
+    {on_load}
+for _ in range(5000):
+    optimizer.zero_grad()
+    model(torch.randn(4, 8)).square().mean().backward()
+    optimizer.step()
+{before_save}
+torch.save({{"model": model.state_dict(), "optimizer": optimizer.state_dict()}}, "last.pt")
+"""
+
+
+@pytest.mark.parametrize(
+    ("on_load", "before_save", "status", "slugs"),
+    [
+        ("", "", 0, []),
+        ("optimizer = torch.optim.Adam(model.parameters())", "", 1, ["optimizer-lost"]),
+        ("", "model.half()", 3, []),
+    ],
+)
+def test_a_launch_that_goes_on_from_a_finished_one(audit, on_load, before_save, status, slugs):
+    script = SAVES_AT_ITS_END.format(on_load=on_load, before_save=before_save)
+    report = audit(script, nproc=1, skip=["unrepeatable", "data", "rng", "scaling"])
+    assert (report.exit_status, [each.slug for each in report.errors]) == (status, slugs), report
+    assert ("resume" in report.passed) == (status == 0)

@@ -60,6 +60,7 @@ class Config(Struct, frozen=True, kw_only=True):
     reports_writes: bool = False  # rank 0 also waits before it writes a file
     watched: frozenset[str] = frozenset()  # files whose reading shows that the script resumes
     keeps_values_at: int | None = None  # the step at whose start the variables' values are written out
+    keeps_end: bool = False  # the state after the last step is recorded, and the files that the launch leaves are kept
     put_back: PutBack = PutBack()
     conditions: Conditions = Conditions()
 
@@ -206,6 +207,12 @@ class TrainingStep(_ResumeEvent, frozen=True):
     draws: dict[str, int]  # by site, how many the launch had made at the step's first backward pass
 
 
+class StateAfterStep(_ResumeEvent, frozen=True):
+    """Under `Config.keeps_end`. The last one is what a further step would begin from."""
+
+    pieces: list[StatePiece]
+
+
 class OptimizerSettings(_ResumeEvent, frozen=True):
     """The numbers in an optimizer's groups as it stepped. They belong to the last `TrainingStep`."""
 
@@ -227,5 +234,6 @@ ResumeEvent = (
     | Compared
     | GeneratorSet
     | TrainingStep
+    | StateAfterStep
     | OptimizerSettings
 )

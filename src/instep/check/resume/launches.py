@@ -73,7 +73,7 @@ class ResumeLaunches:
         saved = start.saved if start else frozenset()
         conditions = events.Conditions() if start and self.plan.conditions.step else self.plan.conditions
         config = events.Config(steps=steps, waits_until=waits_until, watched=saved, conditions=conditions, **settings)
-        may_end_with_save = bool(waits_until and conditions.step)
+        may_end_with_save = config.keeps_end or bool(waits_until and conditions.step)
         keeper = CheckpointKeeper(self._ranks, saved, keeps_end=may_end_with_save)
         launch = self.session.launch(
             label,

@@ -7,7 +7,7 @@ from instep.check import advice
 from instep.check import events as check_events
 from instep.check.answer import Answer
 from instep.check.launch.session import Session
-from instep.check.resume import checkpoints, events
+from instep.check.resume import checkpoints, continuation, events
 from instep.check.resume.analysis import signs
 from instep.check.resume.analysis.conditions import Program
 from instep.check.resume.analysis.records import TrainingRecord, read_files
@@ -164,7 +164,8 @@ class _Question:
         if not self._saved:
             return Answer(not_applicable=f"{reason}, and was not seen to resume from one{self._suggestion()}")
         if has_read and Program(self._files).restores_progress:
-            return Answer(gaps=[f"it reads its own checkpoint, but saves only when training has ended; {_SAVE_SOONER}"])
+            reason = f"it reads its own checkpoint, but saves only when training has ended; {_SAVE_SOONER}"
+            return continuation.answer(self._session) or Answer(gaps=[reason])
         return Answer(not_applicable="the script saves only when its training has ended")
 
     def _backwards(self) -> int:

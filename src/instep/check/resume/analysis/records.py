@@ -135,7 +135,8 @@ def _steps(rank: Rank, recorded: list[events.ResumeEvent]) -> list[TrainStep]:
             for name, value in event.values.items():
                 steps[-1].settings.setdefault((str(stepping.index(event.optimizer)), name), value)
     _add_batches_and_draws(rank, steps)
-    return steps
+    ends = [each for each in recorded if isinstance(each, events.StateAfterStep)]
+    return steps + [TrainStep(dict(_keyed(each.pieces, stepping))) for each in ends[-1:]]
 
 
 def _keyed(pieces: list[events.StatePiece], stepping: list[str]) -> Iterator[tuple[PieceKey, events.StatePiece]]:

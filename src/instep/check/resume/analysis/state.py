@@ -54,7 +54,7 @@ def _missing(step: Aligned, key: PieceKey) -> list[str]:
 
 def lost_at_the_start(pair: Pair) -> list[Finding]:
     """What must be equal at the first step, whatever data and draws follow."""
-    return [*_optimizers(pair), *_scalers(pair), *_averages(pair)]
+    return [*lost_optimizers(pair), *_scalers(pair), *_averages(pair)]
 
 
 def _differing(step: Aligned, key: PieceKey) -> list[str]:
@@ -68,7 +68,7 @@ def _is_close(one: int | float, other: int | float | None) -> bool:
     return repr(one) == repr(other) or (isinstance(other, float) and math.isclose(one, other, rel_tol=1e-6))
 
 
-def _optimizers(pair: Pair) -> Iterator[Finding]:
+def lost_optimizers(pair: Pair) -> Iterator[Finding]:
     lost = [(step, key) for step in pair.steps(0) for key in step.unbroken.of("optimizer") if _differing(step, key)]
     if lost and not pair.trains_alike:
         (step, key), ranks = lost[0], sorted({step.rank for step, _ in lost})

@@ -83,6 +83,8 @@ class TrainingStepProbe(Probe):
         if self.finished:
             with modes.without_overrides():
                 self._journal.write(self._pieces.settings_of(optimizer))
+                if self._config.keeps_end:
+                    self._journal.write(events.StateAfterStep(self._pieces.read(variables.Search(None))))
         if is_step:
             self._line.wait_after_step(self.finished)
             if self.finished >= self._config.steps:
