@@ -58,9 +58,9 @@ def plant(monkeypatch, seeded_by=None):
 @pytest.mark.parametrize(
     ("seeded_by", "slug", "words"),
     [
-        (None, "seeding-broken", "other values after the same seed"),
-        (lambda value: 0, "seeding-broken", "the same values after another seed"),
-        (lambda value: value, "restoring-broken", "other values after a saved state is restored"),
+        (None, "seeding-broken", "different values after the same seed"),
+        (lambda value: 0, "seeding-broken", "the same values after a different seed"),
+        (lambda value: value, "restoring-broken", "different values after a saved state is restored"),
     ],
 )
 def test_a_planted_generator_is_named(seeded_by, slug, words, monkeypatch, tmp_path):
@@ -116,7 +116,7 @@ def test_planted_kernels_are_notes(monkeypatch, tmp_path):
         "batch-size-rounding": ["by batch"],
         "thread-count-rounding": ["by threads"],
     }
-    assert [line.split("mode ")[1] for line in details["kernel-varies"]] == ["cures it", "refuses it"]
+    assert [line.split("mode ")[1] for line in details["kernel-varies"]] == ["fixes it", "raises an error for it"]
     assert status == 0 and "`absent` on cpu raised AttributeError" in report["not_checked"][0]["reason"]
     assert settings() == before
 

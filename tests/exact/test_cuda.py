@@ -60,7 +60,7 @@ def gpu_settings():
         state = one_step(precision="tf32")
         with warnings.catch_warnings(record=True, action="always") as caught:
             one_step(state, "tf32")
-        assert not [each for each in caught if "bits may differ" in str(each.message)]
+        assert not [each for each in caught if "may not be bitwise identical" in str(each.message)]
         with pytest.warns(UserWarning, match="matmul precision was tf32 and is ieee"):
             one_step(state)
         versions["nvidia-cublas"] = "13.1"

@@ -134,7 +134,7 @@ def test_such_a_sampler_too_long_to_store_is_refused(monkeypatch):
         read(run, run.loader(range(40), 8, sampler=Wild()), 2)
         again = tiny()
         again.load_state_dict(run.state_dict())
-        with pytest.raises(instep.ExactError, match="another order"):
+        with pytest.raises(instep.ExactError, match="a different order"):
             read(again, again.loader(range(40), 8, sampler=Wild()))
 
     monkeypatch.setattr(order, "_WHOLE_EPOCH", 16)
@@ -284,7 +284,7 @@ def test_options_that_would_break_the_promise_are_refused():
     def work():
         run = tiny()
         for options, words in [
-            ({"batch_size": 4, "sampler": DistributedSampler(range(8), 2, 0)}, "only one rank's share"),
+            ({"batch_size": 4, "sampler": DistributedSampler(range(8), 2, 0)}, "only one rank's shard"),
             ({"batch_size": 4, "in_order": False}, "in_order"),
             ({"batch_size": 4, "generator": torch.Generator()}, "generator"),
             ({"batch_size": 4, "batch_sampler": [[0]]}, "excludes"),

@@ -37,7 +37,7 @@ LOOPS = {
 
 def history(loop, load=None):
     """Each shard's samples and a draw in it, and each state with the number of shards before it."""
-    warnings.filterwarnings("ignore", "the bits may differ")
+    warnings.filterwarnings("ignore", "the results may not be bitwise identical")
     with instep.Exact(nn.Linear(1, 1), shards=2) as run:
         loaders, shards, states = LOOPS[loop](run), [], []
         if load:

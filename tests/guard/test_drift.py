@@ -122,7 +122,7 @@ def test_a_learned_buffer_is_compared_and_running_statistics_are_not(guarded):
 def test_buffers_that_ddp_broadcasts_are_no_drift(guarded):
     outcome = guarded(CODEBOOK.format(broadcast=True))
     outcome.assert_clean()
-    assert outcome.report.examined["drift"] == "2 ranks, 7 samples of the weights, the last of them complete"
+    assert outcome.report.examined["drift"] == "2 ranks, 7 weight comparisons, the last complete"
 
 
 def test_models_that_were_never_meant_to_be_equal_are_not_passed(guarded):

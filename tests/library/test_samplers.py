@@ -363,7 +363,7 @@ def test_distribute_sets_the_epoch_and_refuses_a_share():
     assert list(sampler) != list(sampler) and inner.epoch == 1
     inner.set_epoch(7)
     assert list(sampler) == list(inner) and inner.epoch == 7
-    with pytest.raises(ValueError, match="only one rank's share"):
+    with pytest.raises(ValueError, match="only one rank's shard"):
         instep.distribute(DistributedSampler(range(30), 2, 0))
 
 

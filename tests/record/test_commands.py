@@ -139,7 +139,7 @@ def test_a_record_holds_no_text_of_an_argument(line, stored):
     ("flags", "words"),
     [
         ("--depth op", "need --record"),
-        ("--record a --record-steps 9-3", "no range of steps"),
+        ("--record a --record-steps 9-3", "not a range of steps"),
         ("--record train.py", "cannot record into"),
     ],
 )

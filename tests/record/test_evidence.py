@@ -85,7 +85,7 @@ def test_saved_clock_readings_arguments_and_unused_generators_are_a_note(run, wa
 def test_a_pass_says_what_it_compared_and_what_not(run):
     report = compare(run("leaving.py", "keys", "0.1"), run("leaving.py", "nothing", "0.1"))
     amounts = "2 model outputs, 2 losses, 4 gradients, 6 weight tensors"
-    assert report.examined == {"unrepeatable": f"the same bits on 1 rank, steps 0-1: {amounts}"}
+    assert report.examined == {"unrepeatable": f"bitwise identical on 1 rank, steps 0-1: {amounts}"}
     assert "only A saves them in that step: `model.weight`" in report.remarks[-1]
 
 
@@ -141,7 +141,7 @@ def test_shards_of_another_size_are_not_called_different(run, tmp_path):
     )
     script = written(tmp_path, body)
     report = compare(run(script), run(script, ranks=2))
-    assert report.exit_status == 3 and "other parts of the tensors" in report.not_checked[0].reason
+    assert report.exit_status == 3 and "different shards of the tensors" in report.not_checked[0].reason
 
 
 @pytest.mark.parametrize(

@@ -81,12 +81,12 @@ def test_another_seed_is_traced_to_the_first_draw(run):
     ("depth", "plant", "ranks", "mark", "words"),
     [
         ("step", "data", [1], "data", "the batch differs"),
-        ("step", "constant", [1], "call", "`Net` gives another result"),
+        ("step", "constant", [1], "call", "`Net` gives a different result"),
         ("step", "hook", [0, 1], "backward call", "the gradient of"),
         ("step", "rate", [1], "step", "0.01 in A and 0.010000000000000002 in B"),
-        ("module", "constant", [1], "norm", "`Net.block.norm` is given other inputs"),
+        ("module", "constant", [1], "norm", "`Net.block.norm` is given different inputs"),
         ("module", "hook", [1], "linear", "the gradient that reaches the output of `Net.block.linear`"),
-        ("module", "draw", [1], "dropout", "draws from a generator in another state"),
+        ("module", "draw", [1], "dropout", "uses a random generator in a different state"),
     ],
 )
 def test_coarse_records_name_the_step_and_the_deeper_command(run, depth, plant, ranks, mark, words):
@@ -134,7 +134,7 @@ def test_shifted_lines_in_a_file_as_windows_saves_it(run, tmp_path):
     ("ending", "words"),
     [
         ("crash", "B ended with ZeroDivisionError in step 2"),
-        pytest.param("kill", "B is cut short in step 2", marks=pytest.mark.not_gpu_like("digests in flight are lost")),
+        pytest.param("kill", "B is truncated in step 2", marks=pytest.mark.not_gpu_like("digests in flight are lost")),
         ("short", "3 steps"),
     ],
 )

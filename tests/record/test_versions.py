@@ -30,10 +30,17 @@ def edited(tmp_path_factory):
         ("step", "momentum=0.1", "momentum=0.2", [0, 1], "save", "`maker.1.running_mean`, as it is saved, differs"),
         ("step", "(), 0.01)", "(), 0.02)", [0, 1], "save", "`average.0.weight`, as it is saved, differs"),
         ("op", "(), 0.01)", "(), 0.02)", [0, 1], "average", "this line has differed since step 2"),
-        ("step", "ReLU(0.2)", "ReLU(0.1)", [0, 1], "judge", "`critic` gives another result"),
+        ("step", "ReLU(0.2)", "ReLU(0.1)", [0, 1], "judge", "`critic` gives a different result"),
         ("step", "centered=False", "centered=True", [0, 1], "step", "['centered']` is False in A and True in B"),
         ("op", "parameter.grad)", "parameter.grad, dist.ReduceOp.MAX)", [0, 1], "reduce", "`c10d.allreduce_` delivers"),
-        ("op", "* 1.5", "* (1.5 + dist.get_rank())", [1], "real", "`mul` is given the same tensors but other scalar"),
+        (
+            "op",
+            "* 1.5",
+            "* (1.5 + dist.get_rank())",
+            [1],
+            "real",
+            "`mul` is given the same tensors but different scalar",
+        ),
     ],
 )
 def test_an_edit_is_found(edited, depth, old, new, ranks, mark, words):

@@ -6,13 +6,13 @@ from importlib import import_module
 from instep.cli.usage import Parser, UsageError
 
 COMMANDS = {
-    "run": "run a job in torchrun's place, and name the line when it hangs or drifts",
-    "check": "run a shortened script in a sandbox, and audit its repeatability, data, randomness and scaling",
+    "run": "run a job as torchrun does, and name the line when ranks hang or diverge",
+    "check": "run a few steps in a sandbox; check determinism, data, seeds, scaling, resuming",
     "diff": "name the first place where two recorded runs diverge",
     "report": "show a saved report again",
     "explain": "describe a finding's cause and fix",
-    "doctor": "test that this installation's generators and kernels repeat",
-    "demo": "see faults being found in bundled scripts",
+    "doctor": "test that this PyTorch's random generators and kernels are deterministic",
+    "demo": "watch instep find bugs in bundled example scripts",
 }
 
 

@@ -59,16 +59,37 @@ def _parser() -> Parser:
         allow_abbrev=False,
     )
     add = parser.add_argument
-    add("--nproc-per-node", "--nproc_per_node", type=int, metavar="N", help="the number of ranks (2)")
+    add("--nproc-per-node", "--nproc_per_node", type=int, metavar="N", help="the number of ranks (default: 2)")
     add("-m", "--module", action="store_true", help="run a module, as `python -m` does")
-    add("--skip", action="append", default=[], metavar="KIND", help="waive a question; may be repeated")
-    add("--device", choices=("auto", "cpu", "cuda"), default="auto", help="auto uses an idle GPU for each rank")
-    add("--against", metavar="ARGS", help='arguments added for the one-process reference, as in "--tp 1"')
+    add(
+        "--skip",
+        action="append",
+        default=[],
+        metavar="KIND",
+        help="skip hang, drift, unrepeatable, data, rng, scaling or resume; may be repeated",
+    )
+    add(
+        "--device",
+        choices=("auto", "cpu", "cuda"),
+        default="auto",
+        help="auto (the default) uses an idle GPU for each rank, or else simulates CUDA on the CPU",
+    )
+    add("--against", metavar="ARGS", help='arguments added for the single-process reference run, as in "--tp 1"')
     add("--full-size", action=argparse.BooleanOptionalAction, help="never scale a large Transformers model down")
-    add("--allow-network", action="store_true", help="let the script reach the network; trackers stay off")
+    add("--allow-network", action="store_true", help="let the script reach the network; experiment trackers stay off")
     add("--no-sandbox", action="store_true", help="accept that the script's writes reach your real files")
-    add("--resume-with", metavar="ARGS", help='what resumes the script, such as --resume-with="--resume {checkpoint}"')
-    add("--timeout", type=float, default=TIMEOUT_SECONDS, metavar="SECONDS", help="for each launch (%(default)g)")
+    add(
+        "--resume-with",
+        metavar="ARGS",
+        help='arguments that resume the script, such as --resume-with="--resume {checkpoint}"',
+    )
+    add(
+        "--timeout",
+        type=float,
+        default=TIMEOUT_SECONDS,
+        metavar="SECONDS",
+        help="time limit for each launch of the script (default: %(default)g)",
+    )
     outputs.add_flags(parser)
     add(
         "program",

@@ -11,7 +11,7 @@ from instep.cli.usage import Parser
 
 
 class _Act(NamedTuple):
-    story: str
+    description: str
     script: str
     command: str
     fault: str
@@ -27,7 +27,7 @@ _ACTS = {
         "self.head(instep.keep(volume, features))",
     ),
     "silent": _Act(
-        "This job runs to its end, and its loss falls, but two ranks learn something else than one.",
+        "This job runs to its end, and its loss falls, but two ranks compute different gradients than one process.",
         "tagger.py",
         "check",
         "total / (tags != PAD).sum()",
@@ -46,7 +46,10 @@ _QUIET = {"OMP_NUM_THREADS": "1", "TORCH_CPP_LOG_LEVEL": "ERROR"}
 
 
 def main(argv: list[str]) -> int:
-    parser = Parser(prog="instep demo", description="See faults being found. This needs no GPU and no download.")
+    parser = Parser(
+        prog="instep demo",
+        description="Watch instep find bugs in bundled example scripts. This needs no GPU and no download.",
+    )
     parser.add_argument("part", nargs="?", choices=_ACTS, help="show only this one")
     part = parser.parse_args(argv).part
     with tempfile.TemporaryDirectory(prefix="instep-demo-") as folder:
@@ -61,7 +64,7 @@ def _play(act: _Act, folder: Path) -> bool:
     fixed = broken.replace(act.fault, act.fix)
     if "instep." in act.fix:
         fixed = fixed.replace("import torch\n", "import instep\nimport torch\n", 1)
-    print(f"\n# {act.story}")
+    print(f"\n# {act.description}")
     found = _status(act, broken, folder) == 1
     print(f"\n# Now with `{act.fix}`.")
     return _status(act, fixed, folder) == 0 and found

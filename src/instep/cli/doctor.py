@@ -5,7 +5,9 @@ from instep.cli.usage import Parser, UsageError
 
 
 def main(argv: list[str]) -> int:
-    parser = Parser(prog="instep doctor", description="Test that this installation's generators and kernels repeat.")
+    parser = Parser(
+        prog="instep doctor", description="Test that this PyTorch's random generators and kernels are deterministic."
+    )
     parser.add_argument("--device", action="append", help="test only this one, such as cpu or cuda:1; may be repeated")
     outputs.add_flags(parser)
     options = parser.parse_args(argv)

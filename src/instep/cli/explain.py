@@ -9,8 +9,15 @@ from instep.report import KINDS, catalogue, manual, text
 
 def main(argv: list[str]) -> int:
     parser = Parser(prog="instep explain", description="Describe a finding's cause and fix.")
-    parser.add_argument("slug", nargs="?", metavar="SLUG", help="without one, or with a kind, the slugs are listed")
-    parser.add_argument("--markdown", action="store_true", help="print the whole catalogue, as docs/findings.md has it")
+    parser.add_argument(
+        "slug",
+        nargs="?",
+        metavar="SLUG",
+        help="a finding's name, such as same-order; without one, or with a kind such as data, they are listed",
+    )
+    parser.add_argument(
+        "--markdown", action="store_true", help="print a summary of all findings, as in docs/findings.md"
+    )
     options = parser.parse_args(argv)
     entries = catalogue.entries()
     if options.markdown:

@@ -16,7 +16,9 @@ from instep.report import Report, store
 
 
 def add_flags(parser: argparse.ArgumentParser) -> None:
-    parser.add_argument("--record", type=Path, metavar="DIR", help="record fingerprints here, for `instep diff`")
+    parser.add_argument(
+        "--record", type=Path, metavar="DIR", help="record tensor fingerprints (checksums) here, for `instep diff`"
+    )
     parser.add_argument("--depth", choices=events.DEPTHS, help="how finely to record (default: step)")
     parser.add_argument(
         "--record-steps", type=_steps, metavar="N[-[M]]", help="record only these steps, counted from 0"
@@ -68,7 +70,7 @@ def _steps(text: str) -> tuple[int, int | None]:
         last = int(match[3]) if match[3] else None if match[2] else first
         if last is None or first <= last:
             return first, last
-    raise argparse.ArgumentTypeError(f"{text!r} is no range of steps: give one such as 7, 7-9 or 7-")
+    raise argparse.ArgumentTypeError(f"{text!r} is not a range of steps: give one such as 7, 7-9 or 7-")
 
 
 def _command(options: argparse.Namespace) -> tuple[str, ...]:

@@ -12,7 +12,7 @@ from instep.cli.usage import Parser, UsageError
 
 _USAGE = """instep run [flags] [torchrun's flags] SCRIPT [ARGS...]
        instep run [flags] -- COMMAND..."""
-_DESCRIPTION = "Run a job, and name the line at fault when its ranks hang or drift apart."
+_DESCRIPTION = "Run a job, and name the line at fault when its ranks hang or their weights diverge."
 
 
 def parse(argv: list[str]) -> argparse.Namespace:
@@ -31,13 +31,15 @@ def parse(argv: list[str]) -> argparse.Namespace:
 def _parser(*parents: argparse.ArgumentParser, add_help: bool) -> Parser:
     parser = Parser("instep run", _USAGE, _DESCRIPTION, parents=parents, add_help=add_help, allow_abbrev=bool(parents))
     outputs.add_flags(parser)
-    parser.add_argument("--stop-on", choices=["drift"], help="end the job when replicas part, and not only on a hang")
+    parser.add_argument(
+        "--stop-on", choices=["drift"], help="end the job when replicas diverge, and not only on a hang"
+    )
     parser.add_argument(
         "--explain-after",
         type=_seconds,
         default=60.0,
         metavar="SECONDS",
-        help="say who waits for whom after this long; the job goes on (default: 60)",
+        help="report which ranks wait for which after this long; the job keeps running (default: 60)",
     )
     record.add_flags(parser)
     return parser

@@ -14,7 +14,7 @@ from instep.compare.calls import CallResult, ComparedCallable
 from instep.instrument import fake_device, precision
 from instep.instrument.dropout import MASK_OPERATORS
 from instep.instrument.tensors import array_of
-from instep.report import LayerError
+from instep.report import LayerError, phrases
 from instep.report.places import line
 
 Verdict = Literal["identical", "rounding", "different"]
@@ -43,7 +43,9 @@ class Comparison:
 
     def __str__(self) -> str:
         sizes = (
-            f": {self.error:.1e} apart as they run, {self.error64:.1e} in float64" if self.error64 is not None else ""
+            f": they differ by {phrases.percent(self.error)}, and by {phrases.percent(self.error64)} in float64"
+            if self.error64 is not None
+            else ""
         )
         return "\n  ".join([self.verdict + sizes, *filter(None, [self.where]), *self.remarks])
 
@@ -85,11 +87,13 @@ class _Comparer:
         result = self._judged(plain, self._observed, no_dropout=False)
         draws = self._sides[0].snapshot.draws | self._sides[1].snapshot.draws
         if not result and draws & MASK_OPERATORS:
-            self._remarks.append("their dropout masks may differ, so dropout was made to keep everything")
+            self._remarks.append("their dropout masks may differ, so dropout was disabled")
             no_dropout = self._call(no_dropout=True)
             result = self._judged(no_dropout, no_dropout, no_dropout=True)
         if not result and draws - MASK_OPERATORS:
-            self._remarks.append("they draw random numbers, which are the same only if they draw them alike")
+            self._remarks.append(
+                "they use random numbers, which match only if both make the same random calls in the same order"
+            )
         return result
 
     def _call(self, **how: bool) -> Both:
@@ -118,7 +122,7 @@ class _Comparer:
                     remarks=self._remarks,
                 )
             raise CannotCompare(
-                f"they are {error:.1e} apart, and one of them does not run in float64: {failure}"
+                f"they differ by {phrases.percent(error)}, and one of them does not run in float64: {failure}"
             ) from failure
         wide_pairs = self._pairs(both)
         wide = {
@@ -146,7 +150,8 @@ class _Comparer:
         ]
         if rounded and faults and not any(precision.stays_put(narrow[name], wide[name]) for name in faults):
             raise CannotCompare(
-                f"they are {max(narrow.values()):.1e} apart, and a part of them stays in float32 whatever it is given"
+                f"they differ by {phrases.percent(max(narrow.values()))}, and a part of them stays in float32 "
+                "whatever it is given"
             )
         return faults
 
@@ -159,7 +164,7 @@ class _Comparer:
                 own = max(distances.gap(eager, exact, scales[name]), float(np.finfo(np.float32).eps))
                 if _BEYOND_ROUNDING * own < distances.gap(as_run, eager, scales[name]):
                     self._remarks.append(
-                        "one of them gives another result when it is not compiled, or from call to call"
+                        "one of them gives a different result when it is not compiled, or from call to call"
                     )
                     return [name]
         return []

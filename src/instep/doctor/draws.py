@@ -52,7 +52,7 @@ _EVERYWHERE: dict[str, Draw] = {
     "bernoulli_": lambda x: x.bernoulli_(0.5),
     "rand": lambda x: torch.rand(x.shape, device=x.device),
     "randn": lambda x: torch.randn(x.shape, device=x.device),
-    "randn of a few": lambda x: torch.randn(3, dtype=x.dtype, device=x.device),  # the CPU keeps a spare draw for these
+    "small randn": lambda x: torch.randn(3, dtype=x.dtype, device=x.device),  # the CPU keeps a spare draw for these
     "randint": lambda x: torch.randint(1000, x.shape, device=x.device),
     "randperm": lambda x: torch.randperm(x.numel(), device=x.device),
     "multinomial": lambda x: torch.multinomial(x, 8),
@@ -106,9 +106,9 @@ def judge(draw: Draw, device: torch.device) -> DrawResult:
     # Seeds in turn, so that a seeding that only works when it changes the seed, or only once, shows too.
     first, again, other, back = after(1), after(1), after(2), after(1)
     if not first == again == back:
-        seeding = "gives other values after the same seed"
+        seeding = "gives different values after the same seed"
     elif first == other:
-        seeding = "gives the same values after another seed"
+        seeding = "gives the same values after a different seed"
     else:
         seeding = "gives the same values on every call" if first[0] == first[1] else ""
 
@@ -119,4 +119,4 @@ def judge(draw: Draw, device: torch.device) -> DrawResult:
     after(3)
     state.restore()
     restored = expected == at_once == twice()
-    return DrawResult(seeding, "" if restored else "gives other values after a saved state is restored")
+    return DrawResult(seeding, "" if restored else "gives different values after a saved state is restored")

@@ -42,8 +42,8 @@ def _examine(device: torch.device, report: Report) -> Iterator[Finding]:
     repeating = sum(not verdict.repeating for verdict in commons.values())
     if randoms or commons:
         report.remarks.append(
-            f"{device} ({_name(device)}): seeding and restoring reproduce {sound} of {len(randoms)} random operations; "
-            f"{repeating} of {len(commons)} common operations repeated"
+            f"{device} ({_name(device)}): seeding and restoring reproduce {sound} of {len(randoms)} random "
+            f"operations; {repeating} of {len(commons)} common operations are deterministic"
         )
     yield from _generator_findings(randoms, device)
     yield from _kernel_findings(commons)
@@ -87,12 +87,12 @@ def _generator_findings(verdicts: dict[str, draws.DrawResult], device: torch.dev
 
 def _kernel_findings(verdicts: dict[str, kernels.KernelResult]) -> Iterator[Finding]:
     for slug, claim, question in [
-        ("kernel-varies", "gave other bits from the same inputs", "repeating"),
-        ("batch-size-rounding", "gave a sample other bits in a batch of another size", "batch"),
-        ("thread-count-rounding", "gave other bits on another number of threads", "threads"),
+        ("kernel-varies", "gave different results from the same inputs", "repeating"),
+        ("batch-size-rounding", "rounded a sample's result differently at a different batch size", "batch"),
+        ("thread-count-rounding", "rounded differently with a different number of threads", "threads"),
     ]:
         details = [
-            f"{name}: the {change.where} differs by {change.size:.0e}"
+            f"{name}: the {change.where} differs by {phrases.percent(change.size)}"
             + f"; {verdict.remedy}" * (question == "repeating")
             for name, verdict in verdicts.items()
             if (change := getattr(verdict, question))

@@ -149,9 +149,9 @@ def _change(results: list[list[Tensor]]) -> Change | None:
 def _remedy(trial: _Trial) -> str:
     with _setting(torch.get_deterministic_debug_mode, torch.set_deterministic_debug_mode, "error"):
         try:
-            return "also in deterministic mode" if trial.repeat() else "deterministic mode cures it"
+            return "also in deterministic mode" if trial.repeat() else "deterministic mode fixes it"
         except RuntimeError:
-            return "deterministic mode refuses it"
+            return "deterministic mode raises an error for it"
 
 
 def _threads(count: int) -> Any:

@@ -170,7 +170,7 @@ class Watch:
         if len({fingerprint(row, torch.stack(sums) if sums else None) for row, *sums in self._sums}) > 1:
             raise ExactError(
                 f"{some(self.suspects)} passes from one shard to the next and reaches the loss: shard {shard} of step "
-                f"{step} gave other bits when it was repeated. {_REMEDY}"
+                f"{step} gave a different result when it was repeated. {_REMEDY}"
             )
         self._carried.note_repeat()
 

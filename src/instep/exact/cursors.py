@@ -19,11 +19,11 @@ _FROM_AN_EPOCHS_END = "Keep the dataset and the global batch size, or change the
 _NAME_IT = "If the script builds a new dataset for each epoch, give its loader a fixed name="
 _COUNTED_STEPS = (
     "the script counts the steps of [{}] and leaves the loop at the last one, but the resumed loop had fewer and ran "
-    "out, so the draws after it are not those of a run that never stopped. Let the loop end by itself"
+    "out, so the random numbers after it are not those of an uninterrupted run. Let the loop end by itself"
 )
 _REBUILT = (
-    "loaders of [{}] are built in the loop, and the resume mistook which of them share a dataset, so their order "
-    f"differs from that of a run that never stopped. {_NAME_IT}"
+    f"loaders of [{{}}] are built in the loop, and the resume mistook which of them share a dataset, so their order "
+    f"differs from that of an uninterrupted run. {_NAME_IT}"
 )
 _MAY_BE_REBUILT = f"the dataset of [{{}}] may be a new one in each epoch, and was taken for the same. {_NAME_IT}"
 _MAY_COUNT = (
@@ -38,8 +38,8 @@ _BROKE_AT_LAST = (
 _UNRESUMABLE = {
     "ahead": "the state was saved while steps had been read ahead of the one that trained, and they count as done. "
     "Take steps from the loader one at a time; it prefetches by itself with num_workers",
-    "uneven": "the state was saved after the step of one zipped loader and before that of another, so they would go on "
-    "out of line. Save when the steps of all of them are done",
+    "uneven": "the state was saved after the step of one zipped loader and before that of another, so they would "
+    "resume out of sync. Save when the steps of all of them are done",
 }
 
 
@@ -102,7 +102,7 @@ class Cursors(dict[str, Cursor]):
     def refuse(self, problem: str) -> None:
         """A resume would not give the bits of a run that never stopped."""
         if self.strict:
-            raise ExactError(f"{problem}. To go on with other bits, load the state with strict=False")
+            raise ExactError(f"{problem}. To resume without bitwise reproducibility, load the state with strict=False")
         warnings.warn(problem, stacklevel=1)
 
     def begin(
@@ -132,9 +132,9 @@ class Cursors(dict[str, Cursor]):
             )
         if name in self._open and self._overtaken and not cursor.continued:
             self.refuse(
-                f"the state was saved in a loop over [{name}], and before going on there the script took an epoch of "
-                f"[{self._overtaken}], which a run that never stopped did not. Skip a loop that had ended, as with "
-                "`if first.epoch == epoch:`, or save at the end of an epoch"
+                f"the state was saved in a loop over [{name}], and before resuming it the script took an epoch of "
+                f"[{self._overtaken}], which an uninterrupted run did not. Skip a loop that had ended, as with `if "
+                "first.epoch == epoch:`, or save at the end of an epoch"
             )
         if (earlier := self._iterations.pop(name, None)) and cursor.counted > earlier.counted:
             stops = cursor.position == steps and earlier.is_alone
@@ -263,7 +263,7 @@ class Cursors(dict[str, Cursor]):
     def _report_other_loader(self, identity: LoaderIdentity) -> None:
         problem = f"the state was saved with a loader of [{self._interrupted}], and this one is of [{identity.name}]"
         if self[self._interrupted].position:
-            raise ExactError(f"{problem}, so it cannot go on mid-epoch. {_FROM_AN_EPOCHS_END}. {_NAME_IT}")
+            raise ExactError(f"{problem}, so it cannot resume mid-epoch. {_FROM_AN_EPOCHS_END}. {_NAME_IT}")
         problem = f"{problem}, which starts at epoch {self[identity.name].epoch}"
         if (identity.in_outer_loop or self._legacy) and self._interrupted.startswith(f"{identity.kind} #"):
             self.refuse(f"{problem}. Give each of these loaders a name= of its own")

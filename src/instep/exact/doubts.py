@@ -10,6 +10,6 @@ class Doubts(dict[str, str]):
         """The run saves or ends."""
         while self:
             warnings.warn(
-                f"this resume may not have the bits of a run that never stopped: {self.popitem()[1]}",
+                f"this resumed run may not be bitwise identical to an uninterrupted one: {self.popitem()[1]}",
                 stacklevel=1,
             )

@@ -24,8 +24,8 @@ _STARTED_OVER = (
     "torch's, numpy's or Python's global generator"
 )
 _TIMED_KERNELS = (
-    "this version of torch.compile chooses GPU kernels by timing them in each process, so the bits may differ by rank "
-    "and by run: use a torch whose Inductor has a deterministic mode, or leave out torch.compile"
+    "this version of torch.compile chooses GPU kernels by timing them in each process, so the results may differ by "
+    "rank and by run: use a torch whose Inductor has a deterministic mode, or leave out torch.compile"
 )
 
 

@@ -89,14 +89,14 @@ def warn_of_changes(saved: dict[str, str], now: dict[str, str], stacklevel: int)
     """Whether there are any. An older state names fewer facts."""
     changes = [f"{name} was {saved[name]} and is {now.get(name)}" for name in saved if saved[name] != now.get(name)]
     if changes:
-        problem = f"the bits may differ from those of a run that never stopped: {'; '.join(changes)}"
+        problem = f"the results may not be bitwise identical to those of an uninterrupted run: {'; '.join(changes)}"
         warnings.warn(problem, stacklevel=stacklevel + 1)
     return bool(changes)
 
 
 def warn_of_processors(of_ranks: list[str]) -> None:
     if len(kinds := sorted(set(of_ranks))) > 1:
-        problem = "the ranks' processors differ, so the bits may depend on which rank computes a shard"
+        problem = "the ranks' processors differ, so rounding may depend on which rank computes a shard"
         warnings.warn(f"{problem}: {', '.join(kinds)}", stacklevel=3)
 
 

@@ -86,7 +86,7 @@ class ExternalState:
             outputs = [self._call(each, module, args, kwargs) for each in (first, second, second)]
         if outputs and outputs[0] == outputs[1] != outputs[2]:
             raise ExactError(
-                f"{some(names)} changed while a shard ran, and its module then gives another output for the same "
+                f"{some(names)} changed while a shard ran, and its module then gives a different output for the same "
                 "input. Each rank would see only its own shards' changes: update it between steps, from values that "
                 "all ranks have. If it changes no result, pass its name in Exact(ignore_buffers=[...])"
             )

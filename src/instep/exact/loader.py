@@ -146,8 +146,8 @@ class Loader:
             step._count()
             if cursor.counted != (counted := counted + 1):
                 raise ExactError(
-                    f"another loop took steps from [{self.name}] while this one was open, so samples would repeat and "
-                    "go missing: give that loop a loader of its own, with another name="
+                    f"another loop took steps from [{self.name}] while this one was open, so some samples would be "
+                    "repeated and others skipped: give that loop a loader of its own, with another name="
                 )
 
     def _note_data(self, digest: str, iteration: Iteration) -> None:

@@ -47,7 +47,7 @@ def map_samples(engine: Engine, function: Callable[[Any], Any], dataset: Any, ba
 
 
 class _MapRequests:
-    """Nothing is summed, so shards are dealt in turn across batches, and no rank is left without work."""
+    """Nothing is summed, so shards are assigned in turn across batches, and no rank is left without work."""
 
     def __init__(self, engine: Engine, length: int, batch_size: int, key: tuple[int, int]) -> None:
         self._engine, self._length, self._size, self._key = engine, length, batch_size, key

@@ -23,9 +23,9 @@ _UNKNOWN_PARAMETER = (
 )
 _BYPASSED = (
     "an optimizer trained the model that was given to Exact, but on gradients of a plain backward(), and no step of "
-    "run.loader was taken. So Exact has no part in this training, and its bits depend on the number of ranks. Under a "
-    "Trainer, call instep.make_exact(trainer) instead; in a loop of your own, use run.loader and run.backward; for a "
-    "warm-up, make Exact after it"
+    "run.loader was taken. So Exact has no part in this training, and its results depend on the number of ranks. "
+    "Under a Trainer, call instep.make_exact(trainer) instead; in a loop of your own, use run.loader and "
+    "run.backward; for a warm-up, make Exact after it"
 )
 
 _readers: "weakref.WeakKeyDictionary[Any, object]" = weakref.WeakKeyDictionary()  # the shard that read each last

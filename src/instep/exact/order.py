@@ -138,8 +138,8 @@ class SamplerOrder:
             return _resumed(self._stream(draw, cursor, first, whole), cursor)
         if cursor.drawn is None and cursor.saved_rest and (rest := cursor.rest()) != first[cursor.position :]:
             warnings.warn(
-                "the sampler does not follow the run's seed and set_epoch, so it drew another order than before. This "
-                "epoch goes on in the saved order; later ones will differ from those of a run that never stopped",
+                "the sampler does not follow the run's seed and set_epoch, so it gave a different order than before. "
+                "This epoch continues in the saved order; later ones will differ from those of an uninterrupted run",
                 stacklevel=1,
             )
             first, self._first = [[]] * cursor.position + rest, []
@@ -224,9 +224,9 @@ def _resumed(batches: Iterable[list[Any]], cursor: Cursor) -> Batches:
         reached = digest
     if reached != cursor.digest:
         raise SharedError(
-            f"cannot go on from step {cursor.position} of epoch {cursor.epoch}: the data now comes in another order, "
-            "so samples would repeat and go missing. Let it shuffle with torch's, numpy's or Python's global "
-            "generator, or save between epochs"
+            f"cannot resume from step {cursor.position} of epoch {cursor.epoch}: the data now comes in a different "
+            "order, so some samples would be repeated and others skipped. Let it shuffle with torch's, numpy's or "
+            "Python's global generator, or save between epochs"
         )
     yield from digested
 

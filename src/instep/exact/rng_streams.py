@@ -34,14 +34,15 @@ _START = ("start",)
 _DRAWS = "draws"  # the subject of a doubt, and what is observed at the entry of a loop
 _MOST_MARKS = 64  # a script that makes more loaders before its first step spends no time on the others
 _OTHER_DRAWS = (
-    "the state was saved in the middle of an epoch, and the draws from the global generator of {} before this loop "
-    "are not those that the epoch began with: the code at the end of the epoch before drew from it too, or this script "
-    "draws more. Call instep.seed(epoch) at the top of each epoch, or resume from a state saved at an epoch's end"
+    "the state was saved in the middle of an epoch, and the random numbers taken from the global generator of {} "
+    "before this loop are not those that the epoch began with: the code at the end of the previous epoch used it "
+    "too, or this script takes more. Call instep.seed(epoch) at the top of each epoch, or resume from a state saved "
+    "at an epoch's end"
 )
 _SETUP_DRAWS = (
-    "the script went on setting up after it had loaded the state, and what it drew there from the global generator of "
-    "{} cannot be told from an epoch's draws, so it may not be what the saved run drew. Load the state last, just "
-    "before the loop over epochs"
+    "the script went on setting up after it had loaded the state, and the random numbers that it took there from the "
+    "global generator of {} cannot be told from an epoch's, so they may differ from the saved run's. Load the state "
+    "last, just before the loop over epochs"
 )
 _SKIPPED_DRAWS = (
     "the script draws from the global generator of {} after its save, at {}, and {}. A resumed script does not run "

@@ -190,8 +190,8 @@ class Exact:
         for name, own in {"shards": self.shards, "seed": self.seed}.items():
             if state[name] != own:
                 raise ExactError(
-                    f"the state was saved with {name}={state[name]}, and this run has {name}={own}, which is another "
-                    f"experiment. Pass {name}={state[name]}, which works on any number of ranks, or load no state"
+                    f"the state was saved with {name}={state[name]}, and this run has {name}={own}, which changes the "
+                    f"results. Pass {name}={state[name]}, which works on any number of ranks, or load no state"
                 )
         saved = json.loads(state["environment"])
         engine.saved_precisions = {name: saved.pop(name) for name in engine.precisions if name in saved}

@@ -257,7 +257,9 @@ def _weight(weight: Any) -> float | Tensor:
         return weight.detach().reshape(()).double()
     number = float(weight)
     if not 0 <= number < math.inf:
-        raise ValueError(f"weight is how many things the loss is the mean of, so it cannot be {number}")
+        raise ValueError(
+            f"weight is the number of samples or tokens that the loss is averaged over, so it cannot be {number}"
+        )
     return number
 
 

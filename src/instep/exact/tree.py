@@ -46,7 +46,7 @@ class ReductionPlan:
 def plan(shards: int, hosts: Hosts) -> ReductionPlan:
     """A host's ranks get neighbouring shards, so that the host can sum them by itself."""
     whole, order = range(shards), [rank for ranks in ranks_by_host(hosts) for rank in ranks]
-    runs = dict(zip(order, _deal(whole, len(hosts)), strict=True))
+    runs = dict(zip(order, _partition(whole, len(hosts)), strict=True))
     subtrees = [list(_subtrees(whole, runs[rank])) for rank in range(len(hosts))]
     moves = [[move for slot, tree in enumerate(trees) for move in _moves(tree, slot, 0, 0)] for trees in subtrees]
     sources = [(rank, slot) for rank in order for slot in range(len(subtrees[rank]))]
@@ -88,10 +88,10 @@ def _halves(tree: range) -> list[range]:
     return [tree[half] for half in split(len(tree), 2)]
 
 
-def _deal(shards: range, ranks: int) -> list[range]:
+def _partition(shards: range, ranks: int) -> list[range]:
     # Halving the ranks along with the tree leaves each rank one subtree when their number is a power of two.
     if ranks % 2 == 0:
-        return [run for half in _halves(shards) for run in _deal(half, ranks // 2)]
+        return [run for half in _halves(shards) for run in _partition(half, ranks // 2)]
     return [shards[part] for part in split(len(shards), ranks)]
 
 

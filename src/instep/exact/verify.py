@@ -51,8 +51,8 @@ class ShardVerifier:
             owner, first = originals[again.shard]
             if difference := _difference(first, again):
                 raise SharedError(
-                    f"shard {again.shard} of step {step} gave other bits when rank {rank} repeated it after rank "
-                    f"{owner}: {cause if cause and first.data == again.data else difference}"
+                    f"shard {again.shard} of step {step} gave a different result when rank {rank} repeated it after "
+                    f"rank {owner}: {cause if cause and first.data == again.data else difference}"
                 )
 
 
@@ -64,14 +64,15 @@ def _difference(first: ShardDigests, again: ShardDigests) -> str | None:
         )
     if first.row != again.row:
         return (
-            "the data is equal and the loss is not. The model or the loop keeps state from shard to shard (a counter, "
-            "a cache, a generator of its own), reads the rank, or has a kernel that varies (see `instep doctor`)"
+            "the data is equal and the loss is not. The model or the loop keeps state from shard to shard (a "
+            "counter, a cache, a generator of its own), reads the rank, or has a nondeterministic kernel (see "
+            "`instep doctor`)"
         )
     if names := [
         name for name in first.gradients | again.gradients if first.gradients.get(name) != again.gradients.get(name)
     ]:
         return (
-            f"the loss is equal, and the gradients of {some(names)} are not. Look in the backward pass just before the "
-            "first of them for hidden state or a kernel that does not repeat (see `instep doctor`)"
+            f"the loss is equal, and the gradients of {some(names)} are not. Look in the backward pass just before "
+            "the first of them for hidden state or a nondeterministic kernel (see `instep doctor`)"
         )
     return None

@@ -1,4 +1,4 @@
-"""Any sampler, drawn once and dealt to the ranks."""
+"""Any sampler, iterated once and split among the ranks."""
 
 import operator
 from collections.abc import Iterable, Iterator
@@ -25,7 +25,7 @@ _READ_ALONE = (
 def distribute(
     sampler: Iterable[Any], *, seed: int = 0, drop_last: bool = False, pad: bool = True, group: ranks.Group = None
 ) -> "Distributed":
-    """Draw a sampler or batch sampler of the whole dataset on rank 0, and deal its items to the ranks in turn.
+    """Draw a sampler or batch sampler of the whole dataset on rank 0, and give its items to the ranks in turn.
 
     All ranks get as many items: the last round is filled from the epoch's start, or left out with `drop_last`.
     `pad=False` leaves it uneven, for evaluation. All ranks must iterate the result together.
@@ -62,10 +62,10 @@ class Distributed(DistributedSampler[Any]):
             raise ExactError(
                 _READ_ALONE.format(f"rank {absent} waits in a later collective, so it has left out the loop")
             )
-        deals = self._deals(self._begin_epoch())
+        rounds = self._rounds(self._begin_epoch())
         last = False
         while not last:
-            items, last = next(deals)[0] if alone else self._receive(deals)
+            items, last = next(rounds)[0] if alone else self._receive(rounds)
             yield from items
 
     def _begin_epoch(self) -> int:
@@ -76,11 +76,11 @@ class Distributed(DistributedSampler[Any]):
         self._source_epoch = getattr(self.source, "epoch", None)
         return epoch
 
-    def _receive(self, deals: Iterator[list[Any]]) -> tuple[list[Any], bool]:
+    def _receive(self, rounds: Iterator[list[Any]]) -> tuple[list[Any], bool]:
         shares, failure = None, None
         if self.rank == 0:
             try:
-                shares = next(deals)
+                shares = next(rounds)
             except Exception as error:
                 shares, failure = [f"{type(error).__name__}: {error}"] * self.num_replicas, error
         received: list[Any] = [None]
@@ -92,7 +92,7 @@ class Distributed(DistributedSampler[Any]):
             raise failure or RuntimeError(f"the sampler failed on rank 0 with {received[0]}")
         return received[0]
 
-    def _deals(self, epoch: int) -> Iterator[list[tuple[list[Any], bool]]]:
+    def _rounds(self, epoch: int) -> Iterator[list[tuple[list[Any], bool]]]:
         """For each message, every rank's items and whether they are the last."""
         replicas, draw = self.num_replicas, SamplerDraw(self.source, (self.seed, "draw", epoch), {})
         first: list[Any] = []
@@ -167,14 +167,14 @@ def refuse_sharded(sampler: object, caller: str) -> None:
     for each in (sampler, getattr(sampler, "sampler", None)):
         if isinstance(each, DistributedSampler) and each.num_replicas > 1:
             raise ValueError(
-                f"{caller} deals out a sampler of the whole dataset, but this {type(each).__name__} holds only one "
-                "rank's share, so the rest would never be used: pass a sampler that ignores the ranks"
+                f"{caller} splits a sampler of the whole dataset among the ranks, but this {type(each).__name__} "
+                "holds only one rank's shard, so the rest would never be used: pass a sampler that ignores the ranks"
             )
 
 
 def refuse_second_division(sampler: DistributedSampler[Any], name: str) -> None:
     if sampler.num_replicas > 1 and internals.accelerate_divides():
         raise ExactError(
-            f"{name} gives this rank its share, and Accelerate divides that again, so most samples would never be "
+            f"{name} gives this rank its shard, and Accelerate divides that again, so most samples would never be "
             "used: do not `prepare` this loader, or give it a sampler that ignores the ranks"
         )

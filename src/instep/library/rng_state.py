@@ -52,7 +52,7 @@ class RngState:
     @classmethod
     def from_state_dict(cls, state: Mapping[str, Any]) -> Self:
         if state.get("format") != FORMAT:
-            raise ValueError(f"this is no RngState of format {FORMAT}: its format is {state.get('format')!r}")
+            raise ValueError(f"this is not an RngState of format {FORMAT}: its format is {state.get('format')!r}")
         version, words, spare = state["python"]
         # `map_location` may have moved the tensors, and generators take their state from the host.
         devices = {name: tensor.cpu() for name, tensor in state["devices"].items()}

@@ -180,6 +180,7 @@ class Sampler(DistributedSampler[int]):
         if other_epoch != epoch:
             raise ExactError(
                 f"rank {rank} trains on epoch {epoch} of an instep.Sampler and rank {other_rank} on epoch "
-                f"{other_epoch}, so samples repeat and go missing. One of them has read the whole loader alone, which "
-                "counts as an epoch: do that under torch.no_grad(), or call set_epoch before each loop that trains"
+                f"{other_epoch}, so some samples are repeated and others skipped. One of them has read the whole "
+                "loader alone, which counts as an epoch: do that under torch.no_grad(), or call set_epoch before "
+                "each loop that trains"
             )

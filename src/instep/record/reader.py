@@ -48,7 +48,7 @@ def open_folder(folder: Path) -> Recording:
     truncated = [path for path, start in starts.items() if start is None]
     processes = sorted((ProcessRecord(path, start) for path, start in starts.items() if start), key=_age)
     if not processes:
-        raise RecordError(f"{truncated[0]} is no record, or was cut short before its first entry")
+        raise RecordError(f"{truncated[0]} is not a record, or was truncated before its first entry")
     members = [each for each in processes if each.start.rank is not None]
     chosen = members or [each for each in processes if each.start.process == "MainProcess"]
     chosen = chosen or sorted(processes, key=lambda each: each.start.process)

@@ -135,7 +135,7 @@ class _Overlaps:
         facts = {
             f"{phrases.count(samples['twice'], 'sample')} shared": samples["twice"],
             f"{samples['leak']} in training and evaluation": samples["leak"],
-            f"{phrases.count(streams['twice'], 'stream')} shared": streams["twice"],
+            f"{phrases.count(streams['twice'], 'RNG state')} shared": streams["twice"],
             f"same order as epoch {first}": lane.role == "train" and len(lane.samples) > 1 and first != lane.epoch,
         }
         return [text for text, holds in facts.items() if holds]

@@ -56,7 +56,7 @@ def _read(path: Path) -> Report:
     with path.open("rb") as file:
         content = file.read(_LARGEST + 1)
     if len(content) > _LARGEST:
-        raise ReportError(f"{path} is larger than {_LARGEST >> 20} MB, so it is no report")
+        raise ReportError(f"{path} is larger than {_LARGEST >> 20} MB, so it is not a report")
     try:
         fields = msgspec.json.decode(content.decode(json.detect_encoding(content)))
         version = fields.get("format") if isinstance(fields, dict) else None

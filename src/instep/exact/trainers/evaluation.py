@@ -15,8 +15,9 @@ from instep.exact.trainers.micro_batches import Group, GroupReader
 Evaluate = Callable[[Any, int], Any]  # takes a batch and its index
 
 _NOT_SHARED = (
-    "evaluating a batch changes {}, so every rank evaluates every batch. To share out the work, collect values with "
-    "`log`, in a list or in a torchmetrics metric, or pass the name in make_exact(trainer, ignore_buffers=[...])"
+    "evaluating a batch changes {}, so every rank evaluates every batch. To split the work among the ranks, collect "
+    "values with `log`, in a list or in a torchmetrics metric, or pass the name in make_exact(trainer, "
+    "ignore_buffers=[...])"
 )
 _CHANGED_LATE = (
     "evaluating batch {} changed {}, which earlier batches had left alone, and the other ranks did not see that. Pass "

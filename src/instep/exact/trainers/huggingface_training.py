@@ -70,7 +70,7 @@ class TrainerSession:
         if not self._accumulation:
             raise ExactError(
                 f"{type(self._trainer).__name__}.train ran a loop of its own, which make_exact had no part in, so its "
-                "bits depend on the number of ranks. Use instep.Exact in that loop"
+                "results depend on the number of ranks. Use instep.Exact in that loop"
             )
         return output._replace(training_loss=self._whole_run.value) if isinstance(output, TrainOutput) else output
 
@@ -231,8 +231,8 @@ class TrainerSession:
         elif divmod(job.cursor.epoch * steps + job.steps_in_epoch(job.cursor), steps) != (self._epoch, done):
             job.refuse(
                 f"the checkpoint is from step {job.steps_in_epoch(job.cursor)} of epoch {job.cursor.epoch}, and with "
-                f"{steps} steps an epoch the Trainer goes on from step {done} of epoch {self._epoch}. Keep the dataset "
-                "and the batch size for each device, and let each epoch run to its end"
+                f"{steps} steps an epoch the Trainer resumes from step {done} of epoch {self._epoch}. Keep the "
+                "dataset and the batch size for each device, and let each epoch run to its end"
             )
         self._since_log, self._whole_run = (_Mean(*each) for each in state["losses"])
         job.effects.load(state["collected"], job.engine.device)

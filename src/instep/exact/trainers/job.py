@@ -29,8 +29,8 @@ _KEPT_STATE = (
     "torchmetrics metric. If it changes no result, pass its name in make_exact(trainer, ignore_buffers=[...])"
 )
 _OTHER_WEIGHTS = (
-    "the initial values of {} differ between rank 0 and rank {}, so they were drawn without a common seed and would "
-    "differ in the next run too. Call instep.seed(0) on every rank before making the model"
+    "the initial values of {} differ between rank 0 and rank {}, so they were initialized without a common seed and "
+    "would differ in the next run too. Call instep.seed(0) on every rank before making the model"
 )
 
 
@@ -111,7 +111,7 @@ class Job:
     def refuse(self, problem: str, kind: type[ExactError] = SharedError) -> None:
         """Going on is safe, but gives other bits. A plain ExactError is for what one rank may find alone."""
         if self.options.strict:
-            raise kind(f"{problem}. To go on with other bits, pass make_exact(trainer, strict=False)")
+            raise kind(f"{problem}. To resume without bitwise reproducibility, pass make_exact(trainer, strict=False)")
         warnings.warn(problem, stacklevel=1)
 
     def gather(self, place: str, value: Any) -> list[Any]:
@@ -179,8 +179,8 @@ class Job:
         """Whether there was a state to go on from."""
         if state is None:
             self.refuse(
-                "the checkpoint was saved without make_exact, or holds only the weights, so it does not say where the "
-                "data stands. Load its weights into the model and start a new run"
+                "the checkpoint was saved without make_exact, or holds only the weights, so it does not hold the "
+                "position in the data. Load its weights into the model and start a new run"
             )
             return False
         if state.get("format") != FORMAT:
@@ -190,7 +190,7 @@ class Job:
             remedy = f"Set {accumulation_name}={shards // world_size}"
             raise SharedError(
                 f"the checkpoint was trained with {shards} micro-batches a step, and ranks x {accumulation_name} is "
-                f"now {self.engine.shards}, which is another experiment. "
+                f"now {self.engine.shards}, which changes the results. "
                 + (f"Use a number of ranks that divides {shards}" if shards % world_size else remedy)
             )
         self._run.load_state_dict({**self._run.state_dict(), **{name: state[name] for name in _CHECKED}})

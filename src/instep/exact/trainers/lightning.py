@@ -39,7 +39,7 @@ _CHANGED_ACCUMULATION = (
     "for each value"
 )
 _UNSEEDED = (
-    "torch's generator has no seed of the script's, so weights that were initialised at random differ in each run. "
+    "the script has not seeded torch's generator, so weights that were initialised at random differ in each run. "
     "Call seed_everything before making the model"
 )
 _CHANGED_BATCH = (

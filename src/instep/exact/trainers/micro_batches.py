@@ -28,8 +28,8 @@ _OTHER_DATA = (
     "before building or splitting it, and sort what comes from a set, os.listdir or glob"
 )
 _DIFFERS_BY_RANK = (
-    "the {} differs between rank 0 and rank {}. make_exact deals the micro-batches out itself, so give every rank the "
-    "whole dataset and a sampler that ignores the ranks, and draw from a seeded generator or a global one"
+    "the {} differs between rank 0 and rank {}. make_exact distributes the micro-batches itself, so give every rank "
+    "the whole dataset and a sampler that ignores the ranks, and draw from a seeded generator or a global one"
 )
 
 

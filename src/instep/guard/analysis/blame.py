@@ -15,7 +15,7 @@ _MOST_CANDIDATES = 64
 
 
 @dataclass(frozen=True)
-class Cut:
+class SkippedBackward:
     """A branch that kept part of the graph from one rank's backward pass."""
 
     split: BranchSplit
@@ -110,7 +110,7 @@ def backward_passes(alignment: Alignment, gap: int) -> list[tuple[BackwardGraph,
     return passes
 
 
-def graph_cut(alignment: Alignment, gap: int) -> Cut | None:
+def skipped_backward(alignment: Alignment, gap: int) -> SkippedBackward | None:
     """A stretch whose nodes are the only link from the loss to something that the other rank does not reach."""
     passes = backward_passes(alignment, gap)
     if not passes:
@@ -130,7 +130,7 @@ def graph_cut(alignment: Alignment, gap: int) -> Cut | None:
         return None
     best, split, side, lost_names = max(cuts, key=lambda cut: cut[0])
     rivals = [cut[1] for cut in cuts if cut[0][:3] == best[:3] and cut[1].site != split.site]
-    return Cut(split, side, lost_names, rivals)
+    return SkippedBackward(split, side, lost_names, rivals)
 
 
 def _sequence_number(alignment: Alignment, side: int, position: int) -> int:

@@ -32,7 +32,9 @@ def explain(replica_set: ReplicaSet, pairs: list[tuple[Sample, Sample]], sides: 
     finding = catalogue.finding(
         "buffers-differ",
         f"the buffer `{names[0]}` on {sides[0]} "
-        + (f"diverged from {sides[1]} by step {mine.step}" if began_equal else f"never equalled that on {sides[1]}"),
+        + (
+            f"diverged from {sides[1]} by step {mine.step}" if began_equal else f"was never equal to that on {sides[1]}"
+        ),
         ranks=sides[0].ranks,
         step=mine.step,
         locations=locations,
@@ -40,7 +42,7 @@ def explain(replica_set: ReplicaSet, pairs: list[tuple[Sample, Sample]], sides: 
     )
     if replica_set.kind == "scalars" or not began_equal:
         finding.severity = "note"
-        finding.details.append("it may be meant as each rank's own; a checkpoint will hold only the saving rank's")
+        finding.details.append("it may be per-rank on purpose; a checkpoint will hold only the saving rank's copy")
     elif replica_set.kind == "statistics":
         finding.severity = "warning"
         finding.details.append("training is not affected, but each rank evaluates and saves its own running statistics")

@@ -100,10 +100,8 @@ def without_samples(key: int, sides: Sequence[Sequence[int]], excerpts: Iterable
         "weights-changed",
         f"the weights of {phrases.ranks(sides[0])} differ from those of {phrases.ranks(sides[1])}",
         ranks=sorted(sides[0]),
-        locations=_at(replica_set.optimizer, "they are this optimizer's"),
-        details=[
-            "the step and the stage at which they diverged are not known, as a rank did not hand over its samples"
-        ],
+        locations=_at(replica_set.optimizer, "they belong to this optimizer"),
+        details=["when and why they diverged is not known, as a rank did not send its weight checksums"],
     )
     return Drift(finding, doubtful=True)
 
@@ -159,7 +157,7 @@ class _DriftSearch:
             cause.slug == "skipped-step"
         )
         exact = not self._before or in_step or self._before[0].part == events.EVERYTHING
-        names = [parameter.name or "a parameter of no module" for parameter in self._diverged]
+        names = [parameter.name or "a parameter outside any module" for parameter in self._diverged]
         finding = catalogue.finding(
             cause.slug,
             f"`{names[0]}` on {culprit} diverged from {other} {'at' if exact else 'by'} step {step}",
@@ -169,7 +167,7 @@ class _DriftSearch:
             details=[cause.stage, *([f"so did {phrases.names(names[1:])}"] if names[1:] else [])],
         )
         if cause.slug == "initial-weights-differ":
-            finding.message = f"`{names[0]}` on {culprit} never equalled that on {other}"
+            finding.message = f"`{names[0]}` on {culprit} was never equal to that on {other}"
         has_ddp = self._cohort.beside_wrapper and not self._is_learnt
         finding.fix = cause.fix or (None if has_ddp else _FIXES_WITHOUT_DDP.get(cause.slug)) or finding.fix
         if when == "unknown":
@@ -212,8 +210,8 @@ class _DriftSearch:
         if not (found := [each for each in found if each.is_matrix]):
             return None
         self._diverged = found
-        locations = _at(found[0].made, "built with other values on each rank") + _at(found[0].defined, "defined here")
-        stage = "stage: the initial weights; the ranks apply the same gradient to different values"
+        locations = _at(found[0].made, "initialized differently on each rank") + _at(found[0].defined, "defined here")
+        stage = "the initial weights differ: the ranks apply the same gradient to different values"
         return _DriftCause("initial-weights-differ", stage, _once(locations), doubtful=True)
 
     def _was_kept_equal(self) -> bool:
@@ -225,7 +223,9 @@ class _DriftSearch:
     def _unowned(self) -> _DriftCause | None:
         parameter = self._diverged[0]
         if parameter.wrapped:
-            locations = _at(parameter.made, "made here, after the wrap") + _at(parameter.wrapped, "DDP took stock here")
+            locations = _at(parameter.made, "made here, after DDP wrapped the model") + _at(
+                parameter.wrapped, "DDP wrapped the model here"
+            )
             return _DriftCause(
                 "unowned-parameter",
                 "it was added to the model after DDP wrapped it, so DDP does not reduce its gradient",
@@ -270,7 +270,7 @@ class _DriftSearch:
             else self._guess()
         )
         return _DriftCause(
-            "skipped-step", f"stage: the step count; {self._sides[self._side]} left out an optimizer step", locations
+            "skipped-step", f"the step count differs: {self._sides[self._side]} skipped an optimizer step", locations
         )
 
     def _in_the_step(self) -> _DriftCause | None:
@@ -289,18 +289,21 @@ class _DriftSearch:
                 or _at(self._cohort.optimizer, "the optimizer was made here")
             )
             return _DriftCause(
-                "hyperparameters-differ", f"stage: the hyperparameters; {changed.format(*self._sides)}", locations
+                "hyperparameters-differ", f"the hyperparameters differ: {changed.format(*self._sides)}", locations
             )
         if not seen:
             return None
         if seen[0].draws:
-            locations = self._in_optimizer("draw") + _at(seen[0].place, "this step drew them")
-            stage = "stage: the optimizer; its inputs were equal, but it drew random numbers from a global generator"
+            locations = self._in_optimizer("draw") + _at(seen[0].place, "this step uses random numbers")
+            stage = (
+                "the optimizer's update differs: its inputs were equal, but it used random numbers from a global "
+                "generator"
+            )
             return _DriftCause("random-optimizer-step", stage, locations)
         locations = self._writer("weights", writers.containing("load_state_dict"), ever=True) or _at(
             seen[0].place, "this step gave different results"
         )
-        stage = "stage: the optimizer; its inputs were equal, so its state differs, or a generator of its own"
+        stage = "the optimizer's update differs: its inputs were equal, so its state or its own generator differs"
         return _DriftCause("optimizer-state-differs", stage, locations + self._in_optimizer("draw"))
 
     def _in_optimizer(self, kind: Act) -> list[Location]:
@@ -316,19 +319,19 @@ class _DriftSearch:
         place = pair[0].sync_place or self._now[0].sync_place
         if parameter.frozen_at_wrap:
             stage = (
-                "stage: the gradients; it was frozen when DDP wrapped the model, so DDP does not reduce its gradient"
+                "the gradients differ: it was frozen when DDP wrapped the model, so DDP does not reduce its gradient"
             )
             return _DriftCause(
                 "unowned-parameter",
                 stage,
                 self._writer("gradients", writers.containing("requires_grad"))
-                + _at(parameter.wrapped, "DDP took stock here"),
+                + _at(parameter.wrapped, "DDP wrapped the model here"),
             )
         if pair[0].sync == "bypassed":
-            stage = "stage: the gradients; DDP's forward did not run in this step, so they were not reduced"
+            stage = "the gradients differ: DDP's forward did not run in this step, so they were not reduced"
             return _DriftCause("bypassed-wrapper", stage, _at(place, "this calls the model inside the wrapper"))
         if pair[0].sync == "no_sync":
-            stage = "stage: the gradients; the step's last forward pass ran under `no_sync`, so they were not reduced"
+            stage = "the gradients differ: the step's last forward pass ran under `no_sync`, so they were not reduced"
             locations = _at(place, "the last forward pass before the step ran under this") + _at(
                 pair[0].place, "and then this"
             )
@@ -340,7 +343,7 @@ class _DriftSearch:
         is_rescaled = writer and (len(differ) == sum(map(bool, pair[0].gradients)) > 1 or self._was_kept_equal())
         if (self._is_learnt or (self._cohort.owned and not parameter.wrapped)) and not is_rescaled:
             return self._unreduced(parameter)
-        stage = "stage: the gradients; they were not equal when the optimizer used them"
+        stage = "the gradients were not equal when the optimizer used them"
         return _DriftCause("gradients-differ", stage, writer or self._guess(), not self._cohort.owned)
 
     def _unreduced(self, parameter: Parameter) -> _DriftCause:
@@ -349,7 +352,7 @@ class _DriftSearch:
             *_at(parameter.defined, "each of these ranks holds a copy"),
             *_at(self._now[0].place, "updates each copy with that rank's own gradient"),
         ]
-        stage = "stage: the gradients; the copies began equal, but their gradients differ and nothing sums them"
+        stage = "the copies began equal, but their gradients differ and nothing sums them"
         fix = _TO_LOCAL_FIX if parameter.to_local else ""
         return _DriftCause("unreduced-gradient", stage, locations, not self._cohort.owned, fix)
 
@@ -359,7 +362,7 @@ class _DriftSearch:
         rows = zip(self._now[0].since, self._now[0].before, self._now[1].before, strict=True)
         self._agreed_ago = self._now[0].step - min(since for since, mine, theirs in rows if mine != theirs)
         locations = self._writer("weights", writers.to_weights([each.name for each in self._diverged])) or self._guess()
-        return _DriftCause("weights-changed", f"stage: the weights; they were changed {when}", locations)
+        return _DriftCause("weights-changed", f"the weights were changed {when}", locations)
 
     def _recent(self, side: int) -> range:
         """From the start of the last step that began with equal weights."""

@@ -66,7 +66,7 @@ class _HangSearch:
         self._in_backward = any(each and each.call.origin in ("bucket", "backward") for each in self._differing)
 
     def cause(self) -> _HangCause:
-        found = self._exception() or self._old_skip() or self._send_cycle() or self._branch() or self._cut()
+        found = self._exception() or self._old_skip() or self._send_cycle() or self._branch() or self._backward()
         return found or self._payload() or self._unexplained()
 
     def _locate(self, split: BranchSplit, side: int, prefix: str = "") -> Location:
@@ -89,7 +89,7 @@ class _HangSearch:
         )
 
     def _old_skip(self) -> _HangCause | None:
-        if not (skip := blame.forgotten_skip(self._alignment)) or self._graph_cut():
+        if not (skip := blame.forgotten_skip(self._alignment)) or self._skipped_backward():
             return None
         marker, side, times = skip
         value = "caught an exception" if self._alignment.sites[marker].kind == "except" else bool(marker & 3)
@@ -108,7 +108,7 @@ class _HangSearch:
             return None
         both = {"send": "send before they receive", "recv": "receive before they send"}[first.call.op]
         what = both if first.call.op == second.call.op else "wait for one another"
-        message = f"{phrases.ranks([*self._sides[0].ranks, *self._sides[1].ranks])} {what} {{step}}, so none can go on"
+        message = f"{phrases.ranks([*self._sides[0].ranks, *self._sides[1].ranks])} {what} {{step}}, so they deadlock"
         callers = [
             Location.at(place, f"called from here on {side}")
             for side, issue in zip(self._sides, (first, second), strict=False)
@@ -122,32 +122,34 @@ class _HangSearch:
             return None
         sites, side = self._alignment.sites, odd_side(self._alignment, split, self._sides)
         # A branch inside one rank's backward pass is an effect of what that pass reaches.
-        if self._in_backward and None in split.arms and sites[split.site].kind != "except" and self._graph_cut():
+        if self._in_backward and None in split.arms and sites[split.site].kind != "except" and self._skipped_backward():
             return None
         locations = [self._locate(split, side)]
         if split.thrown_at is not None:
-            locations.append(sites.location(split.thrown_at, "the ranks went different ways here just before"))
+            locations.append(sites.location(split.thrown_at, "the ranks took different branches here just before"))
         if sites[split.site].kind == "loop":
-            message = "{ranks} ran a loop with collectives in it another number of times {step}"
+            message = "{ranks} ran a loop with collectives in it a different number of times {step}"
             return _HangCause("uneven-loop", side, message, locations, split=split)
-        message = "{ranks} took another branch {step}, and no longer issued the same collectives"
+        message = "{ranks} took a different branch {step}, and no longer issued the same collectives"
         return _HangCause("split-branch", side, message, locations, split=split)
 
-    def _graph_cut(self) -> blame.Cut | None:
+    def _skipped_backward(self) -> blame.SkippedBackward | None:
         unreduced = any((ended := side.timeline.excerpt.ended) and ended.fate == "unreduced" for side in self._sides)
-        return blame.graph_cut(self._alignment, self._gap) if self._in_backward or unreduced else None
+        return blame.skipped_backward(self._alignment, self._gap) if self._in_backward or unreduced else None
 
-    def _cut(self) -> _HangCause | None:
-        if not (cut := self._graph_cut()):
+    def _backward(self) -> _HangCause | None:
+        if not (skipped := self._skipped_backward()):
             return None
-        locations = [self._locate(cut.split, cut.side)]
-        locations += [self._locate(rival, cut.side, "this may be the cause instead: ") for rival in cut.rivals[:2]]
-        culprit = self._sides[cut.side]
+        locations = [self._locate(skipped.split, skipped.side)]
+        locations += [
+            self._locate(rival, skipped.side, "this may be the cause instead: ") for rival in skipped.rivals[:2]
+        ]
+        culprit = self._sides[skipped.side]
         detail = (
-            f"this branch is the only link from {_parts(cut.lost)} to the loss, so {culprit} never ran its backward"
+            f"this branch is the only link from {_parts(skipped.lost)} to the loss, so {culprit} never ran its backward"
         )
         message = "{ranks} skipped part of the backward pass {step}"
-        return _HangCause("skipped-backward", cut.side, message, locations, [detail], cut.split)
+        return _HangCause("skipped-backward", skipped.side, message, locations, [detail], skipped.split)
 
     def _payload(self) -> _HangCause | None:
         first, second = self._differing
@@ -169,7 +171,7 @@ class _HangSearch:
         locations += [Location.at(place, "called from here") for place in first.call.stack[1:2]]
         if split := blame.guess(self._alignment, self._gap, ""):
             locations.append(self._locate(split, 0, GUESS))
-        message = f"{{ranks}} gave {first.call.op} another {what} than {self._sides[1]} {{step}}"
+        message = f"{{ranks}} gave {first.call.op} a different {what} than {self._sides[1]} {{step}}"
         return _HangCause("mismatched-payload", 0, message, locations)
 
     def _unexplained(self) -> _HangCause:
@@ -185,10 +187,11 @@ class _HangSearch:
             fresh = [code for code in blame.first_hits(self._alignment, split) if code & ~3 != split.site]
             locations = [self._locate(split, side, GUESS)]
             locations += [self._alignment.sites.location(code, "taken here for the first time") for code in fresh[-1:]]
-        detail = "no branch of yours has these collectives in it" + (
-            "; the one above had just split the ranks in a new way, and may have set what other code acted on"
+        detail = "these collectives are not inside any branch of your code" + (
+            "; the ranks had just taken the branch above differently, which may have set a flag that library code "
+            "acted on"
             if split
-            else ", so the ranks' data or settings must have led library code apart"
+            else ", so the ranks' data or settings must have made library code take different paths"
         )
         if skipped:
             side = int(not reach[1] - reach[0])
@@ -197,7 +200,7 @@ class _HangSearch:
                 "skipped-backward", side, "{ranks} skipped part of the backward pass {step}", locations, [detail], split
             )
         if len(self._channels) > 1 and not split:
-            return _HangCause("circular-wait", side, "ranks wait for one another {step}, so that none can go on", [])
+            return _HangCause("circular-wait", side, "ranks wait for one another {step}, so they deadlock", [])
         steps = [each.timeline.step_at(each.timeline.end) for each in self._sides[:2]]
         uneven = [
             f"rank {each.timeline.rank} has finished {phrases.count(step, 'step')}"
@@ -245,11 +248,11 @@ def _changed_branch(timeline: Timeline) -> list[Location]:
         }
         start = next(((earlier[timeline.codes[at]], at) for at in later if timeline.codes[at] in earlier), None)
         alignment = Alignment(sites, (before, timeline), start) if start else None
-        cut = alignment and blame.graph_cut(alignment, len(timeline.codes))
+        skipped = alignment and blame.skipped_backward(alignment, len(timeline.codes))
         timeline.end = len(timeline.codes)
-        if alignment and cut and cut.split.site is not None:
-            values = [rank_groups.outcome(alignment, cut.split, side) for side in (0, 1)]
-            return [sites.location(cut.split.site, f"{values[1]} in that step, {values[0]} in the one before")]
+        if alignment and skipped and skipped.split.site is not None:
+            values = [rank_groups.outcome(alignment, skipped.split, side) for side in (0, 1)]
+            return [sites.location(skipped.split.site, f"{values[1]} in that step, {values[0]} in the one before")]
     return []
 
 
@@ -271,6 +274,6 @@ def _parts(targets: Sequence[str]) -> str:
 
 def without_traces(sides: Sequence[Sequence[int]]) -> Finding:
     """The disagreement is proven, but a side's host did not send its trace."""
-    message = f"{phrases.ranks(sides[0])} issued another collective than {phrases.ranks(sides[1])}"
+    message = f"{phrases.ranks(sides[0])} issued a different collective than {phrases.ranks(sides[1])}"
     detail = "the line is not known, as the trace of one side did not arrive"
     return catalogue.finding("different-collectives", message, ranks=list(sides[0]), details=[detail])

@@ -39,14 +39,14 @@ def unordered_loop(sides: Sequence[RankGroup]) -> Finding | None:
             for each in side.timeline.excerpt.orders
             if each.key == key
         ]
-        locations = [sites.location(loop, "this has the same items on each rank, in another order")]
+        locations = [sites.location(loop, "this has the same items on each rank, in a different order")]
         locations += [
             Location.at(place, "so this combines values that belong to different items")
             for place in first.call.stack[:1]
         ]
         return _finding(
             "unordered-loop",
-            "a loop with a collective in it runs in another order on each rank",
+            "a loop with a collective in it runs in a different order on each rank",
             sides,
             locations,
             details,
@@ -94,7 +94,7 @@ def _swapped(sides: Sequence[RankGroup]) -> Finding | None:
         f"{side.verb('calls', 'call')} {run[0].call.op} at " + ", then ".join(_lines(issue) for issue in run[:length])
         for side, run in zip(sides, runs, strict=False)
     ]
-    return _finding("swapped-calls", "ranks made the same calls in another order", sides, locations, details)
+    return _finding("swapped-calls", "ranks made the same calls in a different order", sides, locations, details)
 
 
 def _from_here(timeline: Timeline, first: IssuedCall) -> list[IssuedCall]:
@@ -126,5 +126,5 @@ def _finding(
     )
     if sides[0].issue.call.op in _KEEP_VALUES_APART:
         finding.severity = "warning"
-        finding.details.append("this does no harm if the tensors themselves say what they hold")
+        finding.details.append("this is harmless if the receivers identify each tensor by its contents")
     return finding

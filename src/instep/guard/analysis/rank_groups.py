@@ -63,12 +63,14 @@ def outcome(alignment: Alignment, split: BranchSplit, side: int) -> str:
     taken = arm is not None and arm & 3 == TAKEN
     if kind == "loop":
         return (
-            "goes on" if taken else "ends" + _after_iterations(alignment.timelines[side], split.site, split.start[side])
+            "continues"
+            if taken
+            else "ends" + _after_iterations(alignment.timelines[side], split.site, split.start[side])
         )
     words = {
         "except": ("caught an exception", "no exception"),
         "case": ("matches", "does not match"),
-        "operand": ("lets the rest run", "cuts it short"),
+        "operand": ("evaluates the rest", "short-circuits"),
     }
     return words.get(kind, ("True", "False"))[not taken]
 

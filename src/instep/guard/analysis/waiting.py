@@ -30,7 +30,7 @@ def worth_asking(waits: Waits) -> list[int]:
 
 def notice(waits: Waits, excerpts: Mapping[int, TraceExcerpt], silent: Mapping[int, str], seconds: float) -> str:
     """`silent` says what is known of the ranks that sent no trace excerpt."""
-    lines = [f"ranks have waited for {seconds:.0f} s. That is no proof of a hang, so the job goes on."]
+    lines = [f"ranks have waited for {seconds:.0f} s. That is no proof of a hang, so the job keeps running."]
     for ranks, entry, lacking in groups(waits)[:_MOST_LINES]:
         issue = Timeline(excerpts[ranks[0]]).issue(*entry) if ranks[0] in excerpts else None
         call = describe(issue) if issue else waits[ranks[0]][0].op

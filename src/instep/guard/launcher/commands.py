@@ -58,12 +58,12 @@ class JobLauncher:
 
     def command(self, words: Sequence[str]) -> int:
         """Run a command, pass signals on to it, and return its status; negative if a signal ended it."""
-        witness, child = _GroupSignals(), subprocess.Popen(words, close_fds=False)
+        group_signals, child = _GroupSignals(), subprocess.Popen(words, close_fds=False)
 
         def forward(number: int, _: object) -> None:
             if number in _ENDING:
                 self._on_signal()
-            if not witness.reached(child, number):
+            if not group_signals.reached(child, number):
                 child.send_signal(number)
 
         for number in (*_ENDING, signal.SIGUSR1, signal.SIGUSR2):
@@ -74,7 +74,7 @@ class JobLauncher:
         if _TASK_VARIABLES & os.environ.keys():
             import_module("torch.distributed")  # now, while the rank does the same
         status = child.wait()
-        witness.close()
+        group_signals.close()
         self._on_end()
         return status
 

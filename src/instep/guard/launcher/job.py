@@ -73,7 +73,7 @@ class WatchedJob:
         """By kind, why the job has not been checked in full."""
         if self._judged is not None:
             return self._judged
-        return dict.fromkeys(KINDS, self.gap or "the watcher of rank 0 gave no verdict")
+        return dict.fromkeys(KINDS, self.gap or "instep on rank 0's host gave no result")
 
     def discard(self) -> None:
         if self.relay:
@@ -170,7 +170,7 @@ class WatchedJob:
         downward = [self.relay.inbox.popleft() for _ in range(len(self.relay.inbox))]
         silent = bool(self.relay.failure) or now - self.relay.contact > LOST_SECONDS
         if silent and not self.gap and not self.done and not downward and not self._closing_since:
-            self.gap = "the watcher of rank 0 could not be reached"
+            self.gap = "instep on rank 0's host could not be reached"
             return [Notice(_lost("the host of rank 0"), everywhere=True)]
         self.gap = self.gap if silent else ""
         return downward
@@ -211,4 +211,7 @@ class WatchedJob:
 
 
 def _lost(who: str) -> str:
-    return f"{who} is lost: its watcher has gone silent. It is down, cut off or stopped; instep does not end the job."
+    return (
+        f"{who} is lost: instep there has stopped responding. It is down, unreachable or suspended; instep does not "
+        "end the job."
+    )

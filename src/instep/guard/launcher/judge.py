@@ -325,7 +325,8 @@ class JobJudge:
             excerpts = yield from self._fetch([[rank]], brief=True)
             if rank in excerpts:
                 text = (
-                    f"rank {rank} failed first; the other ranks only lost it. It {waiting.whereabouts(excerpts[rank])}"
+                    f"rank {rank} failed first; the other ranks only lost their connection to it. It "
+                    f"{waiting.whereabouts(excerpts[rank])}"
                 )
                 self._outbox.append(Notice(text))
         self._outbox.append(Release())
@@ -374,7 +375,7 @@ class JobJudge:
         elif self.copies.undecided:
             no_steps = (
                 "parameters that began equal on several ranks diverged, and instep cannot tell whether they are "
-                "copies; if they are shards or experts, draw them from another seed on each rank"
+                "replicas; if they are shards or experts, initialize them with a different seed on each rank"
             )
         reasons = {
             "hang": whole or partly or self._unordered or no_calls,
@@ -393,14 +394,14 @@ class JobJudge:
         if samples := self._weight_samples:
             ended_equal = self.replicas.ended_equal(self.copies.layouts.buffers)
             ended_equal |= self.copies.ended_equal and not self.replicas.divergences
-            examined["drift"] = f"{ranks}, {phrases.count(samples, 'sample')} of the weights"
-            examined["drift"] += ", the last of them complete" * ended_equal
+            examined["drift"] = f"{ranks}, {phrases.count(samples, 'weight comparison')}"
+            examined["drift"] += ", the last complete" * ended_equal
             if undecided := self.copies.undecided:
                 examined["drift"] += f", without {phrases.count(undecided, 'parameter')} that may be shards"
             if left_out := self.copies.layouts.left_out:
                 examined["drift"] += f", without {phrases.count(left_out, 'tensor')} of an unknown layout"
         elif samples := self.replicas.compared(self._separate):
-            examined["drift"] = f"{ranks}, {phrases.count(samples, 'sample')} of the buffers"
+            examined["drift"] = f"{ranks}, {phrases.count(samples, 'buffer comparison')}"
         return examined
 
     def not_applicable(self) -> dict[str, str]:

@@ -123,7 +123,7 @@ class Relay(threading.Thread):
 
     def post(self, messages: list[Any], urgent: bool = False) -> None:
         if len(self.outbox) > _BACKLOG:
-            self.failure, self._stopped = "the judge has been out of reach for too long", True
+            self.failure, self._stopped = "instep on rank 0's host has been unreachable for too long", True
         elif messages:
             self.outbox.append(messages)
             if urgent:

@@ -39,7 +39,7 @@ class _RunComparison:
             if missing := [rank for rank in range(run.world) if rank not in run.ranks]:
                 self.gaps[f"{name} has no file, so gather those of all hosts into it"] = missing
             if run.truncated:
-                self.gaps[f"{run.truncated[0]} of {name} is cut short before its first entry"] = []
+                self.gaps[f"{run.truncated[0]} of {name} is truncated before its first entry"] = []
 
     def add_rank(self, rank: int) -> None:
         ours, theirs = self.a.ranks[rank], self.b.ranks[rank]
@@ -62,7 +62,7 @@ class _RunComparison:
         report.remarks += self._not_compared()
         if not gaps:
             report.passed = ["unrepeatable"]
-            report.examined = {"unrepeatable": f"the same bits on {self.evidence.text()}"}
+            report.examined = {"unrepeatable": f"bitwise identical on {self.evidence.text()}"}
         elif self.evidence.amounts():
             report.remarks.append(f"compared on {self.evidence.text()}")
         return report
@@ -135,7 +135,7 @@ class _RunComparison:
         if self.a.format != self.b.format and {*devices} != {"cpu"} and divergence.proof.event.site.kind != "setting":
             return "the records have different formats, whose fingerprints of such a value differ: record both again"
         if self.a.world != self.b.world and (sharded or len({each.partition(" on ")[0] for each in layouts}) == 2):
-            return "the ranks hold other parts of the tensors in A than in B, so their fingerprints never match"
+            return "the ranks hold different shards of the tensors in A than in B, so their fingerprints never match"
         return None
 
     def _gaps(self, compared: RankComparison, a: EventReader, b: EventReader) -> Iterator[str]:
@@ -144,7 +144,7 @@ class _RunComparison:
         if compared.undecided:
             yield wording.describe_undecided(compared.undecided)
         if compared.overflowed:
-            yield "the runs do too many different things within one step"
+            yield "the runs' operations differ too much within one step to be matched"
         if compared.unequal_calls and not compared.whole:
             yield "no optimizer step was seen, and one run calls its model more often than the other"
         for name, run, stream, other in (("A", self.a, a, b), ("B", self.b, b, a)):
@@ -153,11 +153,11 @@ class _RunComparison:
             if stream.step is not None or stream.gaps or stream.finished - stream.first == run.plan.last:
                 continue
             if stream.end is None:
-                yield f"{name} is cut short in step {step}"
+                yield f"{name} is truncated in step {step}"
             elif stream.end.error:
                 yield f"{name} ended with {stream.end.error} in step {step}"
             elif _goes_on(other, step):
-                yield f"{name} ends after {phrases.count(step, 'step')}, and the other run goes on"
+                yield f"{name} ends after {phrases.count(step, 'step')}, and the other run continues"
 
     def _finding(self) -> Finding:
         divergences = sorted((divergence for _, divergence in self.divergences), key=_earliness)
@@ -169,7 +169,9 @@ class _RunComparison:
         if first.step == (began := max(self.a.plan.first, self.b.plan.first)) > 0:
             found.details.append(f"recording began at step {began}, so the runs may have diverged earlier")
         if self.depth != "op":
-            found.details.append("to name the operation, record that step in depth for both runs, and diff again:")
+            found.details.append(
+                "to name the operation, record that step in more detail for both runs, and diff again:"
+            )
             found.details += [
                 _deeper(run, first.step - at) for run, at in zip((self.a, self.b), self.resumed_at, strict=True)
             ]
@@ -186,7 +188,10 @@ class _RunComparison:
         for resumed, unbroken, at in zip("AB", "BA", self.resumed_at, strict=True):
             if at:
                 steps = phrases.count(at, "step")
-                yield f"{resumed} goes on from the weights that {unbroken} had after {steps}, so steps are {unbroken}'s"
+                yield (
+                    f"{resumed} resumes from the weights that {unbroken} had after {steps}, so steps are numbered as "
+                    f"in {unbroken}"
+                )
         if self.a.world != self.b.world:
             yield f"ranks: {self.a.world} in A, {self.b.world} in B; only gradients, weights, settings and saves count"
         if self.a.plan.command != self.b.plan.command:
@@ -199,7 +204,7 @@ class _RunComparison:
         if self.a.plan.depth != self.b.plan.depth:
             yield f"A has depth `{self.a.plan.depth}` and B `{self.b.plan.depth}`; the coarser is compared"
         if left_out := self.a.left_out + self.b.left_out:
-            yield f"left out: {phrases.count(left_out, 'file')} of processes that are no rank"
+            yield f"left out: {phrases.count(left_out, 'file')} of processes that are not ranks"
 
 
 def _goes_on(stream: EventReader, step: int) -> bool:

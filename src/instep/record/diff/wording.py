@@ -36,10 +36,10 @@ _SUBJECTS = {
     "backward": "the gradient that reaches the output of `{}`",
 }
 _PREDICATES = {
-    "inputs": "is given other inputs",
-    "constants": "is given the same tensors but other scalar arguments",
-    "generator": "draws from a generator in another state",
-    "operation": "gives another result from the same inputs and generator state",
+    "inputs": "is given different inputs",
+    "constants": "is given the same tensors but different scalar arguments",
+    "generator": "uses a random generator in a different state",
+    "operation": "gives a different result from the same inputs and generator state",
 }
 
 
@@ -102,12 +102,12 @@ def _statement(difference: EventDifference, divergence: Divergence | None = None
         return f"{subject(site)} is {_number(difference.a)!r} in A and {_number(difference.b)!r} in B"
     if site.kind == "batch":
         keys = _keys(difference, divergence.others if divergence else [])
-        drawn = ", and was drawn from a generator in another state" if cause(difference) == "generator" else ""
+        drawn = ", and comes from a random generator in a different state" if cause(difference) == "generator" else ""
         return "the batch differs" + (f" in {phrases.names(keys)}" if keys else "") + drawn
     if site.kind == "saved" and difference.a.site.name != site.name:
         return f"`{difference.a.site.name}` as A saves it differs from `{site.name}` as B does"
     if site.caveat == "unread" and cause(difference) in ("operation", "constants"):
-        return f"{subject(site)} gives another result, from inputs that could not all be read"
+        return f"{subject(site)} gives a different result, from inputs that could not all be read"
     return f"{subject(site)} {'differs' if is_value else _PREDICATES[cause(difference)]}"
 
 
@@ -138,7 +138,7 @@ def _at(site: events.Site | None, note: str) -> Iterator[Location]:
 def _locations(divergence: Divergence) -> list[Location]:
     blamed, site = divergence.blamed, divergence.blamed.event.site
     moved = blamed.a and blamed.b and _line(blamed.a.site) != _line(blamed.b.site)
-    note = "only one run comes here" if cause(blamed) == "control flow" else "the first difference"
+    note = "only one run reaches this line" if cause(blamed) == "control flow" else "the first difference"
     found = list(_at(site, f"{note}, in B" if moved else note))
     if moved and blamed.a:
         found += _at(blamed.a.site, "the same place in A")
@@ -178,8 +178,8 @@ def _details(divergence: Divergence, ranks: list[int]) -> Iterator[str]:
         yield f"this line has differed since step {divergence.since[0]}, when {_statement(divergence.since[1])}"
     elif site.caveat == "received":
         yield (
-            "no recorded operation on any rank made the difference: the collective may reduce in another way or order, "
-            "as NCCL does on another topology"
+            "no recorded operation on any rank made the difference: the collective may reduce in a different way or "
+            "order, as NCCL does on a different topology"
         )
     elif site.kind == "op" and cause(blamed) == "inputs" and site.caveat == "unwritten":
         yield "one of its inputs came from `torch.empty`, and no recorded operation has filled all of it"
