@@ -105,7 +105,8 @@ def test_torchs_clipping_of_a_sharded_gradient_is_named(ask, stack, advice):
 )
 def test_weights_that_a_wrapper_replicates_are_compared(ask, stack, nproc):
     options = {"nproc": nproc, "skip": [*driver.QUESTIONS]}
-    assert "weight comparison" in ask(text_of("own_loop"), stack, "none", **options).examined["drift"]
+    examined = ask(text_of("own_loop"), stack, "none", **options).examined["drift"]
+    assert "weight comparison" in examined and "without" not in examined
     [error] = ask(text_of("own_loop"), stack, "weights", **options).errors
     assert error.slug == "weights-changed" and ".mul_(0.9)" in error.locations[0].source
 

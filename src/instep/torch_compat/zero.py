@@ -3,6 +3,7 @@
 import sys
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
+from types import FrameType
 from typing import Any
 
 import torch
@@ -25,6 +26,13 @@ def when_imported(listener: Callable[[type], object]) -> None:
 def is_engine(module: Any) -> bool:
     kind = getattr(sys.modules.get(ENGINE_MODULE), "DeepSpeedEngine", None)
     return kind is not None and isinstance(module, kind)
+
+
+def is_initializing_state(frame: FrameType | None) -> bool:
+    """Without ZeRO, a half-precision optimizer steps once on zero gradients as it is made, to allocate its state."""
+    while frame and frame.f_code.co_name != "initialize_optimizer_states":
+        frame = frame.f_back
+    return frame is not None and frame.f_globals.get("__name__", "").startswith("deepspeed.")
 
 
 def sharding_ranks(engine: Any) -> list[int]:
