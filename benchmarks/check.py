@@ -1,6 +1,7 @@
 """What `instep check` costs beside one plain torchrun, without namespaces, through a launcher, and as the job grows."""
 
 import os
+import re
 import sys
 import tempfile
 from functools import partial
@@ -36,7 +37,7 @@ def in_an_empty_folder(command):
 
 
 def main():
-    if "passed: resume" not in in_an_empty_folder(WITH_CHECKPOINTS["saving check"]):
+    if not re.search(r"passed: .*resume \(", in_an_empty_folder(WITH_CHECKPOINTS["saving check"])):
         raise SystemExit("the script that saves and resumes was not resumed")
     with tempfile.TemporaryDirectory() as folder:
         for name, method in ("check", "(an overlay)"), ("container", "(Landlock)"):

@@ -3,6 +3,7 @@
 import io
 import re
 import sys
+from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 import pytest
@@ -11,6 +12,7 @@ from support.launching import INSTEP, Launch
 
 import instep
 from instep import cli
+from instep.check.launch.status import Status
 from instep.cli.progress import Progress
 
 CASES = Path(__file__).parents[1] / "corpus"
@@ -36,7 +38,7 @@ def test_the_manuals_example_in_a_file_as_windows_saves_it(tmp_path):
     assert [finding["slug"] for finding in launch.report["findings"] if finding["severity"] == "error"] == [
         "same-order"
     ]
-    assert "first run" in launch.err and "saved in .instep" in launch.err
+    assert "] hang, drift (" in launch.err and "saved in .instep" in launch.err
     assert not (folder / "model.pt").exists()
 
 
@@ -128,6 +130,15 @@ def test_a_log_has_each_stage_once():
         for text in ("one", "two", "one: 3 steps", "two: 1 step"):
             progress(text)
     assert log.getvalue() == "instep: one\ninstep: two\n"
+
+
+def test_progress_names_the_question_and_only_its_own_launches():
+    status = Status((shown := []).append)
+    status.begin("[2/6] data")
+    status.running("first run", 3)
+    with ThreadPoolExecutor(1) as pool:
+        pool.submit(status.running, "resuming", 1).result()
+    assert shown == ["[2/6] data", "[2/6] data: first run, 3 steps", "[2/6] data: first run, 3 steps"]
 
 
 def test_a_checkpoint_that_was_there_is_named_and_left_alone(audit, tmp_path):

@@ -134,7 +134,7 @@ def test_the_fixture(version):
     Path("test_training.py").write_text(block("python"))
     shown = run_pytest("-rP")
     if version == "fixed":
-        assert "1 passed" in shown and "passed: data (" in shown
+        assert "1 passed" in shown and "passed: " in shown and " data (" in shown
     else:
         assert "1 failed" in shown and "error[data/" in shown and "--> train.py:" in shown and "  fix: " in shown
 

@@ -74,10 +74,52 @@ def test_each_output_says_what_was_examined_and_what_does_not_apply():
     report = Report(passed=["data", "rng"], examined={"data": "64 samples", "rng": "9 draws"})
     report.not_applicable = {"hang": "one process", "drift": "one process"}
     lines = ["passed: data (64 samples)", "passed: rng (9 draws)", "does not apply: hang, drift: one process"]
-    assert terminal.report_text(report).plain.splitlines() == [*lines, "no error found"]
+    brief = "passed: data (64 samples), rng (9 draws)"
+    assert terminal.report_text(report).plain.splitlines() == [brief, lines[2], "no error found"]
     assert list(github.annotations(report)) == ["::notice title=What instep examined::" + "%0A".join(lines)]
     assert all(words in html.page(report) for words in ("64 samples", "9 draws", "does not apply", "one process"))
     assert report.exit_status == 0
+
+
+@pytest.mark.parametrize(
+    ("data", "rng", "expected"),
+    [
+        ("2 ranks, 1,024 samples", "2 runs, 2 ranks", "data (1,024 samples), rng (2 runs), all on 2 ranks"),
+        ("3 ranks, 8 samples", "2 ranks", "data (3 ranks, 8 samples), rng (2 ranks)"),
+        ("2 ranks, 8 samples; b.py: 1 rank", "2 ranks", "data (2 ranks, 8 samples; b.py: 1 rank), rng (2 ranks)"),
+    ],
+)
+def test_passes_share_a_line_and_a_common_number_of_ranks(data, rng, expected):
+    report = Report(passed=["data", "rng"], examined={"data": data, "rng": rng})
+    assert terminal.report_text(report).plain.splitlines()[0] == f"passed: {expected}"
+
+
+@pytest.mark.parametrize("columns", [40, 80, 120])
+def test_lines_are_wrapped_between_words_to_the_terminals_width(columns):
+    text, command = " ".join(f"word{number}" for number in range(60)), "  instep run" + " --flag" * 30
+    location = Location("t.py", 1, "a note of some length", " " * 20 + "loss.backward()")
+    finding = Finding(kind="rng", slug="s", message=text, details=[text, command], fix=text, locations=[location])
+    report = Report(findings=[finding], remarks=[text], not_checked=[NotChecked("data", text)])
+    report.passed, report.examined = ["hang"], {"hang": text}
+    wrapped, whole = terminal.report_text(report, columns).plain, terminal.report_text(report).plain
+    assert [line for line in wrapped.splitlines() if len(line) > columns] == [f"   = {command}"]
+    assert wrapped.replace("|", "").split() == whole.replace("|", "").split()
+
+
+def test_wrapping_begins_no_line_with_a_workflow_command():
+    lines = terminal.report_text(saying("word" + " ::error::x" * 20), 40).plain.splitlines()
+    assert not any(line.lstrip().startswith("::") for line in lines)
+
+
+@pytest.mark.parametrize(
+    ("fraction", "text"),
+    {
+        0: "0%", 1e-16: "<0.000001%", 8.2e-8: "0.0000082%", 0.068: "6.8%", 0.05: "5%", 0.0999: "10%", 0.25: "25%",
+        0.999: ">99%", 1: "100%", 20: "2,000%", float("nan"): "NaN or Inf",
+    }.items(),
+)  # fmt: skip
+def test_sizes_are_percentages(fraction, text):
+    assert phrases.percent(fraction) == text
 
 
 def test_a_report_of_format_1_opens_whole():

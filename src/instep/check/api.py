@@ -11,7 +11,7 @@ from instep.check import sandbox as sandboxes
 from instep.check.command import driver as command
 from instep.check.command import words
 from instep.check.job import TIMEOUT_SECONDS, CannotCheck, CheckJob
-from instep.check.launch.session import Progress
+from instep.check.launch.status import Progress
 from instep.report import Report
 from instep.report.ignores import Ignores
 

@@ -1,7 +1,6 @@
 """A whole check: a first launch under the guard, and then each question."""
 
 import importlib
-import threading
 import traceback
 from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
@@ -12,7 +11,8 @@ from instep.check.answer import ONE_PROCESS, Answer, evidence
 from instep.check.hang import question as hang
 from instep.check.job import CheckJob
 from instep.check.launch import baseline
-from instep.check.launch.session import Progress, Session
+from instep.check.launch.session import Session
+from instep.check.launch.status import Progress
 from instep.check.launch.supervisor import Launch
 from instep.check.shorten import limits
 from instep.report import SEVERITIES, Finding, Kind, NotChecked, Report
@@ -27,6 +27,13 @@ QUESTIONS: dict[Kind, str] = {
     "rng": "instep.check.rng.question",
     "scaling": "instep.check.scaling.question",
     "resume": "instep.check.resume.question",
+}
+_ASKS = {
+    "unrepeatable": "do two runs match?",
+    "data": "are samples split correctly?",
+    "rng": "are random numbers independent?",
+    "scaling": "do N ranks match one process?",
+    "resume": "does a resumed run match?",
 }
 _INDEPENDENT = {"scaling", "resume"}  # these read no other question's findings
 _QUICK_SECONDS = 3.0  # this chooses only whether launches run side by side, and so changes no verdict
@@ -45,6 +52,7 @@ def examine(session: Session, ignores: Ignores) -> Report:
             wanted = [question.plugins(session) for question in asked.values() if hasattr(question, "plugins")]
             return {name: settings for each in wanted for name, settings in each.items()}
 
+        session.status.begin(f"[1/{len(asked) + 1}] hang, drift (do the ranks stay in sync?)")
         session.warm_up(plugins())
         session.first, failure = baseline.run(session, plugins)
         answers = {kind: _guards_answer(kind, session.first) for kind in GUARDED}
@@ -107,8 +115,9 @@ def _ask(asked: dict[Kind, Any], session: Session, ignores: Ignores) -> dict[Kin
         try:
             apart = [kind for kind in asked if has_room and kind in _INDEPENDENT]
             begun = {kind: pool.submit(_answer, asked[kind].answer, session) for kind in apart}
-            for kind, question in asked.items():
-                session.speaker = None if kind in begun else threading.current_thread()
+            for number, (kind, question) in enumerate(asked.items(), 2):
+                if not session.first.problem:
+                    session.status.begin(f"[{number}/{len(asked) + 1}] {kind} ({_ASKS[kind]})")
                 answers[kind] = begun[kind].result() if kind in begun else _answer(question.answer, session)
                 _note(session, answers[kind].findings, ignores)
         finally:
@@ -161,9 +170,5 @@ def _remarks(session: Session) -> list[str]:
     said = launch.run.everywhere(events.Remark)
     substituted = dict.fromkeys(each.text for each in said if each.topic == "substituted")
     shortened = dict.fromkeys(each.text for each in said if each.topic in ("shortened", "cut", "stopped"))
-    groups = {
-        "substituted": substituted,
-        "shortened to save time": shortened,
-        "limited by time": dict.fromkeys(session.time_limits),
-    }
+    groups = {"substituted": substituted, "to save time": shortened, "time limits": dict.fromkeys(session.time_limits)}
     return [*(f"{title}: {'; '.join(texts)}" for title, texts in groups.items() if texts), *unused, *launch.remarks]

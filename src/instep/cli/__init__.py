@@ -18,7 +18,7 @@ COMMANDS = {
 
 def main(argv: list[str] | None = None) -> int:
     argv = sys.argv[1:] if argv is None else argv
-    parser = Parser(prog="instep", description="Any number of devices, one answer.")
+    parser = Parser(prog="instep", description="Find the bugs in distributed PyTorch training.")
     commands = parser.add_subparsers(dest="command", metavar="COMMAND", required=True)
     for name, summary in COMMANDS.items():
         commands.add_parser(name, help=summary)

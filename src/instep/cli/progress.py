@@ -8,7 +8,7 @@ _CLEAR = "\r\x1b[K"
 
 
 class Progress:
-    """On a terminal the line is rewritten in place. In a log, each stage is written once, without its count."""
+    """On a terminal the line is rewritten in place. In a log, each stage is written once, without its details."""
 
     def __init__(self, file: TextIO) -> None:
         self._file, self._live = file, file.isatty()
@@ -18,8 +18,8 @@ class Progress:
 
     def __call__(self, text: str) -> None:
         if self._live:
-            line = f"instep: {text} ({time.monotonic() - self._began:.0f} s)"
-            self._show(_CLEAR + line[: max(shutil.get_terminal_size().columns - 1, 20)])
+            start = f"instep {time.monotonic() - self._began:.0f} s: "
+            self._show(_CLEAR + (start + text)[: max(shutil.get_terminal_size().columns - 1, 20)])
         elif (stage := text.partition(": ")[0]) not in self._stages:
             self._stages.add(stage)
             self._show(f"instep: {stage}\n")

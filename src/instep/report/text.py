@@ -6,6 +6,7 @@ from typing import TextIO
 from instep.report import Kind, Report, phrases
 
 _CONTROL = re.compile(r"[\x00-\x08\x0a-\x1f\x7f-\x9f\u2028-\u202e\u2066-\u2069\ud800-\udfff]")
+_RANKS = re.compile(r"[\d,]+ ranks?")
 
 
 def plain(text: str) -> str:
@@ -30,6 +31,18 @@ def open_questions(report: Report) -> list[tuple[str, str, bool]]:
 def passes(report: Report) -> list[tuple[str, str]]:
     """Kinds, and what was examined for them."""
     return _by_text({kind: report.examined.get(kind, "") for kind in report.passed})
+
+
+def passes_in_brief(report: Report) -> list[str]:
+    """'data (64 samples),' for each pass, with a number of ranks that they all share said once, at the end."""
+    examined = {kind: report.examined.get(kind, "").split(", ") for kind in report.passed}
+    first = next(iter(examined.values()), [])
+    ranks = next((each for each in first if _RANKS.fullmatch(each)), "")
+    if len(examined) < 2 or any(counts.count(ranks) != 1 or "; " in "".join(counts) for counts in examined.values()):
+        ranks = ""
+    own = {kind: ", ".join(each for each in counts if each != ranks) for kind, counts in examined.items()}
+    items = [kind + f" ({text})" * bool(text) for kind, text in own.items()] + [f"all on {ranks}"] * bool(ranks)
+    return [f"{item}," for item in items[:-1]] + items[-1:]
 
 
 def not_applicable(report: Report) -> list[tuple[str, str]]:

@@ -13,7 +13,8 @@ from instep.check.command.requests import Program, ProgramRequest
 from instep.check.job import CheckJob
 from instep.check.launch.crashes import Crash
 from instep.check.launch.early_start import EarlyStart
-from instep.check.launch.session import Progress, Session, naming_a_full_disk
+from instep.check.launch.session import Session, naming_a_full_disk
+from instep.check.launch.status import Progress
 from instep.check.sandbox.plan import Method
 from instep.check.sandbox.saved_files import SavedFiles
 from instep.report import Report

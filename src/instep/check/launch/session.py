@@ -19,6 +19,7 @@ from instep.check.launch.early_start import EarlyStart
 from instep.check.launch.fork_servers import Parents
 from instep.check.launch.plan import Limits, Variation
 from instep.check.launch.scratch import Scratch
+from instep.check.launch.status import Progress, Status
 from instep.check.launch.supervisor import Launch, Supervisor, output_path
 from instep.check.memory.watch import MemoryWatch
 from instep.check.sandbox import space
@@ -27,9 +28,8 @@ from instep.check.scale_down.fallback import ScaleDownChoice
 from instep.check.shorten import limits
 from instep.guard.launcher import Watcher
 from instep.guard.launcher.processes import kill_tree
-from instep.report import Report, phrases
+from instep.report import Report
 
-Progress = Callable[[str], None]
 Observer = Callable[[Path, LayerFiles], AbstractContextManager[object]]  # it is given the launch's directory
 HASH_SEED = "hash seed"  # the key that varies it
 
@@ -61,7 +61,7 @@ class Session:
         early: EarlyStart | None = None,
     ) -> None:
         """`probes` are modules that every launch installs."""
-        self.job, self.nproc, self.progress = job, job.nproc, progress
+        self.job, self.nproc, self.status = job, job.nproc, Status(progress)
         self._probes, self._early = tuple(probes), early
         self._path_files = tuple(path for path in preloading.newly_installed(job) if path.endswith(".pth"))
         self.limits = limits.LIGHT
@@ -71,7 +71,6 @@ class Session:
         self._gpus = threading.Lock()  # launches side by side would share their memory
         self.scale_down = ScaleDownChoice(job.full_size)
         self.report = Report(command="check")
-        self.speaker: threading.Thread | None = threading.current_thread()  # whose progress is shown; None is any
         self.abandoned = threading.Event()  # ends the launches of other threads
         self.methods: list[Any] = []  # of the sandbox, where its own choice has failed the script
         self.time_limits: list[str] = []  # what a clock cut short, in any launch
@@ -116,7 +115,7 @@ class Session:
             with naming_a_full_disk():
                 self._parents = Parents(self.directory, statements, variables, [self._scratch.hold])
             self._cleanup.callback(self._parents.close)
-        self.progress("loading torch")
+        self.status.running("loading torch")
         if self.device == "auto" and not (choice := gpus.choose(self.nproc, self.job.environment)).takes_gpus:
             self.device, self.why_not_on_gpus = "cpu", choice.why_not
 
@@ -256,8 +255,7 @@ class Session:
     def _tick(self, label: str, steps: int) -> None:
         if self.abandoned.is_set():
             raise CannotCheck("the check was interrupted")
-        if self.speaker in (None, threading.current_thread()):
-            self.progress(f"{label}: {phrases.count(steps, 'step')}" if steps else label)
+        self.status.running(label, steps)
 
     def _fork(
         self, launch: Launch, process: int, arguments: tuple[str, ...], variables: dict[str, str]

@@ -164,7 +164,7 @@ class _DriftSearch:
             ranks=culprit.ranks,
             step=step,
             locations=cause.locations or _at(self._now[0].place, "seen before this step"),
-            details=[cause.stage, *([f"so did {phrases.names(names[1:])}"] if names[1:] else [])],
+            details=[cause.stage, *([f"also diverged: {phrases.names(names[1:])}"] if names[1:] else [])],
         )
         if cause.slug == "initial-weights-differ":
             finding.message = f"`{names[0]}` on {culprit} was never equal to that on {other}"

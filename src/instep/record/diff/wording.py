@@ -27,7 +27,7 @@ _SUBJECTS = {
     "weights": "`{}` after the optimizer's step",
     "state": "the optimizer's `{}`",
     "final": "`{}` at the end of the run",
-    "initial": "`{}` before its first use",
+    "initial": "the initial value of `{}`",
     "leaf": "`{}`, which is trained without an optimizer,",
     "saved": "`{}`, as it is saved,",
     "field": "`{}`",

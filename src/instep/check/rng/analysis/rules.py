@@ -62,7 +62,7 @@ def answer(run: Run) -> Answer:
 def _examined(run: Run, traces: list[RankTrace]) -> str:
     """A script that draws nothing passes, once it has been watched while it trained."""
     watched = evidence(rank=len(traces), iteration=max(len(trace.iterations) for trace in traces))
-    return watched and f"{watched}, {phrases.count(len(run.everywhere(events.RandomDraw)), 'draw')}"
+    return watched and f"{watched}, {phrases.count(len(run.everywhere(events.RandomDraw)), 'random call')}"
 
 
 def _stale(traces: list[RankTrace]) -> list[Finding]:
