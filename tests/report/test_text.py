@@ -12,7 +12,19 @@ from hypothesis import strategies as st
 from support.sample_reports import MARKUP, everything, saying
 
 from instep.cli import main
-from instep.report import Finding, Location, NotChecked, Report, catalogue, github, html, phrases, store, terminal
+from instep.report import (
+    Finding,
+    Location,
+    NotChecked,
+    Report,
+    catalogue,
+    github,
+    html,
+    manual,
+    phrases,
+    store,
+    terminal,
+)
 
 pytestmark = pytest.mark.quick
 
@@ -216,3 +228,8 @@ def test_no_slug_is_in_the_catalogue_twice():
 def test_the_docs_are_the_catalogue(capsys):
     main(["explain", "--markdown"])
     assert capsys.readouterr().out == (DOCS / "findings.md").read_text(), "instep explain --markdown > docs/findings.md"
+
+
+def test_the_page_of_findings_is_short_and_has_an_anchor_for_each():
+    page = manual.markdown(catalogue.entries().values())
+    assert re.findall(r"(?m)^### (.*)", page) == list(catalogue.entries()) and len(page.split()) <= 5000

@@ -8,8 +8,8 @@ from instep.report.catalogue import FRAMEWORKS, CatalogueEntry
 
 _PREFACE = """# Findings
 
-Each finding has a kind and a slug, shown as `error[kind/slug]`. `instep explain SLUG` prints its section of this page.
-To accept a finding that you intend, see [ignores](ci.md#accepting-a-finding).
+Each finding has a kind and a slug, shown as `error[kind/slug]`. `instep explain SLUG` prints its causes, an example,
+and the fix for each framework. To accept a finding that you intend, see [ignores](ci.md#accepting-a-finding).
 
 <!-- Written by `instep explain --markdown` from src/instep/report/catalogue. Edit the catalogue, not this page. -->
 """
@@ -35,15 +35,13 @@ def explanation(entry: CatalogueEntry) -> str:
 
 
 def markdown(entries: Iterable[CatalogueEntry]) -> str:
+    """Only each finding's meaning and general fix. The rest is in its `explanation`."""
     parts = [_PREFACE.rstrip()]
-    for kind, group in groupby(entries, lambda entry: entry.kind):
-        members = list(group)
-        rows = (f"| [`{each.slug}`](#{each.slug}) | {each.title.replace('|', '&#124;')} |" for each in members)
-        parts += [f"## {kind}", "\n".join(["| Slug | Meaning |", "|---|---|", *rows])]
+    for kind, members in groupby(entries, lambda entry: entry.kind):
+        parts.append(f"## {kind}")
         for entry in members:
-            parts += [f"### {entry.slug}", _prose(entry.cause), f"```python\n{_code(entry)}\n```"]
-            parts.append(_prose(f"**Fix:** {entry.fix}"))
-            parts += [_prose(f"**With {FRAMEWORKS[name]}:** {fix}") for name, fix in entry.fixes.items()]
+            meaning = entry.title[0].upper() + entry.title[1:]
+            parts += [f"### {entry.slug}", _prose(f"{meaning}. **Fix:** {entry.fix.strip()}.")]
     return "\n\n".join(parts) + "\n"
 
 

@@ -12,7 +12,7 @@ from instep.check.resume.plans import Plan
 
 _EXTENT = (
     "resume: the script saves only when its training has ended, so an interrupted launch loses all of its steps; "
-    "the next launch's weights and optimizer state were compared, and not its data, draws or schedule"
+    "the next launch's weights and optimizer state were compared, and not its data, RNG or schedule"
 )
 
 

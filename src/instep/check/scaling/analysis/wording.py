@@ -57,16 +57,14 @@ def rounding(
     float64: GradientDifference,
 ) -> Finding:
     message = f"{devices} {unit}s and one process differ only by rounding"
-    sizes = (
-        f"their gradients differ by {phrases.percent(native.size)} in the script's own precision, and by "
-        f"{phrases.percent(float64.size)} in float64"
-    )
-    slug = "float-rounding"
+    slug, in_float64 = "float-rounding", "the difference vanishes"
     if precision.nature(native.size, float64.size) == "negligible":
         slug, message = (
             "below-resolution",
             f"{devices} {unit}s and one process differ by less than float32 can resolve",
         )
+        in_float64 = f"they differ by {phrases.percent(float64.size)}"
+    sizes = f"their gradients differ by {phrases.percent(native.size)}; in float64 {in_float64}"
     locations = [
         Location.at(place) for place in [record.backward_at or record.place] if place and slug != "float-rounding"
     ]
