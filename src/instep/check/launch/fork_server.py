@@ -73,7 +73,9 @@ def _import(statements: Sequence[str], command: Sequence[str]) -> None:
     for done, statement in enumerate(statements):
         with suppress(Exception):  # the script will meet the same error, and show it
             exec(statement, {})
-        if _has_started_cuda():  # no fork could use it now, so the ranks must make this import and the rest themselves
+        # No fork could use CUDA now, and DeepSpeed chooses its device for good as it is imported. So the ranks must
+        # make this import and the rest themselves.
+        if _has_started_cuda() or "deepspeed" in sys.modules:
             os.execv(sys.executable, [*command, *statements[:done]])
 
 
