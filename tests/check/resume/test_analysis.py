@@ -152,3 +152,17 @@ def test_an_option_is_suggested_by_its_name_or_a_choice():
     assert signs.suggested_arguments([events.Option("--resume", True, ())]) == "--resume {checkpoint}"
     assert signs.suggested_arguments([events.Option("--init", True, ("new", "resume"))]) == "--init=resume"
     assert signs.suggested_arguments([events.Option("--pretrained", True, ())]) is None
+
+
+@pytest.mark.parametrize(
+    ("best", "loaded", "severities"),
+    [(1.0, SEEDING, []), (2.0, SEEDING, ["warning"]), (2.0, None, ["error"]), (float("inf"), SEEDING, ["error"])],
+)
+def test_a_plateau_scheduler_that_is_saved_before_its_step_is_only_a_warning(best, loaded, severities):
+    def with_plateau(number, best, loaded=None):
+        made = step(number)
+        made.pieces["plateau", "P"] = StatePiece("plateau", "P", {"best": best}, DROPOUT, loaded)
+        return made
+
+    found = pair(lambda n: with_plateau(n, best, loaded), lambda n: with_plateau(n, 2.0 if n < 8 else 1.0))
+    assert [each.severity for each in (state.lost_schedule(found), state.missed_metric(found)) if each] == severities

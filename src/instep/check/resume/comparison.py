@@ -68,6 +68,7 @@ class ResumeComparison:
         found += filter(None, [state.lost_schedule(pair) or self._other_rate(pair)])
         found = found or [*filter(None, [state.other_modes(pair) or self._other_training(pair)])]
         found = found or [*state.lost_decisions(pair)]
+        found = found or [*filter(None, [state.missed_metric(pair)])]
         return found or ([noise.fresh(draw, pair.trains_alike)] if draw else [])
 
     def _data_and_noise(self, pair: Pair) -> tuple[batches.Position, Finding | None]:

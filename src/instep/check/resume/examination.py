@@ -68,8 +68,8 @@ class Examination:
         return bool(self._answer.gaps) or any(each.severity == "error" for each in self._answer.findings)
 
     def _add(self, *findings: Finding) -> None:
-        known = {each.slug for each in self._answer.findings}
-        self._answer.findings += [each for each in findings if each.slug not in known]
+        known = {(each.slug, each.severity) for each in self._answer.findings}
+        self._answer.findings += [each for each in findings if (each.slug, each.severity) not in known]
 
     def _resume(self, unbroken: Attempt, training: TrainingRecord, checkpoint: Checkpoint) -> None:
         saved_at = training.first + checkpoint.step

@@ -175,13 +175,39 @@ def average_that_drifts(pair: Pair) -> PieceKey | None:
 def lost_schedule(pair: Pair) -> Finding | None:
     """A scheduler whose position is lost. The rates may be the same for a long time yet."""
     keys = [key for key in pair.start.unbroken.of("scheduler") if _differing(pair.end, key)]
-    for key in (*keys, *pair.start.unbroken.of("plateau")):
+    keys += [key for key in pair.start.unbroken.of("plateau") if not _misses_one_metric(pair, key)]
+    for key in keys:
         if _differing(pair.start, key):
             piece = pair.start.resumed.pieces[key]
             rate = other_rate(pair) or f"its later learning rates will differ: {_values(pair.start, key)}"
             message = f"{pair.when}, {piece.name} is at a different point of its schedule"
             return finding("schedule-lost", message, step=pair.at, locations=_places(pair, piece), details=[rate])
     return None
+
+
+def missed_metric(pair: Pair) -> Finding | None:
+    """Lightning saves before it steps a scheduler that follows a metric, and a resumed run leaves that step out."""
+    key = next((key for key in pair.start.unbroken.of("plateau") if _misses_one_metric(pair, key)), None)
+    if key is None:
+        return None
+    piece = pair.start.resumed.pieces[key]
+    return finding(
+        "schedule-lost",
+        f"{pair.when}, {piece.name} misses the last metric before the checkpoint",
+        severity="warning",
+        step=pair.at,
+        locations=locations((piece.made, "this is saved before it is stepped"), (pair.load, LOAD_NOTE)),
+        details=[f"{_values(pair.start, key)}, so it may reduce the learning rate at another epoch"],
+        fix="save after scheduler.step(metric); Lightning's ModelCheckpoint always saves before it",
+    )
+
+
+def _misses_one_metric(pair: Pair, key: PieceKey) -> bool:
+    """It was restored as it stood one step earlier, and the rates are still the same."""
+    if not pair.at or not _differing(pair.start, key) or other_rate(pair):
+        return False
+    piece, earlier = pair.start.resumed.pieces[key], pair.unbroken.steps[pair.at - 1].pieces.get(key)
+    return piece.loaded is not None and earlier is not None and earlier.parts == piece.parts
 
 
 def other_rate(pair: Pair) -> str | None:
