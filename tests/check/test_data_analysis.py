@@ -230,3 +230,18 @@ def test_a_leak_that_chance_may_explain_is_a_note(start, expected):
         rank.epoch(rank.loader(16, contents=range(start, start + 16)), range(16), trains=False)
 
     assert verdicts(2, build) == expected
+
+
+def test_the_line_that_asks_for_a_batch_is_not_blamed_for_a_librarys_shuffle():
+    asking = at(30, function="Endless.__next__")
+
+    def build(rank):
+        loader = rank.loader(40, line=10)
+        rank.epoch(loader, range(40))
+        first = next(number for number, each in enumerate(rank.events) if isinstance(each, events.Delivered))
+        key = rank.events[first].key
+        shuffle = msgspec.structs.replace(draw(1, (40,), "randperm", "sampler"), place=asking, key=key)
+        rank.events[first : first + 1] = [shuffle, msgspec.structs.replace(rank.events[first], place=asking)]
+
+    [found] = findings(2, build)
+    assert (found.slug, [each.line for each in found.locations]) == ("same-batches", [10])

@@ -197,6 +197,7 @@ class Loaded(_CheckEvent, frozen=True):
 class Delivered(_CheckEvent, frozen=True):
     key: BatchKey
     digest: int
+    place: Place | None = None  # that asked for it, if it is an epoch's first
 
 
 class Skimmed(_CheckEvent, frozen=True):

@@ -162,7 +162,7 @@ class _LoaderIterator:
         except StopIteration:
             journal.once(events.PassEnded(self._epochs.number, self._epoch, self._epochs.altered))
             raise
-        journal.write(events.Delivered(key, contents.digest_of(batch)))
+        journal.write(events.Delivered(key, contents.digest_of(batch), None if key.batch else position.place()))
         _listeners.tell("delivered", key, batch)
         return batch
 
