@@ -245,3 +245,16 @@ def test_the_line_that_asks_for_a_batch_is_not_blamed_for_a_librarys_shuffle():
 
     [found] = findings(2, build)
     assert (found.slug, [each.line for each in found.locations]) == ("same-batches", [10])
+
+
+@pytest.mark.parametrize(("is_by_rank", "lines"), [(True, [3, 10]), (False, [10])])
+def test_a_frameworks_shuffle_that_differs_between_ranks_is_traced_to_their_seeds(is_by_rank, lines):
+    def build(rank):
+        rank.add(events.Seeding("train.py:3", "torch", (at(3),), rank.number * is_by_rank))
+        loader = rank.loader(80, line=10)
+        rank.epoch(loader, random.Random(rank.number).sample(range(80), 40))
+        shuffle = draw(rank.number, (80,), "randperm", "sampler", line=20)
+        rank.add(msgspec.structs.replace(shuffle, key=events.BatchKey(loader, 0, 0)))
+
+    [found] = findings(2, build)
+    assert (found.slug, [each.line for each in found.locations]) == ("ranks-overlap", lines)

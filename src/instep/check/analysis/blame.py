@@ -1,7 +1,7 @@
 """The lines that the findings of `data`, `rng` and `unrepeatable` point at."""
 
 from collections.abc import Iterable
-from itertools import combinations
+from itertools import combinations, takewhile
 
 from instep.check import events
 from instep.check.analysis.rank_trace import PERMUTATIONS, LoaderPass, RankTrace
@@ -53,6 +53,15 @@ def unshared_permutation(traces: Iterable[RankTrace], least: int) -> events.Rand
     pairs = combinations([trace.setup_draws for trace in traces], 2)
     drawn = (draw for mine, theirs in pairs for draw in unshared(mine, theirs))
     return next((each for each in drawn if each.name in PERMUTATIONS and each.shape[:1] >= (least,)), None)
+
+
+def unshared_seeding(traces: Iterable[RankTrace]) -> Place | None:
+    """Where torch's global generator was last seeded before training, if the ranks were given different seeds."""
+    latest = []
+    for trace in traces:
+        setup = takewhile(lambda each: not isinstance(each, events.Delivered), trace.rank.events)
+        latest += [each for each in setup if isinstance(each, events.Seeding) and each.stream == "torch"][-1:]
+    return next(iter(latest[0].stack), None) if len({each.seed for each in latest}) > 1 else None
 
 
 def share(part: int, whole: int) -> str:

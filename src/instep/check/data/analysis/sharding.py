@@ -25,6 +25,7 @@ _SMALLEST_STREAM_OVERLAP = 0.1  # a stream is padded by whole batches, and may b
 _STREAM_FIX = (
     "have `__iter__` yield only this rank's shard: islice(samples, rank, None, world_size), or a subset of the files"
 )
+_SEED_FIX = "use the same seed on every rank, or give the sampler a seed of its own, such as the Trainer's `data_seed`"
 
 
 def across_workers(each: LoaderPass) -> Finding | None:
@@ -266,6 +267,8 @@ def _overlap(passes: list[LoaderPass], traces: dict[int, RankTrace], which: str,
     place = blame.place(draw) or loader.sampler_place or loader.stream_place
     if any(blame.unshared(first.shuffles, each.shuffles) for each in passes):
         note = "each rank shuffles differently, and then takes its shard"
+        if not place and (place := blame.unshared_seeding(ranks)):  # a framework's sampler takes its seed from torch's
+            note, fix = "gives each rank another seed, which the shuffle may come from (a guess)", {"fix": _SEED_FIX}
     elif draw := blame.unshared_permutation(ranks, loader.size or 2):
         place, note = draw.place, "each rank shuffles differently here"
         fix = {"fix": "shuffle with a generator that has the same seed on every rank: torch.Generator().manual_seed(0)"}
