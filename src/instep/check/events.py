@@ -128,7 +128,7 @@ class LoaderInfo(_CheckEvent, frozen=True):
     stack: tuple[Place, ...]  # where it was made
     maker: str  # the package whose code made it, or "" for the user's own
     sampler_place: Place | None  # where its DistributedSampler was made
-    split_place: Place | None  # where its Subset was made
+    split_place: Place | None  # where its Subset was made, or its Hugging Face dataset was loaded or split
     stream_place: Place | None  # an iterable dataset's `__iter__`
     iterable: bool
     drops_last: bool

@@ -10,6 +10,7 @@ from contextlib import suppress
 from dataclasses import dataclass
 from itertools import chain, count, islice
 from numbers import Number
+from types import ModuleType
 from typing import Any
 
 import numpy as np
@@ -40,6 +41,12 @@ _MOST_COLUMNS = 7  # a longer tuple holds samples, and not an array for each of 
 _INDICES_COMPARED = 64  # a subset that was given other indices differs within these
 _FRAMES_READ, _FRAMES_KEPT = 6, 4  # of the stack that made an object: enough to pass constructors and helpers
 _RANDOM_SPLIT = torch.utils.data.random_split.__code__
+_TABLES = "datasets.arrow_dataset"
+# These methods of a Hugging Face dataset prepare its rows, and do not choose which split it is.
+_PREPARING = (
+    *("map", "filter", "shuffle", "sort", "cast", "cast_column", "flatten", "flatten_indices", "add_column"),
+    *("remove_columns", "select_columns", "rename_column", "rename_columns", "with_format", "with_transform"),
+)
 
 
 class DatasetProbe(Probe):
@@ -58,7 +65,17 @@ class DatasetProbe(Probe):
     def install(self) -> None:
         for kind in (DataLoader, DistributedSampler, Subset):
             self.keep(hooks.on_made(kind, self._remember))
-        self.keep(hooks.on_made(ConcatDataset, self._remember_parts))
+        self.keep(hooks.on_made(ConcatDataset, self._remember_parts), hooks.on_import(_TABLES, self._watch_tables))
+
+    def _watch_tables(self, module: ModuleType) -> None:
+        self.keep(hooks.on_made(module.Dataset, self._remember))
+        for name in _PREPARING:
+            if hasattr(module.Dataset, name):
+                self.keep(hooks.on_call(module.Dataset, name, self._pass_on_place))
+
+    def _pass_on_place(self, table: Any, /, *args: Any, **kwargs: Any) -> hooks.After:
+        stack = self.made_at(table)
+        return lambda result: result is hooks.RAISED or _keep(self._made, result, stack)
 
     def underlying(self, dataset: Any, through_subsets: bool) -> "UnderlyingDataset":
         members, sign = None, _sign(dataset)
@@ -247,7 +264,7 @@ def stored_rows(dataset: Any) -> list[Any]:
 
 def _is_table(dataset: Any) -> bool:
     """Hugging Face's, which is never imported here. The script may have a module of that name."""
-    return isinstance(dataset, getattr(sys.modules.get("datasets.arrow_dataset"), "Dataset", ()))
+    return isinstance(dataset, getattr(sys.modules.get(_TABLES), "Dataset", ()))
 
 
 def _has_data(stream: Any) -> bool:

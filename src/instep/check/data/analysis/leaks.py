@@ -158,6 +158,7 @@ def _finding(leak: _Leak, has_clean: bool, traces: list[RankTrace], group: list[
         locations=blame.locations(
             (blame.place(split), "each rank makes a different split here"),
             (None if leak.is_training_set else evaluation.loader.split_place, "the evaluation subset"),
+            (training.loader.split_place if training.loader.stores_table else None, "the training data"),
             (evaluation.place, "the evaluation loader"),
             (training.place, "the training loader"),
         ),
