@@ -38,7 +38,7 @@ def seeding(draw: events.RandomDraw | None) -> Place | None:
 def own_shuffle(each: LoaderPass) -> events.RandomDraw | None:
     """The draw with which the user's own sampler or stream orders its samples."""
     # A library's sampler draws at the line that asks for the iterator, or for its first batch.
-    readers = {event.place.function for event in (each.began, *each.delivered[:1]) if event.place}
+    readers = {at.function for at in (each.began.place, *(batch.place for batch in each.delivered[:1])) if at}
     own = [draw for draw in each.shuffles if draw.place and draw.place.function not in readers]
     return next((draw for draw in own if draw.name in PERMUTATIONS), next(iter(own), None))
 

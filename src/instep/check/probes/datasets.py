@@ -75,7 +75,7 @@ class DatasetProbe(Probe):
 
     def _pass_on_place(self, table: Any, /, *args: Any, **kwargs: Any) -> hooks.After:
         stack = self.made_at(table)
-        return lambda result: result is hooks.RAISED or _keep(self._made, result, stack)
+        return lambda result: None if result is hooks.RAISED else _keep(self._made, result, stack)
 
     def underlying(self, dataset: Any, through_subsets: bool) -> "UnderlyingDataset":
         members, sign = None, _sign(dataset)
