@@ -47,7 +47,8 @@ BLAMED = {
         "scaling": ["cross_entropy("],
     },
     "with_trainers": _SHARED
-    | {"unrepeatable": ["LlamaForCausalLM("], "data": [".train()"], "rng": ["manual_seed("], "scaling": ["loss / "]},
+    | {"unrepeatable": ["LlamaForCausalLM("], "rng": ["manual_seed("], "scaling": ["loss / "]}
+    | {"data": ["held_out = collect(", ".train()"]},  # where a list was made is not known
 }
 _WATCHED = "hang", "drift"  # the first run answers these, so to skip them saves nothing
 
