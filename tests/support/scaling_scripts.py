@@ -430,6 +430,9 @@ SCRIPTS = {
     "a sum with random erasing behind a prefetcher": script(
         "summed-loss", _SUMMED + "  #!", before=_PREFETCHER, batches="prefetched()", batch=FIXED
     ),
+    "random erasing in sorted order": script(
+        "abstain single samples", "for at in x[:, 0].argsort():\n    x[at, random.randrange(6)] = 0  #!\n" + _LOSS
+    ),
     "gradients of zero": script("abstain is zero", _LOSS + " * 0", backward="loss.backward()  #!"),
     "cross-entropy of one output": script(
         "single-class-loss", "loss = F.cross_entropy(model(x)[:, :1], y[:, None].float())  #!"

@@ -48,6 +48,18 @@ def misplaced_noise(launcher: ReplayLauncher, reference: ScalingRecords) -> list
     return [] if is_same(launcher.reference(float64=True, shift=1), reference, config.steps) else noise
 
 
+def refuse_misplaced_sample_draws(launcher: ReplayLauncher, reference: ScalingRecords) -> None:
+    """Raises if draws for single samples meet other samples than on the ranks, which shows as misplaced noise does."""
+    config, draws = launcher.config, [each for each in reference.of(events.AssumedJoin) if each.is_per_sample]
+    if not draws or len(config.lineages) == 1:
+        return
+    if not is_same(launcher.reference(float64=True, shift=1), reference, config.steps):
+        raise NoVerdict(
+            f"at {line(draws[0].place)} random numbers are generated for single samples, "
+            "which one process visits in another order"
+        )
+
+
 def annealed_weights(launcher: ReplayLauncher, recording: ScalingRecords, traced: TracedStep) -> dict[str, float]:
     """Weights that differ and also move from step to step. N times fewer steps may rightly move them faster."""
     if launcher.config.fixed_factors or not (weights := forward.differing_weights(traced)):

@@ -165,6 +165,7 @@ class AssumedJoin(_Event, frozen=True):
 
     place: Place | None
     what: str
+    is_per_sample: bool = False  # draws that are each made for one sample
 
 
 class BatchSizes(_Event, frozen=True):

@@ -88,6 +88,10 @@ def _make_draws_constant(experiment: Experiment) -> Rerun | None:
     return Rerun(*experiment.launcher.both(), no_pass=next(reasons, ""))
 
 
+def _require_sample_draws_in_place(experiment: Experiment) -> None:
+    controls.refuse_misplaced_sample_draws(experiment.launcher, experiment.reference64)
+
+
 def _require_a_complete_recording(experiment: Experiment) -> None:
     """Swap the ranks' batches. A gather lets a loss depend on which rank has which batch, so allow for that too."""
     if controls.is_same(experiment.swapped64, experiment.ranks64, experiment.steps):
@@ -119,6 +123,7 @@ REMEDIES: tuple[Callable[[Experiment], Explanation | None], ...] = (
     _require_the_same_inputs,
     _require_float64,
     _make_draws_constant,
+    _require_sample_draws_in_place,
     _require_a_complete_recording,
     _fix_annealed_weights,
     _rescale_constant_divisors,

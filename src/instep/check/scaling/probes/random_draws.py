@@ -192,7 +192,7 @@ class DrawReplay(ScalingProbe):
                 self._note_unjoinable(site, name, place)
             else:
                 what = "these random values were assigned to the samples in the order of the ranks"
-                self.journal.once(events.AssumedJoin(place, what))
+                self.journal.once(events.AssumedJoin(place, what, is_per_sample=True))
         self._per_sample.clear()
 
     def _note_unjoinable(self, site: str, name: str, place: Place | None) -> None:
