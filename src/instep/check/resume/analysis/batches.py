@@ -256,6 +256,8 @@ def on_other_ranks(pair: Pair) -> str | None:
     """What is repeated or left out where the batches have another size."""
     if (counts := epoch_difference(pair)) is not None:
         return f"the interrupted epoch does not cover each sample once: {describe(*counts)}" if any(counts) else None
+    if pair.is_at_epoch_start and pair.start.unbroken.has_indices:
+        return None  # a new epoch has all samples again, and an augmentation may come out the same by chance
     share = share_seen_before(pair) or 0
     return (
         f"{phrases.percent(share)} of the samples of the next steps were trained on before"
