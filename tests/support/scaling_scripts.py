@@ -301,6 +301,15 @@ SCRIPTS = {
         batches=_DRAWN,
         batch=FIXED,
     ),
+    "BatchNorm behind large weights": script(
+        "warning per-rank-batchnorm",
+        setup="""
+        blocks = [(nn.Linear(6, 6), nn.BatchNorm1d(6)) for _ in range(12)]  #!
+        for linear, _ in blocks:
+            nn.init.normal_(linear.weight, std=1e4)
+        net = nn.Sequential(*(layer for block in blocks for layer in block), nn.Linear(6, 3))
+        """,
+    ),
     "gradients summed by hand": script("gradient-scale", model="net", step=_REDUCE.format("  #!")),
     "gradients summed by hand, loss divided": script("pass", _LOSS + " / world", model="net", step=_REDUCE.format("")),
     "gradients divided again": script(

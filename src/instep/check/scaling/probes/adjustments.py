@@ -21,8 +21,9 @@ class Adjustments(ScalingProbe):
 
 
 def _without_batch_statistics(module: BatchNorm, input: torch.Tensor) -> torch.Tensor:
-    zeros = input.new_zeros(input.shape[1])
-    return functional.batch_norm(input, zeros, zeros + 1, module.weight, module.bias, training=False)
+    """Weights that were trained under normalization overflow without any, so each position is scaled by itself."""
+    zeros, bounded = input.new_zeros(input.shape[1]), input / (1 + input.abs().mean(1, keepdim=True))
+    return functional.batch_norm(bounded, zeros, zeros + 1, module.weight, module.bias, training=False)
 
 
 class _FactorMode(TorchFunctionMode):
