@@ -18,7 +18,7 @@ def runs(tmp_path):
 
 def test_a_correct_resume_is_the_same_whichever_run_comes_first(runs):
     unbroken, resumed = runs()
-    for report, said in (compare(unbroken, resumed), "B goes on"), (compare(resumed, unbroken), "A goes on"):
+    for report, said in (compare(unbroken, resumed), "B resumes"), (compare(resumed, unbroken), "A resumes"):
         assert report.ok and "steps 8-15" in report.examined["unrepeatable"], report
         assert any(each.startswith(said) for each in report.remarks)
 
