@@ -161,6 +161,20 @@ def test_a_schedules_speed(ranks, sizes, counts_batches, expected):
     assert [(each.severity, each.locations[0].line) for each in found] == expected
 
 
+@pytest.mark.parametrize(
+    ("later", "severity"), [(lambda tick: 1.0, "note"), (lambda tick: 0.0, "note"), (lambda tick: 50 / tick, "error")]
+)
+def test_a_schedule_that_only_warms_up_too_fast_is_a_note(later, severity):
+    rates = [tick / 50 if tick <= 50 else later(tick) for tick in range(400)]
+
+    def launch(calls, *sizes):
+        steps = [step(ticks=calls * number, lr=rates[calls * number]) for number in range(8)]
+        return records([*steps, events.ScheduleForecast(at(2), at(3), 7 * calls, rates), *sizes])
+
+    found = settings.findings(launch(2), launch(1, FIXED_BATCH), 8, 2)
+    assert [(each.slug, each.severity) for each in found] == [("schedule-speed", severity)]
+
+
 @pytest.mark.parametrize(("sizes", "severity"), [((), "error"), ([FIXED_BATCH], "note")])
 def test_a_setting_that_differs_may_be_meant_for_a_larger_global_batch(sizes, severity):
     ranks, reference = records([step(lr=0.2, weight_decay=0.05)]), records([step(lr=0.1, weight_decay=0.1), *sizes])

@@ -189,9 +189,10 @@ def _schedule(
 
 
 def _only_warms_up_alike(ours: np.ndarray, theirs: np.ndarray) -> bool:
-    """Tick for tick: the ranks' schedule was lengthened for them, all but its warm-up."""
-    end = min(len(ours), len(theirs)) - 1
-    return bool(ours.argmax() == theirs.argmax() > 0 and ours[end] > theirs[end])
+    """Tick for tick: the ranks' schedule was lengthened for them, all but its warm-up, or it shows no decay."""
+    end, peak = min(len(ours), len(theirs)) - 1, theirs.argmax()
+    decays = len(np.unique(theirs[peak + 1 :])) > 1  # and does not stay constant, or end within its warm-up
+    return bool(ours.argmax() == peak > 0 and (ours[end] > theirs[end] or not decays))
 
 
 def _fast_warm_up(speed: float, schedule: events.ScheduleForecast, devices: int) -> Finding:
