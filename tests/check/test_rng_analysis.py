@@ -1,6 +1,7 @@
 """The rules of the `rng` question, on built records."""
 
 import pytest
+from msgspec.structs import replace
 from support.check_records import draw, run_of
 
 from instep.check import events
@@ -43,6 +44,17 @@ def test_a_shared_draw_is_a_fault_if_it_has_a_value_for_each_sample(shape, field
 
 def test_a_state_that_each_step_begins_from():
     assert findings(2, lambda rank, step: draw(rank, (8, 3))) == [("repeated-each-step", [0, 1])]
+
+
+@pytest.mark.parametrize("stores_table", [True, False])
+def test_one_seed_for_every_sample_is_a_fault_where_the_samples_come_from_a_table(stores_table):
+    def build(rank):
+        loader = rank.loader(16, stores_rows=False, stores_table=stores_table)
+        rank.epoch(loader, range(16))
+        for batch in [*range(4)] * 4:
+            rank.add(replace(draw(0, (5,), during="sample"), key=events.BatchKey(loader, 0, batch), fresh=True))
+
+    assert [each.slug for each in rules.answer(run_of(1, build)).findings] == ["repeated-each-step"] * stores_table
 
 
 def test_only_the_last_ranks_share_a_state():

@@ -77,7 +77,7 @@ def _in_loading(each: LoaderPass, world: int) -> Iterator[UsedDraw]:
             )
         elif draw.fresh:  # a stream that is seeded for its sample makes that sample, unless the dataset holds it
             is_own = states[draw.place, draw.name] > 1
-            counts = each.loader.stores_arrays if is_own else each.loader.stores_rows
+            counts = each.loader.stores_arrays if is_own else each.loader.stores_rows or each.loader.stores_table
         else:
             counts = True
         if counts:
