@@ -38,8 +38,10 @@ def is_initializing_state() -> bool:
 
 def sharding_ranks(engine: Any) -> list[int]:
     """Those among which ZeRO divides the update; none at stage 0."""
-    if not engine.zero_optimization_stage():
-        return []
+    return data_parallel_ranks(engine) if engine.zero_optimization_stage() else []
+
+
+def data_parallel_ranks(engine: Any) -> list[int]:
     return torch.distributed.get_process_group_ranks(engine.data_parallel_group or torch.distributed.group.WORLD)
 
 

@@ -245,9 +245,8 @@ def samplers_for(
 
 
 def _zero_replicas(tensors: list[torch.Tensor]) -> dict[int, Ranks]:
-    """By id. ZeRO-1 and ZeRO-2 gather the updated shards, so that each rank holds all weights."""
-    ranks = tuple(sorted(zero.sharding_ranks(steps.engine)))
-    return dict.fromkeys(map(id, tensors), ranks) if ranks else {}
+    """By id. Each rank holds all weights: ZeRO-1 and ZeRO-2 gather the updated shards, and stage 0 has none."""
+    return dict.fromkeys(map(id, tensors), tuple(sorted(zero.data_parallel_ranks(steps.engine))))
 
 
 def _fsdp_replicas(roots: Sequence[torch.nn.Module]) -> dict[int, Ranks]:

@@ -197,7 +197,7 @@ def missed_metric(pair: Pair) -> Finding | None:
         severity="warning",
         step=pair.at,
         locations=locations((piece.made, "this is saved before it is stepped"), (pair.load, LOAD_NOTE)),
-        details=[f"{_values(pair.start, key)}, so it may reduce the learning rate at another epoch"],
+        details=[f"{_values(pair.start, key)}, so it may reduce the learning rate at a different epoch"],
         fix="save after scheduler.step(metric); Lightning's ModelCheckpoint always saves before it",
     )
 
