@@ -137,6 +137,22 @@ for p, piece in zip(net.parameters(), flat.split([p.numel() for p in net.paramet
 _SHARD = "Xr, Yr = X[rank::world], Y[rank::world]"
 _PIECES = "pieces = list(zip(X[rank::world].split(B), Y[rank::world].split(B)))"
 _DRAWN = "((Xr[j], Yr[j]) for j in (torch.randint(len(Xr), (B,)) for _ in range(4)))"
+_GATHER = """
+class Gather(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx, rows):
+        parts = [torch.empty_like(rows) for _ in range(world)]
+        dist.all_gather(parts, rows)
+        return tuple(parts)
+    @staticmethod
+    def backward(ctx, *gradients):
+        {}
+"""
+_SUM_AND_SLICE = "total = torch.stack(gradients)\n        dist.all_reduce(total)\n        return total[rank]"
+_CONTRASTIVE = """
+z = model(x)
+loss = F.cross_entropy(z @ torch.cat(Gather.apply(z)).T, torch.arange(len(z)) + rank * len(z))
+"""
 
 SCRIPTS = {
     "fixed batch": script("pass", batch=FIXED),
@@ -347,6 +363,28 @@ SCRIPTS = {
         z = model(x)
         scores = z @ torch.cat(dist_fn.all_gather(z)).T
         loss = F.cross_entropy(scores, torch.arange(len(z)))  #!
+        """,
+    ),
+    "a gather whose backward slices before it sums": script(
+        "gradient-differs",
+        _CONTRASTIVE,
+        setup=_GATHER.format("own = gradients[rank].clone()\n        dist.all_reduce(own)  #!\n        return own"),
+    ),
+    "a gather whose backward only slices": script(
+        "gather-drops-gradient", _CONTRASTIVE, setup=_GATHER.format("return gradients[rank]  #!")
+    ),
+    "a gather whose backward sums and then slices": script("pass", _CONTRASTIVE, setup=_GATHER.format(_SUM_AND_SLICE)),
+    "a plain all-reduce after a gather that is right": script(
+        "gather-drops-gradient",
+        _CONTRASTIVE + "total = z.sum(0)\ndist.all_reduce(total)  #!\nloss = loss + total.square().mean()",
+        setup=_GATHER.format(_SUM_AND_SLICE),
+    ),
+    "gradients summed in a hook": script(
+        "gradient-scale",
+        model="net",
+        setup="""
+        for p in net.parameters():
+            p.register_post_accumulate_grad_hook(lambda p: dist.all_reduce(p.grad))  #!
         """,
     ),
     "gathered labels, and an input that is not recorded": script(

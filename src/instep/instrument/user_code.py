@@ -113,6 +113,15 @@ def user_place(frame: FrameType | None = None, inherited: bool = True) -> Place 
     return frame and place_of(frame)
 
 
+def last_line_of(function: object) -> Place | None:
+    """None unless the user wrote it."""
+    code = getattr(getattr(function, "__wrapped__", function), "__code__", None)
+    if code is None or not is_user_file(code.co_filename):
+        return None
+    line = max(number for _, _, number in code.co_lines() if number)
+    return Place(code.co_filename, line, code.co_qualname, linecache.getline(code.co_filename, line).rstrip())
+
+
 def raised_from(error: BaseException) -> tuple[Place, ...]:
     """The user's frames in a traceback, innermost first."""
     places, entry = [], error.__traceback__

@@ -65,6 +65,17 @@ def node_number(node: Any) -> int:
     return node._sequence_nr()
 
 
+def functions_behind(tensors: list[torch.Tensor]) -> list[Any]:
+    """The subclasses of torch.autograd.Function whose backward would run, nearest first."""
+    nodes = [each.grad_fn for each in tensors if each.grad_fn]
+    seen = set(nodes)
+    for node in nodes:
+        following = dict.fromkeys(each for each, _ in node.next_functions if each and each not in seen)
+        seen.update(following)
+        nodes += following
+    return list(dict.fromkeys(type(node)._forward_cls for node in nodes if is_custom(node)))  # type: ignore[attr-defined]
+
+
 def is_custom(node: Any) -> bool:
     """Whether a node belongs to a torch.autograd.Function, whose backward may hold a collective."""
     return isinstance(node, torch.autograd.function.BackwardCFunction)

@@ -8,9 +8,10 @@ import numpy as np
 import pytest
 
 from instep.check.scaling import events
-from instep.check.scaling.analysis import NoVerdict, divisors, forward, graphs, settings, wording
+from instep.check.scaling.analysis import NoVerdict, backward, divisors, forward, graphs, settings, wording
 from instep.check.scaling.analysis.traced_step import TracedStep
 from instep.check.scaling.launch_events import ScalingProcess, ScalingRecords
+from instep.check.scaling.layouts.events import BackwardCollective
 from instep.check.scaling.question import steps_to_compare
 from instep.instrument import sketches
 from instep.report.places import Place
@@ -100,6 +101,37 @@ def test_a_mismatch_is_traced_to_the_first_operation_that_does_not_fit():
 def test_a_division_by_the_batch_size_is_told_by_its_values(operations, backwards, sites):
     found = traced(*operations, sizes=[FIXED_BATCH], backwards=backwards)
     assert [each[:2] for each in divisors.find(found)] == [(site, 0.5) for site in sites]
+
+
+FORWARD, BACKWARD = Place("/train.py", 12, "Gather.forward"), Place("/train.py", 19, "Gather.backward")
+
+
+def gathering(stack, *more):
+    def ops(values):
+        linear, gather, *rest = chain(values, ("dist.all_gather", *LOSSES), ("mean",))
+        return [linear, msgspec.structs.replace(gather, stack=stack), *rest, step(), *more]
+
+    return TracedStep(records(*map(ops, LOSSES)), records(ops(np.concatenate(LOSSES))), 0, 1, 2)
+
+
+def test_a_collective_in_a_function_of_the_users_is_blamed_on_its_backward():
+    function, inside = events.CustomFunction(FORWARD, BACKWARD), (Place("/train.py", 11, "Gather.forward"), at(30))
+    summed = BackwardCollective((Place("/train.py", 18, "Gather.backward"), at(3)))
+    causes = [
+        backward.through_collective(gathering(*each))
+        for each in ([(at(30),), function], [inside, function], [inside, function, summed])
+    ]
+    assert [(each.slug, [place.line for place, _ in each.places]) for each in causes] == [
+        ("gather-drops-gradient", [30]),
+        ("gather-drops-gradient", [19, 11, 30]),
+        ("gradient-differs", [18, 11, 30]),
+    ]
+
+
+def test_only_a_line_that_runs_in_the_backward_pass_alone_is_taken_for_a_hook():
+    bucket, recomputed, hook = (BackwardCollective((at(line), at(3))) for line in (3, 30, 40))
+    assert backward.own_collective(gathering((at(30),), bucket, recomputed)) is None
+    assert backward.own_collective(gathering((at(30),), bucket, hook)).places[0][0].line == 40
 
 
 def test_a_literal_that_is_both_the_batch_size_and_the_accumulation_gives_no_verdict():

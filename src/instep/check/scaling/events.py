@@ -239,6 +239,13 @@ class TracedOp(_Event, frozen=True):
     lengths: tuple[int, ...] = ()  # the leading dimension of each tensor that it was given, which may be a view
 
 
+class CustomFunction(_Event, frozen=True):
+    """A torch.autograd.Function of the user's, through which a backward pass of the traced step goes."""
+
+    forward: Place  # the last line of each
+    backward: Place
+
+
 Recorded = UserFiles | StoredValue | RecordedPass | LoaderLength | Weights
 ScalingEvent = (
     ProcessHeader
@@ -253,5 +260,6 @@ ScalingEvent = (
     | OptimizerStep
     | ScheduleForecast
     | TracedOp
+    | CustomFunction
     | LayoutEvent
 )

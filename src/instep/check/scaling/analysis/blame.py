@@ -3,9 +3,9 @@
 import math
 
 from instep.check.scaling import events
-from instep.check.scaling.analysis import NoVerdict, differences, forward
+from instep.check.scaling.analysis import NoVerdict, backward, differences, forward
 from instep.check.scaling.analysis.differences import RankSteps
-from instep.check.scaling.analysis.graphs import MatchedGraph, MatchedOp
+from instep.check.scaling.analysis.graphs import MatchedGraph
 from instep.check.scaling.analysis.traced_step import ScalingCause, TracedStep, place_of
 from instep.check.scaling.launch_events import ScalingRecords
 from instep.instrument import precision
@@ -28,10 +28,11 @@ def cause_of(traced: TracedStep) -> ScalingCause:
     factor = traced.difference.factor
     if scaled and factor and math.isclose(factor * traced.micro_batches, scaled[0][1].fit.factor or 0):
         return forward.multiple(*scaled[0], traced)
-    gathers = (cause for graph, loss in losses if (cause := _gather(graph, loss)))
-    if cause := next(gathers, None) or _hook(traced) or (_after_backward(traced) if factor else None):
+    if cause := backward.through_collective(traced) or _hook(traced) or (_after_backward(traced) if factor else None):
         return cause
-    return forward.multiple(*scaled[0], traced) if scaled else _unexplained(traced, "in the backward pass")
+    if scaled:
+        return forward.multiple(*scaled[0], traced)
+    return backward.own_collective(traced) or _unexplained(traced, "in the backward pass")
 
 
 def local_clip(ranks: RankSteps) -> ScalingCause | None:
@@ -58,20 +59,6 @@ def single_class(ranks: ScalingRecords, reference: ScalingRecords, devices: int)
         if node.op.grad and "single-class" in node.op.facts:
             message = f"every gradient is zero, because `{node.op.name}` is taken over a single class"
             return ScalingCause("single-class-loss", message, [(place_of(node.op), "its probability is always 1")])
-    return None
-
-
-def _gather(graph: MatchedGraph, loss: MatchedOp) -> ScalingCause | None:
-    for node in graph.ancestors(loss):
-        op = node.op
-        is_differentiable = "differentiable" in op.facts
-        carries = "carried" in op.facts or any(each.op.grad for each in graph.inputs(node))
-        if op.name.startswith("dist.") and op.name != "dist.broadcast" and carries and not is_differentiable:
-            message = f"`{op.name}` passes no gradient back, so a rank's samples get none from the other ranks' losses"
-            callers = [(place, "called from here") for place in op.stack[1:2]]
-            return ScalingCause(
-                "gather-drops-gradient", message, [(place_of(op), "the losses still agree"), *callers], op=op
-            )
     return None
 
 

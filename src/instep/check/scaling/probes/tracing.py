@@ -9,6 +9,7 @@ from torch import nn
 
 from instep.check.probes import position
 from instep.check.scaling import events
+from instep.check.scaling.layouts.events import BackwardCollective
 from instep.check.scaling.probes import sites
 from instep.check.scaling.probes.context import ProbeContext, ScalingProbe
 from instep.check.scaling.probes.gradients import GradientProbe
@@ -41,6 +42,7 @@ class StepTracer(ScalingProbe):
         self.enter(self._tracer)
         self.keep(position.listen(backward=self._backward, after_backward=self._finished_backward))
         self.keep(hooks.on_module_call(self._call), hooks.on_made(BatchNorm, _note_place))
+        self.keep(hooks.on_collective(self._collective))
 
     def _is_wanted(self) -> bool:
         if steps.finished != self.config.traced or self._gradients.current.written or not self._models.has_optimizer:
@@ -58,6 +60,17 @@ class StepTracer(ScalingProbe):
             inputs = [maker for each in losses if (maker := self._tracer.maker_of(each)) is not None]
             readable = type(losses[0]) is torch.Tensor
             self._tracer.add(operations.Operation("backward", 0, losses[0] if readable else None, inputs, (), {}), [])
+            with modes.without_overrides():
+                functions = autograd.functions_behind(losses)
+            for function in functions:
+                forward, backward = map(user_code.last_line_of, (function.forward, function.backward))
+                if forward and backward:
+                    self.journal.once(events.CustomFunction(forward, backward))
+
+    @shielded
+    def _collective(self, operator: Any, args: Any, caller: Any) -> None:
+        if steps.finished == self.config.traced and autograd.in_backward():
+            self.journal.once(BackwardCollective(position.stack()))
 
     @shielded
     def _finished_backward(self) -> None:

@@ -3,7 +3,6 @@
 Float64 values are practically unique, so a sample that is chosen by value finds the same elements in any layout.
 """
 
-import linecache
 from collections.abc import Callable
 from functools import partial
 from typing import Any
@@ -23,7 +22,6 @@ from instep.instrument import fake_device, hooks, operations, sketches, user_cod
 from instep.instrument.journal import shielded
 from instep.instrument.operations import Operation
 from instep.instrument.tensors import array_of
-from instep.report.places import Place
 from instep.torch_compat import autograd, model_parallel, modes
 
 _MOST_BYTES = 64 << 20  # of one process's samples
@@ -198,7 +196,8 @@ class ValueProbe(LayoutProbe):
     def _applied(self, function: Any, args: tuple[Any, ...], result: Any) -> None:
         with modes.without_overrides():
             if not _is_fsdp(function.__module__) and autograd.is_plain_eager():
-                given, facts = fake_device.tensors_in(args, {}), {"backward_at": _last_line(function.backward)}
+                given = fake_device.tensors_in(args, {})
+                facts = {"backward_at": user_code.last_line_of(function.backward)}
                 for output in fake_device.tensors_in([result], {}):
                     inputs = self._tracer.numbers_of([*given, output])
                     self._tracer.add_alias(Operation("apply", 0, output, inputs, (), facts))
@@ -218,12 +217,3 @@ class ValueProbe(LayoutProbe):
 
 def _is_fsdp(module: str) -> bool:
     return module.startswith(model_parallel.FSDP_MODULES)
-
-
-def _last_line(function: Any) -> Place | None:
-    """Of a function that the user wrote."""
-    code = getattr(getattr(function, "__wrapped__", function), "__code__", None)
-    if code is None or not user_code.is_user_file(code.co_filename):
-        return None
-    line = max(number for _, _, number in code.co_lines() if number)
-    return Place(code.co_filename, line, code.co_qualname, linecache.getline(code.co_filename, line).rstrip())
