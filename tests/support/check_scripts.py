@@ -496,6 +496,19 @@ scale = np.random.uniform(1, 2)  # here
 np.random.seed(0)
 train(dealt(TensorDataset(scale * x, x.argmax(1))))
 """,
+    "seeded-too-late: after draws that are thrown away": """
+name = f"run-{np.random.randint(1000)}"
+example = np.random.rand(8)
+scale = np.random.uniform(1, 2)  # here
+np.random.seed(0)
+train(dealt(TensorDataset(scale * x, x.argmax(1))))
+""",
+    "unseeded-stream: after a draw that is thrown away": """
+name = random.choice("abcdefgh")
+order = list(range(rank, 48, world))
+random.shuffle(order)  # here
+train(DataLoader(Subset(data, order), 8), epochs=1)
+""",
     "unseeded-stream: in the last epochs only": """
 for epoch in range(90):
     for a, b in DataLoader(Subset(data, range(rank, 48, world)), 8):

@@ -363,7 +363,7 @@ class Seeding(_CheckEvent, frozen=True):
     seed: int  # a digest
 
 
-SuspectKind = Literal["stream", "entropy", "clock", "set", "hash", "empty", "completion", "thread", "listing"]
+SuspectKind = Literal["stream", "draw", "entropy", "clock", "set", "hash", "empty", "completion", "thread", "listing"]
 
 
 class Suspect(_CheckEvent, frozen=True):

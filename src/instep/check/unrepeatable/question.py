@@ -4,6 +4,7 @@ Where the two differ, the sources are bisected until each one that matters is va
 """
 
 from collections.abc import Iterator
+from itertools import chain
 
 from msgspec.structs import replace
 
@@ -84,8 +85,9 @@ class _SourceSearch:
         return not (again.problem or self.gaps or judge.first_divergence(self._session.first.run, again.run))
 
     def _sources(self) -> list[Finding]:
-        keys = [key for key, each in self._candidates.items() if each.kind != "clock"]
+        keys = [key for key, each in self._candidates.items() if each.kind not in ("clock", "draw")]
         found: list[Finding] = []
+        streams: list[tuple[Finding, events.Suspect, RunDivergence]] = []
         for key, at in self._bisect([*keys, HASH_SEED]):
             run = self._session.first.run
             each = judge.of_hash_seed(at) if key == HASH_SEED else judge.of_suspect(self._candidates[key], at, run)
@@ -93,9 +95,19 @@ class _SourceSearch:
                 same_cause.details += [f"also, {each.message}"] if key != HASH_SEED else []
             else:
                 found.append(each)
+                if key in events.GLOBAL_STREAMS:
+                    streams.append((each, self._candidates[key], at))
             if len(found) == _MOST_SOURCES:
                 break
+        for each, stream, at in streams:
+            each.locations = judge.of_suspect(self._at_its_first_effect(stream), at, self._session.first.run).locations
         return found
+
+    def _at_its_first_effect(self, stream: events.Suspect) -> events.Suspect:
+        """A generator's first draws may be thrown away, as are initial weights that a checkpoint replaces."""
+        lines = [key for key, each in self._candidates.items() if each.kind == "draw" and each.what == stream.key]
+        found = chain(self._bisect(lines[:1]), self._bisect(lines[1:])) if len(lines) > 1 else ()
+        return next((replace(stream, stack=self._candidates[key].stack) for key, _ in found), stream)
 
     def _bisect(self, keys: list[str]) -> Iterator[tuple[str, RunDivergence]]:
         size = 1 if len(keys) <= _MOST_VARIED_ONE_BY_ONE else -(-len(keys) // _GROUPS)

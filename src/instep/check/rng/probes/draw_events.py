@@ -11,7 +11,7 @@ import torch
 
 from instep.check import events
 from instep.check.probes import draws, journal, nondeterminism, position, timeline
-from instep.check.rng.probes import sizes
+from instep.check.rng.probes import sizes, unseeded_draws
 from instep.check.rng.probes.generators import NamedGenerator, Seeded
 from instep.check.shorten import loaders
 from instep.instrument import user_code
@@ -78,7 +78,10 @@ class DrawEventProbe(Probe):
         generator, place, key = NamedGenerator.of(call), position.place(), position.thread.fetching
         name, seeded = generator.name, generator.seeded
         if not seeded.origin.seeded:
-            nondeterminism.suspect("stream", events.GLOBAL_STREAMS[name], position.stack(), key=name)
+            stack = position.stack()
+            nondeterminism.suspect("stream", events.GLOBAL_STREAMS[name], stack, key=name)
+            if place:
+                nondeterminism.suspect("draw", name, stack, key=unseeded_draws.key_of(name, place))
         is_for_iterable = key is not None and key.loader in self._iterables and not position.thread.collating
         self._counts[place, call.name] += not is_for_iterable
         if self._counts[place, call.name] > events.MOST_DRAWS or self._written > _MOST_IN_ALL:

@@ -146,7 +146,7 @@ def _of_stream(suspect: events.Suspect, at: RunDivergence, run: Run) -> Finding:
         for process in run.processes
         if (found := [each for each in process.of(events.Seeding) if each.stream in names and each.stack])
     }
-    first_draw = _called(suspect.stack[:1], "its first use")
+    first_draw = _called(suspect.stack[:1], "draws from it")
     seeded = [rank for rank in run.ranks if rank.lineage in seedings]
     if len(seeded) == len(run.ranks):
         seeding = seedings[seeded[0].lineage], "the seed is set here"
