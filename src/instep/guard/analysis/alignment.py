@@ -1,6 +1,7 @@
 """Walks two ranks' markers side by side, and finds the stretches in which they went different ways."""
 
 from bisect import bisect_right
+from collections.abc import Container
 from dataclasses import dataclass
 
 from instep.guard import events
@@ -27,14 +28,21 @@ class BranchSplit:
 class Alignment:
     """Cuts both timelines into the same number of gaps. A gap is a split, or the time between two shared markers."""
 
-    def __init__(self, sites: Sites, timelines: tuple[Timeline, Timeline], start: Pair, stop: Pair | None = None):
+    def __init__(
+        self,
+        sites: Sites,
+        timelines: tuple[Timeline, Timeline],
+        start: Pair,
+        stop: Pair | None = None,
+        ignored: Container[int] = (),
+    ):
         self.sites, self.timelines, self.start = sites, timelines, start
         self.splits: dict[int, BranchSplit] = {}
         self._stop = stop or (timelines[0].end, timelines[1].end)
         self._bounds: tuple[list[int], list[int]] = [], []
         self._at = [timeline.positions(events.MARK, start[s], self._stop[s]) for s, timeline in enumerate(timelines)]
         seen = {timeline.codes[at] for timeline, marks in zip(timelines, self._at, strict=True) for at in marks}
-        muted = {code for code in seen if sites.is_muted(code)}
+        muted = {code for code in seen if sites.is_muted(code) or code in ignored}
         self._at = [[at for at in self._at[s] if timelines[s].codes[at] not in muted] for s in (0, 1)]
         self._codes = [[timelines[s].codes[at] for at in self._at[s]] for s in (0, 1)]
         self._issues = [[issue.at for issue in timeline.issues] for timeline in timelines]
@@ -43,6 +51,16 @@ class Alignment:
 
     def gap_of(self, side: int, position: int) -> int:
         return bisect_right(self._bounds[side], position)
+
+    def of_callers(self) -> "Alignment":
+        """Without the markers of functions that were never running when a collective was issued.
+
+        A dataset's generator runs on from batch to batch, differently on each rank, so its markers may pair wrongly.
+        """
+        places = {place for line in self.timelines for call in line.excerpt.calls for place in call.stack}
+        seen = {code for codes in self._codes for code in codes}
+        ignored = {code for code in seen if not self.sites.is_in_function_of(code, places)}
+        return Alignment(self.sites, self.timelines, self.start, self._stop, ignored)
 
     def _position(self, i: int, j: int) -> Pair:
         a, b = self._at
@@ -154,7 +172,9 @@ class Alignment:
         """The nearest marker that both reach; before either's next collective if there is one."""
         ends = len(self._codes[0]), len(self._codes[1])
         soon = self._before_next_issue(0, i), self._before_next_issue(1, j)
-        return self._nearest(i, j, soon) or self._nearest(i, j, ends) or ends
+        # Both may have issued one since their last marker, and one then runs its dataset's code before it goes on.
+        later = self._before_next_issue(0, min(i + 1, ends[0])), self._before_next_issue(1, min(j + 1, ends[1]))
+        return self._nearest(i, j, soon) or self._nearest(i, j, later) or self._nearest(i, j, ends) or ends
 
     def _before_next_issue(self, side: int, index: int) -> int:
         marks, issues = self._at[side], self._issues[side]

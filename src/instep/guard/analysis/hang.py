@@ -66,8 +66,18 @@ class _HangSearch:
         self._in_backward = any(each and each.call.origin in ("bucket", "backward") for each in self._differing)
 
     def cause(self) -> _HangCause:
-        found = self._exception() or self._old_skip() or self._send_cycle() or self._branch() or self._backward()
-        return found or self._payload() or self._unexplained()
+        if found := self._exception() or self._old_skip() or self._send_cycle():
+            return found
+        branch, in_callers = self._branch(), self._branch_in_callers()
+        if branch:
+            return in_callers or branch
+        return self._backward() or self._payload() or in_callers or self._unexplained()
+
+    def _branch_in_callers(self) -> _HangCause | None:
+        """Only one that both ranks reached, since a rank may have left from a function that this does not see."""
+        search = _HangSearch(self._alignment.of_callers(), self._sides)
+        split = search._split
+        return search._branch() if split and None not in split.arms else None
 
     def _locate(self, split: BranchSplit, side: int, prefix: str = "") -> Location:
         return split_location(self._alignment, split, self._sides, side, prefix)

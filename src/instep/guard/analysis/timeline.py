@@ -2,7 +2,7 @@
 
 from array import array
 from collections import Counter
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
 from functools import cached_property
 
@@ -66,6 +66,12 @@ class Sites:
     def is_muted(self, code: int) -> bool:
         """Whether any rank switched this marker off, in which case no rank's hits of it can be compared."""
         return not self._muted.isdisjoint(self.lineage(code))
+
+    def is_in_function_of(self, code: int, places: Iterable[Place]) -> bool:
+        """Whether a marker lies in a function that has one of these lines, or in no function."""
+        *_, function = self.lineage(code)
+        (key, number), (first, last) = events.site_of(function), self[function].span
+        return not number or any(each.file == self._sources[key].file and first <= each.line <= last for each in places)
 
     def location(self, code: int, note: str = "") -> Location:
         site, file = self[code], self._sources[events.site_of(code)[0]].file
