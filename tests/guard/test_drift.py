@@ -145,3 +145,66 @@ def test_models_that_were_never_meant_to_be_equal_are_not_passed(guarded):
 def test_the_text_of_a_write_after_training_decides_nothing(guarded, write):
     outcome = guarded(loop(steps=70).replace("lr=0.01", "lr=1e-4") + f"if rank == 0:\n    {write}")
     assert outcome.finding.severity == "warning", outcome
+
+
+TRAINS = """
+optimizer = torch.optim.SGD([*net.parameters()], lr=0.01)
+for step in range(4):
+    net(torch.ones(4) * (rank + 1)).sum().backward()  # calls
+    optimizer.step()
+"""
+OUTSIDE_DDP = {
+    "only a container is wrapped": ("bypassed-wrapper", "# calls", """
+def adapt(block, x):
+    return block.adapter(x)
+class Block(nn.Module):
+    def forward(self, x):
+        return x + adapt(self, x)
+net = nn.Sequential(Block())
+net[0].adapter = nn.Linear(4, 4)
+wrapped = DDP(nn.ModuleList([net[0].adapter]))
+"""),
+    "a module that holds the wrapper goes past it": ("bypassed-wrapper", "self.inner.module(x)", """
+class Outer(nn.Module):
+    def forward(self, x):
+        return self.inner.module(x)
+net = Outer()
+net.inner = DDP(nn.Linear(4, 4))
+"""),
+    "a model is wrapped in part": ("unowned-parameter", "self.scale =", """
+class Scaled(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.tower = DDP(nn.Linear(4, 4))
+        self.scale = nn.Parameter(torch.ones(()))
+    def forward(self, x):
+        return self.tower(x) * self.scale
+net = Scaled()
+"""),
+    "a runner builds the modules": ("unowned-parameter", "self.head =", """
+class Head(nn.Sequential):
+    def __init__(self):
+        super().__init__(nn.Linear(4, 1))
+class Runner:
+    def __init__(self):
+        self.body = DDP(nn.Linear(4, 4))
+        self.head = Head()
+net = nn.Sequential(*vars(Runner()).values())
+"""),
+    "a module steps in its forward": ("unowned-parameter", "self.optimizer.step()", """
+class Codes(nn.Module):
+    def forward(self, x):
+        (self.codes[0] - x.detach()).square().sum().backward()
+        self.optimizer.step()
+        return x
+net, codes = nn.Sequential(DDP(nn.Linear(4, 4)), Codes()), nn.ParameterList([torch.zeros(4)])
+vars(net[1]).update(codes=codes, optimizer=torch.optim.SGD(codes.parameters(), lr=0.1))
+"""),
+}  # fmt: skip
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("name", OUTSIDE_DDP)
+def test_names_the_line_that_leaves_a_parameter_outside_ddp(guarded, name):
+    slug, text, source = OUTSIDE_DDP[name]
+    guarded(source + TRAINS).assert_blames(slug, text)

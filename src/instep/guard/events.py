@@ -210,6 +210,7 @@ class Parameter(Struct, array_like=True):
     is_matrix: bool = False
     defined: Place | None = None  # the line that built its module, which may lie in a constructor
     to_local: Place | None = None  # where it was taken out of its DTensor, with no placements for its gradient
+    assigned: Place | None = None  # the line that gave it to its module
 
 
 class ReplicaSet(LogRecord):
@@ -222,6 +223,7 @@ class ReplicaSet(LogRecord):
     optimizer: Place | None
     # Of "possible copies" the judge learns who holds each. "scalars" are buffers of integers or of one number.
     kind: Literal["parameters", "possible copies", "buffers", "scalars", "statistics"] = "parameters"
+    steps_in_forward: bool = False  # the optimizer's first step was taken inside a module's forward
 
 
 class PossibleCopy(Struct, array_like=True):

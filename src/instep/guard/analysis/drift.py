@@ -22,6 +22,7 @@ _FIXES_WITHOUT_DDP = {
     "unowned-parameter": "all-reduce its gradient, over the ranks that hold it, before the optimizer's step",
     "weights-changed": "make the same change on every rank that holds these weights, or broadcast them after it",
 }
+_IN_FORWARD_FIX = "all-reduce its gradient before this step; DDP does not reduce a backward pass inside `forward`"
 _TO_LOCAL_FIX = "where each rank uses it on its own part of the data, call to_local(grad_placements=[Partial()])"
 
 
@@ -236,12 +237,23 @@ class _DriftSearch:
         mine, theirs = self._before
         if mine.hyperparameters != theirs.hyperparameters and not self._cohort.beside_wrapper:
             return None  # each rank trains a model of its own
-        locations = _at(parameter.made, "made here") + _at(self._cohort.optimizer, "and trained by this optimizer")
+        locations = _at(self._where_made(parameter), "made here")
+        locations += _at(self._cohort.optimizer, "and trained by this optimizer")
+        fix = ""
+        if self._cohort.steps_in_forward:
+            locations[:0] = _at(mine.place, "updates it with this rank's own gradient")
+            fix = _IN_FORWARD_FIX
         others_kept_equal = bool(_moved(mine) - {*_differing(self._before, "after")})
         stage = "it began equal on all ranks, but nothing reduces its gradient"
-        return _DriftCause(
-            "unowned-parameter", stage, locations, not (self._cohort.beside_wrapper or others_kept_equal)
-        )
+        is_doubtful = not (self._cohort.beside_wrapper or others_kept_equal)
+        return _DriftCause("unowned-parameter", stage, _once(locations), is_doubtful, fix)
+
+    def _where_made(self, parameter: Parameter) -> Place | None:
+        """The outermost line that made it and no wrapped parameter, since a model may be wrapped in part."""
+        known = (each for found in self._sides[0].timeline.excerpt.replica_sets for each in found.parameters)
+        shared = {place for each in known if each.wrapped for place in (each.made, each.defined)}
+        places = parameter.made, parameter.defined, parameter.assigned
+        return next((each for each in places if each and each not in shared), parameter.made)
 
     def _may_be_shards(self) -> bool:
         timeline = self._sides[0].timeline
@@ -329,7 +341,8 @@ class _DriftSearch:
             )
         if pair[0].sync == "bypassed":
             stage = "the gradients differ: DDP's forward did not run in this step, so they were not reduced"
-            return _DriftCause("bypassed-wrapper", stage, _at(place, "this calls the model inside the wrapper"))
+            locations = _at(place, "this runs the wrapped layers without calling the wrapper")
+            return _DriftCause("bypassed-wrapper", stage, locations + _at(parameter.wrapped, "they were wrapped here"))
         if pair[0].sync == "no_sync":
             stage = "the gradients differ: the step's last forward pass ran under `no_sync`, so they were not reduced"
             locations = _at(place, "the last forward pass before the step ran under this") + _at(

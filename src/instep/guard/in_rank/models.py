@@ -3,7 +3,7 @@
 import weakref
 from collections.abc import Sequence
 from dataclasses import dataclass
-from types import ModuleType
+from types import FrameType, ModuleType
 from typing import NamedTuple
 
 import torch
@@ -26,6 +26,18 @@ from instep.instrument.models import DdpInfo, ModelRegistry, modules_of
 from instep.instrument.probe import Probe
 from instep.report.places import Place
 from instep.torch_compat import ddp, modules, sharding
+
+
+def running_module(frame: FrameType, method: str = "forward") -> torch.nn.Module | None:
+    """The module whose method of that name a frame runs."""
+    owner = frame.f_locals.get("self") if frame.f_code.co_name == method else None
+    return owner if isinstance(owner, torch.nn.Module) else None
+
+
+def _holds_only(outer: torch.nn.Module | None, part: torch.nn.Module, wrapper: torch.nn.Module | None) -> bool:
+    """Whether a module has a part of a wrapped model in it without the wrapper, as a base model has its adapters."""
+    held = set() if outer is None else {*map(id, outer.modules())}
+    return id(part) in held and id(wrapper) not in held
 
 
 @dataclass
@@ -52,14 +64,22 @@ class DdpActivity:
         parts = {id(part) for part in model.module.modules()} if model else {id(module)}
         if self._bypass_hook and id(module) in parts and torch.is_grad_enabled():
             self._bypass_hook.remove()
-            frames = user_code.user_frames()
-            outside = next((frame for frame in frames if id(frame.f_locals.get("self")) not in parts), None)
-            self.sync_place = outside and user_code.place_of(outside)
+            frames = list(user_code.user_frames())
+            inside = [
+                at
+                for at, frame in enumerate(frames)
+                if id(frame.f_locals.get("self")) in parts or _holds_only(running_module(frame), module, model)
+            ]
+            # Functions that are no methods may lie between one `forward` and the next.
+            first = next((at for at in range(len(frames)) if at not in inside), len(frames))
+            outside = frames[max([first, *(at + 1 for at in inside if running_module(frames[at]) is not None)]) :]
+            self.sync_place = user_code.place_of(outside[0]) if outside else None
 
 
 class _Built(NamedTuple):
     module: "weakref.ref[torch.nn.Module]"
-    made: Place | None = None  # outside any constructor
+    assigned: dict[str, Place | None]  # by the name of each of its tensors
+    made: Place | None = None  # outside the constructor of any module
     defined: Place | None = None  # outside its own
 
 
@@ -156,13 +176,14 @@ class ModelTracker(Probe):
         owners, described = self.owners(), []
         for parameter in parameters:
             name, module = owners.get(id(parameter), ("", None))
+            attribute = name.rpartition(".")[2]
             if module is not None and not by_path and "." not in name:
                 name = f"{type(module).__name__}.{name}"
             name, info = inside.get(id(parameter), (name, None))
             each = Parameter(name, parameter.numel(), None, info.place if info else None, is_matrix=parameter.ndim > 1)
             each.frozen_at_wrap = bool(info and id(parameter) in info.frozen)
             if built := self._built.get(id(module)):
-                each.made, each.defined = built.made, built.defined
+                each.made, each.defined, each.assigned = built.made, built.defined, built.assigned.get(attribute)
             if sharding.is_dtensor(parameter):
                 each.to_local = self._to_local.get(id(parameter)) or self._to_local.get(parameter.shape)
             described.append(each)
@@ -180,9 +201,12 @@ class ModelTracker(Probe):
         key, built = id(module), self._built
         if key not in built:
             stack, own = user_code.user_stack(), {f"{kind.__qualname__}.__init__" for kind in type(module).__mro__}
-            made = next((place for place in stack if not place.function.endswith(".__init__")), None)
+            outside = (frame for frame in user_code.user_frames() if running_module(frame, "__init__") is None)
+            made = next(map(user_code.place_of, outside), None)
             defined = next((place for place in stack if place.function not in own), None)
-            built[key] = _Built(weakref.ref(module, lambda _: built.pop(key, None)), made, defined)
+            built[key] = _Built(weakref.ref(module, lambda _: built.pop(key, None)), {}, made, defined)
+        if name not in built[key].assigned:
+            built[key].assigned[name] = user_code.user_place()
 
     @shielded
     def _on_child(self, module: torch.nn.Module, name: str, child: torch.nn.Module | None) -> None:

@@ -15,7 +15,7 @@ from instep.guard import events
 from instep.guard.events import OptimizerLayout, ReplicaSet, Sample
 from instep.guard.in_rank.channels import Channels
 from instep.guard.in_rank.layouts import LayoutRecorder
-from instep.guard.in_rank.models import DdpActivity, ModelTracker
+from instep.guard.in_rank.models import DdpActivity, ModelTracker, running_module
 from instep.guard.in_rank.sampling import Digests, Samples, Slice, digest_slice, digest_unless_zero, digest_whole
 from instep.instrument import steps, user_code
 from instep.instrument.models import ModelRegistry
@@ -228,6 +228,7 @@ def samplers_for(
             [described[index] for index in indices],
             made,
             "parameters" if members else "possible copies",
+            steps_in_forward=any(running_module(frame) is not None for frame in user_code.user_frames()),
         )
         largest = max(tensors[index].numel() for index in indices)
         own = [places[index] for index in indices]
