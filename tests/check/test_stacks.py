@@ -102,7 +102,13 @@ def test_torchs_clipping_of_a_sharded_gradient_is_named(ask, stack, advice):
 
 @pytest.mark.parametrize(
     ("stack", "nproc"),
-    [("zero0+bf16", 2), ("zero2+offload+bf16", 2), ("fsdp1+whole+bf16", 2), ("fsdp1+hybrid+orig", 4)],
+    [
+        ("zero0+bf16", 2),
+        ("zero0+bf16+client", 2),
+        ("zero2+offload+bf16", 2),
+        ("fsdp1+whole+bf16", 2),
+        ("fsdp1+hybrid+orig", 4),
+    ],
 )
 def test_weights_that_a_wrapper_replicates_are_compared(ask, stack, nproc):
     options = {"nproc": nproc, "skip": [*driver.QUESTIONS]}

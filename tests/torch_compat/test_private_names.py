@@ -27,7 +27,7 @@ OWNERS = {
     "torch.Generator": "_cdata",
     "torch.distributed.ProcessGroupGloo": "_get_sequence_number_for_group",
     "torch.ScriptObject": "_has_method",
-    "torch.autograd.graph.Node": "_sequence_nr",
+    "torch._C._functions.AddBackward0": "_sequence_nr",
     "torch.amp.GradScaler": "_scale _device",
     "torch.library.Library": "_destroy",
     "torch.optim.Optimizer": "_optimizer_step_post_hooks",

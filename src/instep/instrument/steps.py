@@ -76,11 +76,14 @@ def _tell_of_engine(listeners: list[Listener]) -> None:
             listener(engine.basic_optimizer)
 
 
-def _is_outermost() -> bool:
+def _is_training_step() -> bool:
+    """Not one within another step, nor the one that DeepSpeed takes as it sets up."""
     if engine is not None:
         return False
     # Read from the stack and not from a depth counter, which a step that raises would leave wrong.
     stepping = sys._getframe(2)
+    if not finished and zero.is_initializing_state(stepping):
+        return False
     code, frame = stepping.f_code, stepping.f_back
     while frame and frame.f_code is not code:
         frame = frame.f_back
@@ -89,7 +92,7 @@ def _is_outermost() -> bool:
 
 @dynamo.never_compile
 def _on_begin(optimizer: Optimizer, args: Any, kwargs: Any) -> None:
-    if not dynamo.is_tracing() and _before and _is_outermost():
+    if not dynamo.is_tracing() and _before and _is_training_step():
         for listener in _before:
             listener(optimizer)
 
@@ -97,7 +100,7 @@ def _on_begin(optimizer: Optimizer, args: Any, kwargs: Any) -> None:
 @dynamo.never_compile
 def _on_end(optimizer: Optimizer, args: Any, kwargs: Any) -> None:
     global finished
-    if not dynamo.is_tracing() and _is_outermost():
+    if not dynamo.is_tracing() and _is_training_step():
         for listener in _after:
             listener(optimizer)
         finished += 1

@@ -28,9 +28,8 @@ def is_engine(module: Any) -> bool:
     return kind is not None and isinstance(module, kind)
 
 
-def is_initializing_state() -> bool:
+def is_initializing_state(frame: FrameType | None) -> bool:
     """Without ZeRO, a half-precision optimizer steps once on zero gradients as it is made, to allocate its state."""
-    frame: FrameType | None = sys._getframe()
     while frame and frame.f_code.co_name != "initialize_optimizer_states":
         frame = frame.f_back
     return frame is not None and frame.f_globals.get("__name__", "").startswith("deepspeed.")

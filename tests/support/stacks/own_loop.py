@@ -67,7 +67,8 @@ if is_zero := wrapper.startswith("zero"):
         "fp16": {"enabled": "fp16" in options},
     }
     groups = [{"params": [each for each in model.parameters() if each.ndim == axes]} for axes in (1, 2)]
-    model, *_ = deepspeed.initialize(model=model, model_parameters=groups, config=config)
+    own = torch.optim.AdamW(groups, lr=0.01) if "client" in options else None  # in place of the config's
+    model, *_ = deepspeed.initialize(model=model, optimizer=own, model_parameters=groups, config=config)
 else:
     optimizer = torch.optim.AdamW(model.parameters(), lr=0.01)
 

@@ -240,8 +240,7 @@ def samplers_for(
             possible_copies[events.set_of(key)] = [tensors[index] for index in indices]
     layout = layouts.layout(possible_copies, declared)
     layout.declared += shard_groups
-    # As DeepSpeed sets up, it steps its flat master weights. The model's own are compared in their place from then on.
-    layout.is_complete, layout.left_out = is_complete, 0 if zero.is_initializing_state() else left_out
+    layout.is_complete, layout.left_out = is_complete, left_out
     return samplers, layout
 
 
