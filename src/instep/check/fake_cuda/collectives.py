@@ -109,21 +109,27 @@ def _all_reduce(
     op: Any = dist.ReduceOp.SUM,
     group: Any = None,
     async_op: bool = False,
+    **options: Any,
 ) -> Any:
     """NCCL averages integers too, as a sum and a division that truncates. Lightning's logging relies on it."""
     if op != dist.ReduceOp.AVG or tensor.is_floating_point() or tensor.is_complex() or not replaces_nccl(group):
-        return original(tensor, op, group, async_op)
-    work = original(tensor, dist.ReduceOp.SUM, group, True)
+        return original(tensor, op, group, async_op, **options)
+    work = original(tensor, dist.ReduceOp.SUM, group, True, **options)
     pending = _Pending(work, [tensor], lambda: tensor.div_(dist.get_world_size(group), rounding_mode="trunc"))
     return pending.as_result(async_op)
 
 
 def _all_gather(
-    original: Callable[..., Any], tensor_list: Any, tensor: torch.Tensor, group: Any = None, async_op: bool = False
+    original: Callable[..., Any],
+    tensor_list: Any,
+    tensor: torch.Tensor,
+    group: Any = None,
+    async_op: bool = False,
+    **options: Any,
 ) -> Any:
     """NCCL gathers tensors of different sizes, by a broadcast from each rank; gloo refuses them."""
     if not replaces_nccl(group) or all(each.shape == tensor.shape for each in tensor_list):
-        return original(tensor_list, tensor, group=group, async_op=async_op)
+        return original(tensor_list, tensor, group=group, async_op=async_op, **options)
     own = tensor_list[dist.get_rank(group)]
     own.detach().copy_(tensor.detach().reshape(own.shape))
     works = [dist.broadcast(each, group=group, group_src=rank, async_op=True) for rank, each in enumerate(tensor_list)]
@@ -138,10 +144,11 @@ def _all_to_all(
     input_tensor_list: list[torch.Tensor],
     group: Any = None,
     async_op: bool = False,
+    **options: Any,
 ) -> Any:
     """NCCL exchanges tensors of different sizes; gloo does so only as parts of one."""
     if not replaces_nccl(group):
-        return original(output_tensor_list, input_tensor_list, group=group, async_op=async_op)
+        return original(output_tensor_list, input_tensor_list, group=group, async_op=async_op, **options)
     wanted, given = ([each.numel() for each in tensors] for tensors in (output_tensor_list, input_tensor_list))
     sent = torch.cat([each.detach().reshape(-1) for each in input_tensor_list])
     received = sent.new_zeros(sum(wanted))
