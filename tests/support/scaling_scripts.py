@@ -69,6 +69,14 @@ def collate(rows):
 net = nn.Sequential(nn.Embedding(9, 8), nn.Dropout(0.2), nn.Linear(8, 9))
 """
 _PER_SAMPLE = 'loss = F.cross_entropy(model(x).mT, y, ignore_index=0, reduction="sum") / len(x)'
+_TOKEN_SUM = 'loss = F.cross_entropy(model(x).mT, y, ignore_index=0, reduction="sum")'
+_IN_GROUPS = """
+rewards = [torch.empty_like(x[:, 0]) for _ in range(world)]
+dist.all_gather(rewards, x[:, 0].contiguous())
+groups = torch.stack(rewards, 1).view(-1, 4)
+advantages = (groups - groups.mean(1, keepdim=True)).flatten()[rank::world]
+loss = (advantages * F.cross_entropy(model(x), y, reduction="none")).mean()
+"""
 _MASKING = """
 data = [torch.randint(2, 9, (int(n),)) for n in torch.randint(8, 14, (48,))]
 def collate(rows):
@@ -225,12 +233,63 @@ SCRIPTS = {
     "accumulation that is not divided": script(
         "gradient-scale", backward="loss.backward()  #!", step=_ACCUMULATE, batch=2, before="every = 6 // world"
     ),
+    "token mean over each accumulated micro-batch": script(
+        "local-mean",
+        "loss = F.cross_entropy(model(x).mT, y, ignore_index=0) / every  #!",
+        step=_ACCUMULATE,
+        batch=2,
+        setup=_TEXT.format(side=""),
+        before="every = 4 // world",
+    ),
+    "token count of each accumulated micro-batch": script(
+        "local-mean",
+        _TOKEN_SUM + " / (y > 0).sum() / every  #!",
+        step=_ACCUMULATE,
+        batch=2,
+        setup=_TEXT.format(side=""),
+        before="every = 2 // world",
+    ),
+    "accumulated sum over a constant": script(
+        "pass",
+        _TOKEN_SUM + " * world / 8",
+        step=_ACCUMULATE,
+        batch=2,
+        setup=_TEXT.format(side=""),
+        before="every = 4 // world",
+    ),
+    "accumulated contrastive loss": script(
+        "pass",
+        "z = model(x)\nloss = F.cross_entropy(z @ z.T, torch.arange(len(z))) / every",
+        step=_ACCUMULATE,
+        batch=3,
+        before="every = 4 // world",
+    ),
+    "groups dealt to the ranks in turn": script(
+        "pass", _IN_GROUPS, batch="8 // world", before="sampler.shuffle = False"
+    ),
+    "groups dealt in turn, and a summed loss": script(
+        "summed-loss",
+        _IN_GROUPS.replace(").mean()", ").sum()  #!"),
+        batch="8 // world",
+        before="sampler.shuffle = False",
+    ),
     "accumulation over a stream": script(
         "pass", _LOSS + " / every", step=_ACCUMULATE, before=_STREAM, batches="DataLoader(Stream(), 2)", epochs=2
     ),
     "micro-batches cut from one batch": script(
         "pass",
         "for a, b in zip(x.split(2), y.split(2)):\n    (F.cross_entropy(model(a), b) * 2 / len(x)).backward()",
+        backward="",
+    ),
+    "token mean over micro-batches cut from one batch": script(
+        "local-mean",
+        "for a in x.split(2):\n    (F.cross_entropy(model(a).mT, a, ignore_index=0) * 2 / len(x)).backward()  #!",
+        backward="",
+        setup=_TEXT.format(side=""),
+    ),
+    "contrastive micro-batches cut from one batch": script(
+        "pass",
+        "for a in x.split(3):\n    z = model(a)\n    (F.cross_entropy(z @ z.T, torch.arange(3)) / len(x)).backward()",
         backward="",
     ),
     "a peek at the loader": script("pass", before="if rank == 0:\n    print(next(iter(loader)))"),
@@ -273,7 +332,7 @@ SCRIPTS = {
         "summed-loss", _SORTED + "x = x + torch.randn_like(x)\n" + _SUMMED + "  #!"
     ),
     "masks on a sorted batch": script(
-        "abstain another order", _SORTED + "x = x * (torch.rand_like(x) < 0.99)  #!\n" + _LOSS
+        "abstain a different order", _SORTED + "x = x * (torch.rand_like(x) < 0.99)  #!\n" + _LOSS
     ),
     "mixup": script(
         "abstain random value",

@@ -8,7 +8,16 @@ import numpy as np
 import pytest
 
 from instep.check.scaling import events
-from instep.check.scaling.analysis import NoVerdict, backward, divisors, forward, graphs, settings, wording
+from instep.check.scaling.analysis import (
+    NoVerdict,
+    backward,
+    divisors,
+    forward,
+    graphs,
+    micro_batches,
+    settings,
+    wording,
+)
 from instep.check.scaling.analysis.traced_step import TracedStep
 from instep.check.scaling.launch_events import ScalingProcess, ScalingRecords
 from instep.check.scaling.layouts.events import BackwardCollective
@@ -78,6 +87,39 @@ def test_a_factor_is_traced_to_the_operation_that_brought_it_in():
     assert blamed(forward.multiple, twice) == ("loss-divided-twice", 2)
     times_world = traced(("mean",), ("mul", 2), reference=[("mean",), ("mul", 1)])
     assert blamed(forward.multiple, times_world) == ("gradient-scale", 2)
+
+
+@pytest.mark.parametrize(("operation", "slug"), [("mean", "local-mean"), ("var", None)])
+def test_only_a_mean_is_blamed_when_larger_micro_batches_change_the_gradient(operation, slug):
+    losses = [LOSSES[0], LOSSES[1, :2]]
+    ranks = records(*([*chain(each, (operation,), ("div", 1)), step()] for each in losses))
+    joined = records([*chain(np.concatenate(losses), (operation,), ("div", 2)), step(backwards=2)])
+    cause = micro_batches.mean_when_joined(TracedStep(ranks, joined, 0, 2, 2, joins_all=True))
+    assert (cause and (cause.slug, cause.places[0][0].line)) == (slug and (slug, 1))
+
+
+@pytest.mark.parametrize(
+    ("operations", "scale", "line"),
+    [
+        (lambda size: [("mean",), ("div", 2)], 1, 1),
+        (lambda size: [("sum",), ("div", size)], 1, 2),
+        (lambda size: [("mean",), ("mul", size / 8)], 1, None),
+        (lambda size: [("var",)], 1, None),
+        (lambda size: [("mean",)], 2, None),  # its terms depend on the micro-batch too
+    ],
+)
+def test_a_mean_is_found_by_cutting_the_same_samples_into_other_micro_batches(operations, scale, line):
+    def cut(values, size):
+        return records([op for piece in np.split(values, [size]) for op in chain(piece, *operations(len(piece)))])
+
+    cause = micro_batches.mean_when_regrouped(cut(LOSSES.ravel(), 3), cut(scale * LOSSES.ravel(), 6))
+    assert (cause and cause.places[0][0].line) == line
+
+
+def test_a_statistic_of_what_was_gathered_is_not_a_ranks_own():
+    gathered = ("dist.all_gather", *LOSSES), ("var",)
+    found = traced(*gathered, reference=[("dist.all_gather", *LOSSES, LOSSES[0]), ("var",)])
+    assert blamed(forward.mismatch, found)[0] == "gradient-differs"
 
 
 def test_a_mismatch_is_traced_to_the_first_operation_that_does_not_fit():

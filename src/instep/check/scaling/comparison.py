@@ -1,7 +1,7 @@
 """The order of the experiments. A healthy script takes four launches; only a difference takes more."""
 
 from instep.check import answer as answers
-from instep.check.scaling import events, remedies
+from instep.check.scaling import accumulation, events, remedies
 from instep.check.scaling.analysis import NoVerdict, blame, measures, pairing, settings, wording
 from instep.check.scaling.analysis.measures import Measure
 from instep.check.scaling.analysis.traced_step import batch_growth_of
@@ -78,6 +78,8 @@ class ScalingComparison:
         for step, of_ranks in enumerate(ranks.steps[: self._steps]):
             if cause := blame.local_clip(of_ranks):
                 return [wording.fault(cause, step, ranks.world, None)]
+        if unequal := accumulation.findings(self._launcher, ranks, self._reference):
+            return unequal
         try:
             worst = measures.largest(found, ranks)
         except measures.ZeroGradients as zero:

@@ -46,6 +46,8 @@ class ReplayConfig(Struct, frozen=True, kw_only=True):
     lineages: tuple[str, ...] = ()  # of the recording's ranks
     reference: bool = False  # one process takes the data of all ranks
     micro_batches: int = 1  # the reference accumulates the ranks' batches in this many, each joined from some ranks
+    joins_all: bool = False  # each of those is joined from all ranks instead, so every sample comes that many times
+    interleaved: bool = False  # the reference takes a sample from each rank in turn, as `[rank::world_size]` dealt them
     shift: int = 0  # each rank replays the rank this much further on; the reference joins them from that one
     takes: tuple[int, ...] = ()  # for each rank, the one that it replays, if that is not itself
     float64: bool = False

@@ -7,8 +7,18 @@ fairer, or the findings. It raises NoVerdict if the difference may be the compar
 from collections.abc import Callable
 from dataclasses import dataclass
 
-from instep.check.scaling import controls
-from instep.check.scaling.analysis import NoVerdict, blame, divisors, graphs, measures, pairing, settings, wording
+from instep.check.scaling import controls, events
+from instep.check.scaling.analysis import (
+    NoVerdict,
+    blame,
+    differences,
+    divisors,
+    graphs,
+    measures,
+    pairing,
+    settings,
+    wording,
+)
 from instep.check.scaling.analysis.differences import RankSteps
 from instep.check.scaling.experiment import Experiment
 from instep.check.scaling.launch_events import ScalingRecords
@@ -55,6 +65,26 @@ def _allow_for_the_learning_rate(experiment: Experiment) -> list[Finding] | None
     if all(settings.compensates(ours[each.step][0], theirs[each.step][0], each.float64.factor) for each in faults):
         return [wording.compensated(ours[0][0], experiment.devices)]
     return None
+
+
+def _interleave_the_samples(experiment: Experiment) -> Rerun | None:
+    """A script that deals its batch by `[rank::world_size]` may count on that order, as in groups of completions."""
+    launcher, step = experiment.launcher, experiment.fault.step
+    draws_for_rows = launcher.config.batch_source == "rows" and experiment.reference64.of(events.JoinedDraw)
+    if (
+        launcher.config.interleaved
+        or not experiment.shift
+        or not (draws_for_rows or graphs.gathers(experiment.ranks64))
+    ):
+        return None
+    reference = experiment.references.tried(experiment.steps, interleaved=True, float64=True)
+    if reference is None or controls.is_same(reference, experiment.reference64, step + 1):
+        return None
+    left = differences.worst(experiment.ranks64.steps[step], reference.steps[step])
+    if not (left.size <= precision.FLOAT64_NOISE or left.factor):
+        return None
+    launcher.change(interleaved=True)
+    return Rerun(experiment.ranks, launcher.reference())
 
 
 def _require_the_same_inputs(experiment: Experiment) -> None:
@@ -120,6 +150,7 @@ REMEDIES: tuple[Callable[[Experiment], Explanation | None], ...] = (
     _override_batch_size,
     _undo_the_swap,
     _allow_for_the_learning_rate,
+    _interleave_the_samples,
     _require_the_same_inputs,
     _require_float64,
     _make_draws_constant,

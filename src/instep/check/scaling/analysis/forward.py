@@ -11,7 +11,8 @@ from instep.check.scaling.analysis.graphs import GATHER, MatchedGraph, MatchedOp
 from instep.check.scaling.analysis.traced_step import ScalingCause, TracedStep, place_of
 from instep.report.places import line
 
-_MEAN = re.compile(r"(nan)?mean|.*_loss|.*cross_entropy.*|kl_div")
+MEAN = re.compile(r"(nan)?mean|.*_loss|.*cross_entropy.*|kl_div")
+SCALING = re.compile(r"_*[ri]?(mul|multiply|(true_?)?div(ide)?)_*")
 _STATISTIC = re.compile(
     r"(std|var)(_mean)?|a?m(ax|in)|(nan)?(median|quantile|mean)|.*norm|logsumexp|cov|corrcoef|(log_)?softmax"
 )
@@ -114,7 +115,7 @@ def _unshifted_labels(graph: MatchedGraph, node: MatchedOp, traced: TracedStep) 
     for labels in graph.inputs(node) if gathers else ():
         counts = [each for each in (*graph.ancestors(labels), labels) if each.op.name == "arange"]
         is_local = labels.reference and labels.op.shape != labels.reference.shape and not labels.op.sample
-        if counts and is_local and len(labels.peers) > 1 and len({peer.sketch for peer in labels.peers}) == 1:
+        if counts and is_local and len(labels.peers) > 1 and _is_same_on_all_ranks(labels):
             message = "every rank's labels count from zero, though its scores are against the samples of all ranks"
             return ScalingCause(
                 "unshifted-labels",
@@ -181,7 +182,7 @@ def _own_count(graph: MatchedGraph, node: MatchedOp, traced: TracedStep) -> Scal
         note = "divided by " + ", ".join(
             f"{number:.4g} on {unit} {index}" for index, number in enumerate(numbers[:_RANKS_LISTED])
         )
-    elif _MEAN.fullmatch(op.name) and not op.shape and op.grad:
+    elif MEAN.fullmatch(op.name) and not op.shape and op.grad:
         counts_itself = op.name in ("cross_entropy", "nll_loss")
         if not counts_itself and all(_is_evenly_split(each) for each in inputs):
             return None
@@ -211,7 +212,8 @@ def _statistic(graph: MatchedGraph, node: MatchedOp, traced: TracedStep) -> Scal
     inputs = graph.inputs(node)
     pooled = [each for each in inputs if each.fit.is_pooled]
     reduces = (node.reference and node.op.shape == node.reference.shape) or "softmax" in node.op.name
-    if _STATISTIC.fullmatch(node.op.name) and reduces and any(each.fit.joined for each in inputs):
+    is_global = _is_same_on_all_ranks(node) and any(each.op.name.startswith(GATHER) for each in graph.ancestors(node))
+    if _STATISTIC.fullmatch(node.op.name) and reduces and not is_global and any(each.fit.joined for each in inputs):
         pooled = [node]
     if not pooled or (scales(node) and len(inputs) == 1):
         return None
@@ -269,7 +271,7 @@ def _constant_batch(op: events.TracedOp) -> NoVerdict:
 
 
 def scales(node: MatchedOp) -> bool:
-    return bool(re.fullmatch(r"_*[ri]?(mul|multiply|(true_?)?div(ide)?)_*", node.op.name))
+    return bool(SCALING.fullmatch(node.op.name))
 
 
 def divisor_of(op: events.TracedOp) -> float:
@@ -311,6 +313,10 @@ def _is_count(graph: MatchedGraph, node: MatchedOp) -> bool:
 
 def _value(op: events.TracedOp) -> float:
     return float(np.frombuffer(op.sketch)[0])
+
+
+def _is_same_on_all_ranks(node: MatchedOp) -> bool:
+    return len({peer.sketch for peer in node.peers}) == 1
 
 
 def _is_evenly_split(node: MatchedOp) -> bool:

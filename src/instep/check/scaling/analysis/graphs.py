@@ -46,13 +46,20 @@ class MatchedOp:
 
 
 class MatchedGraph:
-    """What led to the reference's `micro_batch`-th backward pass of the step."""
+    """What led to the reference's `micro_batch`-th backward pass of the step. `joins_all` is as in its config."""
 
     def __init__(
-        self, ranks: ScalingRecords, reference: ScalingRecords, micro_batch: int, micro_batches: int, devices: int
+        self,
+        ranks: ScalingRecords,
+        reference: ScalingRecords,
+        micro_batch: int,
+        micro_batches: int,
+        devices: int,
+        joins_all: bool = False,
     ) -> None:
-        size = ranks.world // micro_batches
-        group = ranks.by_rank(TracedOp)[micro_batch % micro_batches * size :][:size]
+        groups = 1 if joins_all else micro_batches
+        size = ranks.world // groups
+        group = ranks.by_rank(TracedOp)[micro_batch % groups * size :][:size]
         self.ops, self.backward = group[0], micro_batch // micro_batches
         self._peers: dict[tuple[str, int, int], list[TracedOp]] = defaultdict(list)
         for op in (op for ops in group for op in ops):

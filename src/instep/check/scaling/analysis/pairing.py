@@ -68,7 +68,7 @@ def micro_batches_wanted(recording: ScalingRecords, reference: ScalingRecords) -
     if not reference.steps:
         return recording.world
     ours, theirs = recording.steps[0][0], reference.steps[0][0]
-    if theirs.backwards <= ours.backwards or _cuts_its_batches(recording, reference):
+    if theirs.backwards <= ours.backwards or cuts_its_batches(recording, reference):
         return 1
     wanted = theirs.backwards / max(ours.backwards, 1)
     # An epoch that ended early may have cut the step short.
@@ -84,7 +84,7 @@ def micro_batches_wanted(recording: ScalingRecords, reference: ScalingRecords) -
 
 def steps_alike(recording: ScalingRecords, reference: ScalingRecords, micro_batches: int, most: int) -> int:
     """How many of the first steps the reference built from as many batches as the ranks did."""
-    if _cuts_its_batches(recording, reference):
+    if cuts_its_batches(recording, reference):
         return min(most, len(reference.steps))
     pairs = list(zip(recording.steps[:most], reference.steps, strict=False))
     alike = (theirs.backwards == micro_batches * ours[0].backwards for ours, (theirs,) in pairs)
@@ -95,7 +95,7 @@ def same_inputs(ranks: RankSteps, reference: RankSteps) -> bool:
     return sum(step.inputs for step in ranks) % (1 << 64) == reference[0].inputs
 
 
-def _cuts_its_batches(recording: ScalingRecords, reference: ScalingRecords) -> bool:
+def cuts_its_batches(recording: ScalingRecords, reference: ScalingRecords) -> bool:
     """The script loads as many batches either way, and splits each into as many pieces as it needs."""
     pairs: Sequence[tuple[RankSteps, RankSteps]] = list(zip(recording.steps, reference.steps, strict=False))
     same_loads = all(len(ours[0].batches) == len(theirs[0].batches) for ours, theirs in pairs)

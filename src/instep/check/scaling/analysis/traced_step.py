@@ -30,6 +30,7 @@ class TracedStep:
     devices: int
     batch_size_lines: frozenset[tuple[str, int]] = frozenset()  # the files and lines that read it
     literal_divisors: frozenset[tuple[str, int, float]] = frozenset()  # each after its file and line
+    joins_all: bool = False  # as in the reference's config
 
     @property
     def ours(self) -> tuple[events.OptimizerStep, ...]:
@@ -54,7 +55,7 @@ class TracedStep:
         if count != self.micro_batches * self.ours[0].backwards:
             return []
         return [
-            MatchedGraph(self.ranks, self.reference, micro_batch, self.micro_batches, self.devices)
+            MatchedGraph(self.ranks, self.reference, micro_batch, self.micro_batches, self.devices, self.joins_all)
             for micro_batch in range(count)
         ]
 

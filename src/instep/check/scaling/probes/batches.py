@@ -123,7 +123,10 @@ class LoaderReplay(ScalingProbe):
             if self.config.reference and not index and self._is_trained_on(this.recorded[0].loader):
                 size = this.recorded[0].batch_size or (len(parts[0]) if listed else 0)
                 self.context.note_sizes(events.BatchSizes(size, this.batch_size or size, size * len(wanted)))
-            yield parts[0] if len(parts) == 1 else joining.join(parts, 0) if listed else self._join_batches(parts, this)
+            if len(parts) == 1:
+                yield parts[0]
+            else:
+                yield self.context.join(parts, 0) if listed else self._join_batches(parts, this)
 
     def _join_batches(self, parts: list[Any], this: _ReplayedPass) -> Any:
         self.journal.once(

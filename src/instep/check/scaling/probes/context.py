@@ -1,13 +1,16 @@
 """What the probes of one process share, and their base class."""
 
 import os
+from collections.abc import Sequence
 from pathlib import Path
+from typing import Any
 
 from torch.overrides import TorchFunctionMode
 
 from instep.check.probes import journal as check_journal
 from instep.check.probes import position
 from instep.check.scaling import events
+from instep.check.scaling.probes import joining
 from instep.check.scaling.probes.recorded_values import RecordedValues, ValueWriter
 from instep.check.scaling.probes.sites import CallSites
 from instep.instrument.journal import Journal
@@ -38,8 +41,13 @@ class ProbeContext:
         config, world = self.config, self.recorded.world
         if not config.reference:
             return [config.takes[position.rank()] if config.takes else (position.rank() + config.shift) % world]
-        size = world // config.micro_batches
-        return [micro_batch % config.micro_batches * size + (each + config.shift) % size for each in range(size)]
+        groups = 1 if config.joins_all else config.micro_batches
+        size = world // groups
+        return [micro_batch % groups * size + (each + config.shift) % size for each in range(size)]
+
+    def join(self, parts: Sequence[Any], axis: int, padding: Any = None) -> Any:
+        """The ranks' values, in the order in which this launch takes their samples."""
+        return joining.join(parts, axis, padding, self.config.interleaved)
 
 
 class ScalingProbe(Probe):

@@ -28,8 +28,13 @@ def is_ragged(parts: Sequence[Any], axis: int) -> bool:
     return len({shape[:axis] + shape[axis + 1 :] for shape in map(shape_of, parts)}) > 1
 
 
-def join(parts: Sequence[Any], axis: int, padding: Any = None) -> Any:
+def join(parts: Sequence[Any], axis: int, padding: Any = None, interleaved: bool = False) -> Any:
     """Ragged parts are laid over `padding`, each at the start of its rows."""
+    if interleaved:
+        whole = join(parts, axis, padding)
+        turns = np.concatenate([np.arange(shape_of(part)[axis]) for part in parts])
+        order = np.argsort(turns, kind="stable")
+        return [whole[index] for index in order] if isinstance(whole, list) else whole.take(order, axis)
     if isinstance(parts[0], list):
         return [each for part in parts for each in part]
     if not is_ragged(parts, axis):

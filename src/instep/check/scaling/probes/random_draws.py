@@ -155,12 +155,12 @@ class DrawReplay(ScalingProbe):
                     once(
                         events.AssumedJoin(place, "this noise was concatenated as if batches were padded at their ends")
                     )
-                return joining.join(parts, axis, own)
+                return self.context.join(parts, axis, own)
             if all(joining.shape_of(part) == shape for part in parts) and self._is_fixed_batch(site, shape, calls):
                 once(joined)
                 once(events.AssumedJoin(place, "this random call was assumed to generate one value for each sample"))
                 self.context.note_sizes(events.BatchSizes(shape[0], shape[0], shape[0] * len(parts), place))
-                return joining.join(parts, 0)
+                return self.context.join(parts, 0)
         # One value for a whole batch, which all ranks must share; or one call for each sample.
         if joining.shape_of(value) != shape:
             self._note_unjoinable(site, name, place)

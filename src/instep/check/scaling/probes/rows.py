@@ -178,7 +178,7 @@ class RowReplay(ScalingProbe):
         return joining.batch_axis(joining.shape_of(result), self._read(site, count)) is not None
 
     def _samples(self, parts: list[list[np.ndarray]], own: int) -> list[np.ndarray]:
-        joined = joining.join(parts, 0)
+        joined = self.context.join(parts, 0)
         self._note_sizes(len(parts[0]), own, len(joined))
         return joined
 
@@ -188,20 +188,20 @@ class RowReplay(ScalingProbe):
             return None
         groups = [self.context.ranks_of(each) for each in range(self.config.micro_batches)]
         self._joined([everyone[rank][0] for rank in groups[0]], shape)  # for what it notes
-        return [joining.join([column[rank] for rank in group], 0) for column in columns for group in groups]
+        return [self.context.join([column[rank] for rank in group], 0) for column in columns for group in groups]
 
     def _joined(self, parts: list[np.ndarray], shape: tuple[int, ...]) -> np.ndarray | None:
         if len(parts) == 1:
             return parts[0]
         axis = joining.batch_axis(shape, parts)
         if axis is not None and not joining.is_ragged(parts, axis):
-            return joining.join(parts, axis)
+            return self.context.join(parts, axis)
         is_batch = parts[0].shape[0] in self.recorded.batch_sizes and (parts[0].ndim > 1 or len(parts[0]) > 1)
         if is_batch and not joining.is_ragged(parts, 0) and parts[0].shape[1:] == shape[1:]:
             what = "these batches were concatenated along their first dimension"
             self.journal.once(events.AssumedJoin(position.place(), what))
             self._note_sizes(len(parts[0]), shape[0], sum(map(len, parts)))
-            return joining.join(parts, 0)
+            return self.context.join(parts, 0)
         return None
 
     def _note_sizes(self, rank: int, own: int, joined: int) -> None:
