@@ -68,6 +68,57 @@ def test_states_may_be_shared_across_data_parallel_groups_but_not_within_one(see
     assert findings(4, lambda rank, step: draw(10 * seeds[rank] + step, (8, 3)), [(0, 2), (1, 3)]) == expected
 
 
+@pytest.mark.parametrize(
+    ("name", "offset", "slugs", "gaps"),
+    [("randint", 0, [], 0), ("randint", 100, [], 1), ("multinomial", 0, ["shared-by-ranks"], 0)],
+)
+def test_equal_batches_are_left_to_data_unless_they_are_equal_completions(name, offset, slugs, gaps):
+    def build(rank):
+        for step in range(4):
+            start = offset * rank.number + 8 * step
+            rank.train(range(start, start + 8), draw(step, (8, 1), name, "no_grad"))
+
+    answer = rules.answer(run_of(2, build), {("train.py", 1), ("train.py", 30)})
+    assert ([each.slug for each in answer.findings], len(answer.gaps)) == (slugs, gaps)
+
+
+@pytest.mark.parametrize(("steps", "is_training"), [(range(8), True), ((0, 4), False), (range(1, 8), False)])
+def test_samples_that_a_reference_model_scores_are_trainings_if_it_always_has_them(steps, is_training):
+    def build(rank):
+        for step in range(8):
+            rows = range(100 * rank.number + 8 * step, 100 * rank.number + 8 * step + 8)
+            rank.add(*[draw(step, (8, 1), "multinomial", "no_grad")] * (step in steps))
+            rank.evaluate(rows)
+            rank.train(rows)
+
+    assert [each.slug for each in rules.answer(run_of(2, build)).findings] == ["shared-by-ranks"] * is_training
+
+
+@pytest.mark.parametrize(
+    ("during", "batch", "permutations", "is_per_sample"),
+    [
+        ("sample", 4, 4, True),
+        ("collate", 4, 4, True),
+        ("sample", 2, 1, False),  # of each shard that it reads
+        ("sample", 1, 1, False),  # of a stream that makes whole batches
+        ("collate", 4, 1, False),  # of the batch
+    ],
+)
+def test_workers_may_share_a_permutation_unless_each_sample_has_one(during, batch, permutations, is_per_sample):
+    def build(rank):
+        loader = rank.loader(64, iterable=True)
+        rank.add(events.PassBegan(loader, 0, None))
+        for number in range(8):
+            key, rows = events.BatchKey(loader, 0, number), [*range(batch * number, batch * (number + 1))]
+            for index, row in enumerate(rows[:permutations]):
+                drawn = draw(number // 2 * batch + index, (batch,), "permutation", during, content=row)
+                rank.add(replace(drawn, key=key))
+            rank.add(events.Loaded(key, number % 2, batch, rows), events.Delivered(key, number))
+            rank.train(rows)
+
+    assert [each.slug for each in rules.answer(run_of(1, build)).findings] == ["shared-by-workers"] * is_per_sample
+
+
 def split_model(drawn):
     """Two ranks sum an activation of 8 by 4 on each of the same batches, after the draws of `drawn(rank, step)`."""
 

@@ -343,6 +343,12 @@ class RandomDraw(_CheckEvent, frozen=True):
     factors: tuple[int, ...] = ()  # sizes that the call reads and that divide its length, if it does not read that
 
     @property
+    def is_rollout(self) -> bool:
+        """It samples each row from a distribution of its own, as for a policy's tokens or actions."""
+        samples = self.name == "multinomial" or (self.name == "normal" and self.during == "no_grad")
+        return samples and len(self.shape) > 1
+
+    @property
     def is_a_librarys(self) -> bool:
         """It comes from a `random.Random` that no code of the user's made, as for the name of a temporary file."""
         return self.stream == "random generator" and not self.origin.stack

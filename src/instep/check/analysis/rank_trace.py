@@ -127,6 +127,7 @@ class TrainIteration:
     skipped: int = 0  # how many iterations before it were left out
     training_run: int = 0  # scripts that train several models one after another may seed them alike
     tallies: dict[tuple[Place | None, str], int] = field(default_factory=dict)  # of lines that drew very often
+    rollouts: list[events.RandomDraw] = field(default_factory=list)  # not in `draws`, as they may be an evaluation's
 
     @property
     def rows(self) -> list[int]:
@@ -236,12 +237,13 @@ class RankTrace:
         optimizers: set[int] = set()
         forwards: list[events.Forward] = []
         draws: list[events.RandomDraw] = []
+        rollouts: list[events.RandomDraw] = []
         sources: dict[int, LoaderPass] = {}
         unstepped: list[TrainIteration] = []
         tallies: dict[tuple[Place | None, str], int] = {}
         for event in self.rank.events:
             if isinstance(event, events.Delivered) and (found := self._pass(event.key)):
-                forwards, draws = [], []
+                forwards, draws, rollouts = [], [], []
                 if found.role == "train":
                     batches, sources[event.key.loader] = batches + 1, found
             elif isinstance(event, events.RandomDraw) and event.key is None:
@@ -250,15 +252,16 @@ class RankTrace:
             elif isinstance(event, events.Forward) and not event.evaluating:
                 forwards.append(event)
             elif isinstance(event, events.Output):  # what fed an evaluation is not training's
+                rollouts += [draw for draw in draws if draw.is_rollout and draw.during == "no_grad"]
                 draws = [draw for draw in draws if draw.during == "forward" or (sources and draw.during == "other")]
             elif isinstance(event, events.Backward):
                 feeding = next(iter(sources.values()), None)
                 iteration = TrainIteration(
-                    steps, batches or steps, forwards, draws, event, feeding, skipped, training_run, tallies
+                    steps, batches or steps, forwards, draws, event, feeding, skipped, training_run, tallies, rollouts
                 )
                 for each in (self.iterations, unstepped, *(source.iterations for source in sources.values())):
                     each.append(iteration)
-                forwards, draws, skipped, tallies = [], [], 0, {}
+                forwards, draws, rollouts, skipped, tallies = [], [], [], 0, {}
             elif isinstance(event, events.Tally):
                 tallies[event.place, event.name] = event.count
             elif isinstance(event, events.Skipped):
@@ -268,7 +271,7 @@ class RankTrace:
                 optimizers.add(event.optimizer)
                 for iteration in unstepped:
                     iteration.training_run = training_run
-                steps, unstepped, draws = steps + 1, [], []
+                steps, unstepped, draws, rollouts = steps + 1, [], [], []
             elif isinstance(event, events.PassBegan):
                 sources = {number: each for number, each in sources.items() if not each.ended}
 

@@ -12,14 +12,8 @@ _SHARED_DRAWS = "instep.check.rng.probes.shared_draws"
 
 
 def answer(session: Session) -> Answer:
-    result = rules.answer(session.first.run)
-    # A shared stream that picks the batches has been reported as what it does to the data.
     data = (each for found in session.report.errors if found.kind == "data" for each in found.locations)
-    reported = {(each.file, each.line) for each in data}
-    effects = [found for found in result.findings if reported.issuperset(_seed_and_draw(found))]
-    result.findings = [found for found in result.findings if found not in effects]
-    if effects:
-        result.gaps.append("its repeated random numbers are the cause of the `data` error: fix that first")
+    result = rules.answer(session.first.run, {(each.file, each.line) for each in data})
     result.findings += _causes_of_drift(session)
     return result
 
@@ -41,7 +35,3 @@ def _causes_of_drift(session: Session) -> list[Finding]:
                 )
             return [cause]
     return []
-
-
-def _seed_and_draw(found: Finding) -> list[tuple[str, int]]:
-    return [(each.file, each.line) for each in found.locations if each.note != rules.CALLER_NOTE][:2]

@@ -54,7 +54,8 @@ def find_repeats(traces: list[RankTrace]) -> list[RepeatedDraws]:
 
 def _in_iterations(trace: RankTrace, traces: list[RankTrace]) -> Iterator[UsedDraw]:
     for iteration, draw in shapes.per_sample(trace, traces):
-        data = None if iteration.source or draw.during == "forward" else hash(tuple(iteration.rows))
+        may_make_data = not (iteration.source or draw.during == "forward" or draw.is_rollout)
+        data = hash(tuple(iteration.rows)) if may_make_data else None
         yield UsedDraw(
             draw, trace.number, None, iteration.batch, iteration.training_run, iteration.step, iteration.source, data
         )
@@ -64,17 +65,21 @@ def _in_loading(each: LoaderPass, world: int) -> Iterator[UsedDraw]:
     arrived = {batch.key: batch for batch in each.arrived}
     draws = [(draw, arrived[draw.key]) for draw in each.draws if draw.during != "sampler" and draw.key in arrived]
     in_batch = Counter((draw.key, draw.place, draw.name) for draw, _ in draws)
+    in_pass = Counter((draw.place, draw.name) for draw, _ in draws)
+    samples = sum(min(len(batch.contents), events.MOST_DRAWS) for batch in arrived.values())
     states = Counter(line for line, _ in {((draw.place, draw.name), draw.state) for draw, _ in draws})
     for draw, batch in draws:
         count, data, is_own = in_batch[draw.key, draw.place, draw.name], None, False
         if draw.during == "collate":
             in_full = max(count, batch.size) if count == events.MOST_DRAWS else count
-            counts = draw.name not in PERMUTATIONS and shapes.fits(draw, {batch.size}, in_full)
+            fits = shapes.is_in_a_loop if draw.name in PERMUTATIONS else shapes.fits
+            counts = fits(draw, {batch.size}, in_full)
+        elif each.loader.iterable and draw.name in PERMUTATIONS:
+            # One for each sample chooses a mask or an order within it. Any other may be the stream's shared shuffle.
+            counts, data = len(batch.contents) > 1 and in_pass[draw.place, draw.name] >= samples, draw.content
         elif each.loader.iterable:
-            counts, data = (
-                _augments_a_stream(draw, each, world, count) and 2 * count >= len(batch.contents),
-                draw.content,
-            )
+            counts = _augments_a_stream(draw, each, world, count) and 2 * count >= len(batch.contents)
+            data = draw.content
         elif draw.fresh:  # a stream that is seeded for its sample makes that sample, unless the dataset holds it
             is_own = states[draw.place, draw.name] > 1
             counts = each.loader.stores_arrays if is_own else each.loader.stores_rows or each.loader.stores_table
@@ -88,7 +93,7 @@ def _in_loading(each: LoaderPass, world: int) -> Iterator[UsedDraw]:
 
 def _augments_a_stream(draw: events.RandomDraw, each: LoaderPass, world: int, count: int) -> bool:
     """A stream may share its shuffle, or make a global batch and keep a slice."""
-    orders = draw.name in PERMUTATIONS or (draw.name in _PICKS and prod(draw.shape) <= 1)
+    orders = draw.name in _PICKS and prod(draw.shape) <= 1
     is_global = any(draw.shape[:1] == (world * size,) for iteration in each.iterations[:1] for size in iteration.sizes)
     return not orders and not (is_global and count == 1)
 

@@ -1,5 +1,7 @@
 """The `rng` question: is a stream repeated across ranks, workers, steps or epochs?"""
 
+from collections.abc import Set
+
 from instep.check import events
 from instep.check.analysis import blame
 from instep.check.analysis.rank_groups import RankGroups
@@ -25,8 +27,10 @@ _SEEDED = {
     "epochs": "every epoch starts from this state",
     "ranks": "the same seed on every rank",
 }
-_USES = ("noise", "augmentation", "dropout masks")  # the gravest first
+_SAMPLING = "sampling noise"
+_USES = (_SAMPLING, "noise", "augmentation", "dropout masks")  # the gravest first
 _WEIGHT = {
+    _SAMPLING: "serious: equal prompts or states get equal completions or actions, so a group holds duplicates",
     "noise": "serious where the noise is what the model learns from, as in diffusion: the batch has fewer distinct "
     "noise values than samples, and more ranks or steps add none",
     "augmentation": "moderate: the samples differ, but they get fewer distinct augmentations than they should",
@@ -38,10 +42,11 @@ _MODEL_PARALLEL_FIX = (
     "ranks that split a layer must keep the same seed"
 )
 _MOST_LINES = 3  # that draw, in one finding
-CALLER_NOTE = "called from here"
+_CALLER_NOTE = "called from here"
 
 
-def answer(run: Run) -> Answer:
+def answer(run: Run, in_data_errors: Set[tuple[str, int]] = frozenset()) -> Answer:
+    """A shared stream that picks the batches has been reported as what it does to the data, at these lines."""
     traces = rank_traces(run)
     groups = RankGroups(traces)
     repeats = [each for group in groups.data_parallel for each in find_repeats(group)]
@@ -50,13 +55,21 @@ def answer(run: Run) -> Answer:
         cause = _seeding(repeat)
         by_cause.setdefault((cause.file, cause.line) if cause else repeat.across[0], []).append(repeat)
     stale = _stale(traces)
-    found = [_finding(each) for each in by_cause.values() if not (stale and each[0].uses[0].is_own)]
+    causes = [each for each in by_cause.values() if not (stale and each[0].uses[0].is_own)]
+    found = [_finding(each) for each in causes if not _picks_the_batches(each, in_data_errors)]
     for each in found:
         if each.slug == "shared-by-ranks" and groups.is_model_parallel:
             each.fix = _MODEL_PARALLEL_FIX
     if_replicas = find_repeats([*groups.largest, *groups.unexplained]) if groups.unexplained else []
     gaps = [groups.gap] if any("ranks" in each.across for each in if_replicas) else []
+    if len(found) < len(causes):
+        gaps.append("its repeated random numbers are the cause of the `data` error: fix that first")
     return Answer(findings=stale + found, examined=_examined(run, traces), gaps=gaps)
+
+
+def _picks_the_batches(repeats: list[RepeatedDraws], in_data_errors: Set[tuple[str, int]]) -> bool:
+    lines = [(each.file, each.line) for each in _finding(repeats).locations if each.note != _CALLER_NOTE][:2]
+    return in_data_errors >= {*lines} and not any(_use(each.draw) == _SAMPLING for each in repeats)
 
 
 def _examined(run: Run, traces: list[RankTrace]) -> str:
@@ -89,6 +102,8 @@ def _stale(traces: list[RankTrace]) -> list[Finding]:
 def _use(draw: events.RandomDraw) -> str:
     if draw.during in ("sample", "collate"):
         return "augmentation"
+    if draw.is_rollout:
+        return _SAMPLING
     is_mask = draw.name in shapes.MASKS or "attention" in draw.name
     return "dropout masks" if is_mask and draw.during == "forward" else "noise"
 
@@ -124,13 +139,13 @@ def _finding(repeats: list[RepeatedDraws]) -> Finding:
     source = worst.uses[0].source if worst.uses[0].worker is not None else None
     return finding(
         _SLUGS[across],
-        f"the {' and '.join(uses)} {'is' if uses in (['noise'], ['augmentation']) else 'are'} the same {where}",
+        f"the {' and '.join(uses)} {'are' if uses[1:] or uses == ['dropout masks'] else 'is'} the same {where}",
         severity="warning" if across == "ranks" and uses == ["dropout masks"] else "error",
         ranks=sorted({use.rank for use in worst.uses}),
         step=worst.uses[0].step,
         locations=blame.locations(
             (_seeding(worst), seeded),
-            (_helpers_call(worst), CALLER_NOTE),
+            (_helpers_call(worst), _CALLER_NOTE),
             *drawn,
             (blame.place(source), "starts the workers"),
         ),

@@ -6,6 +6,7 @@ from math import prod
 
 from instep.check import events
 from instep.check.analysis.rank_trace import PERMUTATIONS, RankTrace, TrainIteration
+from instep.report.places import Place
 
 MASKS = frozenset({"bernoulli_", "native_dropout"})
 
@@ -20,6 +21,7 @@ def per_sample(trace: RankTrace, traces: list[RankTrace]) -> Iterator[tuple[Trai
     others = (iteration for other in traces if other is not trace for iteration in other.iterations)
     elsewhere = {each.inputs for iteration in others for each in iteration.forwards}
     by_line: defaultdict[object, _Drawn] = defaultdict(list)
+    for_training = _lines_of_rollouts(trace)
     for iteration in trace.iterations:
         counts = {**Counter((draw.place, draw.name) for draw in iteration.draws), **iteration.tallies}
         has_shared_input = any(each.inputs in elsewhere for each in iteration.forwards)
@@ -27,29 +29,46 @@ def per_sample(trace: RankTrace, traces: list[RankTrace]) -> Iterator[tuple[Trai
         for draw in (draw for draw in iteration.draws if draw.during != "weights"):
             count = counts[draw.place, draw.name]
             if draw.name in PERMUTATIONS:
-                fitting = draw.during != "forward" and count >= _FEWEST_IN_A_LOOP and count in sizes
+                fitting = is_in_a_loop(draw, sizes, count)
             elif draw.during == "forward":
                 fitting = fits(draw, sizes, count) or (len(draw.shape) > 1 and draw.shape[0] in positions)
             else:
                 several = _has_several_each(draw, sizes, count, len(traces), has_shared_input)
                 fitting = several or fits(draw, sizes, count)
             by_line[draw.place, draw.name, len(draw.shape)].append((iteration, draw, fitting))
+        for draw in (draw for draw in iteration.rollouts if draw.place in for_training):
+            by_line[draw.place, draw.name, len(draw.shape)].append((iteration, draw, draw.shape[0] in sizes))
     parts = trace.rank.of(events.Parts)
     for drawn in by_line.values():
         if _follows_the_batch(drawn, trace) and not _follows_the_model(drawn, parts):
             yield from ((iteration, draw) for iteration, draw, fitting in drawn if fitting)
 
 
+def _lines_of_rollouts(trace: RankTrace) -> set[Place | None]:
+    """Training needs its samples before the first step and all along. An evaluation generates only now and then."""
+    steps: defaultdict[Place | None, set[int]] = defaultdict(set)
+    for iteration in trace.iterations:
+        for draw in iteration.rollouts:
+            steps[draw.place].add(iteration.step)
+    every = {iteration.step for iteration in trace.iterations}
+    return {line for line, own in steps.items() if min(every) in own and 2 * len(own) >= len(every)}
+
+
 def fits(draw: events.RandomDraw, sizes: set[int], count: int) -> bool:
     """`count` is how often its line drew for this batch."""
     elements = prod(draw.shape)
-    if draw.during != "forward" and count >= _FEWEST_IN_A_LOOP and count in sizes:
+    if is_in_a_loop(draw, sizes, count):
         return True
     if elements <= 1:
         return False
     if draw.name in MASKS and draw.during == "forward" and len(draw.shape) > 1:
         return not sizes or any(size and elements % size == 0 for size in sizes)
     return draw.shape[0] in sizes
+
+
+def is_in_a_loop(draw: events.RandomDraw, sizes: set[int], count: int) -> bool:
+    """Whether its line drew once for each sample."""
+    return draw.during != "forward" and count >= _FEWEST_IN_A_LOOP and count in sizes
 
 
 def _has_several_each(draw: events.RandomDraw, sizes: set[int], count: int, world: int, has_shared_input: bool) -> bool:
