@@ -4,8 +4,10 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 from msgspec.structs import replace
+from support.check_records import RankBuilder
 
-from instep.check.events import Origin, RandomDraw
+from instep.check.analysis.rank_trace import LoaderPass
+from instep.check.events import LoaderInfo, Origin, PassBegan, RandomDraw
 from instep.check.resume import events
 from instep.check.resume.analysis import batches, noise, saves, signs, source, state
 from instep.check.resume.analysis.pairs import Pair
@@ -93,6 +95,26 @@ def test_a_shifted_position_says_which_batches(shift, slug, words):
     assert found.slug == slug and words in found.message
 
 
+@pytest.mark.parametrize(("owner", "lines"), [("Packed", [4, 6]), ("Plain", [])])
+@pytest.mark.parametrize("is_stream", [True, False])
+def test_a_lost_position_is_looked_for_where_the_stream_or_sampler_saves_it(tmp_path, owner, lines, is_stream):
+    (script := tmp_path / "train.py").write_text(
+        "class Packed:\n"
+        "    def state_dict(self):\n"
+        "        'The position.'\n"
+        "        return {'cursor': self.cursor}\n"
+        "    def load_state_dict(self, state):\n"
+        "        self.cursor = state['cursor']\n"
+        "class Plain: ...\n"
+    )
+    place, rank = Place(str(script), 1, f"{owner}.__iter__"), RankBuilder(0, 1, [[0]])
+    rank.loader(8, **{"stream_place": place} if is_stream else {"sampler_classes": (owner,)})
+    loader = replace(next(each for each in rank.events if isinstance(each, LoaderInfo)), stack=(place,))
+    found = pair(step)
+    found.start.resumed.source = LoaderPass(0, loader, PassBegan(0, 0, None), 0)
+    assert [each.line for each in batches.saved_position(found)] == lines
+
+
 def test_workers_that_take_turns_in_another_order_do_no_harm():
     position = batches.judge(pair(lambda number: step(number, batch=number ^ 1)))
     assert position.is_harmless and not position.finding
@@ -102,6 +124,20 @@ def test_draws_are_an_error_only_if_they_were_made_before():
     assert noise.replayed(pair(lambda number: step(number, draw=number - 8))).locations[0].line == SEEDING.line
     fresh = pair(lambda number: step(number, draw=100 + number))
     assert noise.other_draw(fresh) and not noise.replayed(fresh)
+
+
+@pytest.mark.parametrize(("every", "is_training"), [(1, True), (3, False)])
+def test_replayed_rollouts_are_an_error_but_not_an_evaluations_samples(every, is_training):
+    def sampling(number, drawn):
+        made = step(number)
+        rollout = RandomDraw(
+            "torch", "multinomial", DROPOUT, drawn, (4, 1), Origin((SEEDING,), True), "no_grad", None, False
+        )
+        made.draws = {} if number % every else {(DROPOUT, "torch", "multinomial"): [rollout]}
+        return made
+
+    found = pair(lambda number: sampling(number, number - 9), lambda number: sampling(number, number), at=9)
+    assert bool(noise.replayed(found)) == is_training
 
 
 def test_data_that_a_fresh_seed_repeats_is_blamed_on_the_seeding():

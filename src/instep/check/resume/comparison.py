@@ -104,7 +104,13 @@ class ResumeComparison:
 
     def _with_cause(self, position: batches.Position) -> Finding:
         assert position.finding
-        return position.finding if position.has_cause else self._named(position.finding, batches.differs_throughout)
+        return position.finding if position.has_cause else self._named_in_the_data(position.finding)
+
+    def _named_in_the_data(self, found: Finding) -> Finding:
+        without_cause = found.locations
+        if self._named(found, batches.differs_throughout).locations is without_cause:
+            found.locations = batches.joined(batches.saved_position(self._pair), found.locations)
+        return found
 
     def _other_rate(self, pair: Pair) -> Finding | None:
         if not (rate := state.other_rate(pair)):
@@ -139,7 +145,7 @@ class ResumeComparison:
             message = f"{pair.when}, the model gets different data from step {pair.at + step.number + 1} on"
             found = finding(slug, message, ranks=[step.rank], step=pair.at, locations=load)
             found.details.append("the random numbers are the same, so random sampling does not explain it")
-            return self._named(found, batches.differs_throughout)
+            return self._named_in_the_data(found)
         return self._other_bits(pair)
 
     def _other_bits(self, pair: Pair) -> Finding | None:

@@ -115,6 +115,23 @@ def _seeding_places(pair: Pair, step: Aligned) -> list[Location]:
     return blame.locations(*noise.seeding_places(draw), (draw.place, "this chooses the data"))
 
 
+def saved_position(pair: Pair) -> list[Location]:
+    """Where the user's own stream or sampler saves and restores its position: a guess, if no variable is the cause."""
+    if not (reader := pair.start.resumed.source):
+        return []
+    stream, loader = reader.loader.stream_place, reader.loader
+    owners = [(stream.file, stream.function.rpartition(".")[0])] if stream else []
+    files = [each.file for each in (*loader.stack, *(draw.place for draw in reader.shuffles)) if each]
+    owners += [(file, name) for name in loader.sampler_classes for file in dict.fromkeys(files)]
+    for file, name in owners:
+        if saved := source.last_statement(file, name, "state_dict"):
+            return blame.locations(
+                (saved, "this may be ahead of training, or leave out what was read but not yet used (a guess)"),
+                (source.last_statement(file, name, "load_state_dict"), "the position is restored here"),
+            )
+    return []
+
+
 def joined(first: list[Location], rest: list[Location]) -> list[Location]:
     return first + [each for each in rest if all((each.file, each.line) != (one.file, one.line) for one in first)]
 

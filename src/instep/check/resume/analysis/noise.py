@@ -158,7 +158,10 @@ def _used_states(steps: list[TrainStep]) -> dict[int, int]:
 
 def _noise_sites(steps: list[TrainStep]) -> set[DrawSite]:
     """Those that draw for training, and that do not repeat their draws even in an unbroken run."""
-    drawn = {(_site(draw), draw.state, number) for number, draw in _draws(steps) if draw.during not in _NOT_NOISE}
+    rollouts = Counter(site for step in steps for site, draws in step.draws.items() if draws and draws[0].is_rollout)
+    regular = {site for site, count in rollouts.items() if 2 * count >= len(steps)}  # more often than an evaluation
+    noise = (each for each in _draws(steps) if each[1].during not in _NOT_NOISE or _site(each[1]) in regular)
+    drawn = {(_site(draw), draw.state, number) for number, draw in noise}
     repeating = {site for (site, _), count in Counter(each[:2] for each in drawn).items() if count > 1}
     counts = Counter(site for site, _ in {(site, number) for site, _, number in drawn})
     return {site for site, count in counts.items() if count >= _FEWEST_STEPS} - repeating

@@ -60,6 +60,15 @@ def loading_method(variable: ScriptVariable) -> Place | None:
     return next((place_of(variable.file, each) for each in found), None)
 
 
+def last_statement(file: str, owner: str, method: str) -> Place | None:
+    """Of a method of the class with this qualified name."""
+    classes = (
+        each for each in nodes_of(file) if isinstance(each, ast.ClassDef) and each.name == owner.rpartition(".")[2]
+    )
+    methods = (part for each in classes for part in each.body if isinstance(part, ast.FunctionDef))
+    return next((place_of(file, each.body[-1]) for each in methods if each.name == method), None)
+
+
 def handing_over(variable: ScriptVariable) -> Place | None:
     """The first statement that gives it, or its `state_dict`, to a function of the script's or to `load_state_dict`."""
     nodes = nodes_of(variable.file)
