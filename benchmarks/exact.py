@@ -382,9 +382,9 @@ def helpers():
         }
 
     for title, times in on_ranks(RANKS, work).items():
-        figure(
-            title, times["own"] / times["stock"], "x", None, f"{times['own']:.2f} ms; stock: {times['stock']:.2f} ms"
-        )
+        target = 1.1 if title.startswith(("distribute", "run.map")) else None
+        beside = f"{times['own']:.2f} ms; stock: {times['stock']:.2f} ms"
+        figure(title, times["own"] / times["stock"], "x", target, beside)
 
 
 SECTIONS = {

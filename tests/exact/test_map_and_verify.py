@@ -6,8 +6,10 @@ import torch
 from support import exact_workloads as workloads
 from support.forked_ranks import agreed, on_ranks
 from torch import nn
+from torch.utils.data import Subset, TensorDataset, default_collate
 
 import instep
+from instep.exact.loading import Shards
 
 
 def evaluate(workers):
@@ -38,6 +40,19 @@ def test_map_with_ragged_outputs_few_samples_and_a_failure():
             run.map(lambda x: x.sum(), [5], 4)
 
     on_ranks(3, work)
+
+
+@pytest.mark.quick
+@pytest.mark.parametrize("indices", [[4, 0, 0, 2], [1], [-1, 0], [torch.tensor(1)]])
+def test_rows_of_plain_tensors_are_those_that_collating_gives(indices):
+    images = torch.randn(6, 3, 3, 1)
+    tensors = [images, images.permute(0, 3, 1, 2), images[:, 0], torch.arange(6), torch.arange(6).to(torch.uint16)]
+    for each in tensors:
+        for dataset in each, TensorDataset(each, images), Subset(Subset(TensorDataset(each), range(1, 6)), [4] * 5):
+            found = Shards(dataset, default_collate, None, images.device).load(((), indices))
+            expected = default_collate([dataset[index] for index in indices])
+            assert type(found) is type(expected) and instep.fingerprint(found) == instep.fingerprint(expected)
+            assert [part.stride() for part in found] == [part.stride() for part in expected]
 
 
 def verified(build, verify=True, evaluate=False, **options):

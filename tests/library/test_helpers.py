@@ -201,3 +201,15 @@ def test_fingerprint_leaves_a_tensor_resizable_and_takes_dataclasses_and_sets():
     batches = [dataclasses.make_dataclass("Batch", ["x", "tags"])(x, tags) for tags in ({"a", "b"}, {"a"})]
     assert instep.fingerprint(batches[0]) != instep.fingerprint(batches[1])
     assert len(x.resize_(100)) == 100
+
+
+@pytest.mark.quick
+def test_a_reseeding_does_not_depend_on_what_numpy_drew_before():
+    found = []
+    with instep.RngState.capture(devices=False):
+        for between in lambda: np.random.seed(1), lambda: None, np.random.normal, lambda: np.random.rand(624):
+            seeds.reseed(("other",), {})
+            between()
+            seeds.reseed(("key",), {})
+            found.append(np.random.normal(size=3).tolist())
+    assert found == found[:1] * 4

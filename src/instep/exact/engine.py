@@ -3,7 +3,7 @@
 import sys
 import threading
 import warnings
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from types import FrameType
 from typing import Any
@@ -32,6 +32,7 @@ _TIMED_KERNELS = (
 class Engine(Replica):
     latest: Step | None = None
     current: ShardLoop | None = None
+    before_collective: Callable[[str], None] | None = None  # of the script's, outside shards
 
     @contextmanager
     def running(self, scripts: generators.Named) -> Iterator[None]:

@@ -69,8 +69,6 @@ class CollectiveSum:
 
     def start(self, pool: Pool, bucket: int, plan: ReductionPlan) -> None:
         """Sum a bucket, once the work queued so far has filled it."""
-        if self._channel.size == 1:
-            return
         self._started = True
         if self._stream is None:
             self._under_way.insert(0, self._bucket(pool, bucket, plan))

@@ -20,6 +20,9 @@ from instep.exact.partials import Partials, copy_shared
 from instep.exact.pool import Pool
 from instep.exact.tree import Move, ReductionPlan
 
+_HOST_ALIGNMENT = 64  # bytes, of torch's allocator; memory from numpy has less
+_MOST_KEPT = 31 << 20  # bytes; glibc does not adapt to a block of 32 MB or more
+
 
 class Gradients:
     """Lasts as long as the run: the parameters' hooks, and the pools."""
@@ -33,11 +36,15 @@ class Gradients:
         self.collective = exchange.CollectiveSum(channel, device)
         self.pools: list[Pool] = []
         self._pooled: set[int] = set()  # their keys
+        self._layouts: dict[int, Tensor] = {}
         self.receiver: Callable[[int, Tensor], None] | None = None  # None leaves a gradient where autograd put it
         self.plain_backward = False  # whether that has happened
         self.copies = False  # set once the script has kept a gradient, which the next shard loop must not overwrite
         self._expected = {index for index, each in enumerate(self.parameters) if each.requires_grad}
-        hooks = [_hook(each, partial(_arrive, weakref.ref(self), index)) for index, each in enumerate(self.parameters)]
+        if device.type == "cpu":
+            _keep_freed_memory(sum(self.parameters[index].nbytes for index in self._expected))
+        owner = weakref.ref(self)
+        hooks = [_hook(each, partial(_arrive, owner, index)) for index, each in enumerate(self.parameters)]
         self.close = weakref.finalize(self, _remove, hooks)
 
     @property
@@ -69,8 +76,19 @@ class Gradients:
             for _, members in groupby(by_dtype, lambda pair: pair[1].dtype):
                 self.pools.append(Pool(dict(members), plan.slots, self.device, self.channel))
 
+    def as_in_a_pool(self, key: int, total: Tensor) -> Tensor:
+        """With a pool's strides and alignment, by which kernels choose their order of summing."""
+        shape = self._shape(key)
+        is_aligned = not (total.storage_offset() or total.data_ptr() % _HOST_ALIGNMENT)
+        if is_aligned and total.stride() == shape.stride() and total.dtype is shape.dtype:
+            return total
+        return torch.empty_like(shape, device=self.device).copy_(total)
+
     def _shape(self, key: int) -> Tensor:
-        return _real(torch.empty_like(self.parameters[key % len(self.parameters)].detach(), device="meta"))
+        if (shape := self._layouts.get(key)) is None:
+            parameter = self.parameters[key % len(self.parameters)]
+            shape = self._layouts[key] = _real(torch.empty_like(parameter.detach(), device="meta"))
+        return shape
 
 
 class GradientSum:
@@ -137,6 +155,13 @@ class GradientSum:
 
     def finish(self, used: bytes, scale: float | Tensor) -> None:
         """All ranks call this together, with the flags of all. A parameter that no shard reached keeps its `.grad`."""
+        scales = isinstance(scale, Tensor) or scale != 1
+        if self._all.channel.size == 1:  # nothing is sent, so the tensors that autograd made will do
+            totals = {key: self._all.as_in_a_pool(key, each) for key, each in self._partials.take().items()}
+            for total in totals.values() if scales else ():
+                torch.atleast_1d(total).mul_(scale) if isinstance(scale, Tensor) else total.mul_(scale)
+            self._publish(totals)
+            return
         keys = set(compress(range(len(used) - 1), used))
         for pool in self._all.pools if used[-1] else ():
             pool.retired = pool.everyone is not None
@@ -144,7 +169,7 @@ class GradientSum:
         pools = [pool for pool in self._all.pools if not keys.isdisjoint(pool.shapes)]
         self._exchange([pool for pool in pools if pool not in self._started], keys, scale)
         for pool in pools:
-            if not pool.everyone and (isinstance(scale, Tensor) or scale != 1):
+            if not pool.everyone and scales:
                 pool.flats[0].mul_(scale)
         self._publish({key: total for pool in pools for key, total in pool.lend(keys).items()})
 
@@ -155,7 +180,7 @@ class GradientSum:
                 self._partials.settle(pool)
             channel.barrier()
         for pool in pools:
-            for bucket, members in enumerate(pool.members if channel.size > 1 else ()):
+            for bucket, members in enumerate(pool.members):
                 if keys.isdisjoint(members):
                     continue
                 if pool.everyone:
@@ -198,7 +223,15 @@ def _arrive(owner: "weakref.ref[Gradients]", index: int, parameter: Tensor) -> N
         raise ExactError(
             f"`{gradients.names[index]}` has a sparse gradient, which has no fixed order: use sparse=False"
         )
-    gradients.receiver(index, _real(gradient))
+    gradients.receiver(index, _real(gradient) if gradient.dtype.is_complex else gradient)
+
+
+def _keep_freed_memory(gradient_bytes: int) -> None:
+    """Partial sums are freed in each step, and glibc would return their pages to the system, to fault on them again.
+
+    It keeps twice the size of the largest block that was freed. This one is never written, so it takes no memory.
+    """
+    torch.empty(min(8 * gradient_bytes, _MOST_KEPT), dtype=torch.uint8, device="cpu")
 
 
 def _real(tensor: Tensor) -> Tensor:

@@ -1,17 +1,30 @@
 """Loading and collating shards, in a worker or in the rank itself, with the same result."""
 
+from array import array
 from collections.abc import Callable
 from contextlib import suppress
+from functools import lru_cache
 from typing import Any, Literal, NamedTuple
 
 import torch
-from torch.utils.data import DataLoader, Dataset, IterableDataset, default_collate, get_worker_info
+from torch.utils.data import (
+    DataLoader,
+    Dataset,
+    IterableDataset,
+    Subset,
+    TensorDataset,
+    default_collate,
+    get_worker_info,
+)
 
 from instep.exact import data_check
 from instep.library import generators, seeds
 
 Piece = tuple[seeds.Key, list[Any]]  # a shard: the key of its random streams, and its indices
 UNREPEATABLE = "varies"  # in place of a digest
+_SELECTED = frozenset(  # index_select lacks some other dtypes
+    [torch.float64, torch.float32, torch.float16, torch.bfloat16, torch.int64, torch.int32, torch.uint8, torch.bool]
+)
 
 
 class DataCheck(NamedTuple):
@@ -88,7 +101,8 @@ class Shards(Dataset[Any]):
     def load(self, piece: Piece) -> Any:
         key, indices = piece
         if self.is_plain:
-            return self.collate(self._samples(indices))
+            rows = _rows(self.dataset, indices)
+            return self.collate(self._samples(indices)) if rows is None else rows
         threads = torch.get_num_threads()
         if threads > 1:
             torch.set_num_threads(1)  # as in a worker
@@ -126,6 +140,32 @@ def data_loader(dataset: Any, requests: Any, device: torch.device, options: dict
     shards.has_workers, context = loader.num_workers > 0, loader.multiprocessing_context
     shards.start_method = context and context.get_start_method()
     return loader
+
+
+def _rows(dataset: Any, indices: list[Any]) -> Any:
+    """What collating gives for a dataset that holds only tensors, in one operation for each. None where it may not."""
+    while type(dataset) is Subset and type(dataset.indices) in (list, range):
+        dataset, indices = dataset.dataset, list(map(dataset.indices.__getitem__, indices))
+    if type(dataset) is Subset or set(map(type, indices)) != {int} or min(indices) < 0:
+        return None
+    tensors = dataset.tensors if type(dataset) is TensorDataset else [dataset]
+    if not all(_is_dense(each) and max(indices) < len(each) for each in tensors):
+        return None
+    positions = torch.frombuffer(array("q", indices), dtype=torch.int64)
+    rows = [each.index_select(0, positions) for each in tensors]
+    return rows if type(dataset) is TensorDataset else rows[0]
+
+
+def _is_dense(tensor: torch.Tensor) -> bool:
+    """Stacking keeps channels last, which an image of one channel may have besides being contiguous."""
+    if not tensor.is_cpu or tensor.layout != torch.strided or tensor.is_nested or tensor.is_quantized:
+        return False
+    return tensor.dtype in _SELECTED and not tensor.requires_grad and tensor.stride() == _dense_strides(tensor.shape)
+
+
+@lru_cache(maxsize=64)
+def _dense_strides(shape: torch.Size) -> tuple[int, ...]:
+    return torch.empty(shape, device="meta").stride()
 
 
 def _unchanged(item: Any) -> Any:

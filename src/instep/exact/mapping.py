@@ -2,7 +2,7 @@
 
 from collections.abc import Callable, Iterator, Mapping
 from itertools import islice, takewhile
-from typing import Any
+from typing import Any, cast
 
 import numpy as np
 import torch
@@ -25,15 +25,18 @@ def map_samples(engine: Engine, function: Callable[[Any], Any], dataset: Any, ba
     requests = _MapRequests(engine, len(dataset), require_batch_size(batch_size), key)
     data, channel, outputs = loading.data_loader(dataset, requests, engine.device, options), engine.channel, []
     digest = ""
+    if cast(loading.Shards, data.dataset).is_plain:  # then a DataLoader takes longer over a request than over its data
+        requests.together = -(-engine.shards // channel.size)
     with channel.reporting_errors(), engine.running(generators.used_by(function)), torch.no_grad():
         engine.monitor.begin(compare_values=False)
-        for (shard, size), (batch,), loaded_digest in data:
+        for labels, batches, loaded_digest in data:
             digest = digest or loaded_digest
-            engine.reseed("map", *key, shard)
-            try:
-                outputs.append((shard, _on_host(function(batch), size)))
-            finally:
-                engine.statistics.rewind()
+            for (shard, size), batch in zip(labels, batches, strict=True):
+                engine.reseed("map", *key, shard)
+                try:
+                    outputs.append((shard, _on_host(function(batch), size)))
+                finally:
+                    engine.statistics.rewind()
         engine.monitor.end()
         if engine.device.type == "cuda":
             torch.cuda.synchronize(engine.device)
@@ -51,12 +54,15 @@ class _MapRequests:
 
     def __init__(self, engine: Engine, length: int, batch_size: int, key: tuple[int, int]) -> None:
         self._engine, self._length, self._size, self._key = engine, length, batch_size, key
+        self.together = 1  # shards in a request
 
     def __iter__(self) -> Iterator[loading.LoadRequest]:
         channel = self._engine.channel
         check = self._data_check() if channel.size > 1 and self._engine.compare_data else None
-        for shard, indices in islice(enumerate(self._shards()), channel.rank, None, channel.size):
-            yield loading.LoadRequest((shard, len(indices)), [self._piece(shard, indices)], check)
+        own = islice(enumerate(self._shards()), channel.rank, None, channel.size)
+        while shards := list(islice(own, self.together)):
+            labels = [(shard, len(indices)) for shard, indices in shards]
+            yield loading.LoadRequest(labels, [self._piece(*each) for each in shards], check)
             check = None
 
     def _data_check(self) -> loading.DataCheck:

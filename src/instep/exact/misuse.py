@@ -87,6 +87,8 @@ def _before_collective(group: Any, name: str) -> None:
                 "hang, or mix shards that depend on the number of ranks. A shard needs no agreement with others; "
                 "communicate between steps"
             )
+        if engine.before_collective and not engine.channel.owns(group):
+            engine.before_collective(name)
 
 
 @dynamo.never_compile

@@ -14,7 +14,7 @@ from instep.exact.control_channel import ControlChannel
 from instep.exact.errors import ExactError, SharedError, some
 from instep.library.fingerprint import fingerprint
 from instep.torch_compat import training as internals
-from instep.torch_compat.modules import own_buffers
+from instep.torch_compat.modules import own_buffers, own_parameters
 
 _COMPARE_EVERY = 1024  # shard loops at most between two comparisons of values, which read the whole model
 _BROADCAST_BYTES = 16 << 20  # in one message, which bounds the extra memory
@@ -36,10 +36,11 @@ def as_module(trainable: Trainable) -> nn.Module:
 
 def device_of(model: nn.Module) -> torch.device:
     """The one device of a model that can be trained exactly."""
+    devices: set[torch.device] = set()
     for name, module in model.named_modules():
         if reason := _why_unsupported(module):
             raise ExactError(f"{f'`{name}`' if name else 'the model'} ({type(module).__name__}) {reason}")
-    devices = {parameter.device for parameter in model.parameters()}
+        devices.update(each.device for each in own_parameters(module).values() if each is not None)
     if not devices:
         raise ExactError("the model has no parameters")
     if len(devices) > 1 or next(iter(devices)).type not in ("cpu", "cuda"):
@@ -49,7 +50,7 @@ def device_of(model: nn.Module) -> torch.device:
 
 
 def _why_unsupported(module: nn.Module) -> str | None:
-    parameters = list(module.parameters(recurse=False))
+    parameters = own_parameters(module).values()
     if isinstance(module, nn.parallel.DistributedDataParallel | nn.DataParallel):
         return "sums gradients in an order of its own. Exact takes its place: pass the module inside"
     if isinstance(module, nn.SyncBatchNorm):
@@ -65,17 +66,17 @@ def _why_unsupported(module: nn.Module) -> str | None:
     return None
 
 
-def layout(model: nn.Module) -> list[str]:
+def layout(tensors: list[tuple[str, Tensor]]) -> list[str]:
     """What must be equal on all ranks before any bytes can be exchanged."""
     return [
         f"`{name}` {tuple(each.shape)} {each.dtype} strides {each.stride()}{' trainable' * each.requires_grad}"
-        for name, each in _tensors(model)
+        for name, each in tensors
     ]
 
 
-def broadcast(model: nn.Module, device: torch.device, channel: ControlChannel) -> None:
+def broadcast(named: list[tuple[str, Tensor]], device: torch.device, channel: ControlChannel) -> None:
     """Give every rank the values of rank 0, as DDP does."""
-    tensors = sorted((each.detach() for _, each in _tensors(model)), key=lambda each: str(each.dtype))
+    tensors = sorted((each.detach() for _, each in named), key=lambda each: str(each.dtype))
     ends = accumulate(each.nbytes for each in tensors)
     places = [(each.dtype, end // _BROADCAST_BYTES) for each, end in zip(tensors, ends, strict=True)]
     for _, pairs in groupby(zip(places, tensors, strict=True), itemgetter(0)) if channel.size > 1 else ():
@@ -87,7 +88,7 @@ def broadcast(model: nn.Module, device: torch.device, channel: ControlChannel) -
                 each.copy_(values.view(each.shape))
 
 
-def _tensors(model: nn.Module) -> list[tuple[str, Tensor]]:
+def stored_tensors(model: nn.Module) -> list[tuple[str, Tensor]]:
     named = [*model.named_parameters(), *model.named_buffers()]
     return [
         (name, each) for name, each in named if each.layout == torch.strided and each.numel() and 0 not in each.stride()

@@ -30,7 +30,6 @@ class Partials:
         self._move = move
         self._rest = self._levels[move.floor]
         self._passed = self._levels[move.floor + 1 : move.depth][::-1]
-        self._storages: set[int] = set()
 
     def add(self, key: int, gradient: Tensor) -> None:
         """At most once for a key in a shard. The tensor is this object's from now on."""
@@ -42,10 +41,7 @@ class Partials:
         elif self._move.floor == 0 and key in self._home:
             self._rest[key] = self._home[key].copy_(gradient)
         else:
-            # Autograd may give two parameters views of one tensor, and a kept gradient is added to in place.
-            storage = gradient.untyped_storage().data_ptr()
-            self._rest[key] = gradient.clone() if storage in self._storages else gradient
-            self._storages.add(storage)
+            self._rest[key] = gradient
             self._kept.append(key)
 
     def own(self) -> None:
@@ -60,6 +56,11 @@ class Partials:
             while level:
                 self.add(*level.popitem())
         self._kept.clear()
+
+    def take(self) -> dict[int, Tensor]:
+        """The whole sums, of a rank that is alone."""
+        totals, self._bottoms, self._levels, self._rest = self._bottoms[0], [], [], {}
+        return totals
 
     def used(self) -> set[int]:
         return set().union(*self._bottoms)
@@ -76,7 +77,10 @@ class Partials:
 
 
 def copy_shared(gradients: dict[int, Tensor], keys: Iterable[int]) -> None:
-    """Copy those whose memory has another owner: a CUDA graph returns every backward's gradients in one buffer."""
+    """Copy those whose memory has another owner.
+
+    A CUDA graph returns every backward's gradients in one buffer, and autograd may give two parameters views of one.
+    """
     for key in keys:
         if internals.shares_storage(gradients[key]):
             gradients[key] = gradients[key].clone()

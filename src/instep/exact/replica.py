@@ -57,7 +57,7 @@ class Replica:
         self.callers = generators.Callers(model)
         self.own_generators = OwnGenerators()
         self.table_shape = (-(-shards // channel.size), LOSS_COLUMNS + self.statistics.width)
-        double = any(parameter.dtype == torch.float64 for parameter in model.parameters())
+        double = any(parameter.dtype == torch.float64 for parameter in self.gradients.parameters)
         self.loss_dtype = torch.float64 if double else torch.float32
         self.precisions = environment.precisions(device)  # in the latest shards
         self.saved_precisions: dict[str, str] = {}  # of a loaded state, until shards run
@@ -70,8 +70,8 @@ class Replica:
         self.ran_shards = self.has_loader = self.bypassed = False  # see misuse
         self.maps = (0, 0)  # a step, and how many times `map` ran since
         self.thread: int | None = None  # the one that is running shards
-        self._owned = generators.held_by(*model.modules())
-        named = generators.used_by(*dict.fromkeys(type(module) for module in model.modules()))
+        self._owned = generators.held_by(*(modules := list(model.modules())))
+        named = generators.used_by(*dict.fromkeys(map(type, modules)))
         self._models = {f"model{path}": each for path, each in named.items()}
         self._lent: generators.Named = {}  # the script's own, while shards run
         self.streams = RngStreams(seed, device, self._owned, self.doubts, self.loop_entries)

@@ -88,11 +88,12 @@ class Exact:
             engine.compare_data = compare_data
             arguments = {"seed": seed, "shards": shards, "overlap": engine.overlap, "shared_memory": shared_memory}
             facts = [f"{name}={value}" for name, value in arguments.items()]
-            engine.require_equal(facts + environment.essential(self._environment) + models.layout(self.model))
+            tensors = models.stored_tensors(self.model)
+            engine.require_equal(facts + environment.essential(self._environment) + models.layout(tensors))
             channel.find_hosts()
             if self.device.type == "cpu":
                 environment.warn_of_processors(channel.collect(self._environment["processor"]))
-            models.broadcast(self.model, self.device, channel)
+            models.broadcast(tensors, self.device, channel)
             channel.set_payload_size(engine.payload, shared_memory, self.device.type == "cpu" and not engine.overlap)
             self._undo = undo.pop_all()
         engine.owner = self  # loaders keep the run alive

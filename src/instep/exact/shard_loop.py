@@ -168,7 +168,7 @@ class ShardLoop:
     @contextmanager
     def _receiving(self, receive: Callable[[int, Tensor], None]) -> Iterator[None]:
         gradients, carried = self._engine.gradients, self._sum.carried
-        if any(parameter.grad is not gradient for parameter, gradient in carried.items()):
+        if carried and any(parameter.grad is not gradient for parameter, gradient in carried.items()):
             raise ExactError("zero_grad() was called inside the loop over a step's shards: call it before or after")
         for parameter in carried:
             parameter.grad = None

@@ -38,7 +38,7 @@ def agree(value: Any, how: str = "any", *, group: ranks.Group = None) -> Any:
     flag = bool(getattr(value, how)() if hasattr(value, how) else value)
     if alone:
         return flag
-    vote = torch.tensor([flag], dtype=torch.int32, device=ranks.communication_device(group))
+    vote = torch.full((1,), flag, dtype=torch.int32, device=ranks.communication_device(group))
     dist.all_reduce(vote, dist.ReduceOp.MAX if how == "any" else dist.ReduceOp.MIN, group)
     return bool(vote)
 

@@ -1,8 +1,10 @@
 """Any sampler, iterated once and split among the ranks."""
 
 import operator
+import pickle
 from collections.abc import Iterable, Iterator
-from itertools import cycle, islice
+from contextlib import suppress
+from itertools import chain, cycle, islice
 from typing import Any
 
 import numpy as np
@@ -16,6 +18,7 @@ from instep.library.rng_state import RngState
 from instep.torch_compat import training as internals
 
 _SAMPLES_A_MESSAGE = 8192  # for each rank
+_MESSAGE_BYTES = 6 * _SAMPLES_A_MESSAGE  # a pickled index takes 5; a longer share follows in a message of its own
 _READ_ALONE = (
     "not all ranks took part in this loop over instep.distribute: {}, or this one reads the loader alone. For that, "
     "build a loader on the sampler itself"
@@ -56,6 +59,9 @@ class Distributed(DistributedSampler[Any]):
         return rounds + (not self.drop_last and left > (0 if self.pad else self.rank))
 
     def __iter__(self) -> Iterator[Any]:
+        return chain.from_iterable(self._shares())
+
+    def _shares(self) -> Iterator[list[Any]]:
         alone = ranks.alone("instep.distribute", self.group)
         refuse_second_division(self, "instep.distribute")
         if not alone and (absent := arrival.absent_rank(self.group)) is not None:
@@ -66,7 +72,7 @@ class Distributed(DistributedSampler[Any]):
         last = False
         while not last:
             items, last = next(rounds)[0] if alone else self._receive(rounds)
-            yield from items
+            yield items
 
     def _begin_epoch(self) -> int:
         if (chosen := getattr(self.source, "epoch", None)) != self._source_epoch and isinstance(chosen, int):
@@ -83,14 +89,13 @@ class Distributed(DistributedSampler[Any]):
                 shares = next(rounds)
             except Exception as error:
                 shares, failure = [f"{type(error).__name__}: {error}"] * self.num_replicas, error
-        received: list[Any] = [None]
         try:
-            dist.scatter_object_list(received, shares, group=self.group, group_src=0)
+            share = _scatter(shares, self.group)
         except RuntimeError as error:
             raise ExactError(_READ_ALONE.format("one has ended")) from error
-        if isinstance(received[0], str):
-            raise failure or RuntimeError(f"the sampler failed on rank 0 with {received[0]}")
-        return received[0]
+        if isinstance(share, str):
+            raise failure or RuntimeError(f"the sampler failed on rank 0 with {share}")
+        return share
 
     def _rounds(self, epoch: int) -> Iterator[list[tuple[list[Any], bool]]]:
         """For each message, every rank's items and whether they are the last."""
@@ -104,6 +109,25 @@ class Distributed(DistributedSampler[Any]):
             elif self.pad:
                 items += islice(cycle(first), -len(items) % replicas)
             yield [(items[rank::replicas], draw.finished) for rank in range(replicas)]
+
+
+def _scatter(shares: list[Any] | None, group: ranks.Group) -> Any:
+    """Rank 0's `shares`, in one collective if they fit, where `scatter_object_list` takes three."""
+    device, messages = ranks.communication_device(group), None
+    if shares:
+        packed = [b"", *(pickle.dumps(each, pickle.HIGHEST_PROTOCOL) for each in shares[1:])]
+        fits = max(map(len, packed)) <= _MESSAGE_BYTES
+        table = bytearray().join((each if fits else b"").ljust(_MESSAGE_BYTES, b"\0") for each in packed)
+        messages = list(torch.frombuffer(table, dtype=torch.uint8).to(device).view(len(packed), -1))
+    own = torch.empty(_MESSAGE_BYTES, dtype=torch.uint8, device=device)
+    dist.scatter(own, messages, group=group, group_src=0)
+    if shares and fits:
+        return shares[0]
+    if not shares and (message := own.cpu().numpy())[0]:  # a pickle starts with another byte, and ends by itself
+        return pickle.loads(message.data)
+    received: list[Any] = [None]
+    dist.scatter_object_list(received, packed if shares else None, group=group, group_src=0)
+    return shares[0] if shares else pickle.loads(received[0])
 
 
 class SamplerDraw:
@@ -149,8 +173,10 @@ class SamplerDraw:
 
 def _plain(item: Any) -> Any:
     """A copy, since samplers reuse their lists, and without tensors, which would be sent with their whole storage."""
-    if type(item) is list and set(map(type, item)) == {int}:
-        return item.copy()
+    if type(item) is list and item and type(item[0]) is type(item[-1]) is int:
+        with suppress(TypeError, OverflowError, RuntimeError, ValueError):
+            if type(sum(item)) is int:  # the quickest way to see that all are
+                return item.copy()
     if isinstance(item, (torch.Tensor, np.ndarray, np.generic)):
         return item.tolist()
     return [_plain(each) for each in item] if isinstance(item, list) else item

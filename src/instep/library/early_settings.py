@@ -27,9 +27,13 @@ def fix_cublas_workspace() -> None:
 
 
 def at_import() -> None:
-    if _ENTRY_POINTS & _names(_running_modules()):
+    if named := _ENTRY_POINTS & _names(_running_modules()):
         fix_cublas_workspace()
         _pin()
+    if "make_exact" in named:
+        from instep.library.first_seeding import FIRST_SEEDING
+
+        FIRST_SEEDING.watch()
 
 
 def at_seed() -> None:

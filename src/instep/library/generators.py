@@ -205,6 +205,8 @@ class _GeneratorSearch:
                 if id(part) in self._seen or issubclass(kind, skipped) or not (near or _may_draw(kind)):
                     continue
                 self._seen[id(part)] = part
+                if kind is dict and _holds_plain_values(part):
+                    continue
                 if issubclass(kind, Generator):
                     self.generators[f"{path}.{name}"] = part  # type: ignore[assignment]
                     continue
@@ -225,6 +227,11 @@ def _may_draw(kind: type) -> bool:
         return True
     is_used = any(name in vars(each) for each in kind.__mro__ for name in _ENTRIES)
     return is_used or _is_class_of(kind, is_scripts)
+
+
+def _holds_plain_values(table: Any) -> bool:
+    """As each module's table of parameters does."""
+    return _NO_GENERATORS.issuperset(map(type, table.values()))
 
 
 def _among_many(owner: Any) -> Parts:
@@ -343,6 +350,12 @@ def is_scripts_class(kind: type) -> bool:
 
 def is_other_library(code: CodeType, namespace: dict[str, Any]) -> bool:
     return not is_scripts(code, namespace) and _may_keep_generators(_package(namespace))
+
+
+def is_unknown_package(module: str | None) -> bool:
+    """Whether that is none of those whose code is known to keep no state from one call to the next."""
+    package = str(module).partition(".")[0]
+    return package not in _SEEDED_GLOBALLY and package not in TRAINERS
 
 
 _FOLLOWED = (is_scripts, is_other_library)

@@ -64,3 +64,14 @@ def registered(module: Any, name: str) -> Any:
     """Its parameter, buffer or submodule of that name, or None."""
     tables = module._parameters, module._buffers, module._modules
     return next((table[name] for table in tables if name in table), None)
+
+
+def all_training(model: torch.nn.Module) -> bool:
+    """Several times sooner than through `modules()`, which names each."""
+    modules: list[Any] = [model]
+    for each in modules:
+        if each is not None:
+            if not each.training:
+                return False
+            modules += each._modules.values()
+    return True

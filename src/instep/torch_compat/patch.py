@@ -3,6 +3,7 @@
 import functools
 import inspect
 import operator
+import sys
 from collections.abc import Callable
 from types import CodeType, FunctionType, TracebackType
 from typing import Any, TypeVar
@@ -51,6 +52,12 @@ def wrap(owner: Any, name: str, around: Callable[..., Any]) -> Undo:
             restore()
 
     return undo
+
+
+def remember(module: str, name: str) -> list[Undo]:
+    """Cache the results of a function, where that module calls it. This only saves time, so it need not be there."""
+    function = getattr(owner := sys.modules.get(module), name, None)
+    return [replace(owner, name, functools.cache(function))] if function else []
 
 
 def skipped_by_warnings(function: F) -> F:

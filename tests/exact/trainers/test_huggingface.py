@@ -9,6 +9,7 @@ import torch
 from support.trainer_ranks import WORLD_SIZES, each_rank, refusal, result
 
 import instep
+from instep.library.first_seeding import FIRST_SEEDING
 
 pytestmark = pytest.mark.slow
 ci = pytest.mark.ci
@@ -261,6 +262,22 @@ def test_a_head_that_was_made_without_a_seed_is_refused(tmp_path):
         return jobs.gpt()
 
     assert "instep.seed" in refusal(2, jobs.train, with_parts(model=unseeded), tmp_path)
+
+
+@pytest.mark.parametrize(("before", "draws", "warns"), [("seed", 1, True), ("seed", 0, False), ("manual", 1, False)])
+def test_one_process_is_warned_of_draws_before_the_trainers_seed(before, draws, warns, tmp_path):
+    def work():
+        model, args = jobs.gpt(), jobs.arguments(tmp_path, eval_strategy="no")
+        torch.seed()
+        FIRST_SEEDING.watch()  # as `import instep` does in a program that names make_exact
+        if before == "manual":
+            torch.manual_seed(1)
+        torch.rand(draws)
+        with warnings.catch_warnings(record=True) as caught:
+            instep.make_exact(transformers.Trainer(model, args))
+        return any("before making the model" in str(each.message) for each in caught)
+
+    assert result(1, work) == warns
 
 
 def test_a_stream_that_each_rank_divides_is_refused(tmp_path):

@@ -216,7 +216,8 @@ def test_torch_compile(tmp_path):
         return model
 
     def step(self, batch):
-        return nn.functional.cross_entropy(self(batch[0]), batch[1])
+        self.log("loss", loss := nn.functional.cross_entropy(self(batch[0]), batch[1]), on_epoch=True)
+        return loss
 
     whole = module(training_step=step, on_train_epoch_end=lambda self: None)
     on_all(tmp_path, inner, (1, 2), max_epochs=1)
@@ -301,6 +302,52 @@ def test_a_late_change_in_place_is_refused_unless_evaluation_is_not_shared(tmp_p
 
     assert "share_evaluation=False" in refusal(2, run_test, tmp_path, step, on_test_start=start)
     assert result(2, run_test, tmp_path, step, on_test_start=start, options={"share_evaluation": False})
+
+
+def count_right(self, batch, batch_idx):
+    self.hits.append(self(batch[0]).argmax(1).eq(batch[1]).sum())
+    if self.counts:
+        self.right += len(batch[1])
+
+
+def over_ranks(tensor):
+    torch.distributed.all_reduce(tensor)
+    return tensor
+
+
+def summed(self):
+    self.log("hits", over_ranks(torch.stack(self.hits).sum()) * 1.0)
+
+
+def gathered(self):
+    torch.distributed.all_gather_object([None] * self.trainer.world_size, [int(each) for each in self.hits])
+
+
+def counter_summed(self):
+    instep.agree(self.right, "sum")
+
+
+def rightly_combined(self):
+    total = torch.stack(self.hits).sum()
+    self.log("hits", over_ranks(torch.stack(self.hits[self.global_rank :: self.trainer.world_size]).sum()) * 1.0)
+    self.log("ranks", over_ranks(torch.ones(())) / self.trainer.world_size)
+    torch.distributed.all_reduce(total, torch.distributed.ReduceOp.MAX)
+    torch.distributed.broadcast(total, 0)
+    instep.agree(total > 0)
+
+
+def combining(ranks, check, folder, end):
+    methods = {"on_test_start": lambda self: setattr(self, "hits", []), "counts": end is counter_summed}
+    return check(ranks, run_test, folder, count_right, on_test_epoch_end=end, **methods)
+
+
+@pytest.mark.parametrize(("end", "name"), [(summed, "hits"), (gathered, "hits"), (counter_summed, "right")])
+def test_a_scripts_own_sum_of_what_all_ranks_hold_is_refused(end, name, tmp_path):
+    assert f"combines `{name}` over the ranks" in combining(2, refusal, tmp_path, end)
+
+
+def test_its_other_collectives_are_not(tmp_path):
+    assert combining(2, result, tmp_path, rightly_combined)[0] == combining(1, result, tmp_path, rightly_combined)[0]
 
 
 def counting(self, batch, batch_idx):

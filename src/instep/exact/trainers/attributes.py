@@ -4,6 +4,8 @@ from collections import deque
 from collections.abc import Callable, Collection
 from contextlib import suppress
 from functools import lru_cache
+from itertools import repeat
+from operator import is_
 from types import FunctionType, MethodType, ModuleType
 from typing import Any, NamedTuple
 
@@ -39,14 +41,28 @@ class AttributeSnapshot:
         self.marks: dict[Path, AttributeVersion] = {}
         self._enters: Callable[[type], bool] = _is_searched if models else _is_scripts
         self._seen = {id(owner)}
+        self._tables: list[tuple[dict[Any, Any], int, dict[Any, Any]]] = []  # each with its length and its entries
+        self._objects: list[tuple[Any, dict[Any, Any]]] = [(owner, vars(owner))]
         self._visit((), vars(owner), _DEPTH, skipped)
         for name, module in models:
             self._visit((name,) * bool(name), dict(module.named_buffers(recurse=False)), 0)
             if module is not owner:
                 self._visit((name,), vars(module), _DEPTH, OF_EVERY_MODULE)
+        self._mutable = [each for each in self.marks.values() if each.contents is not None]
+
+    def is_current(self) -> bool:
+        """Whether a new one would be the same, which this tells much sooner. Not for one with `models`."""
+        for table, length, entries in self._tables:
+            if len(table) != length or not all(map(is_, map(table.get, entries, repeat(_ABSENT)), entries.values())):
+                return False
+        return all(vars(each) is table for each, table in self._objects) and all(
+            _contents(each.value) == each.contents for each in self._mutable
+        )
 
     def _visit(self, path: Path, table: dict[Any, Any], depth: int, skipped: Collection[str] = ()) -> None:
-        for key, value in [each for each in table.items() if each[0] not in skipped]:
+        entries = {key: value for key, value in table.items() if key not in skipped}
+        self._tables.append((table, len(table), entries))
+        for key, value in entries.items():
             kind: Any = type(value)
             if kind in _SCALARS:
                 self.marks[*path, key] = AttributeVersion(table, value)
@@ -54,9 +70,10 @@ class AttributeSnapshot:
                 self._visit((*path, key), value, depth - 1)
             else:
                 self.marks[*path, key] = AttributeVersion(table, value, _contents(value))
-                if depth and self._enters(kind) and id(value) not in self._seen:
+                if depth and self._enters(kind) and id(value) not in self._seen and hasattr(value, "__dict__"):
                     self._seen.add(id(value))
-                    self._visit((*path, key), getattr(value, "__dict__", {}), depth - 1)
+                    self._objects.append((value, vars(value)))
+                    self._visit((*path, key), vars(value), depth - 1)
 
     def compare(self, later: "AttributeSnapshot") -> tuple[dict[Path, list[Any]], list[Path]]:
         """What was appended to lists, and what changed in any other way."""

@@ -44,21 +44,33 @@ class SideEffects:
         self._modules = [(name, each) for name, each in model.named_modules() if each not in metrics]
         self._training_lists: set[Path] = set()
         self._training_metrics: set[str] = set()
-        self._undo_changes: Callable[[], bool] = lambda: True
+        self._undo_changes: Callable[[], bool] = _nothing_to_undo
+        self._unchanged: AttributeSnapshot | None = None  # by the latest micro-batch
         self.current: Record | None = None
+        self.collected: set[str] = set()  # the attributes in which every rank holds the values of all batches
 
     @contextmanager
-    def recording(self, with_values: bool = False, everywhere: bool = False) -> Iterator[Record]:
-        """Around a micro-batch. `everywhere` also looks for changes in the model's modules and libraries' objects."""
+    def recording(self, with_values: bool = False, everywhere: bool = False, follows: bool = False) -> Iterator[Record]:
+        """Around a micro-batch. `everywhere` also looks for changes in the model's modules and libraries' objects.
+
+        `follows` says that no code of the script's has run since the last one.
+        """
         owner, models = self._owner, self._modules if everywhere else ()
         counts, other_updates = self._counts(), self._metrics.count_other_updates()
-        before, states = self._snapshot(models), self._metrics.empty()
+        kept, self._unchanged = None if everywhere else self._unchanged, None
+        before, states = (
+            kept if kept and (follows or kept.is_current()) else self._snapshot(models),
+            self._metrics.empty(),
+        )
         record = self.current = Record()
         try:
             yield record
         finally:
             self.current = None
             record.metrics = own_copy(self._metrics.take(states)) if states else {}
+        if not (everywhere or other_updates) and before.is_current():
+            self._unchanged, self._undo_changes = before, _nothing_to_undo
+            return
         after = self._snapshot(models)
         appended, changed = before.compare(after)
         if everywhere:  # only the owner's own lists are looked at in every micro-batch
@@ -97,6 +109,9 @@ class SideEffects:
         metrics = {name for record in records for name in record.metrics}
         for name in metrics:
             self._metrics.add(name, [record.metrics[name] for record in records if name in record.metrics])
+        self.collected |= metrics
+        for record in records:  # an evaluation that changes anything else runs on all ranks
+            self.collected.update(map(dotted, record.appended), () if trains else record.changed)
         if trains:
             self._training_metrics |= metrics
             self._training_lists.update(path for record in records for path in record.appended)
@@ -130,6 +145,10 @@ class SideEffects:
 
     def _is_ignored(self, name: str) -> bool:
         return any(fnmatchcase(name, each) or name.startswith(f"{each}.") for each in self._ignored)
+
+
+def _nothing_to_undo() -> bool:
+    return True
 
 
 def own_copy(value: Any) -> Any:

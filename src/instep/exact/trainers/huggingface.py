@@ -18,11 +18,16 @@ from instep.exact.trainers.evaluation import Evaluation, Turn
 from instep.exact.trainers.job import Job, Options, TrainingPosition
 from instep.exact.trainers.micro_batches import GroupReader, LoaderView, Source, source_of
 from instep.exact.trainers.patches import Patches, overrides, require_names
+from instep.library.first_seeding import FIRST_SEEDING
 from instep.torch_compat import patch
 from instep.torch_compat.frameworks import huggingface as internals
 
 # What the base class sets up. Comparing all that around each micro-batch would take as long as a small model's layer.
 _TRAINERS_OWN = frozenset(unwrap(Trainer.__init__).__code__.co_names) - {"compute_loss_func"}
+_UNSEEDED = (
+    "torch's generator was drawn from before the Trainer set its seed, so weights that were initialised at random, "
+    "such as a new head, differ in each run. Call instep.seed(0) before making the model"
+)
 _OWN_EVALUATION = (
     "this trainer's `evaluate` did not call `evaluation_loop`, so its metrics are computed as without make_exact, and "
     "may depend on the number of ranks"
@@ -38,6 +43,8 @@ class ExactTrainer:
         self.trainer, self.options, self.progress = trainer, options, TrainingPosition()
         self.job: Job | None = None
         self._evaluations = 0
+        if FIRST_SEEDING.was_late and trainer.model_init is None and trainer.args.world_size == 1:
+            warnings.warn(_UNSEEDED, stacklevel=3)  # several ranks compare their weights
         self._unprepared: weakref.WeakKeyDictionary[Any, Any] = weakref.WeakKeyDictionary()
         patch.wrap(trainer, "train", self._train)
         patch.wrap(trainer, "evaluate", self._evaluate)

@@ -4,11 +4,12 @@ import math
 import os
 from collections.abc import Callable, Iterator
 from pathlib import Path
+from types import MethodType
 from typing import TYPE_CHECKING, Any
 
 import torch
-from torch import Tensor
-from transformers import Trainer
+from torch import Tensor, nn
+from transformers import PreTrainedModel, Trainer
 from transformers.trainer_callback import ExportableState
 from transformers.trainer_utils import TrainOutput
 
@@ -19,12 +20,14 @@ from instep.exact.trainers.job import Job
 from instep.exact.trainers.micro_batches import TrainingLoader, source_of, steps_of
 from instep.exact.trainers.patches import Patches, do_nothing, overrides
 from instep.torch_compat.frameworks import huggingface as internals
+from instep.torch_compat.modules import all_training
 
 if TYPE_CHECKING:
     from instep.exact.trainers.huggingface import ExactTrainer
 
 STATE_FILE = "instep_state.pt"
 _ACCUMULATION = "gradient_accumulation_steps"
+_SET_MODES = nn.Module.train, PreTrainedModel.train
 
 
 class _Mean:
@@ -64,6 +67,7 @@ class TrainerSession:
         self._loss = 0.0
         self._epoch = 0
         self._operations: dict[Any, int] = {}  # by the shapes in a batch
+        self._sets_only_modes = False  # whether the model's `train()` is known to do nothing else
         patches.wrap(self._trainer, "get_train_dataloader", self._get_loader)
 
     def finish(self, output: Any) -> Any:
@@ -82,6 +86,9 @@ class TrainerSession:
         self._accumulation = accumulation
         patches.set(trainer.args, gradient_accumulation_steps=1)
         patches.wrap(trainer.accelerator, "prepare_model", _without_ddp)
+        for undo in internals.remember_installed_packages():
+            patches.callback(undo)
+        patches.wrap(trainer.accelerator, "backward", self._backward)
         patches.wrap(trainer.callback_handler, "call_event", self._call_event)
         wrappers: dict[str, Callable[..., Any]] = {
             "get_resumed_dataloader": lambda _, loader, *args: loader,
@@ -105,13 +112,17 @@ class TrainerSession:
     def _as_written(self, function: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
         """Callbacks, loggers and the saved arguments see the script's own accumulation."""
         arguments = self._trainer.args
-        with Patches().set(arguments, gradient_accumulation_steps=self._accumulation).set(self, _shows_script=True):
+        before = arguments.gradient_accumulation_steps, self._shows_script
+        arguments.gradient_accumulation_steps, self._shows_script = self._accumulation, True
+        try:
             result = function(*args, **kwargs)
             if arguments.gradient_accumulation_steps != self._accumulation:
                 raise ExactError(
                     f"a callback changed {_ACCUMULATION}, and the micro-batches of a step are fixed for a run: start a "
                     "new run for each value"
                 )
+        finally:
+            arguments.gradient_accumulation_steps, self._shows_script = before
         return result
 
     def _get_loader(self, get: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
@@ -163,12 +174,25 @@ class TrainerSession:
         def train(batch: Any, record: Record) -> Tensor:
             return run(model, self._exact.to_device(batch), *args, **kwargs)
 
-        with self._as_one_process().set(self._trainer, current_gradient_accumulation_steps=step.shards):
+        with self._as_one_process().set(self._trainer, current_gradient_accumulation_steps=step.shards) as patches:
+            if self._sets_only_modes and "train" not in vars(model):
+                vars(model)["train"] = MethodType(_train_unless_training, model)
+                patches.callback(vars(model).pop, "train")
             records = self._job.train(step, train)
+        if self._job.engine.monitor.compares_values:  # after the first step, in which Transformers chooses kernels
+            self._sets_only_modes = all(getattr(each.train, "__func__", None) in _SET_MODES for each in model.modules())
         self._exact.replay_logs(records, "train")
         loss = (step.loss * step.shards).to(self._trainer.args.device)
         self._loss = loss.item()
         return loss
+
+    def _backward(self, backward: Callable[..., Any], loss: Tensor, **options: Any) -> None:
+        """Accelerate would divide by an accumulation of 1."""
+        accelerator = self._trainer.accelerator
+        if options or accelerator.scaler is not None or accelerator.gradient_accumulation_steps != 1:
+            backward(loss, **options)
+        else:
+            loss.backward()
 
     def _count_operations(self, count: Callable[..., Any], step: Any) -> int:
         """The Trainer's own count goes through all parameters for each batch, and depends only on the shapes."""
@@ -249,6 +273,14 @@ def _restore_callbacks(trainer: Any) -> None:
         for callback, state in zip(alike, saved[-len(alike) :] if isinstance(saved, list) else [saved], strict=False):
             for attribute, value in state.get("attributes", {}).items():
                 setattr(callback, attribute, value)
+
+
+def _train_unless_training(model: nn.Module, mode: bool = True) -> nn.Module:
+    """The Trainer sets every module's mode for each micro-batch, which takes many times as long as reading them."""
+    return model if mode is True and all_training(model) else type(model).train(model, mode)
+
+
+_train_unless_training.__name__ = "train"  # by which a model that holds it is pickled
 
 
 def _without_ddp(prepare: Callable[..., Any], model: Any, device_placement: Any = None, **options: Any) -> Any:

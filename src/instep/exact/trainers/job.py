@@ -15,6 +15,7 @@ from instep.exact.errors import ExactError, SharedError, some
 from instep.exact.order import Cursor
 from instep.exact.run import Exact
 from instep.exact.step import Step
+from instep.exact.trainers.double_counting import DoubleCounting
 from instep.exact.trainers.effects import Record, SideEffects
 from instep.library import ranks
 from instep.library.fingerprint import fingerprint
@@ -99,6 +100,8 @@ class Job:
         self.effects = SideEffects(
             owner, model, [*options.for_exact["ignore_buffers"], *ignored], counters or [], skipped
         )
+        if world_size > 1:
+            self.engine.before_collective = DoubleCounting(owner, self.effects.collected).before_collective
         self.cursor = Cursor()
         self._changed: set[str] = set()
         if initial:
@@ -145,14 +148,17 @@ class Job:
         repeated: dict[int, Record] = {}
         for batch in step:
             assert engine.current is not None and step.shard is not None
-            with engine.current.summing() as note_loss, self.effects.recording(with_values=verifies) as record:
+            recording = self.effects.recording(with_values=verifies, follows=bool(own) and not step.verifying)
+            with engine.current.summing() as note_loss, recording as record:
                 if step.verifying:  # a loss that reads what another micro-batch has collected then differs
                     self.effects.append(list(own.values())[-1:])
                 loss = function(batch, record)
                 note_loss(torch.zeros((), device=engine.device) if loss is None else loss)
             (repeated if step.verifying else own)[step.shard] = record
-        place = f"the end of step {engine.step - 1}"
-        records = [Record(**each) for each in self.in_order(place, {key: each.filled() for key, each in own.items()})]
+        records = list(own.values())
+        if engine.channel.size > 1:
+            filled = {shard: record.filled() for shard, record in own.items()}
+            records = [Record(**each) for each in self.in_order(f"the end of step {engine.step - 1}", filled)]
         changed = {name for record in records for name in record.changed}
         if verifies:
             self._require_stateless(records, {shard: record.changed for shard, record in repeated.items()})

@@ -24,11 +24,11 @@ from instep.exact.trainers.lightning_resume import FitPosition
 from instep.exact.trainers.micro_batches import GroupReader, LoaderView, Source, TrainingLoader, source_of, steps_of
 from instep.exact.trainers.patches import Patches, do_nothing, overrides, require_names
 from instep.library import nested
+from instep.library.first_seeding import CHOSEN_SEEDS
 from instep.torch_compat import training as torch_internals
 from instep.torch_compat.frameworks import lightning as internals
 
 STATE_KEY = "instep"
-_CHOSEN_SEEDS = 1 << 32  # a larger seed of torch's was not chosen by the script
 _TRANSFER_HOOKS = ("on_before_batch_transfer", "transfer_batch_to_device", "on_after_batch_transfer")
 _SEVERAL_LOADERS = (
     "make_exact takes one DataLoader for training, and evaluates several only one after another. Join their datasets "
@@ -80,6 +80,7 @@ class _Call:
 
     _job: Job
     _logs: Logs
+    _moves_plainly: bool  # whether only Lightning's own code moves a batch
 
     def __init__(self, exact: ExactLightning, module: Any, patches: Patches) -> None:
         self._exact, self._module, self._patches = exact, module, patches
@@ -99,6 +100,8 @@ class _Call:
         self._to_device = strategy.batch_to_device
         patches.enter_context(environment.pinned(exact.options.threads, exact.options.deterministic))
         patches.callback(internals.keep_samplers(trainer))
+        for undo in internals.shorten_logging(exact.package):
+            patches.callback(undo)
         if hasattr(strategy, "configure_ddp"):
             patches.wrap(strategy, "configure_ddp", do_nothing)
         if self._limit:
@@ -131,12 +134,17 @@ class _Call:
                 skipped=internals.CACHES,
             )
         self._has_started, self._logs = True, Logs(job, module, exact.package)
+        self._moves_plainly = not self._has_transfer_hook() and not overrides(
+            strategy, self._lightning.strategies.Strategy, "batch_to_device"
+        )
         loops = [epoch_loop.val_loop] if self._fits else [trainer.validate_loop, trainer.test_loop]
         for loop in loops:
             patches.wrap(loop, "setup_data", self._seeded).wrap(loop, "run", self._run_evaluation)
         for loop in [*loops, epoch_loop]:
             self._logs.install(patches, internals.results(loop))
         self._show_one_process()
+        base = self._lightning.LightningModule  # torch.compile fails on Lightning's own checks in these
+        patches.set(base, log=torch.compiler.disable(base.log), log_dict=torch.compiler.disable(base.log_dict))
         patches.wrap(self._lightning.LightningModule, internals.BEFORE_TRANSFER, _unless_stand_in)
         patches.wrap(strategy, "batch_to_device", self._batch_to_device)
         patches.wrap(strategy, "validation_step", self._evaluation_step)
@@ -154,7 +162,7 @@ class _Call:
         exact = self._exact
         if exact.seed is None:
             own = os.environ.get("PL_GLOBAL_SEED", torch.initial_seed())
-            exact.seed = int(own) if int(own) < _CHOSEN_SEEDS else 0
+            exact.seed = int(own) if int(own) < CHOSEN_SEEDS else 0
             is_unseeded = exact.seed != int(own) and self._fits and self._checkpoint is None
             if is_unseeded and self._trainer.world_size == 1:  # several ranks compare their weights
                 warnings.warn(_UNSEEDED, stacklevel=1)
@@ -249,8 +257,14 @@ class _Call:
             for name in names
         )
 
+    def _has_transfer_hook(self) -> bool:
+        holders, base = (self._module, self._trainer.datamodule or self._module), self._lightning.core.hooks.DataHooks
+        return any(name in vars(each) or overrides(each, base, name) for each in holders for name in _TRANSFER_HOOKS)
+
     def _transfer(self, batch: Any) -> Any:
         batch = self._trainer.precision_plugin.convert_input(batch)
+        if self._moves_plainly and (moved := _moved(batch, self._job.engine.device)) is not None:
+            return moved
         batch = getattr(self._module, internals.BEFORE_TRANSFER)(batch, dataloader_idx=self._dataloader_index)
         return self._to_device(batch, dataloader_idx=self._dataloader_index)
 
@@ -269,10 +283,7 @@ class _Call:
             batch.reseed("before")
         if not wanted:
             return batch
-        holders = (self._module, self._trainer.datamodule or self._module)
-        if any(
-            overrides(each, self._lightning.core.hooks.DataHooks, name) for each in holders for name in _TRANSFER_HOOKS
-        ):
+        if self._has_transfer_hook():
             real = copy.deepcopy(real)  # they may change it in place, and will see it again
         shown = self._transfer(real)
         self._shown = shown, _versions(shown)
@@ -356,6 +367,18 @@ class _EvaluationLoader(LoaderView):
 
 def _unless_stand_in(hook: Callable[..., Any], module: Any, batch: Any, *args: Any, **kwargs: Any) -> Any:
     return batch if isinstance(batch, Step | Turn) else hook(module, batch, *args, **kwargs)
+
+
+def _moved(batch: Any, device: torch.device) -> Any:
+    """As Lightning's three hooks would move it. None unless it is a dict, list or tuple of tensors."""
+    kind = type(batch)
+    if kind not in (dict, list, tuple):
+        return None
+    values = batch.values() if kind is dict else batch
+    if not all(type(each) is Tensor for each in values):
+        return None
+    moved = [each.to(device, non_blocking=device.type != "cpu") for each in values]
+    return dict(zip(batch, moved, strict=True)) if kind is dict else kind(moved)
 
 
 def _versions(batch: Any) -> list[tuple[int, int]]:

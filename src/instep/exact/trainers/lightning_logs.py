@@ -33,7 +33,6 @@ class Logs:
 
     def install(self, patches: Patches, results: Any) -> None:
         patches.wrap(results, "log", self._log)
-        patches.set(results, log=torch.compiler.disable(results.log))  # as Lightning's own is
 
     def replay(self, results: Any, records: list[Record]) -> None:
         self.batch = None

@@ -2,6 +2,8 @@
 
 from typing import Any
 
+from instep.torch_compat import patch
+
 TESTED = "transformers 5.27 and accelerate 1.16"
 
 SAVE_GENERATORS = "_save_rng_state"  # (folder), in each checkpoint that can be resumed, before trainer_state.json
@@ -21,6 +23,14 @@ NAMES = (
 TOKEN_COUNTER = "_total_train_tokens"
 TOKEN_LOGS = "_metrics.*.num_tokens"  # copies of that counter
 _GENERATED_BATCHES = "_buffered_inputs"
+
+
+def remember_installed_packages() -> list[patch.Undo]:
+    """Each step would search the path for one package, and each micro-batch parse the settings of another."""
+    return [
+        *patch.remember("accelerate.optimizer", "is_lomo_available"),
+        *patch.remember("transformers.trainer", "is_sagemaker_mp_enabled"),
+    ]
 
 
 def counters(trainer: Any) -> list[str]:

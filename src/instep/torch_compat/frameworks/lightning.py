@@ -1,6 +1,10 @@
 """Of a Lightning Trainer, from `lightning` or `pytorch_lightning`."""
 
+import sys
+from collections.abc import Callable
 from typing import Any
+
+import torch
 
 from instep.torch_compat import patch
 from instep.torch_compat.frameworks import metrics
@@ -29,6 +33,19 @@ _TOTALS = ("value", "cumulated_batch_size")
 def keep_samplers(trainer: Any) -> patch.Undo:
     """Put no DistributedSampler into the loaders."""
     return patch.replace(trainer._accelerator_connector, "use_distributed_sampler", False)
+
+
+def shorten_logging(package: str) -> list[patch.Undo]:
+    """Each `log` would inspect the step's signature, and move the logged metric to the device that has it."""
+    undo = patch.remember(f"{package}.core.module", "is_param_in_hook_signature")
+    kind = getattr(sys.modules.get(f"{package}.trainer.connectors.logger_connector.result"), "_ResultMetric", None)
+    return [*undo, patch.wrap(kind, "to", _unless_there)] if kind else undo
+
+
+def _unless_there(move: Callable[..., Any], metric: Any, *args: Any, **kwargs: Any) -> Any:
+    devices = {each.device for each in vars(metric).values() if type(each) is torch.Tensor}
+    is_there = metric.is_tensor and not kwargs and list(devices) == list(args)
+    return metric if is_there else move(metric, *args, **kwargs)
 
 
 def forget_training_loader(trainer: Any) -> None:
