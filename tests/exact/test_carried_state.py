@@ -1,6 +1,7 @@
 """A loss that depends on what earlier shards left in the script's variables is refused, and nothing else is."""
 
 import io
+import linecache
 import textwrap
 import warnings
 from contextlib import redirect_stdout
@@ -167,22 +168,73 @@ class Counted:
     def apply(self, x):
         self.calls += 1
         return x
+class Late(Counted):
+    def apply(self, x):
+        self.calls += 1
+        return x * 2 if self.calls > 10 else x
+STATE = {"history": []}
+def _level(x):
+    STATE["history"].append(x.sum().item())
+    return sum(STATE["history"])
+def leveled(x):
+    return x * _level(x)
+class Pipeline:
+    def __init__(self):
+        self.stage = Centered()
+    def __call__(self, x):
+        return self.stage(x)
 """
 INSTALLED = f"""
 library = types.ModuleType("library")
+vars(library)["__file__"] = "site-packages/library.py"
+__import__("sys").modules["library"] = library
 exec(compile({LIBRARY!r}, "site-packages/library.py", "exec"), vars(library))
 centered, counted, repeated = library.Centered(), library.Counted(), open(__import__("os").devnull, "wb")
 """
 
 
-def test_state_in_a_librarys_object_or_function_is_refused_if_it_changes_the_loss():
+def test_state_in_a_library_is_refused_at_any_depth_if_it_changes_the_loss():
     def work():
-        assert "`library.warmed.CALLS`" in outcome(script("loss = library.warmed(model(x).sum())", INSTALLED))
-        assert "`centered.center`" in outcome(script("loss = centered(model(x)).square().sum()", INSTALLED))
+        linecache.cache[file] = len(LIBRARY), None, LIBRARY.splitlines(keepends=True), file
+        before = f"{INSTALLED}\npipeline, late = library.Pipeline(), library.Late()"
+        for name, call in {
+            "`CALLS`": "library.warmed",
+            "`centered.center`": "centered",
+            "`pipeline.stage.center`": "pipeline",
+            "`STATE['history']`": "library.leveled",
+            "`late.calls`": "late.apply",
+        }.items():
+            assert name in outcome(script(f"loss = {call}(model(x)).square().sum()", before)), name
+        assert harmless() == (24, 0)
+        del linecache.cache[file]
+        assert "`library.warmed`" in outcome(script("loss = library.warmed(model(x).sum())", INSTALLED))
+        assert harmless()[1] == 1
+
+    def harmless():
         body = "loss = counted.apply(model(x)).sum()\nrepeated.write(b'x' * step.verifying)"
         source = script(body, INSTALLED, result="(counted.calls, repeated.tell())")
         (bits, found, _), (plain_bits, plain, _) = outcome(source), outcome(source, "*")
-        assert bits == plain_bits and (found, plain) == ((24, 1), (24, 0))
+        assert bits == plain_bits and plain == (24, 0)
+        return found
+
+    file = "site-packages/library.py"
+    on_ranks(1, work)
+
+
+def test_state_in_a_compiled_object_is_refused():
+    body = "digest.update(b'x')\nloss = model(x).sum() * digest.intdigest()"
+    source = script(body, "digest = __import__('xxhash').xxh32()")
+    assert "`digest.intdigest`" in on_ranks(1, outcome, source)[0]
+
+
+def test_a_loop_without_a_source_file_is_tested_by_a_repeat():
+    def work():
+        with pytest.raises(instep.ExactError, match="a variable in <string>"):
+            exec(script(*CARRIED["baseline"]), {"__name__": "__main__", "result": [], "ignored": ()})
+        for in_function in False, True:
+            source = script(f"{LOSS}\nturns += 1", "turns = 0", result="turns", in_function=in_function)
+            exec(source, names := {"__name__": "__main__", "result": [], "ignored": ()})
+            assert (instep.fingerprint(names["model"]), *names["result"]) == outcome(source)[:2]
 
     on_ranks(1, work)
 

@@ -1,7 +1,8 @@
 """State in the script's variables that passes from one shard to the next, or differs by rank, and changes the loss.
 
-The source of the loop over shards says which places may reach the loss. Only if one of those changes while shards run,
-or differs between ranks, is a shard repeated, and only if its bits then differ is the script refused.
+The source of the loop over shards, and of the functions that it calls, says which places may reach the loss. Only if one
+of those changes while shards run, differs between ranks or cannot be read is a shard repeated, and only if its bits then
+differ is the script refused.
 """
 
 import copy
@@ -19,8 +20,8 @@ from torch import Tensor, nn
 
 from instep.exact.control_channel import ControlChannel
 from instep.exact.errors import ExactError, some
-from instep.exact.script import library_state, source
-from instep.exact.script.data_flow import SourceDataFlow
+from instep.exact.script import source
+from instep.exact.script.data_flow import SourceDataFlow, scope_of
 from instep.exact.script.places import MISSING, VariablePath
 from instep.exact.script.snapshot import NUMBERS, VariableSnapshot
 from instep.library import control_flow
@@ -45,24 +46,27 @@ class CarriedState:
         self.differing: list[str] = []  # by rank, so that the next shard loop verifies
         self.counters: dict[str, tuple[Any, Any]] = {}  # each one's value before any shard, and after the latest
         self.module_numbers: set[str] = set()  # attributes that have changed once, as a cache's size does
-        self.tested: set[str] = set()  # a library's places, which changed and left a shard's bits as they were
+        self.tested: set[str] = set()  # what cannot be read, and has left a repeated shard's bits as they were
         self._is_ignored = is_ignored
         self._verified: dict[str, list[str]] = {}
         self._repeats = 0
 
     def watch(self, frame: FrameType | None) -> "Watch | None":
         """`frame` is the one that asks for shards. None if the script's loop reads nothing from outside."""
-        flow = SourceDataFlow()
+        flow = SourceDataFlow(into_libraries=True)
         with suppress(Exception):  # reading an odd script must not end its training
+            unreadable = []
             for each in _consumers(frame):
                 if loop := source.for_statement(each):
                     flow.run_loop(each, loop)
-            places = sorted(flow.reaches_loss, key=lambda place: place.label)
-            if places := [each for each in places if self._is_watched(each)]:
-                inner = [part for each in places for part in library_state.places_in(each)]
-                flow.touched = {each.identity: each for each in inner} | flow.touched
-                inner = [each for each in inner if self._is_watched(each) and each.label not in self.tested]
-                return Watch(self, flow, places, inner)
+                elif not source.exists(each.f_code.co_filename, each.f_globals):
+                    unreadable.append(f"a variable in {each.f_code.co_filename}")
+                    flow.touched |= {place.identity: place for place in _variables(each)}
+            places = sorted(filter(self._is_watched, flow.reaches_loss), key=lambda place: place.label)
+            unreadable += [each.label for each in places if each in flow.unreadable]
+            unreadable = [each for each in unreadable if each not in self.tested and not self._is_ignored(each)]
+            if places or unreadable:
+                return Watch(self, flow, places, unreadable)
         return None
 
     def _is_watched(self, place: VariablePath) -> bool:
@@ -95,10 +99,10 @@ class Watch:
     """One shard loop's."""
 
     def __init__(
-        self, carried: CarriedState, flow: SourceDataFlow, places: list[VariablePath], of_libraries: list[VariablePath]
+        self, carried: CarriedState, flow: SourceDataFlow, places: list[VariablePath], unreadable: list[str]
     ) -> None:
         self._carried, self._flow = carried, flow
-        self._of_libraries = [VariableSnapshot(each) for each in of_libraries]
+        self._unreadable = unreadable
         self._before = [VariableSnapshot(each, carried.of_model) for each in places]
         self._sums: list[list[Any]] = []
         self._rewound: list[tuple[VariablePath, Any]] = []
@@ -143,17 +147,20 @@ class Watch:
                 self._rewound += [(each.place, first)] if first != each.value else []
         if len(carried.counters) < len(changed):  # it may be an index into what cannot be set back
             self._rewound = []
-        # A library's own count of calls is common and harmless, so each is tested once.
-        of_libraries = [each for each in self._of_libraries if each.has_changed()]
-        carried.tested |= {each.place.label for each in of_libraries}
-        changed += of_libraries
-        self.suspects = list(dict.fromkeys(each.place.label for each in changed))
-        return bool(changed) and self.batch is not MISSING
+        carried.tested.update(self._unreadable)
+        self.suspects = list(dict.fromkeys([*(each.place.label for each in changed), *self._unreadable]))
+        return bool(self.suspects) and self.batch is not MISSING
 
     @contextmanager
     def undone(self) -> Iterator[None]:
         """Around a shard that the script did not ask to repeat: it prints nothing, and its variables are put back."""
-        snapshots = [VariableSnapshot(each) for each in self._flow.touched.values()]
+        flow = self._flow
+        # Of a library only numbers and what reaches the loss are put back, since its threads may be using the rest.
+        snapshots = [
+            VariableSnapshot(each)
+            for key, each in flow.touched.items()
+            if key not in flow.of_libraries or each in flow.reaches_loss or type(each.value) in NUMBERS
+        ]
         level = logging.root.manager.disable
         try:
             for place, value in self._rewound:
@@ -182,6 +189,11 @@ def _consumers(frame: FrameType | None) -> Iterator[FrameType]:
         if is_scripts(code, frame.f_globals) and control_flow.is_for(code, frame.f_lasti):
             yield frame
         frame = frame.f_back if code.co_flags & CO_GENERATOR or code.co_name == "__next__" else None
+
+
+def _variables(frame: FrameType) -> list[VariablePath]:
+    holders = dict.fromkeys(frame.f_globals, frame.f_globals) | scope_of(frame).holders
+    return [VariablePath(holder, name, name) for name, holder in holders.items() if not name.startswith("__")]
 
 
 def _endings(label: str) -> list[str]:

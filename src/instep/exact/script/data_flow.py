@@ -1,16 +1,18 @@
 """Which of the script's places a value may be computed from, as they were when some statements began.
 
-The script's own functions and modules are followed. The result of any other call depends on all its arguments. So a
-place that is named here may well have no effect, and only an experiment can tell.
+The script's own functions and modules are followed, and on request those of installed libraries. The result of any call
+but the script's depends on all its arguments. So a place that is named here may well have no effect, and only an
+experiment can tell.
 """
 
 import ast
 import builtins
+import inspect
 from collections.abc import Hashable, Iterable
 from dataclasses import dataclass, field
 from functools import partial
 from itertools import count
-from types import CodeType, FrameType, FunctionType, MethodType
+from types import CodeType, FrameType, FunctionType, MethodType, ModuleType
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -19,7 +21,7 @@ from torch import Tensor, nn
 
 from instep.exact.script import source
 from instep.exact.script.places import MISSING, VariablePath
-from instep.library.generators import is_scripts, is_scripts_class
+from instep.library.generators import is_scripts, is_scripts_class, is_unknown_package
 from instep.library.nested import Attribute
 from instep.torch_compat import training as internals
 
@@ -37,6 +39,7 @@ class Value(NamedTuple):
     place: VariablePath | None = None  # if it is what that holds
     parts: "dict[Any, Value] | None" = None  # of a tuple or dict that is written out
     receiver: "Value | None" = None  # of a method
+    is_partial: bool = False  # a library's result, which may depend on its arguments in ways that were not followed
 
     @property
     def found(self) -> Any:
@@ -61,7 +64,7 @@ class Scope:
 
 
 class SourceDataFlow:
-    def __init__(self) -> None:
+    def __init__(self, into_libraries: bool = False) -> None:
         self.reaches_loss: Places = frozenset()  # or is yielded by a running function
         self.touched: dict[Hashable, VariablePath] = {}
         self.advanced: set[VariablePath] = set()  # iterators
@@ -69,6 +72,9 @@ class SourceDataFlow:
         self._control: Places = frozenset()  # what decides whether the present statement runs
         self._calls, self._running = count(), list[CodeType]()
         self._modules: set[int] = set()
+        self.unreadable: set[VariablePath] = set()  # a library's compiled objects, and its functions without a source
+        self.of_libraries: set[Hashable] = set()  # those of `touched` that only a library's code names
+        self._into_libraries, self._library_calls, self._library_depth = into_libraries, count(), 0
 
     def run(self, frame: FrameType, statements: Iterable[ast.stmt]) -> None:
         self._block(statements, scope_of(frame))
@@ -202,6 +208,10 @@ class SourceDataFlow:
         return None
 
     def _touch(self, place: VariablePath) -> Hashable:
+        if not self._library_depth:
+            self.of_libraries.discard(place.identity)
+        elif place.identity not in self.touched:
+            self.of_libraries.add(place.identity)
         return self.touched.setdefault(place.identity, place).identity
 
     def _read(self, key: Hashable) -> Value:
@@ -246,7 +256,7 @@ class SourceDataFlow:
         value = self._read(key)
         if type(value.found) is property:
             result = self._follow(value.found.fget, [owner], {}, Value())
-            return mixed([owner]) if result is None else result
+            return mixed([owner]) if result is None else mixed([owner, result]) if result.is_partial else result
         is_own = not isinstance(node, ast.Attribute) or node.attr in getattr(owner.found, "__dict__", ())
         return value._replace(sources=value.sources | owner.sources, receiver=None if is_own else owner)
 
@@ -257,12 +267,14 @@ class SourceDataFlow:
         given = mixed([] if method in _MOVES else [*values, *keywords.values()])
         starred = next((at for at, each in enumerate(node.args) if isinstance(each, ast.Starred)), len(values))
         rest = mixed([*values[starred:], keywords.pop(None, Value())])
-        if (result := self._enter(function, values[:starred], keywords, rest)) is not None:
-            return result
+        # A library's call whose result is dropped tends to be a logger's, and is not followed.
+        followed = self._enter(function, values[:starred], keywords, rest, self._into_libraries and not for_effect)
+        if followed is not None and not followed.is_partial:
+            return followed
         callbacks = [self._enter(each, [], {}, given) for each in values if not isinstance(each.found, type)]
         owner = function.receiver or Value()
         given = mixed([given, self.on_call(function, node, scope)])
-        result = mixed([function, owner, given, *filter(None, callbacks)])
+        result = mixed([function, owner, given, *filter(None, [followed, *callbacks])])
         if method == "backward":
             self.reaches_loss |= result.places | self._control
         elif function.found is next and values and values[0].place:
@@ -276,8 +288,10 @@ class SourceDataFlow:
                 self._add_to(node.func.value, owner, given, scope)
         return result
 
-    def _enter(self, function: Value, values: list[Value], keywords: dict[Any, Value], rest: Value) -> Value | None:
-        """None if it is no code of the script's."""
+    def _enter(
+        self, function: Value, values: list[Value], keywords: dict[Any, Value], rest: Value, library: bool = True
+    ) -> Value | None:
+        """None if it is no code that is followed."""
         found, label = function.found, function.place.label if function.place else ""
         kind = type(found)
         if issubclass(kind, nn.Module):
@@ -288,7 +302,7 @@ class SourceDataFlow:
                 for key, each in (*enumerate(found.args), *found.keywords.items())
             }
             values = [held.pop(index) for index in range(len(found.args))] + values
-            return self._enter(Value(place=VariablePath.of(found.func, label)), values, held | keywords, rest)
+            return self._enter(Value(place=VariablePath.of(found.func, label)), values, held | keywords, rest, library)
         if kind is MethodType:
             found, values = found.__func__, [Value(place=VariablePath.of(found.__self__, "self")), *values]
         elif kind is staticmethod:
@@ -297,7 +311,11 @@ class SourceDataFlow:
             found, values = getattr(found, "__func__", found), [function.receiver, *values]
         elif kind is not FunctionType and is_scripts_class(kind) and callable(found):
             found, values = kind.__call__, [function, *values]
-        return self._follow(found, values, keywords, rest)
+        elif type(call := inspect.getattr_static(kind, "__call__", None)) is FunctionType:
+            found, values = call, [function, *values]
+        if library and self._into_libraries and function.place and _is_unreadable(found, function):
+            self.unreadable.add(function.place)
+        return self._follow(found, values, keywords, rest, library)
 
     def _module(self, module: Value, values: list[Value], keywords: dict[Any, Value], rest: Value) -> Value:
         """A library's module may call any of its parts, and any module its hooks."""
@@ -306,7 +324,7 @@ class SourceDataFlow:
         self._modules.add(id(module.found))
         given = mixed([*values, *keywords.values(), rest, Value(module.sources)])
         own = self._follow(type(module.found).forward, [module, *values], keywords, rest)
-        results: list[Value | None] = [given if own is None else own]
+        results: list[Value | None] = [given if own is None else mixed([own, given]) if own.is_partial else own]
         for name, part in module.found.named_modules() if is_new else ():
             hooks = [hook for table in internals.hook_tables(part) for hook in table.values()]
             results += [self._enter(Value(place=VariablePath.of(hook, "hook")), [], {}, Value()) for hook in hooks]
@@ -317,12 +335,19 @@ class SourceDataFlow:
         first, *others = filter(None, results)
         return mixed([first, *others]) if mixed(others).places else first
 
-    def _follow(self, function: Any, values: list[Value], keywords: dict[Any, Value], rest: Value) -> Value | None:
+    def _follow(
+        self, function: Any, values: list[Value], keywords: dict[Any, Value], rest: Value, library: bool = True
+    ) -> Value | None:
         while type(function) is FunctionType and "__wrapped__" in vars(function):
             function = vars(function)["__wrapped__"]
-        if type(function) is not FunctionType or not is_scripts(code := function.__code__, function.__globals__):
+        if type(function) is not FunctionType:
             return None
-        if code in self._running or len(self._running) == _DEEPEST or (number := next(self._calls)) > _MOST_CALLS:
+        is_own = is_scripts(code := function.__code__, function.__globals__)
+        if not (is_own or (library and self._into_libraries and is_unknown_package(function.__module__))):
+            return None
+        # Each has its own budget, so that no library keeps the script's code from being read.
+        number = next(self._calls) if is_own else -1 - next(self._library_calls)
+        if code in self._running or len(self._running) == _DEEPEST or abs(number) > _MOST_CALLS:
             return None
         if not (node := source.function(code, function.__globals__)):
             return None
@@ -332,12 +357,28 @@ class SourceDataFlow:
             (number, name, None): value for name, value in _arguments(function, values, keywords, rest).items()
         }
         self._running.append(code)
+        self._library_depth += not is_own
         self._block([ast.Return(node.body)] if isinstance(node, ast.Lambda) else node.body, scope)
+        self._library_depth -= not is_own
         self._running.pop()
         self._control = control
         for name in *code.co_varnames, *code.co_cellvars:
             self._written.pop((number, name, None), None)
+        if not is_own:
+            return mixed(scope.results)._replace(is_partial=True)
         return scope.results[0] if len(scope.results) == 1 else mixed(scope.results)
+
+
+def _is_unreadable(found: Any, function: Value) -> bool:
+    """A compiled function that belongs to no object is taken to keep nothing, as kernels do not."""
+    if type(found) is FunctionType:
+        file = found.__code__.co_filename
+        is_installed = not (file.startswith("<") or is_scripts(found.__code__, found.__globals__))
+        return is_installed and is_unknown_package(found.__module__) and not source.exists(file, found.__globals__)
+    # A compiled class's method is a descriptor, and not a function of Python's.
+    kind = type(function.receiver.found) if function.receiver else type(None)
+    is_method = inspect.ismethoddescriptor(found) and not issubclass(kind, ModuleType | type)
+    return is_method and is_unknown_package(kind.__module__) and not issubclass(kind, nn.Module | dict)
 
 
 def scope_of(frame: FrameType) -> Scope:

@@ -21,6 +21,10 @@ def function(code: CodeType, namespace: dict[str, Any]) -> Function | None:
     return found[0] if len(found) == 1 else None
 
 
+def exists(file: str, namespace: dict[str, Any]) -> bool:
+    return bool(linecache.getlines(file, namespace))
+
+
 def body(frame: FrameType) -> list[ast.stmt]:
     if frame.f_code.co_name == "<module>":
         return _parse(frame.f_code.co_filename, frame.f_globals)[0]
