@@ -544,12 +544,33 @@ COUNTING = {
     "top": "scale = random.random(); holder.update(steps=0)",
     "body": "holder['steps'] += 1\n            if holder['steps'] == 2: break",
 }
+COUNTING_APART = {
+    "before": "def reset(): holder['steps'] = 0\n    def is_done(): holder['steps'] += 1; return holder['steps'] == 2",
+    "top": "scale = random.random(); reset()",
+    "body": "if is_done(): break",
+}
+FIRST_USE = "if scale == 1: scale = {}()"
 LAST_EPOCH = {  # the script, which save is loaded, and what is raised
     "a library's draw in the setup": (second_epoch("scale = draw()"), 2, instep.ExactError, "Load the state last"),
     "and at the top": (second_epoch("low = draw()", "scale = low + draw()"), 2, instep.ExactError, "state last"),
     "only at the top": (second_epoch(top="scale = draw()"), 2, None, ""),
     "before a seeding": (second_epoch("draw()", "instep.seed(epoch); draw()"), 2, UserWarning, "state last"),
-    "a draw on first use": (second_epoch(top="if scale == 1: scale = random.random()"), 2, UserWarning, "state last"),
+    "a draw on first use": (
+        second_epoch(top=FIRST_USE.format("random.random")),
+        2,
+        instep.ExactError,
+        "`scale` on first",
+    ),
+    "a library's on first use": (second_epoch(top=FIRST_USE.format("draw")), 2, UserWarning, "state last"),
+    "a draw by a setting": (second_epoch("on = True", "if on: scale = random.random()"), 2, None, ""),
+    "a draw by the epoch": (second_epoch(top="if epoch < 5: scale = random.random()"), 2, None, ""),
+    "a draw in the first": (
+        second_epoch(top="if epoch == start: scale = random.random()"),
+        2,
+        UserWarning,
+        "state last",
+    ),
+    "steps counted by functions": (second_epoch(**COUNTING_APART), 0, UserWarning, "may count the steps"),
     "a replaced dataset": (second_epoch(top="replace()", dataset="holder['set']"), 2, instep.ExactError, "fixed name="),
     "one replaced in the setup": (second_epoch("replace()", dataset="holder['set']"), 2, None, ""),
     "one made on first use": (second_epoch(top="build()", dataset="holder['lazy']"), 2, UserWarning, "fixed name="),

@@ -1,8 +1,8 @@
 """State in the script's variables that passes from one shard to the next, or differs by rank, and changes the loss.
 
-The source of the loop over shards, and of the functions that it calls, says which places may reach the loss. Only if one
-of those changes while shards run, differs between ranks or cannot be read is a shard repeated, and only if its bits then
-differ is the script refused.
+The source of the loop over shards, and of the functions that it calls, says which places may reach the loss. Only if
+one of those changes while shards run, differs between ranks or cannot be read is a shard repeated, and only if its bits
+then differ is the script refused.
 """
 
 import copy

@@ -44,6 +44,10 @@ _SETUP_DRAWS = (
     "global generator of {} cannot be told from an epoch's, so they may differ from the saved run's. Load the state "
     "last, just before the loop over epochs"
 )
+_FIRST_USE = (
+    "the script sets `{}` on first use, with random numbers from the global generator of {}, and after the resume it "
+    "has done so again with other ones. Save and load that variable too, or set it before loading the state"
+)
 _SKIPPED_DRAWS = (
     "the script draws from the global generator of {} after its save, at {}, and {}. A resumed script does not run "
     "that line. Save last in the body of the loop"
@@ -259,23 +263,27 @@ class RngStreams:
             lasting = loop.unchanged(in_lists=True).difference(resume.held)
             if any(id(each) in lasting for each in _underlying(dataset)):  # it was built after the load
                 return _SETUP_DRAWS.format(" and ".join(unsure))
-            if early := self._drawn_in_setup(unsure, start, loop):
+            top = draws.at_top(loop)
+            if early := self._drawn_in_setup(unsure, start, loop, top):
                 return _SETUP_DRAWS.format(" and ".join(early))
+            for library, place in top.on_first_use:
+                if any(name.startswith(library) for name in self._doubtful) and id(place.value) not in resume.held:
+                    return _FIRST_USE.format(place.label, library)
         wrong = (
             [name for name, each in resume.top.reached.items() if drawn.get(name, each) != each] if resume.top else []
         )
         return _OTHER_DRAWS.format(" and ".join(wrong)) if wrong else ""
 
-    def _drawn_in_setup(self, names: list[str], start: States, loop: LoopStatement) -> list[str]:
+    def _drawn_in_setup(self, names: list[str], start: States, loop: LoopStatement, top: draws.Top) -> list[str]:
         """Those of these generators that moved between `start` and the loop, also by a library's draws."""
-        entry, top = self._entries.at(_DRAWS, loop), draws.at_top(loop)
+        entry = self._entries.at(_DRAWS, loop)
         early = [name for name in names if entry and entry[name] != start[name]]
         if sure := [name for name in early if name.partition(".")[0] not in top.seeded]:
             return sure
         # If the epoch seeds it, only the setup's own values are other ones, and a library may not use them.
         if early or not entry:  # no later epoch shows more
             self._doubts["the setup"] = _SETUP_DRAWS.format(" and ".join(early or names))
-        elif once := [name for name in names if name in self._doubtful and name.partition(".")[0] in top.in_branches]:
+        elif once := [name for name in names if name in self._doubtful and name.partition(".")[0] in top.by_history]:
             self._doubts[_DRAWS] = _SETUP_DRAWS.format(" and ".join(once))
         return []
 

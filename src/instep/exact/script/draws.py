@@ -8,11 +8,12 @@ import copy
 import math
 import os
 import sys
-from collections.abc import Callable, Iterator, Sequence
+from argparse import Namespace
+from collections import defaultdict
+from collections.abc import Callable, Hashable, Iterable, Iterator, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, field
-from itertools import product
-from types import FrameType
+from types import FrameType, SimpleNamespace
 from typing import Any, Literal, NamedTuple, ParamSpec, TypeVar
 
 import numpy as np
@@ -21,10 +22,11 @@ from torch import nn
 from torch.utils.data import DataLoader, random_split
 
 from instep.exact.script import source
-from instep.exact.script.data_flow import Scope, SourceDataFlow, Value, scope_of
+from instep.exact.script.data_flow import Places, Scope, SourceDataFlow, Value, scope_of
 from instep.exact.script.places import VariablePath
 from instep.library import control_flow, generator_state, seeds
 from instep.library.control_flow import LoopStatement, Stack
+from instep.library.generators import is_scripts_class
 from instep.library.rng_state import RngState
 
 P = ParamSpec("P")
@@ -217,31 +219,91 @@ class Top(NamedTuple):
     """The generators that the top of an epoch uses."""
 
     seeded: frozenset[str] = frozenset()
-    in_branches: frozenset[str] = frozenset()  # drawn from only under an `if`, and so perhaps in one epoch alone
+    # Those that it may draw from only by what earlier epochs left in a variable, and so perhaps in one epoch alone.
+    by_history: frozenset[str] = frozenset()
+    on_first_use: tuple[tuple[str, VariablePath], ...] = ()  # and with a variable whose assignment there ends that
 
 
-class _Undecided(Draws):
-    """For statements that have run already. It takes every branch, or only each `else`."""
+class _Conditions(Draws):
+    """Takes every branch, and notes which places decide whether each draw, call, assignment and `break` happens."""
 
-    def __init__(self, answer: bool | None) -> None:
+    def __init__(self) -> None:
         super().__init__()
-        self._answer = answer
+        self.draws: list[tuple[str, Places]] = []
+        self.calls: list[Places] = []  # that are not followed, and so may draw
+        self.writes: dict[Hashable, list[Places]] = defaultdict(list)
+        self.breaks: Places = frozenset()
+        self.marker = VariablePath.of(None, "marker")
+
+    def read(self, frame: FrameType, statements: Iterable[ast.stmt]) -> None:
+        for statement in statements:
+            self.has_stopped = False
+            self.run(frame, [statement])
+
+    def mark_written(self) -> None:
+        """From here on, what has been assigned so far depends on `marker`."""
+        self._written = dict.fromkeys(self._written, Value(frozenset([self.marker])))
+
+    def mark(self, target: ast.expr, frame: FrameType) -> None:
+        super()._assign(target, Value(frozenset([self.marker])), scope_of(frame))
 
     def decide(self, test: ast.expr, scope: Scope) -> bool | None:
-        return self._answer
+        return None
+
+    def is_skipped(self, statement: ast.stmt, scope: Scope) -> bool:
+        if isinstance(statement, ast.Break) and scope.number is None:
+            self.breaks |= self._control
+        return super().is_skipped(statement, scope)
+
+    def on_call(self, function: Value, node: ast.Call, scope: Scope) -> Value:
+        known = len(self.events)
+        result = super().on_call(function, node, scope)
+        self.draws += [(each.generator, self._control) for each in self.events[known:] if each.kind != "seed"]
+        self.calls += [self._control] * (len(self.events) == known)
+        return result
+
+    def _assign(self, target: ast.expr | None, value: Value, scope: Scope) -> None:
+        before = dict(self._written)
+        super()._assign(target, value, scope)
+        for key in [key for key, each in self._written.items() if each is not before.get(key)]:
+            self.writes[key].append(self._control)
 
 
 @_or_else(Top())
 def at_top(loop: LoopStatement) -> Top:
     """While the loop runs: of the statements from the start of its body to here."""
     first, *inner = control_flow.frames()[len(loop.callers) :]
-    node, flows = source.loop_node(loop, first), (_Undecided(None), _Undecided(False))
+    node, top, whole = source.loop_node(loop, first), _Conditions(), _Conditions()
+    if isinstance(node, ast.For):
+        top.mark(node.target, first)
     for frame, block in [(first, node.body if node else []), *((each, source.body(each)) for each in inner)]:
-        for statement, flow in product(source.between(block, 0, frame.f_lineno), flows):
-            flow.has_stopped = False
-            flow.run(frame, [statement])
-    maybe, always = (frozenset(each.generator for each in flow.events) for flow in flows)
-    return Top(frozenset(each.generator for each in flows[0].events if each.kind == "seed"), maybe - always)
+        top.read(frame, source.between(block, 0, frame.f_lineno))
+        whole.read(frame, block)
+    # A resumed loop begins at another epoch, which a condition may compare with the present one.
+    begins = node.iter.args[:-1] if isinstance(node, ast.For) and isinstance(node.iter, ast.Call) else []
+    changing = {*whole.writes, *_names(begins), *(key[0] for key in whole.writes if isinstance(key, tuple))}
+
+    def changes(control: Places) -> bool:
+        return any(not changing.isdisjoint([each.identity, each.label, id(each.value)]) for each in control)
+
+    def is_setting(place: VariablePath) -> bool:
+        holder = type(place.holder.value) if isinstance(place.holder, VariablePath) else dict
+        return type(place.value) in _PLAIN and (
+            holder in (dict, Namespace, SimpleNamespace) or is_scripts_class(holder)
+        )
+
+    always = {name for name, control in top.draws if not control}
+    by_history = {name for name, control in top.draws if changes(control) or not all(map(is_setting, control))}
+    by_history.update(_ALL if any(map(changes, top.calls)) else ())
+    on_first_use = [
+        (name, place)
+        for name, control in top.draws
+        for place in (control if name not in always and top.marker not in control else ())
+        if (writes := whole.writes.get(place.identity))
+        and all(any(each.identity == place.identity for each in conditions) for conditions in writes)
+    ]
+    seeded = frozenset(each.generator for each in top.events if each.kind == "seed")
+    return Top(seeded, frozenset(by_history - always), tuple(on_first_use))
 
 
 @_or_else(False)
@@ -254,7 +316,11 @@ def may_count(loop: LoopStatement) -> bool:
     targets = [each for each in before if isinstance(getattr(each, "ctx", None), ast.Store)]
     targets += [each.value.func for each in before if isinstance(each, ast.Expr) and isinstance(each.value, ast.Call)]
     tests = [each.test for each in ast.walk(node) if isinstance(each, ast.If) and isinstance(each.body[-1], ast.Break)]
-    return not _names(targets).isdisjoint(_names(tests))
+    flow = _Conditions()  # which also finds a counter that functions of the script's reset and test
+    flow.read(frame, _before(node, frame))
+    flow.mark_written()
+    flow.read(frame, node.body)
+    return flow.marker in flow.breaks or not _names(targets).isdisjoint(_names(tests))
 
 
 def _before(loop: source.Loop, frame: FrameType) -> list[ast.stmt]:
