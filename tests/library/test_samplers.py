@@ -330,6 +330,16 @@ def test_distribute_deals_one_draw(options, lengths, monkeypatch):
     assert len(set(dealt(shares))) == min(sum(lengths), 22)
 
 
+def test_distribute_gives_one_order_in_messages_of_any_size(monkeypatch):
+    def work():
+        return list(instep.distribute(RandomSampler(range(1000))))
+
+    whole = on_ranks(1, work)[0]
+    monkeypatch.setattr(import_module("instep.library.distribute"), "_SAMPLES_A_MESSAGE", 8)
+    monkeypatch.setattr(import_module("instep.library.distribute"), "_MESSAGE_BYTES", 48)
+    assert on_ranks(2, work) == [whole[::2], whole[1::2]]
+
+
 def test_distribute_takes_batch_samplers_and_workers_and_leaves_the_scripts_streams_alone():
     def work():
         torch.manual_seed(0)

@@ -10,7 +10,7 @@ from typing import Any
 import numpy as np
 import torch
 import torch.distributed as dist
-from torch.utils.data import DistributedSampler
+from torch.utils.data import DistributedSampler, RandomSampler, SequentialSampler, WeightedRandomSampler
 
 from instep.library import arrival, generators, ranks, seeds
 from instep.library.errors import ExactError
@@ -19,6 +19,10 @@ from instep.torch_compat import training as internals
 
 _SAMPLES_A_MESSAGE = 8192  # for each rank
 _MESSAGE_BYTES = 6 * _SAMPLES_A_MESSAGE  # a pickled index takes 5; a longer share follows in a message of its own
+_SIZE_BYTES = 8
+# These have decided a whole epoch by its first item, so drawing further ahead changes nothing, and saves messages.
+_DECIDED_AT_ONCE = RandomSampler, SequentialSampler, WeightedRandomSampler
+_AHEAD = 8  # times as many samples, in each message of theirs but the first
 _READ_ALONE = (
     "not all ranks took part in this loop over instep.distribute: {}, or this one reads the loader alone. For that, "
     "build a loader on the sampler itself"
@@ -101,8 +105,14 @@ class Distributed(DistributedSampler[Any]):
         """For each message, every rank's items and whether they are the last."""
         replicas, draw = self.num_replicas, SamplerDraw(self.source, (self.seed, "draw", epoch), {})
         first: list[Any] = []
+        # A RandomSampler goes on drawing from a generator of the script's, with replacement or beyond one pass.
+        is_decided = type(self.source) in _DECIDED_AT_ONCE and (
+            type(self.source) is not RandomSampler or self.source.generator is None
+        )
         while not draw.finished:
-            items = draw.take(_SAMPLES_A_MESSAGE * replicas, multiple=replicas)
+            items = draw.take(
+                _SAMPLES_A_MESSAGE * replicas * (_AHEAD if first and is_decided else 1), multiple=replicas
+            )
             first = first or items[:replicas]
             if self.drop_last:
                 del items[len(items) - len(items) % replicas :]
@@ -113,21 +123,23 @@ class Distributed(DistributedSampler[Any]):
 
 def _scatter(shares: list[Any] | None, group: ranks.Group) -> Any:
     """Rank 0's `shares`, in one collective if they fit, where `scatter_object_list` takes three."""
-    device, messages = ranks.communication_device(group), None
-    if shares:
-        packed = [b"", *(pickle.dumps(each, pickle.HIGHEST_PROTOCOL) for each in shares[1:])]
-        fits = max(map(len, packed)) <= _MESSAGE_BYTES
-        table = bytearray().join((each if fits else b"").ljust(_MESSAGE_BYTES, b"\0") for each in packed)
-        messages = list(torch.frombuffer(table, dtype=torch.uint8).to(device).view(len(packed), -1))
-    own = torch.empty(_MESSAGE_BYTES, dtype=torch.uint8, device=device)
-    dist.scatter(own, messages, group=group, group_src=0)
-    if shares and fits:
-        return shares[0]
-    if not shares and (message := own.cpu().numpy())[0]:  # a pickle starts with another byte, and ends by itself
-        return pickle.loads(message.data)
-    received: list[Any] = [None]
-    dist.scatter_object_list(received, packed if shares else None, group=group, group_src=0)
-    return shares[0] if shares else pickle.loads(received[0])
+    packed = [b"", *(pickle.dumps(each, pickle.HIGHEST_PROTOCOL) for each in shares[1:])] if shares else []
+    size = max(map(len, packed), default=0)
+    first = [size.to_bytes(_SIZE_BYTES) + each * (size <= _MESSAGE_BYTES) for each in packed]
+    received = _scatter_bytes(first, _SIZE_BYTES + _MESSAGE_BYTES, group)
+    size, message = int.from_bytes(received[:_SIZE_BYTES]), received[_SIZE_BYTES:]
+    if size > _MESSAGE_BYTES:
+        message = _scatter_bytes(packed, size, group)
+    return shares[0] if shares else pickle.loads(message)  # a pickle ends by itself
+
+
+def _scatter_bytes(messages: list[bytes], size: int, group: ranks.Group) -> memoryview:
+    own, rows = torch.empty(size, dtype=torch.uint8, device=ranks.communication_device(group)), None
+    if messages:
+        table = bytearray().join(each.ljust(size, b"\0") for each in messages)
+        rows = list(torch.frombuffer(table, dtype=torch.uint8).to(own.device).view(len(messages), size))
+    dist.scatter(own, rows, group=group, group_src=0)
+    return own.cpu().numpy().data
 
 
 class SamplerDraw:
@@ -163,7 +175,7 @@ class SamplerDraw:
                 wanted = samples + -samples % multiple
                 items += islice(self._items, wanted - 1)
                 self.finished = len(items) < wanted
-                return _plain(items)
+                return items if _are_indices(items) else _plain(items)
             samples -= len(item) or 1 if type(item) is list else 1
             if samples <= 0 and len(items) % multiple == 0:
                 return items
@@ -173,13 +185,19 @@ class SamplerDraw:
 
 def _plain(item: Any) -> Any:
     """A copy, since samplers reuse their lists, and without tensors, which would be sent with their whole storage."""
-    if type(item) is list and item and type(item[0]) is type(item[-1]) is int:
-        with suppress(TypeError, OverflowError, RuntimeError, ValueError):
-            if type(sum(item)) is int:  # the quickest way to see that all are
-                return item.copy()
+    if type(item) is list and _are_indices(item):
+        return item.copy()
     if isinstance(item, (torch.Tensor, np.ndarray, np.generic)):
         return item.tolist()
     return [_plain(each) for each in item] if isinstance(item, list) else item
+
+
+def _are_indices(items: list[Any]) -> bool:
+    """Whether all are Python's integers, which their sum shows sooner than a look at each."""
+    if items and type(items[0]) is type(items[-1]) is int:
+        with suppress(TypeError, OverflowError, RuntimeError, ValueError):
+            return type(sum(items)) is int
+    return False
 
 
 def set_epoch(sampler: object, epoch: int) -> None:
