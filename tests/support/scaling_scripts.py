@@ -438,6 +438,39 @@ SCRIPTS = {
         _CONTRASTIVE + "total = z.sum(0)\ndist.all_reduce(total)  #!\nloss = loss + total.square().mean()",
         setup=_GATHER.format(_SUM_AND_SLICE),
     ),
+    "a differentiable gather under no_grad, as in Lightning": script(
+        "gather-drops-gradient",
+        """
+        keys = z = model(x)
+        if world > 1:
+            with torch.no_grad():
+                keys = torch.cat(dist_fn.all_gather(z))  #!
+        loss = F.cross_entropy(z @ keys.T, torch.arange(len(z)) + rank * len(z))
+        """,
+    ),
+    "an all-reduce whose backward hands the gradient on": script(
+        "gather-drops-gradient",
+        "z = model(x)\nloss = F.cross_entropy(z - Mean.apply(z.mean(0)), y)",
+        setup="""
+        class Mean(torch.autograd.Function):
+            @staticmethod
+            def forward(own):
+                total = own / world
+                dist.all_reduce(total)
+                return total
+            @staticmethod
+            def setup_context(ctx, inputs, output):
+                pass
+            @staticmethod
+            def backward(ctx, gradient):
+                return gradient / world  #!
+        """,
+    ),
+    "a gather whose backward averages": script(
+        "gradient-scale",
+        _CONTRASTIVE.replace("z @", "z.detach() @"),
+        setup=_GATHER.format(_SUM_AND_SLICE.replace("(total)", "(total)  #!") + " / world"),
+    ),
     "gradients summed in a hook": script(
         "gradient-scale",
         model="net",

@@ -157,9 +157,12 @@ def _has_single_class(result: operations.Operation) -> bool:
 
 
 def _is_differentiable() -> bool:
-    """Torch's own autograd functions around collectives reduce the gradient too."""
-    homes = (frame.f_globals.get("__name__", "") for frame in user_code.frames())
-    return any(home.startswith(autograd.DIFFERENTIABLE_COLLECTIVES) for home in homes)
+    """Torch's own autograd functions around collectives reduce the gradient too, unless they run under `no_grad`."""
+    for frame in user_code.frames():
+        if frame.f_globals.get("__name__", "").startswith(autograd.DIFFERENTIABLE_COLLECTIVES):
+            context: Any = frame.f_locals.get("ctx")
+            return not autograd.is_custom(context) or bool(context.next_functions)
+    return False
 
 
 def _trainer_facts(operation: str) -> list[str]:
