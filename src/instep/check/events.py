@@ -159,6 +159,7 @@ class PassBegan(_CheckEvent, frozen=True):
     place: Place | None
     cycled: bool = False  # it is read as part of an endless stream
     batches: int | None = None  # that the whole epoch has, by its `len()`
+    set_epoch: tuple[int, Place] | None = None  # what the user's code has told its sampler since the last pass
 
 
 class Cycled(_CheckEvent, frozen=True):

@@ -8,7 +8,7 @@ from inspect import CO_GENERATOR
 from itertools import count, repeat
 from typing import Any, NamedTuple
 
-from torch.utils.data import DataLoader, get_worker_info
+from torch.utils.data import DataLoader, DistributedSampler, get_worker_info
 
 from instep.check import events
 from instep.check.events import BatchKey
@@ -16,8 +16,9 @@ from instep.check.launch.plan import Limits, Variation
 from instep.check.probes import contents, datasets, journal, position, timeline
 from instep.check.probes.listeners import Listener, Listeners
 from instep.check.shorten.epochs import Epochs, FetchRequest
-from instep.instrument import user_code
+from instep.instrument import hooks, user_code
 from instep.instrument.probe import Handle, Probe
+from instep.report.places import Place
 from instep.torch_compat import loading
 
 Feed = Callable[[int, int], Iterable[Any] | None]
@@ -64,16 +65,23 @@ class LoaderProbe(Probe):
         self._settings = limits, variation, audited, self._datasets, self._forwards
         self._known: weakref.WeakKeyDictionary[DataLoader, Epochs] = weakref.WeakKeyDictionary()
         self._numbers = count()
+        self._set_epochs: dict[int, tuple[int, Place]] = {}  # by the id of the sampler
 
     def install(self) -> None:
         self.keep_installed(self._datasets, self._forwards)
         self.wrap(DataLoader, "__len__", self._len)
         self.wrap(DataLoader, "__iter__", self._iter)
         self.keep(
+            hooks.on_call(DistributedSampler, "set_epoch", self._setting_epoch),
             Handle(loading.substitute_index_sampler(lambda loader: _starting.get(id(loader)))),
             *map(Handle, loading.wrap_fetch(_fetch, applies=lambda indices: isinstance(indices, FetchRequest))),
             Handle(loading.wrap_stream_opening(_open_stream)),
         )
+
+    def _setting_epoch(self, sampler: DistributedSampler, /, epoch: Any = None, *args: Any, **kwargs: Any) -> None:
+        caller = user_code.calling_frame()
+        if type(epoch) is int and user_code.is_user_file(caller.f_code.co_filename):
+            self._set_epochs[id(sampler)] = epoch, user_code.place_of(caller)
 
     def _epochs_of(self, loader: DataLoader) -> Epochs:
         if loader not in self._known:
@@ -85,7 +93,10 @@ class LoaderProbe(Probe):
         return _length(self._epochs_of(loader), true) if _is_followed(loader) else true
 
     def _iter(self, original: Callable[..., Any], loader: DataLoader) -> Any:
-        return _begin(original, loader, self._epochs_of(loader)) if _is_followed(loader) else original(loader)
+        if not _is_followed(loader):
+            return original(loader)
+        sampler = getattr(loader.batch_sampler, "sampler", loader.sampler)
+        return _begin(original, loader, self._epochs_of(loader), self._set_epochs.pop(id(sampler), None))
 
 
 def _is_followed(loader: DataLoader) -> bool:
@@ -100,9 +111,13 @@ def _length(epochs: Epochs, true: int) -> int:
     return length
 
 
-def _begin(original: Callable[..., Any], loader: DataLoader, epochs: Epochs) -> Iterator[Any]:
+def _begin(
+    original: Callable[..., Any], loader: DataLoader, epochs: Epochs, set_epoch: tuple[int, Place] | None
+) -> Iterator[Any]:
     epochs.begin(loader)
-    journal.write(events.PassBegan(epochs.number, epochs.epoch, position.place(), _is_cycled(), epochs.length))
+    journal.write(
+        events.PassBegan(epochs.number, epochs.epoch, position.place(), _is_cycled(), epochs.length, set_epoch)
+    )
     _listeners.tell("began", loader, epochs)
     for feed in _feeds:
         if (batches := feed(epochs.number, epochs.epoch)) is not None:

@@ -33,7 +33,10 @@ def same_order(passes: list[LoaderPass], trace: RankTrace, identity: SampleIdent
         return None
     loader, draw = first.loader, blame.own_shuffle(first)
     noted, fix = [(loader.sampler_place, "shuffles by its epoch, which never changes")], {}
-    if draw or not loader.sampler_place:
+    if (told := stuck[-1].began.set_epoch) and told == stuck[-2].began.set_epoch:
+        noted.insert(0, (told[1], f"this sets the epoch to {told[0]} every time"))
+        fix = {"fix": "give set_epoch the number of the current epoch"}
+    elif draw or not loader.sampler_place:
         seeded = blame.seeding(draw or next(iter(stuck[-1].shuffles), None))
         noted = [(seeded, "the same seed in every epoch"), (blame.place(draw), "shuffles the data")]
         fix = {"fix": "make the shuffle's seed depend on the epoch, and set that before each pass over the loader"}
