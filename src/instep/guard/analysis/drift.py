@@ -1,5 +1,6 @@
 """Says at which stage two replicas diverged, and which of the user's lines acted there."""
 
+import re
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 from typing import Literal
@@ -13,9 +14,10 @@ from instep.guard.analysis.rank_groups import GUESS, RankGroup, odd_side, split_
 from instep.guard.analysis.timeline import Timeline
 from instep.guard.events import Act, Parameter, ReplicaSet, Sample
 from instep.guard.messages import HISTORY, TraceExcerpt
-from instep.report import Finding, Location, catalogue, phrases
+from instep.report import Finding, Location, catalogue, phrases, sources
 from instep.report.places import Place
 
+_SETS_SYNC = re.compile(r"[^#]*\.require_backward_grad_sync\s*=(?!=)")
 _SHARDING_OPS = {"all_gather", "all_to_all", "reduce_scatter", "send", "recv"}
 # In the place of those of the catalogue's fixes that speak of DDP, for ranks that no DDP keeps equal.
 _FIXES_WITHOUT_DDP = {
@@ -117,6 +119,14 @@ def _end_at(timeline: Timeline, sample: Sample) -> None:
 
 def _at(place: Place | None, note: str) -> list[Location]:
     return [Location.at(place, note)] if place else []
+
+
+def _sync_switch(forward: Location) -> list[Location]:
+    """The nearest line above that sets DDP's switch itself, for a script that did not call `no_sync`."""
+    above = [] if "no_sync" in forward.source else sources.lines_of(forward)[: forward.line]
+    found = [(number, text) for number, text in enumerate(above, 1) if _SETS_SYNC.match(text)]
+    note = "this may leave it off for the last micro-batch (a guess)"
+    return [Location(forward.file, number, note, text) for number, text in found[-1:]]
 
 
 def _once(locations: list[Location]) -> list[Location]:
@@ -348,6 +358,7 @@ class _DriftSearch:
             locations = _at(place, "the last forward pass before the step ran under this") + _at(
                 pair[0].place, "and then this"
             )
+            locations = _sync_switch(locations[0]) + locations if place else locations
             # Local SGD steps alone on purpose, but averages the weights before it reduces gradients again.
             return _DriftCause("unsynced-step", stage, locations, doubtful=self._now[0].sync == "no_sync")
         writer = self._writer("gradients", writers.lacking("requires_grad"))
