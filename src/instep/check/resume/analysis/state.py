@@ -72,14 +72,15 @@ def lost_optimizers(pair: Pair) -> Iterator[Finding]:
     lost = [(step, key) for step in pair.steps(0) for key in step.unbroken.of("optimizer") if _differing(step, key)]
     if lost and not pair.trains_alike:
         (step, key), ranks = lost[0], sorted({step.rank for step, _ in lost})
-        piece = step.resumed.pieces[key]
+        piece, weights = step.resumed.pieces[key], step.resumed.pieces.get(("weights", key[1]))
+        alone = None if piece.loaded or not weights else weights.loaded
         how = "has different values for" if piece.parts else "has lost"
         yield finding(
             "optimizer-lost",
             f"{pair.when}, the optimizer {how} {phrases.names(_differing(step, key))}{_on(pair, ranks)}",
             ranks=ranks,
             step=pair.at,
-            locations=_places(pair, piece),
+            locations=_places(pair, piece, (alone, "the weights are restored here, without it")),
             details=[
                 "its first updates then have a different size and direction, which often shows as a jump in the loss"
             ],
@@ -291,7 +292,7 @@ def _values(step: Aligned, key: PieceKey) -> str:
     return f"`{name}` is {other:.6g} and not {one:.6g}"
 
 
-def _places(pair: Pair, piece: StatePiece) -> list[Location]:
+def _places(pair: Pair, piece: StatePiece, *others: tuple[Place | None, str]) -> list[Location]:
     made: Place | None = piece.made or source.first_assignment(piece.variable)
     blamed = [
         (piece.loaded, "this does not restore all of it"),
@@ -301,7 +302,7 @@ def _places(pair: Pair, piece: StatePiece) -> list[Location]:
         blamed.insert(
             0, (made, "this is made after the optimizer was loaded, and starts from the loaded learning rates")
         )
-    return locations(*blamed, (pair.load, LOAD_NOTE))
+    return locations(*blamed, (pair.load, LOAD_NOTE), *others)
 
 
 def _on(pair: Pair, ranks: list[int]) -> str:
