@@ -385,6 +385,13 @@ SCRIPTS = {
         net = nn.Sequential(*(layer for block in blocks for layer in block), nn.Linear(6, 3))
         """,
     ),
+    "a mean whose gradients FSDP sums": script(
+        "gradient-scale",
+        'loss = F.cross_entropy(model(x.cuda()), y.cuda(), reduction="sum")\nloss = loss / len(x)  #!',
+        model="fully_shard(net.cuda())",
+        setup="from torch.distributed.fsdp import fully_shard",
+        before="model.set_gradient_divide_factor(1.0), model.set_force_sum_reduction_for_comms(True)",
+    ),
     "gradients summed by hand": script("gradient-scale", model="net", step=_REDUCE.format("  #!")),
     "gradients summed by hand, loss divided": script("pass", _LOSS + " / world", model="net", step=_REDUCE.format("")),
     "gradients divided again": script(

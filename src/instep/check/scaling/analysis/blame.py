@@ -5,12 +5,13 @@ import math
 from instep.check.scaling import events
 from instep.check.scaling.analysis import NoVerdict, backward, differences, forward
 from instep.check.scaling.analysis.differences import RankSteps
-from instep.check.scaling.analysis.graphs import MatchedGraph
+from instep.check.scaling.analysis.graphs import MatchedGraph, MatchedOp
 from instep.check.scaling.analysis.traced_step import ScalingCause, TracedStep, place_of
 from instep.check.scaling.launch_events import ScalingRecords
 from instep.instrument import precision
 from instep.report.places import line
 
+_EXACT = 1e-6  # a factor that is measured in float64
 _NEVER_BINDS = 1e6  # scripts clip to such a norm only to measure it
 _ACCUMULATED_NOISE = 100 * precision.FLOAT64_NOISE  # a part of a gradient has more rounding than the whole
 
@@ -32,7 +33,8 @@ def cause_of(traced: TracedStep) -> ScalingCause:
         return cause
     if scaled:
         return forward.multiple(*scaled[0], traced)
-    return backward.own_collective(traced) or _unexplained(traced, "in the backward pass")
+    summed = (cause for graph, loss in losses if (cause := _summed_means(graph, loss, traced)))
+    return backward.own_collective(traced) or next(summed, None) or _unexplained(traced, "in the backward pass")
 
 
 def local_clip(ranks: RankSteps) -> ScalingCause | None:
@@ -60,6 +62,17 @@ def single_class(ranks: ScalingRecords, reference: ScalingRecords, devices: int)
             message = f"every gradient is zero, because `{node.op.name}` is taken over a single class"
             return ScalingCause("single-class-loss", message, [(place_of(node.op), "its probability is always 1")])
     return None
+
+
+def _summed_means(graph: MatchedGraph, loss: MatchedOp, traced: TracedStep) -> ScalingCause | None:
+    """The ranks' losses average to one process's, and every gradient is larger by the number of ranks."""
+    if not loss.fit.is_pooled or not math.isclose(traced.difference.factor or 0, traced.devices, rel_tol=_EXACT):
+        return None
+    if not (op := next((each.op for each in graph.inputs(loss)), None)):
+        return None
+    message = "each rank's loss is a mean over its own samples, and their gradients are summed, not averaged"
+    fix = "where gradients are summed, as under FSDP's set_gradient_divide_factor(1), divide by the count of all ranks"
+    return ScalingCause("gradient-scale", message, [(place_of(op), "normalized for this rank alone")], fix=fix)
 
 
 def _hook(traced: TracedStep) -> ScalingCause | None:
