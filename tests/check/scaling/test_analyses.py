@@ -238,14 +238,15 @@ def test_a_schedules_speed(ranks, sizes, counts_batches, expected):
 @pytest.mark.parametrize(
     ("later", "severity"), [(lambda tick: 1.0, "note"), (lambda tick: 0.0, "note"), (lambda tick: 50 / tick, "error")]
 )
-def test_a_schedule_that_only_warms_up_too_fast_is_a_note(later, severity):
+@pytest.mark.parametrize("growth", [FIXED_BATCH, events.Feature("batch-size-override", None)])
+def test_a_schedule_that_only_warms_up_too_fast_is_a_note(later, severity, growth):
     rates = [tick / 50 if tick <= 50 else later(tick) for tick in range(400)]
 
     def launch(calls, *sizes):
         steps = [step(ticks=calls * number, lr=rates[calls * number]) for number in range(8)]
         return records([*steps, events.ScheduleForecast(at(2), at(3), 7 * calls, rates), *sizes])
 
-    found = settings.findings(launch(2), launch(1, FIXED_BATCH), 8, 2)
+    found = settings.findings(launch(2), launch(1, growth), 8, 2)
     assert [(each.slug, each.severity) for each in found] == [("schedule-speed", severity)]
 
 

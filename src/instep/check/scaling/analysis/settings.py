@@ -92,7 +92,7 @@ def compensates(ours: events.OptimizerStep, theirs: events.OptimizerStep, factor
 
 def _batch_grows(reference: ScalingRecords) -> bool:
     """Whether each rank keeps its batch, so that the global batch grows with their number."""
-    return bool(batch_growth_of(reference) or reference.feature("batch-size-override"))
+    return batch_growth_of(reference) is not None
 
 
 def _pairs(ranks: ScalingRecords, reference: ScalingRecords, steps: int) -> list[Pair]:
@@ -167,7 +167,8 @@ def _schedule(
     # Where each rank keeps its batch, N ranks have N times fewer steps, and a schedule should shrink with them.
     if batch_grows and speed == devices and calls < _SEVERAL_CALLS:
         return []
-    if batch_grows and speed == devices and _only_warms_up_alike(one, other):
+    keeps_batch = batch_grows or reference.feature("batch-size-override")  # the override hides that the batch grows
+    if keeps_batch and speed == devices and calls >= _SEVERAL_CALLS and _only_warms_up_alike(one, other):
         return [_fast_warm_up(speed, ours, devices)]
     if batch_grows and speed == devices and counts_batches:
         message = f"the learning-rate schedule advances {calls:.0f} times a step on {devices} ranks"

@@ -35,6 +35,8 @@ class ProbeContext:
     def note_sizes(self, sizes: events.BatchSizes) -> None:
         self.batch_sizes = self.batch_sizes or sizes
         self.journal.once(sizes)
+        if self.config.batch_size_override:
+            self.journal.once(events.Feature("batch-size-override", None))
 
     def ranks_of(self, micro_batch: int) -> list[int]:
         """The ranks of the recording whose data this process takes, for its batch or backward pass of this number."""
