@@ -15,7 +15,7 @@ Pair = tuple[events.OptimizerStep, events.OptimizerStep]  # on the first rank, a
 
 _ACCELERATE_FIX = (
     "a scheduler that Accelerate has prepared advances once for each process: "
-    "multiply its lengths by accelerator.num_processes, or do not prepare it"
+    "multiply {} by accelerator.num_processes, or do not prepare it"
 )
 _VISIBLE = 0.02  # of the peak rate, on average; rounding an epoch's length moves a schedule by less
 _SAME_COURSE = 1e-6  # of the peak rate; interpolation rounds by less
@@ -180,7 +180,7 @@ def _schedule(
     places = [(ours.made_at, "its length is set here"), (ours.stepped_at, "")]
     if calls >= _SEVERAL_CALLS:
         places = [(ours.stepped_at, f"advances it {calls:.0f} times"), (ours.made_at, "")]
-        fix = {"fix": _ACCELERATE_FIX}
+        fix = {"fix": _ACCELERATE_FIX.format("its lengths")}
     step = _first_divergence(ranks, reference)
     if step is not None:
         rates = [run.steps[step][0].groups[0].settings["lr"] for run in (ranks, reference)]
@@ -200,7 +200,8 @@ def _fast_warm_up(speed: float, schedule: events.ScheduleForecast, devices: int)
     """A note, as it takes the same number of samples where each rank keeps its batch."""
     message = f"the learning rate warms up {speed:g} times as fast on {devices} ranks as on one process"
     where = _locations((schedule.made_at, "its length is set here"), (schedule.stepped_at, ""))
-    return finding("schedule-speed", message, severity="note", locations=where, fix=_ACCELERATE_FIX)
+    fix = _ACCELERATE_FIX.format("its warm-up steps")
+    return finding("schedule-speed", message, severity="note", locations=where, fix=fix)
 
 
 def _distance(ours: np.ndarray, theirs: np.ndarray, calls: float, speed: float) -> float:
