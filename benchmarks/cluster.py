@@ -6,7 +6,6 @@ other what rank 0 did. One process plays all the hosts, each with a connection o
 
 import multiprocessing
 import resource
-import sys
 import tempfile
 import time
 from functools import partial
@@ -15,7 +14,7 @@ from unittest import mock
 
 import msgspec
 from guarded import FAULTS, job, report_time, step_time
-from harness import SCRIPTS, TORCHRUN, figure
+from harness import SCRIPTS, TORCHRUN, figure, run_parts
 from msgspec.structs import replace
 from torch.distributed import TCPStore
 
@@ -138,5 +137,4 @@ PARTS = {name: partial(step_time, name, 2) for name in ("mlp", "transformer")}
 PARTS |= {"report": partial(report_time, 2, 2), "scale": scale}
 
 if __name__ == "__main__":
-    for part in sys.argv[1:] or PARTS:
-        PARTS[part]()
+    run_parts(PARTS)

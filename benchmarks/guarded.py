@@ -31,11 +31,11 @@ ON_GPU = {"gpu": (20, 1.01)}
 
 
 @contextmanager
-def job(launcher, hosts, *words, **options):
-    """Two ranks. With two hosts, each has a launcher of its own, and they meet only through the store."""
+def job(launcher, hosts, *words, ranks=2, **options):
+    """With two hosts, each has one rank and a launcher of its own, and they meet only through the store."""
     with socket.create_server(("127.0.0.1", 0)) as probe:
         meet = ["--nnodes", 2, "--master-addr", "127.0.0.1", "--master-port", probe.getsockname()[1]]
-    places = [[*LOCAL, "--nproc-per-node", 2]] if hosts == 1 else [[*meet, "--node-rank", node] for node in (0, 1)]
+    places = [[*LOCAL, "--nproc-per-node", ranks]] if hosts == 1 else [[*meet, "--node-rank", node] for node in (0, 1)]
     options |= {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE, "stderr": subprocess.DEVNULL, "text": True}
     options["env"] = os.environ | {"OMP_NUM_THREADS": "1", "GLOO_SOCKET_IFNAME": "lo"} | options.get("env", {})
     launchers = [psutil.Popen([*map(str, [*launcher, *place, *words])], **options) for place in places]

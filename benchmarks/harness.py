@@ -5,6 +5,7 @@ import os
 import statistics
 import subprocess
 import sys
+import tempfile
 import time
 from collections.abc import Callable, Mapping, Sequence
 from pathlib import Path
@@ -39,6 +40,20 @@ def interleave(measures: Mapping[str, Callable[[], float]], rounds: int) -> dict
     """The median of each measure. They take turns, so that a slow spell of the machine hits all alike."""
     rows = [{name: measure() for name, measure in measures.items()} for _ in range(rounds)]
     return {name: statistics.median(row[name] for row in rows) for name in measures}
+
+
+def run_parts(parts: Mapping[str, Callable[[], object]]) -> None:
+    """Those that the command line names, or else all."""
+    if unknown := [name for name in sys.argv[1:] if name not in parts]:
+        raise SystemExit(f"there is no part {unknown[0]!r}; the parts are {', '.join(parts)}")
+    for name in sys.argv[1:] or parts:
+        parts[name]()
+
+
+def in_a_folder(measure: Callable[..., object], *arguments: object) -> None:
+    """Call `measure(folder, *arguments)` with an empty temporary folder."""
+    with tempfile.TemporaryDirectory() as name:
+        measure(Path(name), *arguments)
 
 
 def figure(name: str, value: float, unit: str, at_most: float | None = None, beside: str = "") -> None:

@@ -2,13 +2,12 @@
 
 import json
 import subprocess
-import tempfile
 import time
 from contextlib import suppress
-from pathlib import Path
+from functools import partial
 
 import psutil
-from harness import INSTEP, SCRIPTS, figure
+from harness import INSTEP, SCRIPTS, figure, in_a_folder, run_parts
 
 LLAMA_70B = {
     "architectures": ["LlamaForCausalLM"],
@@ -57,16 +56,18 @@ def check(folder, *arguments):
     return seconds, peak
 
 
-def main():
-    with tempfile.TemporaryDirectory() as name:
-        folder = Path(name)
-        (folder / "llama-70b").mkdir()
-        (folder / "llama-70b/config.json").write_text(json.dumps(LLAMA_70B))
-        for title, arguments in ("70B Trainer job", []), ("70B Trainer job with LoRA", ["--lora"]):
-            seconds, peak = check(folder, *arguments)
-            figure(f"a whole check of a {title}", seconds, "s", 60)
-            figure("  its peak memory, over all processes", peak / 1e9, "GB", 6)
+def measure(folder, title, *arguments):
+    (folder / "llama-70b").mkdir()
+    (folder / "llama-70b/config.json").write_text(json.dumps(LLAMA_70B))
+    seconds, peak = check(folder, *arguments)
+    figure(f"a whole check of a {title}", seconds, "s", 60)
+    figure("  its peak memory, over all processes", peak / 1e9, "GB", 6)
 
+
+PARTS = {
+    "full": partial(in_a_folder, measure, "70B Trainer job"),
+    "lora": partial(in_a_folder, measure, "70B Trainer job with LoRA", "--lora"),
+}
 
 if __name__ == "__main__":
-    main()
+    run_parts(PARTS)

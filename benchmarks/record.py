@@ -11,22 +11,22 @@ Diff: the steps of a real record are repeated with fresh values. The time is the
 import os
 import statistics
 import subprocess
-import sys
 import tempfile
 import time
 from contextlib import ExitStack
+from functools import partial
 from multiprocessing.connection import Listener
 from pathlib import Path
 
 import msgspec
 import numpy as np
-from harness import INSTEP, LOCAL, SCRIPTS, TORCHRUN, figure
+from harness import INSTEP, LOCAL, SCRIPTS, TORCHRUN, figure, in_a_folder, run_parts
 
 from instep.instrument import log
 from instep.record import events
 
 SCRIPT = SCRIPTS / "recorded_transformer.py"
-TARGETS = {"step": 1.02, "module": 1.10, "op": 1.5}
+TARGETS = {"step": 1.02, "module": 1.05, "op": 1.3}
 WIDTHS = {"recording": 128, "wide": 256}  # 0.9M and 3.3M parameters
 STEP_SECONDS = 0.045
 # By default glibc hands memory back or not by the luck of each process's heap, which moves a step by several percent.
@@ -150,6 +150,5 @@ def diffing(folder):
 
 
 if __name__ == "__main__":
-    for part in sys.argv[1:] or [*WIDTHS, "diff"]:
-        with tempfile.TemporaryDirectory() as name:
-            diffing(Path(name)) if part == "diff" else recording(Path(name), WIDTHS[part])
+    recordings = {name: partial(in_a_folder, recording, width) for name, width in WIDTHS.items()}
+    run_parts(recordings | {"diff": partial(in_a_folder, diffing)})

@@ -1,14 +1,12 @@
 """What a whole `instep check`, with its reference, costs: on a small script, a 2 x 2 mesh and a 27M-parameter GPT."""
 
 import os
-import sys
-import tempfile
 from concurrent.futures import ThreadPoolExecutor, wait
 from contextlib import suppress
 from functools import partial
 
 import psutil
-from harness import INSTEP, LOCAL, SCRIPTS, TORCHRUN, execute, figure, interleave, seconds
+from harness import INSTEP, LOCAL, SCRIPTS, TORCHRUN, execute, figure, in_a_folder, interleave, run_parts, seconds
 
 ROUNDS = int(os.environ.get("ROUNDS", 3))
 SMALL = [SCRIPTS / "classifier.py", 2_000, 3]
@@ -53,7 +51,4 @@ def gpt(folder):
 
 
 if __name__ == "__main__":
-    parts = {"small": small, "mesh": mesh, "gpt": gpt}
-    with tempfile.TemporaryDirectory() as scratch:
-        for name in sys.argv[1:] or parts:
-            parts[name](scratch)
+    run_parts({each.__name__: partial(in_a_folder, each) for each in (small, mesh, gpt)})

@@ -1,4 +1,4 @@
-"""Trains one of several workloads under DDP in bursts. It reads each one's length, and prints its timings."""
+"""Trains the named workloads under DDP in bursts. It reads each burst's length, or 0 for the next workload."""
 
 import json
 import os
@@ -88,8 +88,7 @@ def join_on_gpus():
     dist.init_process_group("cpu:gloo,cuda:nccl")
 
 
-def main(workload):
-    join_on_gpus() if workload == "gpu" else dist.init_process_group("gloo")
+def train(workload):
     build, batch = WORKLOADS[workload]
     model = nn.parallel.DistributedDataParallel(build())
     optimizer = torch.optim.AdamW(model.parameters(), lr=1e-4)
@@ -108,8 +107,14 @@ def main(workload):
         if dist.get_rank() == 0:
             memory = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss / 1024
             print(json.dumps({"total": sum(times), "worst": max(times), "memory": memory}), flush=True)
+
+
+def main(workloads):
+    join_on_gpus() if "gpu" in workloads else dist.init_process_group("gloo")
+    for workload in workloads:
+        train(workload)
     dist.destroy_process_group()
     time.sleep(0.02)
 
 
-main(sys.argv[1])
+main(sys.argv[1:])
