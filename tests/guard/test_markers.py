@@ -115,7 +115,7 @@ def test_a_rewritten_program_does_the_same(monkeypatch, share_on):
     for seed in range(60):
         text = f"def function():\n    'Its docstring.'\n    yield\n{Writer(seed).block(2)}\n"
         text += "def outer():\n    yield (yield from function())"
-        marked = compile(ast.fix_missing_locations(markers.rewrite(ast.parse(text), text)), "train.py", "exec")
+        marked = compile(markers.rewrite(ast.parse(text), text), "train.py", "exec")
         for dice in range(4):
             assert behaviour(marked, dice) == behaviour(compile(text, "train.py", "exec"), dice), text
     assert bool(hits) == bool(share_on)

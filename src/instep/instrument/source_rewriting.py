@@ -1,13 +1,14 @@
 """Passes over the syntax trees of the user's files, applied as Python loads them."""
 
 import ast
+import gc
 import marshal
 import os
 import runpy
 import sys
 import warnings
-from collections.abc import Callable, Sequence
-from contextlib import suppress
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager, suppress
 from importlib.machinery import SourceFileLoader
 from importlib.util import cache_from_source, decode_source
 from pathlib import Path
@@ -21,7 +22,8 @@ from instep.torch_compat import patch
 
 Pass = Callable[[ast.Module, str], ast.Module]  # it is given the tree and the file's text
 
-LAST = "markers"  # this pass puts one node in several places, which a later pass would change twice
+# This pass puts one node in several places, which a later pass would change twice. It gives its nodes their locations.
+LAST = "markers"
 
 cache_folder: Path | None = None  # in place of `__pycache__`, for launches whose writes to that are thrown away
 
@@ -61,11 +63,11 @@ def _registered(code: CodeType, unmarked: CodeType) -> CodeType:
 def _compile(path: str, stock: CodeType, further: Sequence[Pass] = ()) -> tuple[CodeType, CodeType]:
     """The code after all passes, and that without the markers."""
 
-    def compiled(tree: ast.Module) -> CodeType:
-        return compile(ast.fix_missing_locations(tree), path, "exec", dont_inherit=True)
+    def compiled(tree: ast.Module, has_locations: bool = False) -> CodeType:
+        return compile(tree if has_locations else ast.fix_missing_locations(tree), path, "exec", dont_inherit=True)
 
     try:
-        with warnings.catch_warnings(action="ignore"):
+        with warnings.catch_warnings(action="ignore"), _without_garbage_collection():
             text = decode_source(Path(path).read_bytes())
             tree, unmarked = ast.parse(text, path), None
             for name, transform in _passes.items():
@@ -74,10 +76,24 @@ def _compile(path: str, stock: CodeType, further: Sequence[Pass] = ()) -> tuple[
                 tree = transform(tree, text)
             for transform in further:
                 tree = transform(tree, text)
-            return (code := compiled(tree)), unmarked or code
+            code = compiled(tree, has_locations=LAST in _passes and not further)
+            del tree
+            return code, unmarked or code
     except Exception as error:  # such as an expression nested deeper than a pass can recurse
         print(f"instep: cannot follow the code of {path}: {error!r}", file=sys.stderr)
         return stock, stock
+
+
+@contextmanager
+def _without_garbage_collection() -> Iterator[None]:
+    """A tree has no cycles, but enough nodes to set off full collections, which are slow once torch has loaded."""
+    was_enabled = gc.isenabled()
+    gc.disable()
+    try:
+        yield
+    finally:
+        if was_enabled:
+            gc.enable()
 
 
 def _module_code(original: Callable[..., Any], loader: SourceFileLoader, name: str) -> Any:

@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING
 import wrapt
 
 from instep.guard import events
-from instep.guard.in_rank import branches, hints, markers
+from instep.guard.in_rank import branches, hints, markers, syntax
 from instep.guard.in_rank.journal import report_failure
 from instep.guard.ring import DIRECTORY_VARIABLE
 from instep.instrument import main_script, source_rewriting
@@ -28,7 +28,7 @@ def attach() -> None:
         return
     _attached = True
     branches.install()
-    source_rewriting.add_pass(source_rewriting.LAST, markers.rewrite, hints, events)
+    source_rewriting.add_pass(source_rewriting.LAST, markers.rewrite, hints, syntax, events)
     main_script.take_over()
     wrapt.register_post_import_hook(_install, "torch")
 

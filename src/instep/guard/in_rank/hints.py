@@ -5,6 +5,7 @@ import re
 from typing import Any
 
 from instep.guard.events import Act, Hint
+from instep.guard.in_rank import syntax
 from instep.report.places import char_columns
 
 _WEIGHT_CALLS = {"load_state_dict", "reset_parameters", "vector_to_parameters", "load_state", "apply", "copy_to"}
@@ -42,21 +43,25 @@ def of_site(node: ast.AST) -> Hint:
     if not isinstance(node, (ast.If, ast.IfExp)):
         return ""
     arms = [*node.body, *node.orelse] if isinstance(node, ast.If) else [node.body, node.orelse]
-    nodes = [each for arm in arms if not isinstance(arm, ast.If) for each in ast.walk(arm)]
-    if any(isinstance(each, ast.Attribute) and each.attr in _CUTS for each in nodes):
+    nodes = syntax.walk(*(arm for arm in arms if not isinstance(arm, ast.If)))
+    accesses = [each for each in nodes if type(each) in (ast.Attribute, ast.Subscript)]
+    if any(isinstance(each, ast.Attribute) and each.attr in _CUTS for each in accesses):
         return "cuts-graph"
-    stores = (each for each in nodes if isinstance(each, (ast.Attribute, ast.Subscript)))
-    return "sets-flag" if any(isinstance(each.ctx, ast.Store) for each in stores) else ""
+    return "sets-flag" if any(isinstance(each.ctx, ast.Store) for each in accesses) else ""
 
 
 def turns_grad_off(*contexts: ast.expr) -> bool:
     return any(_words(each)[-1] in ("no_grad", "inference_mode") for each in contexts)
 
 
-def act_of(node: ast.stmt, no_grad: bool) -> Act | None:
+def act_of(node: ast.stmt, below: list[Any], no_grad: bool) -> Act | None:
     """Whether a statement seems to write to weights, gradients or hyperparameters, or to draw random numbers."""
-    calls = (each for each in ast.walk(node) if isinstance(each, ast.Call))
-    return _write_of(node, no_grad) or ("draw" if any(_DRAWS.fullmatch(_words(each)[-1]) for each in calls) else None)
+    if write := _write_of(node, no_grad):
+        return write
+    for each in below:
+        if type(each) is ast.Call and _DRAWS.fullmatch(_words(each.func)[-1]):
+            return "draw"
+    return None
 
 
 def _write_of(node: ast.stmt, no_grad: bool) -> Act | None:

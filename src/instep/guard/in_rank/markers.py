@@ -3,32 +3,33 @@
 A marker is `if SWITCH: MARK(code)`, with one switch for each function and loop. These names are built-ins, so that the
 module's own names stay as they were. No condition is evaluated twice, no local is added and no `try` is introduced, so
 that torch.compile sees the same program. The input tree is never changed, which lets a hot loop fall back on its
-original nodes.
+original nodes. Each new node is given its location here, as a search for those without one is slow.
 """
 
 import ast
-import copy
 import re
 from collections.abc import Iterator
-from dataclasses import dataclass, replace
-from typing import Any, TypeVar
+from typing import Any, NamedTuple, TypeVar
 
 import msgspec
 
 from instep.guard import events
 from instep.guard.events import JOIN, TAKEN, UNTAKEN, MarkerSite, SiteKind
-from instep.guard.in_rank import hints
+from instep.guard.in_rank import hints, syntax
 from instep.instrument import source_rewriting
 
 N = TypeVar("N", bound=ast.AST)
+Location = dict[str, Any]  # the attributes that say where a node is
 
 MARK, BACK, ORDER = "__instep_mark__", "__instep_back__", "__instep_order__"
 
 _FUNCTIONS = ast.FunctionDef, ast.AsyncFunctionDef
 _LOOPS = ast.For, ast.AsyncFor, ast.While
 _COMPREHENSIONS = ast.ListComp, ast.SetComp, ast.DictComp, ast.GeneratorExp
-_BRANCHES = (ast.If, ast.IfExp, ast.BoolOp, ast.Try, ast.Match, *_LOOPS, *_COMPREHENSIONS)
-_NOT_IN_A_LEAF = (ast.ClassDef, ast.Global, ast.Nonlocal, ast.Lambda, *_FUNCTIONS, *_LOOPS)
+_BRANCHES = frozenset([ast.If, ast.IfExp, ast.BoolOp, ast.Try, ast.Match, *_LOOPS, *_COMPREHENSIONS])
+_NOT_IN_A_LEAF = frozenset([ast.ClassDef, ast.Global, ast.Nonlocal, ast.Lambda, *_FUNCTIONS, *_LOOPS])
+_CALLS, _CALLS_AND_CHOICES = frozenset([ast.Call]), frozenset([ast.Call, ast.IfExp])
+_LOAD, _AND, _OR = ast.Load(), ast.And(), ast.Or()
 _KEEPS_ORDER = re.compile(r"enumerate|list|tuple|zip|tqdm|reversed")
 
 
@@ -52,26 +53,36 @@ def rewrite(tree: ast.Module, text: str) -> ast.Module:
     return ast.Module([*body[:start], prologue, *body[start:]], tree.type_ignores)
 
 
-@dataclass(frozen=True)
-class _Scope:
+class _Scope(NamedTuple):
     site: int
     region: int
     exit: int | None = None  # the function whose returns are marked
     no_grad: bool = False
 
+    def inside(self, site: int) -> "_Scope":
+        return _Scope(site, *self[1:])
+
 
 def _with(node: N, **fields: Any) -> N:
-    node = copy.copy(node)
-    vars(node).update(fields)
+    changed = type(node).__new__(type(node))
+    changed.__dict__ = node.__dict__ | fields
+    return changed
+
+
+def _new(kind: type[N], at: Location, **fields: Any) -> N:
+    """Twice as fast as the constructor."""
+    node = kind.__new__(kind)
+    node.__dict__ = at | fields
     return node
 
 
-def _has(kinds: Any, *nodes: ast.AST) -> bool:
-    return any(isinstance(each, kinds) for node in nodes for each in ast.walk(node))
-
-
-def _name(text: str) -> ast.Name:
-    return ast.Name(text, ast.Load())
+def _location(node: Any) -> Location:
+    return {
+        "lineno": node.lineno,
+        "col_offset": node.col_offset,
+        "end_lineno": node.end_lineno,
+        "end_col_offset": node.end_col_offset,
+    }
 
 
 class _MarkerRewriter:
@@ -89,25 +100,28 @@ class _MarkerRewriter:
         self.sites.append(MarkerSite(kind, scope.site if scope else -1, region, line, span, source, columns, hint))
         return number
 
-    def _switch(self, site: int) -> ast.Name:
-        return _name(switch_name(self.key, self.sites[site].region))
+    def _switch(self, site: int, at: Location) -> ast.Name:
+        return _new(ast.Name, at, id=switch_name(self.key, self.sites[site].region), ctx=_LOAD)
 
-    def _call(self, function: str, site: int, role: int, *args: ast.expr) -> ast.Call:
-        return ast.Call(_name(function), [ast.Constant(events.marker(self.key, site, role)), *args], [])
+    def _call(self, function: str, site: int, role: int, at: Location, *args: ast.expr) -> ast.Call:
+        code = _new(ast.Constant, at, value=events.marker(self.key, site, role))
+        return _new(ast.Call, at, func=_new(ast.Name, at, id=function, ctx=_LOAD), args=[code, *args], keywords=[])
 
     def _mark(self, site: int, role: int) -> ast.stmt:
-        mark = ast.If(self._switch(site), [ast.Expr(self._call(MARK, site, role))], [])
-        mark.lineno = mark.end_lineno = self.sites[site].line
-        mark.col_offset = mark.end_col_offset = 0
-        return mark
+        line = self.sites[site].line
+        at = {"lineno": line, "col_offset": 0, "end_lineno": line, "end_col_offset": 0}
+        call = _new(ast.Expr, at, value=self._call(MARK, site, role, at))
+        return _new(ast.If, at, test=self._switch(site, at), body=[call], orelse=[])
 
     def _after_mark(self, site: int, role: int, value: ast.expr) -> ast.expr:
         """`SWITCH and MARK(code) or value`. The mark returns None, and `value` is not asked for its truth."""
-        mark = ast.BoolOp(ast.And(), [self._switch(site), self._call(MARK, site, role)])
-        return ast.copy_location(ast.BoolOp(ast.Or(), [mark, value]), value)
+        at = _location(value)
+        mark = _new(ast.BoolOp, at, op=_AND, values=[self._switch(site, at), self._call(MARK, site, role, at)])
+        return _new(ast.BoolOp, at, op=_OR, values=[mark, value])
 
     def _either(self, site: int, marked: ast.expr, plain: ast.expr) -> ast.expr:
-        return ast.copy_location(ast.IfExp(self._switch(site), marked, plain), plain)
+        at = _location(plain)
+        return _new(ast.IfExp, at, test=self._switch(site, at), body=marked, orelse=plain)
 
     # Statements
 
@@ -115,7 +129,7 @@ class _MarkerRewriter:
         return [new for statement in statements for new in self._statement(statement, scope)]
 
     def _arm(self, site: int, role: int, statements: list[ast.stmt], scope: _Scope) -> list[ast.stmt]:
-        return [self._mark(site, role), *self.block(statements, replace(scope, site=site))]
+        return [self._mark(site, role), *self.block(statements, scope.inside(site))]
 
     def _statement(self, node: ast.stmt, scope: _Scope) -> Iterator[ast.stmt]:
         match node:
@@ -123,25 +137,25 @@ class _MarkerRewriter:
                 yield self._definition(node)
             case ast.If():
                 site = self.add("if", node, scope, node.test)
-                test = self._expression(node.test, replace(scope, site=site))
+                test = self._expression(node.test, scope.inside(site))
                 body, orelse = self._arm(site, TAKEN, node.body, scope), self._arm(site, UNTAKEN, node.orelse, scope)
                 yield from (_with(node, test=test, body=body, orelse=orelse), self._mark(site, JOIN))
             case ast.For() | ast.AsyncFor() | ast.While():
                 yield from self._loop(node, scope)
             case ast.Try() | ast.TryStar():
                 site = self.add("try", node, scope)
-                inner = replace(scope, site=site)
+                inner = scope.inside(site)
                 parts = {name: self.block(getattr(node, name), inner) for name in ("orelse", "finalbody")}
                 parts["body"] = self._arm(site, TAKEN, node.body, scope)
                 handlers = [self._choice("except", each, each.type or each, inner) for each in node.handlers]
                 yield from (_with(node, handlers=handlers, **parts), self._mark(site, JOIN))
             case ast.Match():
                 site = self.add("match", node, scope, node.subject)
-                cases = [self._choice("case", each, each.pattern, replace(scope, site=site)) for each in node.cases]
+                cases = [self._choice("case", each, each.pattern, scope.inside(site)) for each in node.cases]
                 yield from (_with(node, cases=cases), self._mark(site, JOIN))
             case ast.With() | ast.AsyncWith():
                 no_grad = scope.no_grad or hints.turns_grad_off(*(item.context_expr for item in node.items))
-                yield from self._simple(_with(node, body=[]), replace(scope, no_grad=no_grad), node.body)
+                yield from self._simple(_with(node, body=[]), scope._replace(no_grad=no_grad), node.body)
             case ast.Return() | ast.Expr(ast.Yield()) if scope.exit is not None:
                 yield from self._exit(node, scope, scope.exit)
             case ast.Expr() | ast.Assign() | ast.AugAssign() | ast.AnnAssign(value=ast.expr()):
@@ -155,7 +169,7 @@ class _MarkerRewriter:
         if isinstance(node, ast.ClassDef):
             return _with(node, body=[self._definition(each) for each in node.body])
         site = self.add("function", node, None)
-        branches = _has(_BRANCHES, *node.body)
+        branches = syntax.contains(_BRANCHES, *node.body)
         scope = _Scope(site, site, site if branches else None, hints.turns_grad_off(*node.decorator_list))
         body = self.block(node.body, scope)
         if len(self.sites) == site + 1:
@@ -168,33 +182,34 @@ class _MarkerRewriter:
 
     def _loop(self, node: ast.For | ast.AsyncFor | ast.While, scope: _Scope) -> Iterator[ast.stmt]:
         site = self.add("loop", node, scope, node.test if isinstance(node, ast.While) else node.iter)
-        body = self._arm(site, TAKEN, node.body, replace(scope, region=site))
+        body = self._arm(site, TAKEN, node.body, scope._replace(region=site))
         marked = _with(node, body=body, orelse=[self._mark(site, UNTAKEN), *self.block(node.orelse, scope)])
         if isinstance(marked, ast.For):
             marked.iter = self._ordered(site, marked.iter)
-        if _has(_NOT_IN_A_LEAF, *node.body, *node.orelse):
+        if syntax.contains(_NOT_IN_A_LEAF, *node.body, *node.orelse):
             yield marked
         else:
-            yield ast.copy_location(ast.If(self._switch(site), [marked], [node]), node)
+            yield _new(ast.If, at := _location(node), test=self._switch(site, at), body=[marked], orelse=[node])
         yield self._mark(site, JOIN)
 
     def _exit(self, node: Any, scope: _Scope, function: int) -> Iterator[ast.stmt]:
         """Mark the moment at which control goes back to the caller, which is after the value has been computed."""
         holder = node if isinstance(node, ast.Return) else node.value
-        if holder.value is None or not _has((ast.Call, ast.IfExp), holder.value):
+        if holder.value is None or not syntax.contains(_CALLS_AND_CHOICES, holder.value):
             yield from (self._mark(function, JOIN), node)
             return
-        marked = self._call(BACK, function, JOIN, self._expression(holder.value, scope))
+        marked = self._call(BACK, function, JOIN, _location(holder.value), self._expression(holder.value, scope))
         changed = _with(holder, value=self._either(function, marked, holder.value))
         yield changed if holder is node else _with(node, value=changed)
 
     def _simple(self, node: Any, scope: _Scope, body: list[ast.stmt] | None = None) -> Iterator[ast.stmt]:
-        if act := hints.act_of(node, scope.no_grad):
+        below = syntax.walk(node)
+        if act := hints.act_of(node, below, scope.no_grad):
             yield self._mark(self.add(act, node, scope), TAKEN)
         join = []
-        if _has(_BRANCHES, node):
+        if not _BRANCHES.isdisjoint(map(type, below)):
             site = self.add("statement", node, scope)
-            inner = replace(scope, site=site)
+            inner = scope.inside(site)
             node = self._children(node, inner) if body is not None else self._value(node, inner)
             join = [self._mark(site, JOIN)]
         yield from [node, *join] if body is None else [_with(node, body=[*join, *self.block(body, scope)])]
@@ -208,7 +223,7 @@ class _MarkerRewriter:
         match node:
             case ast.IfExp():
                 site = self.add("if", node, scope, node.test)
-                inner = replace(scope, site=site)
+                inner = scope.inside(site)
                 body = self._after_mark(site, TAKEN, self._expression(node.body, inner))
                 orelse = self._after_mark(site, UNTAKEN, self._expression(node.orelse, inner))
                 return _with(node, test=self._expression(node.test, inner), body=body, orelse=orelse)
@@ -223,7 +238,8 @@ class _MarkerRewriter:
 
     def _children(self, node: N, scope: _Scope) -> N:
         changed = {}
-        for name, old in ast.iter_fields(node):
+        for name in syntax.fields_of(type(node)):
+            old: Any = getattr(node, name, None)
             if isinstance(old, list):
                 new = [self._expression(each, scope) for each in old]
             else:
@@ -234,27 +250,29 @@ class _MarkerRewriter:
 
     def _operand(self, node: ast.expr, decider: ast.expr, scope: _Scope) -> ast.expr:
         # Only a call can hide a collective. An inner `and` or `or` is left whole, as its truth would be asked twice.
-        if isinstance(node, ast.BoolOp) or not _has(ast.Call, node):
+        if isinstance(node, ast.BoolOp) or not syntax.contains(_CALLS, node):
             return self._expression(node, scope)
         return self._after_mark(self.add("operand", node, scope, decider), TAKEN, self._expression(node, scope))
 
     def _comprehension(self, node: Any, scope: _Scope) -> ast.expr:
         names = ("key", "value") if isinstance(node, ast.DictComp) else ("elt",)
-        if not _has(ast.Call, *(getattr(node, name) for name in names)):
+        if not syntax.contains(_CALLS, *(getattr(node, name) for name in names)):
             return node
         site = self.add("loop", node, scope, node.generators[0].iter)
         inner = _Scope(site, site)
-        generators = [self._clause(each, site, inner) for each in node.generators]
+        generators = [self._clause(each, site, inner, _location(node)) for each in node.generators]
         generators[0].iter = self._ordered(site, generators[0].iter)
         parts = {name: self._expression(getattr(node, name), inner) for name in names}
         return self._either(site, _with(node, generators=generators, **parts), node)
 
-    def _clause(self, node: ast.comprehension, loop: int, scope: _Scope) -> ast.comprehension:
+    def _clause(self, node: ast.comprehension, loop: int, scope: _Scope, at: Location) -> ast.comprehension:
         filters = [self._after_mark(loop, TAKEN, ast.copy_location(ast.Constant(True), node.iter))]
         for test in node.ifs:
             site = self.add("if", test, scope)
-            arms = (self._after_mark(site, role, ast.copy_location(ast.Constant(role), test)) for role in (1, 0))
-            filters.append(ast.IfExp(test, *arms))
+            taken, untaken = (
+                self._after_mark(site, role, ast.copy_location(ast.Constant(role), test)) for role in (1, 0)
+            )
+            filters.append(_new(ast.IfExp, at, test=test, body=taken, orelse=untaken))
         return _with(node, ifs=filters)
 
     def _ordered(self, loop: int, items: ast.expr) -> ast.expr:
@@ -263,4 +281,4 @@ class _MarkerRewriter:
                 return items
             if _KEEPS_ORDER.fullmatch(items.func.id) and items.args and not isinstance(items.args[0], ast.Starred):
                 return _with(items, args=[self._ordered(loop, items.args[0]), *items.args[1:]])
-        return self._either(loop, self._call(ORDER, loop, TAKEN, items), items)
+        return self._either(loop, self._call(ORDER, loop, TAKEN, _location(items), items), items)
