@@ -18,7 +18,10 @@ _MOST_HELD = 10_000  # messages; ranks that train send that many in minutes, and
 
 
 class WatchedJob:
-    def __init__(self, joined: RankJoined, new_judge: Callable[[int], JobJudge]) -> None:
+    def __init__(
+        self, joined: RankJoined, new_judge: Callable[[int], JobJudge], on_news: Callable[[], None] = lambda: None
+    ) -> None:
+        """`on_news` is called, from another thread, when another host has given `tick` something to do."""
         self.name, self.world = joined.job, joined.world
         self.rank_readers: dict[int, RankReader] = {}
         self.judge: JobJudge | None = None  # with the watcher of rank 0
@@ -27,7 +30,7 @@ class WatchedJob:
         self.examined: dict[str, str] = {}
         self.not_applicable: dict[str, str] = {}
         self.done = False
-        self._first, self._new_judge = joined, new_judge
+        self._first, self._new_judge, self._on_news = joined, new_judge, on_news
         self._ranks: list[int] = []
         self._held: list[Upward] = []  # until it is clear where the judge is
         self._asks: list[tuple[TraceRequest, RankReader, float]] = []
@@ -59,6 +62,8 @@ class WatchedJob:
         downward = self._judge(upward + answers, now) if self.judge else self._forward(upward, answers, now)
         for message in downward:
             self._obey(message, now)
+        if self.relay and self.urgent:
+            self.relay.hurry()
         self.done = self.done or (bool(self._closing_since) and self._is_finished(now))
         return downward
 
@@ -111,7 +116,7 @@ class WatchedJob:
         if not self._first.store:
             self.gap = "the job has no TCPStore through which its launchers could compare their ranks"
             return
-        self.relay = Relay(self._first.store, self.name, self.world, self.judge is not None, self._ranks)
+        self.relay = Relay(self._first.store, self.name, self.world, self.judge is not None, self._ranks, self._on_news)
         self.relay.start()
 
     def _judge(self, upward: list[Upward], now: float) -> list[Downward]:
@@ -129,7 +134,7 @@ class WatchedJob:
                 True,
             )
         if self.relay:
-            self.relay.post(downward, urgent=True)
+            self.relay.post(downward)
         return downward
 
     def _has_heard_all(self) -> bool:
@@ -165,7 +170,7 @@ class WatchedJob:
             if self.gap:
                 self._held = []
             return []
-        self.relay.post([*self._held, *upward, *answers], urgent=bool(answers))
+        self.relay.post([*self._held, *upward, *answers])
         self._held = []
         downward = [self.relay.inbox.popleft() for _ in range(len(self.relay.inbox))]
         silent = bool(self.relay.failure) or now - self.relay.contact > LOST_SECONDS

@@ -9,7 +9,7 @@ import socket
 import threading
 import time
 from collections import deque
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from datetime import timedelta
 from typing import Any
 
@@ -18,6 +18,8 @@ import msgspec
 from instep.guard.messages import FORMAT, Downward, FindingMessage, Upward
 
 LOST_SECONDS = 10.0
+TICK_SECONDS = 0.1  # between two looks of a watcher at its ranks, while all is well
+_HURRY_SECONDS = 1.0  # for which a relay keeps its shortest interval once its watcher expects something
 _HEARTBEAT_SECONDS = 1.0
 _MOST_BYTES = 4 << 20  # in a value; TCPStore takes 8 MB
 _BACKLOG = 2048  # ticks of messages kept for a judge that cannot be reached
@@ -84,7 +86,7 @@ class Hub:
 
     def __init__(self, store: Any, job: str) -> None:
         self._store, self._prefix = store, f"instep/{job}"
-        self._sent = 0
+        self._sent, self._beat_at = 0, 0.0
 
     def send(self, messages: list[Downward]) -> None:
         for message in messages:
@@ -92,11 +94,14 @@ class Hub:
             self._sent = self._store.add(f"{self._prefix}/broadcasts", 1)
             if self._sent > _KEPT_BROADCASTS:
                 self._store.delete_key(f"{self._prefix}/down/{self._sent - _KEPT_BROADCASTS - 1}")
-        self._store.add(f"{self._prefix}/beat", 1)
+        if time.monotonic() - self._beat_at > _HEARTBEAT_SECONDS / 3:
+            self._store.add(f"{self._prefix}/beat", 1)
+            self._beat_at = time.monotonic()
 
     def receive(self) -> Iterator[HostMessage]:
         for _ in range(self._store.queue_len(f"{self._prefix}/up")):
-            host_message = msgspec.msgpack.decode(self._store.queue_pop(f"{self._prefix}/up"), type=HostMessage)
+            body = self._store.queue_pop(f"{self._prefix}/up", False)  # to block would take another round trip
+            host_message = msgspec.msgpack.decode(body, type=HostMessage)
             if host_message.format != FORMAT:
                 raise ValueError(f"{host_message.host} has another version of instep")
             if keys := host_message.pieces:
@@ -107,9 +112,21 @@ class Hub:
 
 
 class Relay(threading.Thread):
-    """Either end on its own thread. The watcher only touches the two queues and the flags."""
+    """Either end on its own thread. The watcher only touches the two queues and the flags.
 
-    def __init__(self, address: tuple[str, int], job: str, world: int, is_hub: bool, ranks: list[int]) -> None:
+    Each turn takes a core from the job for a moment. So while all is well there is one for each tick of the watcher:
+    the judge's end wakes its watcher, and any other is woken by its watcher.
+    """
+
+    def __init__(
+        self,
+        address: tuple[str, int],
+        job: str,
+        world: int,
+        is_hub: bool,
+        ranks: list[int],
+        on_news: Callable[[], None] = lambda: None,
+    ) -> None:
         super().__init__(name="instep relay", daemon=True)
         self.outbox: deque[list[Any]] = deque()
         self.inbox: deque[Any] = deque()
@@ -120,14 +137,19 @@ class Relay(threading.Thread):
         self.failure = ""
         self._address, self._job, self._interval, self._ranks = address, job, interval(world), ranks
         self._wake, self._stopped = threading.Event(), False
+        self._on_news, self._hurried_until = on_news, 0.0
 
-    def post(self, messages: list[Any], urgent: bool = False) -> None:
+    def post(self, messages: list[Any]) -> None:
         if len(self.outbox) > _BACKLOG:
             self.failure, self._stopped = "instep on rank 0's host has been unreachable for too long", True
         elif messages:
             self.outbox.append(messages)
-            if urgent:
-                self._wake.set()
+            self._wake.set()
+
+    def hurry(self) -> None:
+        if time.monotonic() > self._hurried_until:
+            self._wake.set()
+        self._hurried_until = time.monotonic() + _HURRY_SECONDS
 
     def stop(self) -> None:
         self._stopped = True
@@ -146,10 +168,20 @@ class Relay(threading.Thread):
 
     def _turns(self) -> Iterator[None]:
         while not self._stopped:
+            had_messages = bool(self.outbox)
             yield
-            self._wake.wait(self._interval)
+            if self.inbox:
+                self._on_news()
+            self._wake.wait(self._pause(had_messages))
             self._wake.clear()
         yield
+
+    def _pause(self, had_messages: bool) -> float:
+        if time.monotonic() < self._hurried_until:
+            return self._interval
+        if self.is_hub:
+            return max(self._interval, 0.95 * TICK_SECONDS)  # just before the watcher would wake by itself
+        return self._interval + 1.2 * TICK_SECONDS * had_messages  # ranks that are moving will soon have more to say
 
     def _drain(self) -> list[Any]:
         return [message for _ in range(len(self.outbox)) for message in self.outbox.popleft()]

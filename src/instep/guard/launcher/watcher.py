@@ -16,14 +16,13 @@ from instep.guard.events import LogEntry, Snapshot
 from instep.guard.launcher.job import KINDS, WatchedJob
 from instep.guard.launcher.judge import JobJudge
 from instep.guard.launcher.rank_reader import RankReader
-from instep.guard.launcher.relay import LOST_SECONDS
+from instep.guard.launcher.relay import LOST_SECONDS, TICK_SECONDS
 from instep.guard.launcher.temporary_folder import FolderRemover
 from instep.guard.messages import Downward, FindingMessage, Notice
 from instep.guard.ring import DIRECTORY_VARIABLE, FAILURE_FILE, CallGate
 from instep.instrument.log import Reader
 from instep.report import Finding, NotChecked, Report
 
-_TICK_SECONDS = 0.1
 _URGENT_TICK_SECONDS = 0.005
 _GRACE_SECONDS = 60.0  # for a rank that is not stuck, and may be writing a checkpoint, when the job must end
 _SILENT_SECONDS = 5.0  # a rank that is stuck and does not answer for this long is blocked with the GIL held
@@ -65,6 +64,7 @@ class Watcher:
         self._not_applicable: dict[str, str] = {}
         self._halt_by, self._stuck = 0.0, set[int]()
         self._finishing, self._told_to_end = threading.Event(), False
+        self._wake = threading.Event()  # for news from another host, or the end
         self._thread = threading.Thread(target=self._run, name="instep watcher", daemon=True)
 
     def __enter__(self) -> "Watcher":
@@ -94,6 +94,7 @@ class Watcher:
     def finish(self) -> None:
         """Judge what is left, and complete the report."""
         self._finishing.set()
+        self._wake.set()
         if self._thread.is_alive():
             self._thread.join()
 
@@ -101,8 +102,10 @@ class Watcher:
         try:
             while self._tick(time.monotonic(), self._finishing.is_set()):
                 urgent = self._halt_by or any(job.urgent for job in self._jobs)
-                if self._finishing.wait(_URGENT_TICK_SECONDS if urgent else _TICK_SECONDS):
+                if self._finishing.is_set():
                     time.sleep(_URGENT_TICK_SECONDS / 5)
+                elif self._wake.wait(_URGENT_TICK_SECONDS if urgent else TICK_SECONDS):
+                    self._wake.clear()
         except Exception as error:
             self._gaps = dict.fromkeys(KINDS, f"the guard failed: {error!r}")
             self._listener.noticed(f"the guard is off and the job goes on: {error!r}")
@@ -128,13 +131,15 @@ class Watcher:
 
     def _discover(self) -> None:
         present = {name for name in os.listdir(self.directory) if name.endswith(".log")}
-        self._logs = {name: self._logs.get(name, Reader(self.directory / name, LogEntry)) for name in sorted(present)}
+        if present != self._logs.keys():
+            new = {name: Reader(self.directory / name, LogEntry) for name in present - self._logs.keys()}
+            self._logs = {name: new.get(name) or self._logs[name] for name in sorted(present)}
         for name, reader in self._logs.items():
             if reader and (joined := next(iter(reader), None)):
                 self._logs[name], self._attached = None, True
                 same = (job for job in self._jobs if job.name == joined.job and joined.rank not in job.rank_readers)
                 if not (job := next(same, None)):
-                    self._jobs.append(job := WatchedJob(joined, self._new_judge))
+                    self._jobs.append(job := WatchedJob(joined, self._new_judge, self._wake.set))
                 job.add(RankReader(reader.path, joined, reader))
 
     def _act(self, job: WatchedJob, message: Downward, now: float) -> None:
