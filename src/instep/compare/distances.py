@@ -87,7 +87,7 @@ def gap(one: Any, other: Any, scale: float) -> float:
 
 def first_divergence(ours: CallResult, theirs: CallResult, path: str) -> TracedResult | None:
     """On the way to this output, the earliest result that the other side has nowhere, in any layout or split."""
-    known = np.unique(np.concatenate([np.zeros(0, np.uint32), *(each.sample for each in theirs.computed)]))
+    known = np.sort(np.concatenate([np.zeros(0, np.uint32), *(each.sample for each in theirs.computed)]))
 
     def is_new(number: int) -> bool:
         values = ours.computed[number].sample[:_TESTED]

@@ -45,12 +45,18 @@ def sampled_positions(array: np.ndarray, size: int) -> tuple[np.ndarray, np.ndar
 
 
 def _lowest(every: np.ndarray, size: int) -> np.ndarray:
-    every = every[every != 0]
-    if len(every) > 64 * size:
-        low = np.unique(every[every < (16 * size << 32) // len(every)])
-        if len(low) >= size:
-            return low[:size]
-    return np.unique(every)[:size]
+    """Without zeros. Hashes are spread evenly, so it is mostly enough to sort those below a bound."""
+    if (count := np.count_nonzero(every)) > 8 * size:
+        for expected in 2 * size, 16 * size:
+            if expected < count and len(low := _distinct(every[every < (expected << 32) // int(count)])) >= size:
+                return low[:size].copy()
+    return _distinct(every)[:size].copy()
+
+
+def _distinct(values: np.ndarray) -> np.ndarray:
+    """Sorted, and without zeros. `np.unique` takes many times as long from numpy 2.3 on."""
+    values = np.sort(values[values != 0])
+    return np.concatenate([values[:1], values[1:][values[1:] != values[:-1]]])
 
 
 def checksum(array: np.ndarray) -> int:
@@ -62,9 +68,12 @@ def hashes(array: np.ndarray) -> np.ndarray:
     """Zero for zeros, infinities and NaN, which all tensors may share."""
     with np.errstate(all="ignore"):
         values = _real(array).astype(np.float32)
-    bits = np.where(np.isfinite(values) & (values != 0), values, np.float32(0)).view(np.uint32)
-    bits = (bits ^ (bits >> 16)) * _ODD
-    return (bits ^ (bits >> 15)) * _ODD
+    values[~np.isfinite(values) | (values == 0)] = 0
+    bits = values.view(np.uint32)
+    for shift in 16, 15:
+        bits ^= bits >> shift
+        bits *= _ODD
+    return bits
 
 
 def _real(array: np.ndarray) -> np.ndarray:
