@@ -15,6 +15,7 @@ from instep.guard.in_rank.membership import attempt_number
 from instep.guard.launcher.judge import JobJudge
 from instep.guard.launcher.relay import Hub, Uplink
 from instep.guard.messages import FindingMessage, RankProgress, TraceExcerpt, TraceRequest
+from instep.guard.ring import Ring
 
 pytestmark = pytest.mark.quick
 
@@ -66,3 +67,12 @@ def test_the_ranks_of_an_attempt_agree_on_its_number(dice, attempts):
         ranks = dice.sample(range(world), world - one_dies)
         names.append({(world, attempt_number(store, rank, world, restarts)) for rank in ranks})
     assert all(len(each) == 1 for each in names) and len({*itertools.chain(*names)}) == len(attempts)
+
+
+@pytest.mark.parametrize("written", [0, 5, Ring.CAPACITY - 1, Ring.CAPACITY, Ring.CAPACITY + 3])
+def test_a_rank_reads_its_own_latest_events(tmp_path, written):
+    ring = Ring(tmp_path / "ring", create=True)
+    for number in range(written):
+        ring.append(number, -number)
+    for start in 0, max(written - 2, 0), written:
+        assert ring.own_since(start, 8) == ring.read(max(start, written - 8), written)[1].tolist()

@@ -55,6 +55,13 @@ class Ring:
         overwritten = min(max(self.count + 1 - self.CAPACITY - start, 0), stop - start)
         return start + overwritten, events[2 * overwritten :]
 
+    def own_since(self, start: int, most: int) -> list[int]:
+        """As `read` up to the present, for the process that writes. `most` is far below the capacity."""
+        words = self._words
+        stop = words[0]
+        first, last = 2 + 2 * (max(start, stop - most) & 0x3FFFF), 2 + 2 * (stop & 0x3FFFF)
+        return words[first:last].tolist() if first <= last else words[first:].tolist() + words[2:last].tolist()
+
     @property
     def released(self) -> bool:
         """The watcher has no more need for the rank to put off its exit."""

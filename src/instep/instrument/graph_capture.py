@@ -33,7 +33,7 @@ class Captures(Probe):
 
     def any(self) -> bool:
         """An extension may begin a capture by itself, which shows only on the stream that it captures."""
-        return self.begun_through_torch or (torch.cuda.is_initialized() and torch.cuda.is_current_stream_capturing())
+        return bool(self._open) or (torch.cuda.is_initialized() and torch.cuda.is_current_stream_capturing())
 
     def _begin(self, original: Callable[..., None], graph: object, /, *args: Any, **kwargs: Any) -> None:
         self._open.add(id(graph))

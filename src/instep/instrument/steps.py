@@ -7,6 +7,7 @@ of DeepSpeed's engine, which calls its optimizer once for each group of paramete
 import functools
 import sys
 from collections.abc import Callable
+from types import FrameType
 from typing import Any
 
 from torch.optim.optimizer import Optimizer, register_optimizer_step_post_hook, register_optimizer_step_pre_hook
@@ -19,6 +20,7 @@ Listener = Callable[[Optimizer], None]
 
 finished = 0
 engine: Any = None  # DeepSpeed's, while it steps. Its optimizer then holds flat master weights, without gradients
+caller: FrameType | None = None  # within a listener, a frame near the call of `step`, to look for the user's from
 _before: list[Listener] = []
 _after: list[Listener] = []
 _torch_hooks: list[RemovableHandle] = []
@@ -72,35 +74,40 @@ def _engine_step(original: Callable[..., Any], stepping: Any, /, *args: Any, **k
 
 def _tell_of_engine(listeners: list[Listener]) -> None:
     with zero.holding_master_weights(engine):
+        _tell(listeners, engine.basic_optimizer, sys._getframe(1))
+
+
+def _tell(listeners: list[Listener], optimizer: Optimizer, frame: FrameType) -> None:
+    global caller
+    caller = frame
+    try:
         for listener in listeners:
-            listener(engine.basic_optimizer)
+            listener(optimizer)
+    finally:
+        caller = None
 
 
-def _is_training_step() -> bool:
+def _is_training_step(stepping: FrameType) -> bool:
     """Not one within another step, nor the one that DeepSpeed takes as it sets up."""
-    if engine is not None:
+    if engine is not None or (not finished and zero.is_initializing_state(stepping)):
         return False
     # Read from the stack and not from a depth counter, which a step that raises would leave wrong.
-    stepping = sys._getframe(2)
-    if not finished and zero.is_initializing_state(stepping):
-        return False
-    code, frame = stepping.f_code, stepping.f_back
-    while frame and frame.f_code is not code:
+    # Reading `f_code` is an audit event, and so is put off.
+    namespace, frame = stepping.f_globals, stepping.f_back
+    while frame and not (frame.f_globals is namespace and frame.f_code is stepping.f_code):
         frame = frame.f_back
     return frame is None
 
 
 @dynamo.never_compile
 def _on_begin(optimizer: Optimizer, args: Any, kwargs: Any) -> None:
-    if not dynamo.is_tracing() and _before and _is_training_step():
-        for listener in _before:
-            listener(optimizer)
+    if not dynamo.is_tracing() and _before and _is_training_step(stepping := sys._getframe(1)):
+        _tell(_before, optimizer, stepping)
 
 
 @dynamo.never_compile
 def _on_end(optimizer: Optimizer, args: Any, kwargs: Any) -> None:
     global finished
-    if not dynamo.is_tracing() and _is_training_step():
-        for listener in _after:
-            listener(optimizer)
+    if not dynamo.is_tracing() and _is_training_step(stepping := sys._getframe(1)):
+        _tell(_after, optimizer, stepping)
         finished += 1

@@ -17,7 +17,9 @@ _OWN = os.path.dirname(os.path.dirname(__file__)) + os.sep
 _STANDARD = os.path.dirname(os.__file__) + os.sep, sysconfig.get_path("stdlib") + os.sep
 _INSTALLED = {"site-packages", "dist-packages"}
 _CHILD_ENTRY = "BaseProcess._bootstrap"  # where a child of multiprocessing begins
+_KEPT_PLACES = 1 << 14
 _scripts: set[str] = set()
+_latest_places: dict[tuple[str, int, int], tuple[CodeType, Place]] = {}  # by file, first line and instruction
 
 
 def adopt(path: str) -> None:
@@ -60,8 +62,17 @@ def frames(frame: FrameType | None = None) -> Iterator[FrameType]:
 
 
 def place_of(frame: FrameType) -> Place:
-    code = frame.f_code
-    return _place(code, code.co_filename, frame.f_lasti, frame.f_lineno or 0)
+    """Probes ask in each step, and both a code object's hash and a frame's line take time in proportion to the code."""
+    code, instruction = frame.f_code, frame.f_lasti
+    key = code.co_filename, code.co_firstlineno, instruction
+    if (known := _latest_places.get(key)) and known[0] is code:
+        return known[1]
+    if len(_latest_places) >= _KEPT_PLACES:
+        _latest_places.clear()
+    place = _place(code, code.co_filename, instruction, frame.f_lineno or 0)
+    if frame.f_lasti == instruction:  # another thread's frame may have moved on
+        _latest_places[key] = code, place
+    return place
 
 
 def user_frame(frame: FrameType | None) -> FrameType | None:
@@ -133,7 +144,7 @@ def raised_from(error: BaseException) -> tuple[Place, ...]:
     return tuple(places[::-1])
 
 
-@lru_cache(maxsize=16384)
+@lru_cache(maxsize=_KEPT_PLACES)
 def _place(code: CodeType, file: str, instruction: int, line: int) -> Place:
     source = linecache.getline(file, line).rstrip()
     first, last, start, end = next(islice(code.co_positions(), max(instruction, 0) // 2, None), (None,) * 4)

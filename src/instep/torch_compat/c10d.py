@@ -12,7 +12,7 @@ import torch
 import torch.distributed as dist
 from torch.distributed import distributed_c10d
 
-from instep.torch_compat import dynamo, patch
+from instep.torch_compat import autograd, dynamo, patch
 
 GROUP_SEAM = distributed_c10d, "_new_process_group_helper"  # (size, rank, members, backend, store, name, ...)
 DESTROY_SEAMS = (dist, "destroy_process_group"), (distributed_c10d, "destroy_process_group")
@@ -29,6 +29,7 @@ PYTHON_API = distributed_c10d.__file__
 REDUCE_OPS = {value.value: name for name, value in dist.ReduceOp.RedOpType.__members__.items()}
 HOST_BLOCKING = {"gloo", "mpi"}
 PRETEND_BACKENDS = {"fake", "threaded"}
+_ENGINE_GLOBALS = vars(torch.autograd.graph)  # of the last frame before the engine's C++
 
 # An operator's name, and the argument whose elements all members must have the same number of.
 _OPERATORS = {
@@ -111,15 +112,18 @@ class _Kernels:
     def _kernel(self, overload: Any, operator: Operator) -> Callable[..., Any]:
         below = torch._C._dispatch_keyset_full_after(torch._C.DispatchKey.BackendSelect)
         redispatch, meta = overload._handle.redispatch_boxed, torch._C.DispatchKey.Meta
+        known: dict[int, tuple[bool, Any]] = {}  # by a key set's bits: whether it is meta, and its keys below this one
 
         @dynamo.never_compile
         def kernel(keys: Any, *args: Any, **kwargs: Any) -> Any:
             waiting: tuple[Callable[[Any], None], ...] = ()
-            for observer in () if keys.has(meta) else self._observers:
+            bits = keys.raw_repr()
+            is_meta, rest = known.get(bits) or known.setdefault(bits, (keys.has(meta), keys & below))
+            for observer in () if is_meta else self._observers:
                 if take_work := observer(operator, args, sys._getframe().f_back):
                     waiting += (take_work,)
             try:
-                result = redispatch(keys & below, *args, **kwargs)
+                result = redispatch(rest, *args, **kwargs)
             except BaseException as error:
                 patch.hide_own_frames(error)
                 raise
@@ -136,8 +140,14 @@ unbox_group: Callable[[Any], dist.ProcessGroup] = dist.ProcessGroup.unbox
 unbox_work: Callable[[Any], dist.Work | None] = dist.Work.unbox
 
 
-def reduce_op(boxed: Any, caller: FrameType | None) -> int:
-    """Older torch keeps the boxed value shut. There it is read from torch's Python, and C++ alone always sums."""
+def reduce_op(boxed: Any, caller: FrameType | None, node: str | None) -> int:
+    """Older torch keeps the boxed value shut. There it is read from torch's Python, and C++ alone always sums.
+
+    `node` is the autograd node that is running. To open the box takes longer than all else that is noted of a call, so
+    it stays shut for DDP's reducer, which sums.
+    """
+    if node and autograd.accumulates_gradient(node) and (caller is None or caller.f_globals is _ENGINE_GLOBALS):
+        return 0
     if boxed._has_method("op"):
         return boxed.op()
     if caller is None:

@@ -1,6 +1,8 @@
 """What DDP and the sharding wrappers keep about their parameters."""
 
+import operator
 import re
+from collections.abc import Iterable
 from typing import Any
 
 import torch
@@ -13,6 +15,7 @@ FORWARD_SEAM = DistributedDataParallel, "_pre_forward"
 SOURCE_FILE = DistributedDataParallel.forward.__code__.co_filename
 
 _PLAIN = torch.Tensor, torch.nn.Parameter
+_VERSION = operator.attrgetter("_version")
 _UNREDUCED = "Expected to have finished reduction in the prior iteration"
 
 
@@ -30,9 +33,9 @@ def uses_local_sgd(wrapper: DistributedDataParallel) -> bool:
     return any("localSGD" in getattr(hook, "__name__", "") for hook, _ in wrapper._comm_hooks)
 
 
-def version_of(tensors: list[torch.Tensor]) -> int:
+def version_of(tensors: Iterable[torch.Tensor]) -> int:
     """It grows with each write in place, but for one through `.data`."""
-    return sum([tensor._version for tensor in tensors])
+    return sum(map(_VERSION, tensors))
 
 
 def is_joining(wrapper: DistributedDataParallel) -> bool:

@@ -1,7 +1,6 @@
 """Records what each backward pass reaches. By the time that ranks are seen to disagree, the graph may be gone."""
 
 import time
-from itertools import pairwise
 from threading import get_ident
 from typing import Any, NamedTuple
 
@@ -48,11 +47,16 @@ class BackwardRecorder:
 
     def _record(self, roots: Any) -> None:
         ring, now = self._journal.ring, autograd.sequence_number()
-        logged = ring.read(max(self._event, ring.count - _MOST_EVENTS), ring.count)[1]
-        pairs = zip(logged[::2], logged[1::2], strict=True)
-        marks = [pair for pair in pairs if pair[0] <= events.BODY and pair[1] != events.IN_BACKWARD]
-        spans = pairwise([(0, self._base), *marks, (0, now)])
-        key = hash(tuple((code, end - start) for (code, start), (_, end) in spans if end != start)) & events.BODY
+        logged = iter(ring.own_since(self._event, _MOST_EVENTS))
+        spans, marker, start = [], 0, self._base  # each marker, with the number of nodes that were made after it
+        for code in logged:
+            if (number := next(logged)) != events.IN_BACKWARD and code <= events.BODY:
+                if number != start:
+                    spans.append((marker, number - start))
+                marker, start = code, number
+        if now != start:
+            spans.append((marker, now - start))
+        key = hash(tuple(spans)) & events.BODY
         if key in self._slots:
             self._slots[key] = self._slots.pop(key)
         else:

@@ -177,8 +177,7 @@ def _switch_off_hot_regions() -> None:
     previous, _last_burst_check = _last_burst_check, time.perf_counter()
     if _last_burst_check - previous > _BURST_SECONDS or not _journal:
         return
-    ring = _journal.ring
-    hits = Counter(ring.read(ring.count - _BURST, ring.count)[1][::2])
+    hits = Counter(_journal.ring.own_since(0, _BURST)[::2])
     regions: Counter[tuple[int, int]] = Counter()
     for code, times in hits.items():
         if code <= events.BODY:

@@ -3,8 +3,9 @@
 import sys
 import threading
 from types import FrameType
-from typing import Any, NamedTuple
+from typing import Any
 
+import msgspec
 import torch
 
 from instep.guard import events
@@ -20,7 +21,7 @@ _PARTS = {"/torch/distributed/fsdp/": "FSDP", "/torch/distributed/tensor/": "DTe
 _PLUMBING = ("/torch/_ops.py", "/torch/distributed/distributed_c10d.py", "/torch/distributed/c10d_logger.py")
 
 
-class Arguments(NamedTuple):
+class Arguments(msgspec.Struct, frozen=True):
     op: str
     dtype: torch.dtype | None = None
     root: int | None = None
@@ -37,11 +38,13 @@ class CallDescriber:
         self._lock = threading.RLock()
         self._backward_stack = -1, 0  # a backward pass, and the hash of the stack that began it
 
-    def describe(self, channel: Channel, arguments: Arguments, caller: FrameType | None) -> Collective:
-        """There is no caller if C++ issued the call on a thread of its own."""
-        node, stack = None, _hash_of_stack(caller)
-        if (backward_id := autograd.backward_id()) != -1:
-            node = autograd.running_node()
+    def describe(
+        self, channel: Channel, arguments: Arguments, caller: FrameType | None, node: str | None
+    ) -> Collective:
+        """There is no caller if C++ issued the call on a thread of its own, and no `node` outside backward."""
+        stack = _hash_of_stack(caller)
+        if node is not None:
+            backward_id = autograd.backward_id()
             if self._backward_stack[0] != backward_id:
                 self._backward_stack = backward_id, _hash_of_stack(self._caller_of_backward())
             stack ^= self._backward_stack[1]
@@ -64,7 +67,7 @@ class CallDescriber:
     def _new(
         self, channel: Channel, arguments: Arguments, caller: FrameType | None, node: str | None, with_stack: bool
     ) -> Collective:
-        op, dtype, root, reduce, synchronous, lane = arguments
+        op, dtype, root, reduce, synchronous, lane = msgspec.structs.astuple(arguments)
         dtype_name = str(dtype or "").removeprefix("torch.")
         tops = [caller, self._caller_of_backward() if node is not None else None] if with_stack else []
         stack = tuple(place for top in tops if top for place in user_code.user_stack(top))

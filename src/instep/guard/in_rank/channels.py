@@ -35,7 +35,10 @@ class Channels:
 
     def position(self, group_name: str) -> int:
         """How many collectives this rank has issued on a group: a clock that its members share."""
-        return sum(counter.issued for counter in list(self._groups.get(group_name, {}).values()) if counter)
+        issued = 0
+        for counter in list(self._groups.get(group_name, {}).values()):
+            issued += counter.issued if counter else 0
+        return issued
 
     def new_group(self, name: str, members: tuple[int, ...]) -> ChannelCounter:
         """Forget any earlier group of this name. Returns the channel on which the members meet."""

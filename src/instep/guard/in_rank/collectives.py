@@ -2,7 +2,7 @@
 
 import sys
 import threading
-from functools import partial
+from functools import cache, partial
 from types import FrameType
 from typing import Any
 
@@ -37,25 +37,32 @@ class Collectives:
 
     def note_setup(self, op: str, counter: ChannelCounter) -> None:
         """Making a group is a wait for its members, on the backends that connect at once."""
-        self._issue(counter, self.calls.describe(counter.channel, Arguments(op), sys._getframe(1)), 0)
+        self._issue(counter, self.calls.describe(counter.channel, Arguments(op), sys._getframe(1), _node()), 0)
 
     def note(self, operator: c10d.Operator, args: tuple[Any, ...], caller: FrameType | None) -> Any:
         waits, op = self.waits, operator.name
         waits.latest_work = None
         tensors = [] if operator.payload is None else _flat(args[operator.payload])
         device = tensors[0].device if tensors else _CPU
-        counter = self.channels.of_call(operator, args, device.type)
+        counter = self.channels.of_call(operator, args, _type_of(device))
         if not counter or self.is_estimating or (channel := counter.channel).family in self.channels.unchecked:
             return None
         if reason := self._why_uncountable(operator, tensors):
             return self.channels.uncheck(channel.family, reason)
-        size = 0 if op in _SIZELESS else sum([tensor.numel() for tensor in tensors])
+        size = (
+            0
+            if op in _SIZELESS
+            else tensors[0].numel()
+            if len(tensors) == 1
+            else sum([each.numel() for each in tensors])
+        )
         if not size and not channel.blocks_host and op in _DROPPED_IF_EMPTY:
             return None
         # A monitored barrier counts as no wait, since it ends by a timeout of its own.
         flag = operator.asynchronous
         synchronous = flag is not None and flag < len(args) and not args[flag] and waits.coalesced is None
-        if threading.get_ident() != self._journal.thread and not autograd.in_backward():
+        node = _node()
+        if node is None and threading.get_ident() != self._journal.thread:
             lane = THREAD
         else:
             lane = HOST if channel.blocks_host else events.stream_lane(c10d.current_stream(device))
@@ -63,11 +70,11 @@ class Collectives:
             op,
             tensors[0].dtype if tensors and op not in _BARRIERS else None,
             None if operator.root is None or channel.pair else channel.members[args[operator.root]],
-            None if operator.reduce is None else c10d.reduce_op(args[operator.reduce], caller),
+            None if operator.reduce is None else c10d.reduce_op(args[operator.reduce], caller, node),
             synchronous,
             lane,
         )
-        call = self.calls.describe(channel, arguments, caller)
+        call = self.calls.describe(channel, arguments, caller, node)
         body = self._issue(counter, call, size)
         if call.origin == "bucket":
             waits.await_at_end_of_backward(channel.key, body)
@@ -98,6 +105,16 @@ class Collectives:
         if not agrees or opened.gate.closed:
             opened.wait_for_watcher(_MISMATCH_SECONDS)
         return body
+
+
+def _node() -> str | None:
+    return None if autograd.backward_id() == -1 else autograd.running_node()
+
+
+@cache
+def _type_of(device: torch.device) -> str:
+    """Torch formats the name anew each time."""
+    return device.type
 
 
 def _flat(payload: Any) -> list[torch.Tensor]:

@@ -18,6 +18,7 @@ from instep.guard.in_rank.layouts import LayoutRecorder
 from instep.guard.in_rank.models import DdpActivity, ModelTracker, running_module
 from instep.guard.in_rank.sampling import Digests, Samples, Slice, digest_slice, digest_unless_zero, digest_whole
 from instep.instrument import steps, user_code
+from instep.instrument.graph_capture import Captures
 from instep.instrument.models import ModelRegistry
 from instep.instrument.topology import Ranks
 from instep.instrument.topology_probe import layout_of
@@ -71,11 +72,11 @@ class ParameterSampler:
         self._version = 0  # of their tensors, after that step
         self._running: tuple[Sample, list[Slice], Digests] | None = None
 
-    def before_step(self, optimizer: Optimizer, channels: Channels, is_capturing: bool) -> None:
+    def before_step(self, optimizer: Optimizer, channels: Channels, captures: Captures) -> None:
         self._running = None
         if self._wrapper and self._wrapper.joining:
             return
-        if not self._is_cpu and is_capturing:
+        if not self._is_cpu and captures.any():
             self._was_captured = True
             return
         # Steps are matched by the collectives before them, since a rank may take one more or one fewer.
@@ -83,21 +84,22 @@ class ParameterSampler:
         self._position = clock, self._position[1] + 1 if clock == self._position[0] else 0
         chosen, round_, length = self._choose()
         groups, step = groups_of(optimizer), steps.finished
-        slices, since, self._bounds = [], [], []
+        slices, digests, since, self._bounds = [], [], [], []
         for index in chosen:
             group, position = self._places[index]
             tensor = groups[group]["params"][position]
-            local = ddp.local(tensor)
+            local = ddp.local(tensor) if round_ else None
             start = 0 if local is None else round_ % (-(-local.numel() // length) or 1) * length
             slices.append((tensor, start, start + length))
+            digests.append(self._digest(tensor, start, start + length))
             self._bounds.append((index, start, start + length))
             since.append(self._sampled_at.get((index, start), -1))
             self._sampled_at[index, start] = step
         complete = len(chosen) == len(self._places) and length >= self._largest
         part = events.EVERYTHING if complete else events.part_of(len(chosen), length, chosen[0], round_)
         key = events.sample_key(self.key, *self._position, part)
-        sample = Sample(key, self.key, step, chosen, part, user_code.user_place(), since)
-        self._running = sample, slices, [self._digest(*each) for each in slices]
+        sample = Sample(key, self.key, step, chosen, part, user_code.user_place(steps.caller), since)
+        self._running = sample, slices, digests
         self.note_generators()
 
     def _choose(self) -> tuple[list[int], int, int]:
@@ -125,9 +127,12 @@ class ParameterSampler:
         (sample, slices, digests), self._running = self._running, None
         if self._taken <= _THOROUGH_STEPS:
             self._draws |= self._generator_state != _generator_state(self.device)
-        digests += [self._digest(tensor.grad, start, stop) for tensor, start, stop in slices]
-        digests += [self._digest(*each) for each in slices]
-        sample.hyperparameters = [_settings(group) for group in optimizer.param_groups[:_MOST_GROUPS]]
+        tensors, after = [], []
+        for tensor, start, stop in slices:
+            tensors.append(tensor)
+            digests.append(self._digest(tensor.grad, start, stop))
+            after.append(self._digest(tensor, start, stop))
+        sample.hyperparameters = list(map(_settings, optimizer.param_groups[:_MOST_GROUPS]))
         sample.draws = self._draws
         if wrapper := self._wrapper:
             if self._forwards == wrapper.forwards:
@@ -136,8 +141,8 @@ class ParameterSampler:
             elif not wrapper.syncs:
                 sample.sync = "no_sync"
             sample.sync_place, self._forwards = wrapper.sync_place, wrapper.forwards
-        self._last, self._version = sample, ddp.version_of([tensor for tensor, _, _ in slices])
-        self._samples.add(sample, digests, _fill_stages)
+        self._last, self._version = sample, ddp.version_of(tensors)
+        self._samples.add(sample, digests + after, _fill_stages)
 
     def finish(self, optimizer: Optimizer) -> None:
         """Digest the weights that the job ends on, and tell whether they are still those of the last step."""

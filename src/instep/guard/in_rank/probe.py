@@ -50,6 +50,7 @@ class GuardProbe(Probe):
         self.job: JobState | None = None
         self.models, self.captures = ModelTracker(self.fail), Captures()
         self._finalizer = Handle(lambda: None)
+        self._sees_collectives = False
 
     def install(self) -> None:
         self.models.install()
@@ -58,7 +59,6 @@ class GuardProbe(Probe):
         self.keep(
             self.models,
             Handle(partial(self.watch, None)),
-            hooks.on_collective(self._on_collective),
             hooks.on_call(*c10d.WAIT_SEAM, self._on_wait),
             hooks.on_call(*c10d.START_COALESCING_SEAM, self._on_start_coalescing),
             hooks.on_call(*c10d.END_COALESCING_SEAM, self._on_end_coalescing),
@@ -75,6 +75,9 @@ class GuardProbe(Probe):
         """Begin to record a job, or with None stop."""
         if self.job:
             self.job.remove_hooks()
+        if journal and not self._sees_collectives:  # a process that is alone in its group is spared the hook
+            self._sees_collectives = True
+            self.keep(hooks.on_collective(self._on_collective))
         self.job = JobState(journal, self) if journal else None
         branches.record_to(journal)
         self.ignore_freed_optimizers()

@@ -45,7 +45,9 @@ class ReplicaSamplers:
         self._stepping: list[parameters.ParameterSampler] = []
 
     def before_step(self, optimizer: Optimizer) -> None:
-        size = sum([len(group["params"]) for group in parameters.groups_of(optimizer)])
+        size = 0
+        for group in parameters.groups_of(optimizer):
+            size += len(group["params"])
         known_size, samplers = self._optimizers.get(optimizer, (None, []))
         if known_size != size:
             samplers = [] if self.samples.is_full else self._new_samplers(optimizer)
@@ -56,7 +58,7 @@ class ReplicaSamplers:
                 self._by_id.pop(id(optimizer), None)
         self._stepping = samplers
         for sampler in samplers:
-            sampler.before_step(optimizer, self._channels, self._captures.any())
+            sampler.before_step(optimizer, self._channels, self._captures)
 
     def _new_samplers(self, optimizer: Optimizer) -> list[parameters.ParameterSampler]:
         world = self._journal.joined.world
@@ -78,7 +80,7 @@ class ReplicaSamplers:
             sampler.after_step(optimizer)
         self._stepping = []
         self.unwrapped_buffers.after_step()
-        if not self._captures.any():
+        if self.samples.are_on_the_way and not self._captures.any():
             self.samples.collect()
         self._journal.ring.append(events.STEP, steps.finished + 1)
 

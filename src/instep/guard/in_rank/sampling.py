@@ -17,6 +17,7 @@ Slice = tuple[torch.Tensor, int, int]
 
 _MOST_REPLICA_SETS = 256
 _KEPT_SAMPLES = 1024
+_ON_THE_HOST = {int}  # the type of such a digest
 _DEVICE_SECONDS = 5.0  # for a device to catch up as its rank ends; one that waits for a peer may never do so
 
 
@@ -51,6 +52,10 @@ class Samples:
     def is_full(self) -> bool:
         return len(self._replica_sets) >= _MOST_REPLICA_SETS
 
+    @property
+    def are_on_the_way(self) -> bool:
+        return bool(self._on_the_way)
+
     def new_replica_set(self, replica_set: ReplicaSet) -> int:
         while replica_set.key in self._replica_sets:  # a twin network, such as a second critic
             replica_set.key = events.key(replica_set.key)
@@ -61,7 +66,7 @@ class Samples:
 
     def add(self, sample: Sample, digests: Digests, fill: Callable[[Sample, list[int]], None]) -> None:
         """`fill` puts the digests into the sample, once they are on the host."""
-        if self._on_the_way or not all(type(each) is int for each in digests):
+        if self._on_the_way or not _ON_THE_HOST.issuperset(map(type, digests)):
             self._on_the_way.append((sample, Batch(digests), fill))
         else:
             fill(sample, digests)  # type: ignore[arg-type]
