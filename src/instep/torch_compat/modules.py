@@ -7,6 +7,7 @@ from typing import Any
 import torch
 from torch import nn
 from torch.nn.modules.batchnorm import _BatchNorm
+from torch.nn.modules.module import _global_forward_hooks, _global_forward_pre_hooks
 
 from instep.torch_compat import zero
 
@@ -14,6 +15,7 @@ BatchNorm = _BatchNorm  # the base of every kind
 
 MODULE_CALL = inspect.unwrap(nn.Module.__call__).__code__  # on the stack while a module runs, under any hooks
 COMPILED_CHILD = "_orig_mod"  # of what torch.compile returns
+_STOCK, _STOCK_FUNCTIONS = "torch.nn.modules.", ("torch.nn.functional", "torch._C")
 _INNER_CHILDREN = COMPILED_CHILD, "_fsdp_wrapped_module", "_checkpoint_wrapped_module"
 
 
@@ -44,6 +46,23 @@ def saved_buffers(module: nn.Module) -> list[tuple[str, Any]]:
 def has_running_statistics(module: nn.Module) -> bool:
     """A normalization layer is known by torch's names for these, which others' layers keep for their checkpoints."""
     return {"running_mean", "running_var"} <= module._buffers.keys()
+
+
+def is_stock(module: nn.Module) -> bool:
+    """Whether it is one of `torch.nn`'s own, and was given no function from elsewhere, such as an activation."""
+    if not (_package_of(type(module)).startswith(_STOCK) and _package_of(type(module).forward).startswith(_STOCK)):
+        return False
+    return all(_package_of(each).startswith(_STOCK_FUNCTIONS) for each in vars(module).values() if callable(each))
+
+
+def _package_of(value: Any) -> str:
+    return getattr(value, "__module__", None) or ""
+
+
+def runs_only_its_forward(module: nn.Module) -> bool:
+    """Whether a call of it runs its class's `forward`, and no hook."""
+    hooked = module._forward_hooks or module._forward_pre_hooks or _global_forward_hooks or _global_forward_pre_hooks
+    return not (hooked or module._compiled_call_impl or "forward" in module.__dict__)
 
 
 def is_replica(module: nn.Module) -> bool:

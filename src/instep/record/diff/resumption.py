@@ -1,14 +1,11 @@
 """Finds whether one recording goes on from a checkpoint of the other, by their weights."""
 
-import re
 from collections.abc import Iterator
 from pathlib import Path
 
-import msgspec
 import numpy as np
-from xxhash import xxh3_64_intdigest
 
-from instep.record import events
+from instep.record import events, fingerprints
 from instep.record.diff.matching import EVENTS_AT_ONCE
 from instep.record.reader import EventReader, Recording
 
@@ -42,8 +39,7 @@ def _steps_until(path: Path, weights: set[int], initial: set[int]) -> int:
 
 def _with_shape(digest: int, layout: str) -> int:
     """On the host, a weight's fingerprint after a step is its bare digest, and an initial one's includes its shape."""
-    shape = [int(size) for size in re.findall(r"\d+", layout.partition("[")[2].partition("]")[0])]
-    return xxh3_64_intdigest(msgspec.msgpack.encode([digest, shape]))
+    return fingerprints.of_parts([digest, fingerprints.shape_in(layout)])
 
 
 def _digests(path: Path, kind: events.Kind) -> Iterator[tuple[int, dict[int, str]]]:

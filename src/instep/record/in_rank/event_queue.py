@@ -7,18 +7,17 @@ import struct
 import threading
 import time
 from collections import deque
+from itertools import chain
 from pathlib import Path
 from typing import Any
 
 import msgspec
 import torch
 import torch.distributed as dist
-from xxhash import xxh3_64_intdigest
 
 from instep.instrument.digest import Batch
 from instep.instrument.journal import Journal
-from instep.record import events
-from instep.record.in_rank import reading
+from instep.record import events, fingerprints
 from instep.record.in_rank.reading import OnDevice
 from instep.torch_compat import observing
 
@@ -65,7 +64,8 @@ class EventQueue:
         if (number := self._layouts.get(key, 0)) or len(self._layouts) >= _MOST_LAYOUTS:
             return number
         with self._lock:
-            self._layout_texts.append(reading.layout_text(*key))
+            dtype, device = str(tensor.dtype).removeprefix("torch."), torch.device(key[2]).type
+            self._layout_texts.append(fingerprints.layout_text(dtype, key[1], device))
             return self._layouts.setdefault(key, len(self._layout_texts) - 1)
 
     def sign_of_training(self) -> None:
@@ -154,13 +154,12 @@ def _copy_to_host(rows: list[Any]) -> _Copies:
 
 
 def _pack(rows: list[Any], arrived: dict[OnDevice, int]) -> tuple[bytes, bytes]:
-    encode = msgspec.msgpack.Encoder(enc_hook=arrived.__getitem__).encode
-    values = [
-        (xxh3_64_intdigest(encode(parts)) if type(parts) is list else parts) if parts else 0
-        for row in rows
-        for parts in row[2:]
-    ]
-    return _packed([number for row in rows for number in row[:2]]), _packed(values, "Q")
+    encode, of_parts = msgspec.msgpack.Encoder(enc_hook=arrived.__getitem__).encode, fingerprints.of_parts
+    values = [of_parts(each, encode) if type(each) is list else each for each in chain.from_iterable(rows)]
+    ids = [0] * (2 * len(rows))
+    ids[events.SITE :: 2], ids[events.LAYOUT :: 2] = values[::6], values[1::6]
+    del values[::6], values[::5]  # which leaves the last four of each row
+    return _packed(ids), _packed(values, "Q")
 
 
 def _packed(numbers: list[int], code: str = "I") -> bytes:

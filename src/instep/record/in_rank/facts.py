@@ -3,7 +3,8 @@
 import os
 import platform
 import sys
-from functools import cache
+from collections.abc import Mapping
+from functools import cache, lru_cache
 
 import torch
 import torch.distributed as dist
@@ -18,11 +19,14 @@ _VARIABLES = (
 )
 
 
-def gather() -> dict[str, str]:
-    return {
-        **_installation(torch.cuda.is_initialized()),
-        **{k: str(v) for k, v in observing.numeric_settings().items()},
-    }
+def gather() -> Mapping[str, str]:
+    """This is asked in each step, and gives the same object for as long as nothing changes."""
+    return _described(torch.cuda.is_initialized(), tuple(observing.numeric_settings().items()))
+
+
+@lru_cache(maxsize=1)
+def _described(on_gpu: bool, settings: tuple[tuple[str, object], ...]) -> Mapping[str, str]:
+    return _installation(on_gpu) | {name: str(value) for name, value in settings}
 
 
 @cache

@@ -36,8 +36,11 @@ class FinalWeightsProbe(RecordProbe):
         self._left: list[tuple[str, Reading]] = []
 
     def after_step(self, optimizer: Optimizer, place: Place | None) -> None:
-        self._forget()
-        self._watch(optimizer)
+        # Loading a `state_dict` gives an optimizer other groups.
+        watched = self._watched[0].peek() if len(self._watched) == 1 else None
+        if not (watched and watched[0] is optimizer and watched[2][0] is optimizer.param_groups):
+            self._forget()
+            self._watch(optimizer)
         self._place, self._left = place, []
 
     def at_exit(self) -> None:

@@ -6,7 +6,7 @@ import multiprocessing.util
 import os
 import struct
 import sys
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from types import FrameType
 
 import torch
@@ -52,7 +52,7 @@ class TrainingLoopProbe(RecordProbe):
         self._start()
 
     def _start(self) -> None:
-        self._facts: dict[str, str] = {}
+        self._facts: Mapping[str, str] = {}
         self._gaps: set[str] = set()
         self._sites: dict[tuple[events.Kind, int], dict[str, tuple[int, int]]] = {}  # a tensor's site and layout
         self._setting_sites: dict[int, dict[object, tuple[int, int, int, int]]] = {}  # how their rows begin
@@ -97,7 +97,7 @@ class TrainingLoopProbe(RecordProbe):
         self._backward_in_step = False
         if self.recorder.on and not self.recorder.captures.any():
             self._gradients(optimizer)
-            self._settings(optimizer, user_frame(sys._getframe()))
+            self._settings(optimizer, user_frame(steps.caller))
             self.recorder.stepping = True
             self.recorder.stock_step = self.recorder.plan.depth == "op" and observing.ends_in_stock_code(optimizer)
 
@@ -127,7 +127,7 @@ class TrainingLoopProbe(RecordProbe):
         recorder, queue = self.recorder, self.recorder.queue
         if self._backward_in_step:
             self._gradients(optimizer)
-        frame = user_frame(sys._getframe())
+        frame = user_frame(steps.caller)
         parameters = recorder.registry.parameters_of(optimizer.param_groups)
         self._tensors("weights", parameters, frame)
         if recorder.plan.depth == "op":
@@ -145,7 +145,7 @@ class TrainingLoopProbe(RecordProbe):
 
     def _gradients(self, optimizer: Optimizer) -> None:
         parameters = self.recorder.registry.parameters_of(optimizer.param_groups)
-        gradients = [(name, each.grad) for name, each in parameters if each.grad is not None]
+        gradients = [(name, gradient) for name, each in parameters if (gradient := each.grad) is not None]
         self._tensors("gradient", gradients, None)
 
     def _tensors(self, kind: events.Kind, tensors: list[tuple[str, torch.Tensor]], frame: FrameType | None) -> None:
@@ -156,7 +156,7 @@ class TrainingLoopProbe(RecordProbe):
         for name, tensor in tensors:
             # Most of what a step costs to record is in this loop.
             if (ids := known.get(name)) and (quick := reading.quick_digest(tensor, written)):
-                rows.append((*ids, 0, 0, 0, quick))
+                rows.append((ids[0], ids[1], 0, 0, 0, quick))
                 continue
             found = Reading(tensor)
             parts = found.parts
@@ -187,10 +187,10 @@ class TrainingLoopProbe(RecordProbe):
                     recorder.queue.rows.append((*ids, 0, _BITS.unpack(_FLOAT.pack(value))[0]))
 
     def _note_facts(self) -> None:
-        now = facts.gather() | ({events.SHARDED: "True"} if self.recorder.sharded else {})
-        if now != self._facts:
+        now = {**facts.gather(), events.SHARDED: "True"} if self.recorder.sharded else facts.gather()
+        if now is not self._facts and now != self._facts:
             self._facts = now
-            self.recorder.queue.note(events.Facts(self.recorder.queue.step, now))
+            self.recorder.queue.note(events.Facts(self.recorder.queue.step, dict(now)))
 
     @observer
     def _exit(self) -> None:

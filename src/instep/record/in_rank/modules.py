@@ -3,11 +3,13 @@
 import functools
 import re
 import sys
+import threading
 import weakref
 from collections.abc import Callable
+from dataclasses import dataclass
 from itertools import chain
 from types import FrameType
-from typing import Any, NamedTuple
+from typing import Any
 
 import torch
 from torch import nn
@@ -18,9 +20,11 @@ from instep.record import events
 from instep.record.in_rank import named_values, reading
 from instep.record.in_rank.reading import Reading
 from instep.record.in_rank.recorder import Recorder, RecordProbe, observer
-from instep.torch_compat import autograd
+from instep.report.places import Place
+from instep.torch_compat import autograd, modules, observing
 
 _CALL = re.compile(r"(?:self\.)?([\w.]+)\(")
+_OWN_FRAMES = 3  # at least this many of instep's lie below a listener, and each would take time to look at
 # Reading the generator around one of these would cost more than all else that is done for it.
 _NEVER_DRAW = {
     nn.Linear,
@@ -35,20 +39,51 @@ _NEVER_DRAW = {
 }
 
 
-class _KnownModule(NamedTuple):
+@dataclass(slots=True)
+class _KnownModule:
     name: str
     learns: bool  # it has parameters, so it is no metric or transform
+    is_stock: bool
     watch: weakref.ref[nn.Module]
 
 
-class _ModuleCall(NamedTuple):
+@dataclass(slots=True)
+class _ModuleCall:
     known: _KnownModule
     outermost: bool
+    stock_parent: "_ModuleCall | None"
     frame: FrameType | None
+    place: Place | None
     phase: events.Phase
     inputs: Reading
     generator: int
     outer: tuple[str, events.Phase]  # the recorder's module and phase before the call
+
+
+class _StockCode(threading.local):
+    """The module that is running on this thread, if it is stock, and what was read just before it got control.
+
+    Stock code has the same frame of the user's throughout, starts no capture, and writes to a tensor only in
+    ways that raise its version. So a tensor that it passes on unchanged need not be read again. Other code may write
+    through `.data` or with a kernel of its own.
+    """
+
+    running: tuple[_ModuleCall, Reading | None, int] | None = None  # the call, a reading and its tensor's version
+
+    def resume(self, call: _ModuleCall, latest: Reading) -> None:
+        first = latest.first
+        if first is None or first.is_inference():  # such a tensor has no version
+            self.running = call, None, 0
+        else:
+            self.running = call, latest, observing.version_of(first)
+
+    def interrupt(self) -> tuple[_ModuleCall | None, Reading | None]:
+        """The call that was running, and the reading if it still holds."""
+        if not (running := self.running):
+            return None, None
+        self.running = None
+        call, latest, version = running
+        return call, latest if latest and observing.version_of(latest.first) == version else None  # type: ignore[arg-type]
 
 
 class ModuleProbe(RecordProbe):
@@ -59,6 +94,7 @@ class ModuleProbe(RecordProbe):
         self._known: dict[int, _KnownModule] = {}
         self._deep = recorder.plan.depth != "step"
         self._hooked: tuple[object, list[int]] = None, []
+        self._stock = _StockCode()
 
     def install(self) -> None:
         self.keep(hooks.on_module_call(self._on_call))
@@ -72,11 +108,16 @@ class ModuleProbe(RecordProbe):
     @observer
     def _enter(self, module: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any]) -> _ModuleCall | None:
         recorder = self.recorder
-        if not recorder.watching():
+        outer, outermost = (recorder.module, recorder.phase), recorder.phase == "other"
+        parent, unchanged = self._stock.interrupt()
+        if parent and not observing.compile_context():
+            frame, place = parent.frame, parent.place
+        elif recorder.watching():
+            # On a GPU, recomputation runs on a thread that has no frame of the script.
+            frame = user_frame(sys._getframe(_OWN_FRAMES)) or recorder.backward_frame
+            place = recorder.place_of(frame) if frame else None
+        else:
             return None
-        outer = recorder.module, recorder.phase
-        # On a GPU, recomputation runs on a thread that has no frame of the script.
-        frame, outermost = user_frame(sys._getframe()) or recorder.backward_frame, recorder.phase == "other"
         known = self._known.get(id(module)) or self._add_model(module, frame, outermost)
         if outermost:
             recorder.phase = "forward" if torch.is_grad_enabled() else "evaluation"
@@ -85,20 +126,24 @@ class ModuleProbe(RecordProbe):
             if known.learns:
                 recorder.sign_of_training(frame)
         recorder.module = known.name
-        inputs = Reading((args, kwargs) if kwargs else args)
+        inputs = Reading((args, kwargs) if kwargs else args, False, unchanged)
         if outermost:
             recorder.add_reading(recorder.site("input", known.name, frame, recorder.phase, known.learns), inputs)
         idle = type(module) in _NEVER_DRAW or (type(module) is nn.Dropout and not (module.training and module.p))
         state = 0 if idle else reading.torch_state()
-        return _ModuleCall(known, outermost, frame, recorder.phase, inputs, state, outer)
+        call = _ModuleCall(known, outermost, parent, frame, place, recorder.phase, inputs, state, outer)
+        if self._deep and known.is_stock and modules.runs_only_its_forward(module):
+            self._stock.resume(call, inputs)
+        return call
 
     @observer
     def _leave(self, call: _ModuleCall, result: Any) -> None:
         recorder, name, inputs = self.recorder, call.known.name, call.inputs
         recorder.module, recorder.phase = call.outer
+        unchanged = self._stock.interrupt()[1]
         if result is hooks.RAISED:
             return
-        outputs = Reading(result)
+        outputs = Reading(result, False, unchanged)
         if call.outermost and result is not None and not (outputs.parts or outputs.constants):
             outputs = Reading(getattr(result, "__dict__", None))  # such as a distribution
             outputs.unread |= not (outputs.parts or outputs.constants or isinstance(result, list | tuple | dict))
@@ -107,7 +152,7 @@ class ModuleProbe(RecordProbe):
         decisive = call.phase != "data" and (call.known.learns or node is not None)
         kind: events.Kind = "output" if call.outermost else "module"
         caveat: events.Caveat = "unreadable" if outputs.unread and call.outermost else "unread" if inputs.unread else ""
-        site = recorder.site(kind, name, call.frame, call.phase, decisive, caveat=caveat)
+        site = recorder.site(kind, name, None, call.phase, decisive, "", "", call.place, caveat)
         drew_from = call.generator if call.generator and reading.torch_state() != call.generator else 0
         constants = inputs.constants and [each for each in inputs.constants if type(each) is not str]  # not paths
         recorder.add(site, outputs.parts, first, inputs.parts, constants, drew_from, outputs)
@@ -115,15 +160,17 @@ class ModuleProbe(RecordProbe):
             # A container's output is mostly its last child's, and is then read once for both.
             if (output := (autograd.node_number(node), first.output_nr)) != self._hooked[0]:
                 self._hooked = output, []
-                node.register_prehook(functools.partial(self._gradient_arrives, self._hooked[1], first.output_nr))
-            self._hooked[1].insert(0, recorder.site("backward", name, call.frame, "backward"))
+                node.register_prehook(functools.partial(self._gradient_arrives, self._hooked[1], output[1]))
+            self._hooked[1].insert(0, recorder.site("backward", name, None, "backward", True, "", "", call.place))
+        if call.stock_parent:
+            self._stock.resume(call.stock_parent, outputs)
 
     @observer
     def _gradient_arrives(self, sites: list[int], index: int, gradients: tuple[torch.Tensor | None, ...]) -> None:
         if (gradient := gradients[index]) is not None and self.recorder.watching():
             found = Reading(gradient)
             for site in sites:
-                self.recorder.add_reading(site, found)
+                self.recorder.add(site, found.parts, found.first, 0, 0, 0, found)
 
     def _add_model(self, root: nn.Module, frame: FrameType | None, outermost: bool) -> _KnownModule:
         """Name a module and all below it as the user would, without the wrappers' prefixes."""
@@ -151,7 +198,9 @@ class ModuleProbe(RecordProbe):
     def _remember(self, module: nn.Module, name: str) -> None:
         key, known = id(module), self._known
         learns = next(module.parameters(), None) is not None
-        known[key] = _KnownModule(name, learns, weakref.ref(module, lambda _: known.pop(key, None)))
+        known[key] = _KnownModule(
+            name, learns, modules.is_stock(module), weakref.ref(module, lambda _: known.pop(key, None))
+        )
 
 
 def _name_in_call(frame: FrameType) -> str | None:

@@ -23,6 +23,7 @@ _LARGEST_OPERAND = 1 << 30  # bytes on the host; a larger one is a data set or a
 _ARRAY_PIECE = 1 << 20  # elements
 _OTHER_ACCELERATORS = {"xpu", "mps"}
 _PLAIN = {torch.Tensor, torch.nn.Parameter}
+_WITHOUT_VALUES = {torch.dtype, torch.device, torch.layout, torch.memory_format}
 _STRIDED = torch.strided
 _HAS_CUDA = torch.backends.cuda.is_built()
 _is_wrapper = cache(observing.is_wrapper)
@@ -43,23 +44,27 @@ class Reading:
     """What was found in some values.
 
     `operands` are read in the order of their memory, since transposing them would cost more than the operation.
+    Nothing has written to the first tensor of `unchanged` since that reading, so it is not read again.
     """
 
-    __slots__ = "constants", "first", "operands", "parts", "sharded", "storages", "unread"
+    __slots__ = "_of_first", "_unchanged", "constants", "first", "operands", "parts", "sharded", "storages", "unread"
 
-    def __init__(self, value: Any = None, operands: bool = False) -> None:
+    def __init__(self, value: Any = None, operands: bool = False, unchanged: "Reading | None" = None) -> None:
         self.parts: list[Any] = []  # of arrays
         self.constants: list[Any] = []  # numbers and text
         self.storages: list[Any] = []  # their addresses
         self.first: torch.Tensor | None = None  # the first tensor that could be read
         self.unread = self.sharded = False
         self.operands = operands
+        self._of_first: tuple[Any, torch.Size, int] | None = None  # its digest, shape and storage, if it is plain
+        self._unchanged = unchanged
         if type(value) in _PLAIN:
             self._tensor(value)
         elif type(value) is tuple and len(value) == 1 and type(value[0]) in _PLAIN:  # most modules' arguments
             self._tensor(value[0])
         else:
             self._read_all(value if type(value) is tuple else (value,), 0)
+        self._unchanged = None
 
     @classmethod
     def joined(cls, readings: Iterable["Reading"]) -> "Reading":
@@ -97,12 +102,21 @@ class Reading:
                 continue
             elif kind is str:
                 self.constants.append(value if value.isascii() else ascii(value))
+            elif kind in _WITHOUT_VALUES:
+                continue
             elif isinstance(value, torch.Tensor):
                 self._tensor(value)
             elif depth < nested.MAX_DEPTH:
                 self._read_all(value if kind is list or kind is tuple else _items(value, self.parts), depth + 1)
 
     def _tensor(self, tensor: torch.Tensor) -> None:
+        earlier = self if tensor is self.first else self._unchanged
+        if earlier and tensor is earlier.first and (known := earlier._of_first):
+            self.parts += known[:2]
+            self.storages.append(known[2])
+            if self.first is None:
+                self.first, self._of_first = tensor, known
+            return
         try:
             plain = type(tensor) in _PLAIN or not _is_wrapper(type(tensor))
             if not plain or tensor.layout is not _STRIDED or tensor.is_quantized:
@@ -134,7 +148,7 @@ class Reading:
         self.parts += found, shape
         self.storages.append(storage)
         if self.first is None:
-            self.first = tensor
+            self.first, self._of_first = tensor, None if self.operands else (found, shape, storage)
 
     def _wrapped(self, tensor: torch.Tensor) -> None:
         with observing.no_dispatch_hooks():
@@ -144,7 +158,7 @@ class Reading:
         if not inner:
             self._mark_unreadable()
         elif first is None and not tensor.is_nested:
-            self.first = tensor
+            self.first, self._of_first = tensor, None
             self.sharded = hasattr(tensor, "placements") and inner[0].shape != tensor.shape
 
     def _mark_unreadable(self) -> None:
@@ -208,10 +222,6 @@ def storages_in(value: Any) -> list[int]:
     return [storage] if (storage := storage_of(value)) else []
 
 
-def layout_text(dtype: torch.dtype, shape: torch.Size, device: torch.device | str) -> str:
-    return f"{str(dtype).removeprefix('torch.')}{list(shape)} on {torch.device(device).type}"
-
-
 def torch_state() -> int:
     state = generator_state.digest(torch.default_generator)
     if _HAS_CUDA and torch.cuda.is_initialized():
@@ -222,11 +232,13 @@ def torch_state() -> int:
 def global_states() -> dict[str, int]:
     states = {"torch": torch_state(), "Python": generator_state.digest(generator_state.GLOBAL_PYTHON)}
     if "numpy.random" in sys.modules:
-        states["numpy"] = generator_state.digest(generator_state.global_numpy())
+        states["numpy"] = generator_state.global_numpy_digest()
     return states
 
 
 def _items(value: Any, parts: list[Any]) -> Iterable[Any]:
+    if type(value) is dict:  # a call's keywords, in the order of `sorted_children`
+        return map(value.__getitem__, sorted(value, key=str))
     if isinstance(value, np.ndarray | np.generic):
         if not value.dtype.hasobject:
             parts += _array_digest(np.asarray(value)), value.shape
