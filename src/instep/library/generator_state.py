@@ -66,7 +66,7 @@ def digest(generator: "Generator") -> int:
 
 def global_numpy_digest() -> int:
     """As `digest(global_numpy())`, which takes twenty times as long, since numpy copies a state word by word."""
-    bits = np.random.get_bit_generator()
+    bits = np.random.mtrand.get_bit_generator()
     return _digest_at_address(bits) if type(bits) is np.random.MT19937 and _address_agrees() else digest(global_numpy())
 
 

@@ -238,7 +238,7 @@ class _MarkerRewriter:
 
     def _children(self, node: N, scope: _Scope) -> N:
         changed = {}
-        for name in syntax.fields_of(type(node)):
+        for name in syntax.fields_of(type(node)):  # type: ignore[arg-type]
             old: Any = getattr(node, name, None)
             if isinstance(old, list):
                 new = [self._expression(each, scope) for each in old]

@@ -56,7 +56,7 @@ class Reading:
         self.first: torch.Tensor | None = None  # the first tensor that could be read
         self.unread = self.sharded = False
         self.operands = operands
-        self._of_first: tuple[Any, torch.Size, int] | None = None  # its digest, shape and storage, if it is plain
+        self._of_first: tuple[Any, torch.Size, Any] | None = None  # its digest, shape and storage, if it is plain
         self._unchanged = unchanged
         if type(value) in _PLAIN:
             self._tensor(value)
