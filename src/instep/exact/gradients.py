@@ -21,6 +21,7 @@ from instep.exact.pool import Pool
 from instep.exact.tree import Move, ReductionPlan
 
 _HOST_ALIGNMENT = 64  # bytes, of torch's allocator; memory from numpy has less
+_SMALL_BYTES = 16 << 10  # adding such a gradient takes less time than the call that asks for it
 _MOST_KEPT = 31 << 20  # bytes; glibc does not adapt to a block of 32 MB or more
 
 
@@ -41,6 +42,7 @@ class Gradients:
         self.plain_backward = False  # whether that has happened
         self.copies = False  # set once the script has kept a gradient, which the next shard loop must not overwrite
         self._expected = {index for index, each in enumerate(self.parameters) if each.requires_grad}
+        self.small = {index for index, each in enumerate(self.parameters) if each.nbytes <= _SMALL_BYTES}
         if device.type == "cpu":
             _keep_freed_memory(sum(self.parameters[index].nbytes for index in self._expected))
         owner = weakref.ref(self)
@@ -101,6 +103,7 @@ class GradientSum:
         self._partials = Partials(plan, gradients.channel.rank, self._pools)
         self._first: set[int] = set()
         self._later: dict[int, Tensor] = {}
+        self._small: dict[int, Tensor] = {}  # of the backward pass under way, which are added together after it
         self._queue: list[tuple[Pool, int]] = []  # buckets yet to start while backward runs, the next one last
         self._started: list[Pool] = []
 
@@ -113,12 +116,18 @@ class GradientSum:
             self._later[index] = self._later[index] + gradient if index in self._later else gradient
             return
         self._first.add(index)
+        if index in self._all.small and not self._queue:
+            self._small[index] = gradient
+            return
         self._partials.add(index, gradient)
         while self._queue and self._queue[-1][0].members[self._queue[-1][1]] <= self._first:
             self._all.collective.start(*self._queue.pop(), self._plan)
 
     def own(self) -> None:
         """After a backward pass: keep nothing that the next one could overwrite."""
+        if self._small:
+            self._partials.add_all(self._small)
+            self._small = {}
         self._partials.own()
         copy_shared(self._later, self._later)
 

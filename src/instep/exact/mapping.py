@@ -85,13 +85,17 @@ def _on_host(output: Any, samples: int) -> Any:
     if isinstance(output, tuple):
         return _like(output, [_on_host(value, samples) for value in output])
     arrayed = isinstance(output, torch.Tensor | np.ndarray)
-    if not ((arrayed and output.ndim) or isinstance(output, list)) or len(output) != samples:
+    if not ((arrayed and output.ndim) or isinstance(output, list)) or _length(output) != samples:
         found = f"shape {tuple(output.shape)}" if arrayed else f"a {type(output).__name__}"
         raise ValueError(
             f"run.map's function got {samples} samples and returned {found}. It must return a tensor, array or list "
             'with one entry for each, or a tuple or dict of those; for a loss, pass reduction="none"'
         )
     return _copied(output)
+
+
+def _length(output: Any) -> int:
+    return len(output) if isinstance(output, list) else output.shape[0]  # a tensor's `len` takes several times as long
 
 
 def _copied(value: Any) -> Any:

@@ -44,6 +44,18 @@ class Partials:
             self._rest[key] = gradient
             self._kept.append(key)
 
+    def add_all(self, gradients: dict[int, Tensor]) -> None:
+        """As `add` for each. Where every level has all the keys, as is usual, one call does each level's additions."""
+        if not all(gradients.keys() <= level.keys() for level in (*self._passed, self._rest)):
+            for key, gradient in gradients.items():
+                self.add(key, gradient)
+            return
+        sums = list(gradients.values())
+        for level in self._passed:
+            internals.add_all(earlier := list(map(level.pop, gradients)), sums)
+            sums = earlier
+        internals.add_all(list(map(self._rest.__getitem__, gradients)), sums)
+
     def own(self) -> None:
         """After a backward pass, when autograd has let go of what it made."""
         if self._kept:

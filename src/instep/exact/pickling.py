@@ -2,6 +2,7 @@
 
 import io
 import pickle
+from contextlib import suppress
 from typing import Any
 
 import torch
@@ -23,6 +24,8 @@ class _Packer(pickle.Pickler):
             return NotImplemented
         if value.is_nested or not value.numel():
             return NotImplemented
+        with suppress(TypeError, RuntimeError):  # numpy lacks some dtypes, and takes no tensor with a graph
+            return _tensor, (bytearray(value.numpy().tobytes()), value.dtype, tuple(value.shape))
         dense = value.detach().resolve_conj().resolve_neg().contiguous().as_strided([value.numel()], [1])
         return _tensor, (bytearray(dense.view(torch.uint8).numpy()), value.dtype, tuple(value.shape))
 

@@ -103,12 +103,14 @@ class Distributed(DistributedSampler[Any]):
 
     def _rounds(self, epoch: int) -> Iterator[list[tuple[list[Any], bool]]]:
         """For each message, every rank's items and whether they are the last."""
-        replicas, draw = self.num_replicas, SamplerDraw(self.source, (self.seed, "draw", epoch), {})
         first: list[Any] = []
         # A RandomSampler goes on drawing from a generator of the script's, with replacement or beyond one pass.
         is_decided = type(self.source) in _DECIDED_AT_ONCE and (
             type(self.source) is not RandomSampler or self.source.generator is None
         )
+        # After its last item, a RandomSampler would shuffle once more.
+        source = islice(self.source, len(self.source)) if is_decided else self.source  # type: ignore[arg-type]
+        replicas, draw = self.num_replicas, SamplerDraw(source, (self.seed, "draw", epoch), {})
         while not draw.finished:
             items = draw.take(
                 _SAMPLES_A_MESSAGE * replicas * (_AHEAD if first and is_decided else 1), multiple=replicas

@@ -81,6 +81,7 @@ class _Call:
     _job: Job
     _logs: Logs
     _moves_plainly: bool  # whether only Lightning's own code moves a batch
+    _prepares_backward: bool  # whether anything scales the loss, or has a hook before backward
 
     def __init__(self, exact: ExactLightning, module: Any, patches: Patches) -> None:
         self._exact, self._module, self._patches = exact, module, patches
@@ -134,6 +135,8 @@ class _Call:
                 skipped=internals.CACHES,
             )
         self._has_started, self._logs = True, Logs(job, module, exact.package)
+        is_plain = type(trainer.precision_plugin) is self._lightning.plugins.Precision
+        self._prepares_backward = not is_plain or self._has_hook("on_before_backward")
         self._moves_plainly = not self._has_transfer_hook() and not overrides(
             strategy, self._lightning.strategies.Strategy, "batch_to_device"
         )
@@ -311,12 +314,13 @@ class _Call:
             output = run(batch, *args)
             loss = _loss_of(output)
             extras = {key: each for key, each in output.items() if key != "loss"} if isinstance(output, Mapping) else {}
-            outputs.setdefault(step.shard, map_tensors(Tensor.detach, extras))
+            outputs.setdefault(step.shard, extras and map_tensors(Tensor.detach, extras))
             if loss is None:
                 record.output = False
             else:
                 record.output = own_copy(extras) if has_idle_ranks else None
-                scaled = precision.pre_backward(loss / job.engine.shards, module)
+                scaled = loss / job.engine.shards
+                scaled = precision.pre_backward(scaled, module) if self._prepares_backward else scaled
                 precision.backward(scaled, module, trainer.optimizers[0])
             return loss
 
