@@ -12,7 +12,7 @@ SHARDS = 6
 WORLD_SIZES = (1, 2, 3)
 
 
-def each_rank(ranks, function, *arguments, **options):
+def each_rank(ranks, function, *arguments, on_main_thread=False, **options):
     def work():
         gc.freeze()  # the frameworks collect garbage at every start
         logging.disable(logging.WARNING)
@@ -21,6 +21,8 @@ def each_rank(ranks, function, *arguments, **options):
         if ranks == 1:
             for name in "RANK", "LOCAL_RANK", "WORLD_SIZE", "LOCAL_WORLD_SIZE":
                 del os.environ[name]
+        if on_main_thread:  # the only one that has signal handlers
+            return function(*arguments, **options)
         with ThreadPoolExecutor(1) as thread:  # so that Exact does not search the tests' frames for generators
             return thread.submit(function, *arguments, **options).result()
 

@@ -28,6 +28,7 @@ def private_names(path):
 @pytest.mark.quick
 def test_every_private_name_is_listed():
     listed = [*huggingface.NAMES, *lightning.NAMES, *lightning.MODULE_NAMES, *metrics.NAMES, *OF_TRL]
+    listed.append(lightning.SHARE_SIGTERM)
     used = {name for path in Path(frameworks.__file__).parent.glob("*.py") for name in private_names(path)}
     assert used == {name for each in listed for name in PRIVATE.findall(each)}
 
@@ -79,7 +80,8 @@ def test_lightning_and_torchmetrics(name):
     import torchmetrics
 
     package = importlib.import_module(name)
-    assert not frameworks.missing(package.Trainer(accelerator="cpu", logger=False), lightning.NAMES)
+    trainer = package.Trainer(accelerator="cpu", logger=False)
+    assert not frameworks.missing(trainer, [*lightning.NAMES, f"fit_loop.epoch_loop.{lightning.SHARE_SIGTERM}"])
     assert not frameworks.missing(package.LightningModule(), lightning.MODULE_NAMES)
     assert not frameworks.missing(torchmetrics.MeanMetric(), metrics.NAMES)
     assert metrics.reductions(torchmetrics.MaxMetric()) == {"max_value": "max"}

@@ -2,6 +2,7 @@
 
 import os
 import pickle
+import signal
 import warnings
 from functools import partial
 
@@ -89,6 +90,54 @@ def test_a_resume_does_what_was_still_due(when, tmp_path):
     callbacks, step = saving(save_on_train_epoch_end=when != "validation"), 4 if when == "max_steps" else 6
     result(2, jobs.fit, tmp_path, make, callbacks=callbacks, **limits | {"max_steps": 4 if step == 4 else 7})
     assert_goes_on(result(3, jobs.fit, tmp_path, make, checkpoint(tmp_path, step), **limits), whole)
+
+
+def signalled(name, number, step, rank):
+    """A module that gets the signal inside one of its methods, on one rank."""
+
+    def method(self, batch, batch_idx):
+        if (self.global_step, self.global_rank) == (step, rank) and not sent:
+            sent.append(signal.raise_signal(number))
+        return getattr(jobs.Classifier, name)(self, batch, batch_idx)
+
+    sent = []
+    return module(**{name: method}, configure_optimizers=plateau)
+
+
+@ci
+@pytest.mark.parametrize(("step", "rank"), [(1, 1), (2, 0)], ids=["inside an epoch", "in its last step"])
+def test_sigterm_stops_all_ranks_after_the_step(step, rank, tmp_path):
+    def preempted():
+        def callbacks():
+            return [L.callbacks.OnExceptionCheckpoint(tmp_path, "preempted")]
+
+        with pytest.raises(L.utilities.exceptions.SIGTERMException):
+            jobs.fit(tmp_path, signalled("training_step", signal.SIGTERM, step, rank), callbacks=callbacks)
+
+    make, saved = module(configure_optimizers=plateau), tmp_path / "preempted.ckpt"
+    each_rank(2, preempted, on_main_thread=True)
+    assert torch.load(saved, weights_only=True)["global_step"] == step + 1
+    assert_goes_on(result(3, jobs.fit, tmp_path, make, saved), result(1, jobs.fit, tmp_path, make))
+
+
+@ci
+@pytest.mark.parametrize(("name", "step"), [("training_step", 4), ("validation_step", 6)])
+def test_slurms_requeue_saves_a_checkpoint_that_resumes_exactly(name, step, tmp_path):
+    def requeued():
+        rank, ranks = os.environ["RANK"], os.environ["WORLD_SIZE"]
+        os.environ.update(SLURM_JOB_ID="7", SLURM_PROCID=rank, SLURM_LOCALID=rank, SLURM_NODEID="0")
+        os.environ.update(SLURM_NTASKS=ranks, SLURM_NTASKS_PER_NODE=ranks)
+        commands = []
+        L.trainer.connectors.signal_connector.call = commands.append
+        make = signalled(name, signal.SIGUSR1, step, 1)
+        return jobs.fit(tmp_path / "job", make, max_epochs=3)["bits"], commands
+
+    make = module(configure_optimizers=plateau)
+    whole = result(1, jobs.fit, tmp_path, make, max_epochs=3)
+    first, second = each_rank(2, requeued, on_main_thread=True)
+    assert first == (whole["bits"], [["scontrol", "requeue", "7"]]) and second == (whole["bits"], [])
+    (saved,) = (tmp_path / "job").glob("hpc_ckpt_*.ckpt")
+    assert_goes_on(result(3, jobs.fit, tmp_path, make, saved, max_epochs=3), whole)
 
 
 def test_a_resume_keeps_the_work_of_the_modules_last_hook(tmp_path):

@@ -109,6 +109,7 @@ class Turn:
     def __init__(self, batches: _Round, place: int, is_last: bool) -> None:
         self._round, self._place, self.is_last = batches, place, is_last
         self.index, self.samples = batches.first + place, batches.samples[place]
+        self.is_first_of_group = not place
 
     def batch(self) -> Any:
         """From the rank that loaded it."""

@@ -21,6 +21,7 @@ from instep.exact.trainers.evaluation import Evaluation, Turn
 from instep.exact.trainers.job import Job, Options, TrainingPosition
 from instep.exact.trainers.lightning_logs import Logs
 from instep.exact.trainers.lightning_resume import FitPosition
+from instep.exact.trainers.lightning_signals import HeldSignals
 from instep.exact.trainers.micro_batches import GroupReader, LoaderView, Source, TrainingLoader, source_of, steps_of
 from instep.exact.trainers.patches import Patches, do_nothing, overrides, require_names
 from instep.library import nested
@@ -155,7 +156,8 @@ class _Call:
         if self._fits:
             self._count_in_steps()
             patches.wrap(strategy, "training_step", self._training_step).wrap(strategy, "backward", self._backward)
-            position = FitPosition(trainer, job, self._logs, patches)
+            signals = HeldSignals(trainer, job, exact.package, patches)
+            position = FitPosition(trainer, job, self._logs, signals, patches)
             position.start(self._checkpoint is not None, (self._checkpoint or {}).get(STATE_KEY))
             patches.set(exact, position=position).callback(lambda: setattr(exact, "final_state", position.state()))
         return run()
@@ -355,6 +357,8 @@ class _Call:
             output = run(batch, *[index] * takes_index, *args[takes_index:])
             return own_copy(output) if self._shown else None  # only hooks read it
 
+        if self._exact.position and turn.is_first_of_group:
+            self._exact.position.before_validation_batches(f"validation batch {turn.index}")
         record = turn.evaluate(evaluate)
         self._logs.replay(results, [record])
         return record.output

@@ -15,6 +15,7 @@ from instep.exact.order import Cursor
 from instep.exact.trainers.effects import map_tensors
 from instep.exact.trainers.job import Job
 from instep.exact.trainers.lightning_logs import Call, Logs
+from instep.exact.trainers.lightning_signals import HeldSignals
 from instep.exact.trainers.patches import Patches
 from instep.torch_compat.frameworks import lightning as internals
 
@@ -22,8 +23,8 @@ Due = Literal["validation", "step scheduler", "epoch scheduler", ""]  # the firs
 
 
 class FitPosition:
-    def __init__(self, trainer: Any, job: Job, logs: Logs, patches: Patches) -> None:
-        self._trainer, self._job, self._logs = trainer, job, logs
+    def __init__(self, trainer: Any, job: Job, logs: Logs, signals: HeldSignals, patches: Patches) -> None:
+        self._trainer, self._job, self._logs, self._signals = trainer, job, logs, signals
         self._fit_loop, self._epoch_loop = trainer.fit_loop, trainer.fit_loop.epoch_loop
         self._due: Due = ""
         self._was_last_batch = False
@@ -58,6 +59,11 @@ class FitPosition:
             self._due, self._saved = state["due"], state.get("epoch")
         if resumes:
             self._patches.wrap(self._fit_loop, "run", partial(self._resume, (state or {}).get("callback_metrics", {})))
+
+    def before_validation_batches(self, place: str) -> None:
+        """A validation may outlast the notice of a requeue. A checkpoint from within it has it run again."""
+        with Patches().set(self, _due="validation" if self._due == "step scheduler" else self._due):
+            self._signals.handle(place, may_stop=False)
 
     def _resume(self, callback_metrics: dict[str, Any], run: Callable[[], None]) -> None:
         fit_loop, epoch_loop, job = self._fit_loop, self._epoch_loop, self._job
@@ -123,6 +129,8 @@ class FitPosition:
         self._due = "step scheduler"  # for a checkpoint, which is saved when the validation has ended
         end(fetcher)
         self._due = ""
+        if not self._epoch_loop.done:  # as in Lightning, the end of an epoch comes first
+            self._signals.handle(f"step {self._job.progress.step}")
 
     def _end_epoch(self, end: Callable[[], None]) -> None:
         """Lightning also ends an epoch in which training stops. A resume goes on inside that one."""
@@ -137,3 +145,4 @@ class FitPosition:
         self._job.reseed("epoch end", epoch)
         end()
         self._due = ""
+        self._signals.handle(f"the end of epoch {epoch}")

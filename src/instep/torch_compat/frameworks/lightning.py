@@ -14,6 +14,7 @@ TESTED = "Lightning 2.6"
 RUN = "_run"  # (module, ...), in each process of a fit, validate, test or predict
 RUN_LOOP = "_run_stage"  # within that, once the module is set up and the checkpoint restored
 BEFORE_TRANSFER = "_on_before_batch_transfer"  # of LightningModule: calls the module's hook or the data module's
+SHARE_SIGTERM = "_broadcast_sigterm_tensor"  # of the epoch loop, in some versions: a broadcast before each batch
 CACHES = ("_metric_attributes",)  # of LightningModule, which `log` fills
 
 NAMES = (
