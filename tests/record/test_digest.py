@@ -9,7 +9,6 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from instep.instrument import digest
-from instep.library import generator_state
 from instep.record import events
 from instep.record.in_rank import event_queue, reading
 from instep.record.in_rank.reading import Reading
@@ -112,18 +111,6 @@ def test_each_global_generator_is_read(name, seed, draw):
 
     assert state(0, 1) == state(0, 1)
     assert len({state(0, 0), state(0, 1), state(0, 2), state(1, 1)}) == 4
-
-
-def test_numpy_has_one_digest_however_it_is_read():
-    assert generator_state._address_agrees()
-    before = np.random.get_bit_generator()
-    try:
-        for kind in np.random.MT19937, np.random.PCG64:
-            np.random.set_bit_generator(kind(1))
-            np.random.randn(3)
-            assert generator_state.global_numpy_digest() == generator_state.digest(generator_state.global_numpy())
-    finally:
-        np.random.set_bit_generator(before)
 
 
 def test_a_tensor_that_is_read_twice_has_the_parts_of_its_copy():

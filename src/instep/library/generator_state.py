@@ -2,7 +2,6 @@
 
 import random
 import struct
-from functools import cache
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
@@ -62,23 +61,6 @@ def digest(generator: "Generator") -> int:
     if state["bit_generator"] == "MT19937":
         return _digest(state["state"]["key"].tobytes() + int(state["state"]["pos"]).to_bytes(4, "little"))
     return _digest(repr({name: value for name, value in state.items() if "gauss" not in name}).encode())
-
-
-def global_numpy_digest() -> int:
-    """As `digest(global_numpy())`, which takes twenty times as long, since numpy copies a state word by word."""
-    bits = np.random.mtrand.get_bit_generator()
-    return _digest_at_address(bits) if type(bits) is np.random.MT19937 and _address_agrees() else digest(global_numpy())
-
-
-def _digest_at_address(bits: "np.random.MT19937") -> int:
-    """numpy publishes the address of the state, which is the 624 words and the position."""
-    return digest_memory(bits.ctypes.state_address, _PYTHON_STATE.size)
-
-
-@cache
-def _address_agrees() -> bool:
-    bits = np.random.MT19937(0)
-    return _digest_at_address(bits) == digest(np.random.Generator(bits))
 
 
 def _digest(data: bytes) -> int:

@@ -1,6 +1,5 @@
 """Seeding: once for a script, and as a function of position for everything that must not depend on the rank."""
 
-import ctypes
 import hashlib
 import operator
 import random
@@ -17,34 +16,6 @@ Key = tuple[int | str, ...]
 
 _WORD = 1 << 32
 _TWISTER_WORDS = struct.Struct("<624I")
-
-
-class _NumpyTwister:
-    """Sets numpy's global generator. If nothing was drawn since the last time, only its words need to be replaced.
-
-    That takes a tenth of the time of `set_state`, and a step reseeds twice for each shard.
-    """
-
-    def __init__(self) -> None:
-        self._twister: object = None
-        self._memory = memoryview(b"")
-        self._words = b""  # as they were set last, if that memory was seen to hold them
-
-    def set(self, twister: np.random.MT19937, words: bytes) -> None:
-        is_observed = getattr(np.random.set_state, "__self__", None) is not generator_state.global_numpy()
-        # The first draw replaces all words.
-        if twister is self._twister and self._words.startswith(self._memory[:8]) and not is_observed:
-            self._memory[:] = self._words = words
-            return
-        numbers = _TWISTER_WORDS.unpack(words)  # numpy reads a tuple faster than an array
-        np.random.set_state(("MT19937", numbers, len(numbers), 0, 0.0))  # type: ignore[arg-type]
-        if twister is not self._twister:
-            memory = (ctypes.c_char * len(words)).from_address(twister.ctypes.state_address)
-            self._twister, self._memory = twister, memoryview(memory).cast("B")
-        self._words = words if self._memory.tobytes() == words else b""
-
-
-_NUMPY = _NumpyTwister()
 
 
 def seed(value: int, *, per_rank: bool = False) -> None:
@@ -78,8 +49,9 @@ def reseed(key: Key, others: Named, device: torch.device | None = None) -> None:
     """
     data = _stream(key, 32 + internals.TWISTER_BYTES)
     random.seed(int.from_bytes(data[:16], "little"))
-    if type(twister := np.random.get_bit_generator()) is np.random.MT19937:  # type: ignore[attr-defined]
-        _NUMPY.set(twister, data[:39:-1])  # torch's words, backwards
+    if type(np.random.get_bit_generator()) is np.random.MT19937:  # type: ignore[attr-defined]
+        words = _TWISTER_WORDS.unpack(data[:39:-1])  # torch's, backwards; numpy reads a tuple faster than an array
+        np.random.set_state(("MT19937", words, len(words), 0, 0.0))  # type: ignore[arg-type]
     else:
         np.random.seed(int.from_bytes(data[16:20], "little"))
     internals.set_twister(torch.default_generator, data[32:])

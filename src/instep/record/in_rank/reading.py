@@ -232,7 +232,7 @@ def torch_state() -> int:
 def global_states() -> dict[str, int]:
     states = {"torch": torch_state(), "Python": generator_state.digest(generator_state.GLOBAL_PYTHON)}
     if "numpy.random" in sys.modules:
-        states["numpy"] = generator_state.global_numpy_digest()
+        states["numpy"] = generator_state.digest(generator_state.global_numpy())
     return states
 
 
