@@ -46,7 +46,7 @@ test-all: lint
 	$(PYTEST) -m ""
 
 benchmarks: $(VENV)/.installed-dev
-	set -e; for name in guard cluster check scaling exact trainers record large_models architectures; do $(BIN)/python benchmarks/$$name.py; done
+	set -e; for name in guard cluster check scaling interfaces exact trainers record large_models architectures; do $(BIN)/python benchmarks/$$name.py; done
 
 lint: $(VENV)/.installed-dev
 	$(BIN)/ruff check .

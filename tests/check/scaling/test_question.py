@@ -64,9 +64,9 @@ def test_answer(ask, name, ranks):
 def test_a_deep_relu_net_is_far_apart_and_only_by_rounding(ask):
     report = ask(SCRIPTS["a deep ReLU net"].text)
     [note] = report.findings
-    narrow, wide = map(float, re.findall(r"\d\.\de-\d+", note.details[0]))
     assert (note.kind, note.severity) == ("rounding", "note") and "scaling" in report.passed
-    assert narrow > 1e-4 and wide < 1e-12
+    assert float(re.search(r"differ by ([\d.]+)%; in float64 the difference vanishes", note.details[0])[1]) > 0.01
+    assert max(layer.float64 for layer in note.layers) < 1e-12
 
 
 @pytest.mark.gpu
