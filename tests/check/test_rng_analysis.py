@@ -57,6 +57,27 @@ def test_one_seed_for_every_sample_is_a_fault_where_the_samples_come_from_a_tabl
     assert [each.slug for each in rules.answer(run_of(1, build)).findings] == ["repeated-each-step"] * stores_table
 
 
+@pytest.mark.parametrize(
+    ("names", "is_new_each_step", "severity"),
+    [
+        (["bernoulli_", "random_"], True, "warning"),
+        (["bernoulli_", "random_"], False, "error"),
+        (["bernoulli_", "normal_"], True, "error"),
+        (["random_"], True, "error"),
+    ],
+)
+def test_a_collators_masks_are_a_warning_if_only_the_ranks_share_them(names, is_new_each_step, severity):
+    def build(rank):
+        loader = rank.loader(32)
+        rank.epoch(loader, range(rank.number, 32, 2))
+        for batch in range(4):
+            for index, name in enumerate(names):
+                drawn = draw(10 * batch * is_new_each_step + index, (4, 16), name, "collate")
+                rank.add(replace(drawn, key=events.BatchKey(loader, 0, batch)))
+
+    assert [each.severity for each in rules.answer(run_of(2, build)).findings] == [severity]
+
+
 def test_only_the_last_ranks_share_a_state():
     assert findings(4, lambda rank, step: draw(10 * min(rank, 2) + step, (8, 3))) == [("shared-by-ranks", [2, 3])]
 

@@ -13,7 +13,7 @@ from instep.check.rng.analysis import shapes
 Across = Literal["steps", "workers", "epochs", "ranks"]
 ORDER: tuple[Across, ...] = ("steps", "workers", "epochs", "ranks")  # the narrower cause explains the wider
 
-_PICKS = frozenset({"randrange", "randint", "integers", "choice", "choices", "sample", "random_", "multinomial"})
+PICKS = frozenset({"randrange", "randint", "integers", "choice", "choices", "sample", "random_", "multinomial"})
 _LEAST_SHARE = 0.3  # of a line's draws; seeds drawn from a small range meet by chance
 
 
@@ -93,7 +93,7 @@ def _in_loading(each: LoaderPass, world: int) -> Iterator[UsedDraw]:
 
 def _augments_a_stream(draw: events.RandomDraw, each: LoaderPass, world: int, count: int) -> bool:
     """A stream may share its shuffle, or make a global batch and keep a slice."""
-    orders = draw.name in _PICKS and prod(draw.shape) <= 1
+    orders = draw.name in PICKS and prod(draw.shape) <= 1
     is_global = any(draw.shape[:1] == (world * size,) for iteration in each.iterations[:1] for size in iteration.sizes)
     return not orders and not (is_global and count == 1)
 

@@ -9,7 +9,7 @@ from instep.check.analysis.rank_trace import RankTrace, rank_traces
 from instep.check.answer import Answer, evidence
 from instep.check.launch_events import Run
 from instep.check.rng.analysis import shapes
-from instep.check.rng.analysis.repeats import ORDER, RepeatedDraws, find_repeats
+from instep.check.rng.analysis.repeats import ORDER, PICKS, RepeatedDraws, find_repeats
 from instep.report import Finding, phrases
 from instep.report.catalogue import finding
 from instep.report.places import Place
@@ -28,12 +28,14 @@ _SEEDED = {
     "ranks": "the same seed on every rank",
 }
 _SAMPLING = "sampling noise"
-_USES = (_SAMPLING, "noise", "augmentation", "dropout masks")  # the gravest first
+_MASKS = ("input masks", "dropout masks")
+_USES = (_SAMPLING, "noise", "augmentation", *_MASKS)  # the gravest first
 _WEIGHT = {
     _SAMPLING: "serious: equal prompts or states get equal completions or actions, so a group holds duplicates",
     "noise": "serious where the noise is what the model learns from, as in diffusion: the batch has fewer distinct "
     "noise values than samples, and more ranks or steps add none",
     "augmentation": "moderate: the samples differ, but they get fewer distinct augmentations than they should",
+    "input masks": "mild: the samples differ, though the same positions are masked in them",
     "dropout masks": "mild: the samples differ, so only the regularisation is a little weaker",
 }
 _FROZEN = "serious: the model always sees the same random values, and can memorize them"
@@ -69,7 +71,7 @@ def answer(run: Run, in_data_errors: Set[tuple[str, int]] = frozenset()) -> Answ
 
 def _picks_the_batches(repeats: list[RepeatedDraws], in_data_errors: Set[tuple[str, int]]) -> bool:
     lines = [(each.file, each.line) for each in _finding(repeats).locations if each.note != _CALLER_NOTE][:2]
-    return in_data_errors >= {*lines} and not any(_use(each.draw) == _SAMPLING for each in repeats)
+    return in_data_errors >= {*lines} and not any(_use(each.draw, repeats) == _SAMPLING for each in repeats)
 
 
 def _examined(run: Run, traces: list[RankTrace]) -> str:
@@ -99,13 +101,21 @@ def _stale(traces: list[RankTrace]) -> list[Finding]:
     return []
 
 
-def _use(draw: events.RandomDraw) -> str:
+def _use(draw: events.RandomDraw, repeats: list[RepeatedDraws]) -> str:
+    if _masks_inputs(draw, repeats):
+        return "input masks"
     if draw.during in ("sample", "collate"):
         return "augmentation"
     if draw.is_rollout:
         return _SAMPLING
     is_mask = draw.name in shapes.MASKS or "attention" in draw.name
     return "dropout masks" if is_mask and draw.during == "forward" else "noise"
+
+
+def _masks_inputs(draw: events.RandomDraw, repeats: list[RepeatedDraws]) -> bool:
+    """A collator draws a mask, as for a masked language model, or picks the tokens that it puts under that mask."""
+    masks = any(each.draw.during == "collate" and each.draw.name in shapes.MASKS for each in repeats)
+    return masks and draw.during == "collate" and draw.name in shapes.MASKS | PICKS
 
 
 def _seeding(repeat: RepeatedDraws) -> Place | None:
@@ -129,18 +139,18 @@ def _helpers_call(repeat: RepeatedDraws) -> Place | None:
 
 
 def _finding(repeats: list[RepeatedDraws]) -> Finding:
-    repeats.sort(key=lambda each: (ORDER.index(each.across[0]), _USES.index(_use(each.draw))))
+    repeats = sorted(repeats, key=lambda each: (ORDER.index(each.across[0]), _USES.index(_use(each.draw, repeats))))
     worst = repeats[0]
-    across, uses = worst.across[0], list(dict.fromkeys(_use(each.draw) for each in repeats))
+    across, uses = worst.across[0], list(dict.fromkeys(_use(each.draw, repeats) for each in repeats))
     where, seeded = " and ".join(_WHERE[each] for each in worst.across), _SEEDED[across]
     if across == "ranks" and worst.uses[0].step != worst.uses[1].step and worst.uses[0].worker is None:
         where, seeded = "on one rank as on another at a different step", "different ranks and steps get the same seed"
-    drawn = [(each.draw.place, f"generates the {_use(each.draw)}") for each in repeats[:_MOST_LINES]]
+    drawn = [(each.draw.place, f"generates the {_use(each.draw, repeats)}") for each in repeats[:_MOST_LINES]]
     source = worst.uses[0].source if worst.uses[0].worker is not None else None
     return finding(
         _SLUGS[across],
-        f"the {' and '.join(uses)} {'are' if uses[1:] or uses == ['dropout masks'] else 'is'} the same {where}",
-        severity="warning" if across == "ranks" and uses == ["dropout masks"] else "error",
+        f"the {' and '.join(uses)} {'are' if uses[1:] or uses[0] in _MASKS else 'is'} the same {where}",
+        severity="warning" if across == "ranks" and {*uses} <= {*_MASKS} else "error",
         ranks=sorted({use.rank for use in worst.uses}),
         step=worst.uses[0].step,
         locations=blame.locations(
