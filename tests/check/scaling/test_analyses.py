@@ -116,6 +116,19 @@ def test_a_mean_is_found_by_cutting_the_same_samples_into_other_micro_batches(op
     assert (cause and cause.places[0][0].line) == line
 
 
+@pytest.mark.parametrize("facts", [["trainer-multiplies"], []])
+def test_the_trainers_factor_is_named_along_with_a_ranks_own_mean(facts):
+    def ops(values, factor):
+        linear, mean, times, *rest = chain(values, ("mean",), ("mul", factor))
+        return [linear, mean, msgspec.structs.replace(times, facts=facts), *rest, step()]
+
+    losses = [LOSSES[0], LOSSES[1, :2]]
+    found = TracedStep(records(*(ops(each, 2) for each in losses)), records(ops(np.concatenate(losses), 1)), 0, 1, 2)
+    cause = forward.mismatch(found.graphs[0], found.graphs[0].loss, found)
+    assert cause.slug == "local-mean"
+    assert ["multiplies this loss by 2" in each for each in cause.details] == [True] * len(facts)
+
+
 def test_a_statistic_of_what_was_gathered_is_not_a_ranks_own():
     gathered = ("dist.all_gather", *LOSSES), ("var",)
     found = traced(*gathered, reference=[("dist.all_gather", *LOSSES, LOSSES[0]), ("var",)])

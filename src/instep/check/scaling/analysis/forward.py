@@ -196,7 +196,16 @@ def _own_count(graph: MatchedGraph, node: MatchedOp, traced: TracedStep) -> Scal
         fix = "set average_tokens_across_devices=True in TrainingArguments"
     elif unit == "replica":
         fix = "return the summed loss and the count from each replica, and divide after the gather"
-    return ScalingCause("local-mean", message, [(place_of(op), note)], fix=fix)
+    return ScalingCause("local-mean", message, [(place_of(op), note)], _trainers_factor(graph, node), fix)
+
+
+def _trainers_factor(graph: MatchedGraph, mean: MatchedOp) -> list[str]:
+    """A model that is given `num_items_in_batch` and takes its own mean gets this on top, which is the larger error."""
+    for each in graph.ancestors(graph.loss) if graph.loss else ():
+        factor = max(each.op.numbers, default=1)
+        if "trainer-multiplies" in each.op.facts and factor > 1 and mean in graph.ancestors(each):
+            return [f"the Trainer then multiplies this loss by {factor:g}, as it expects a mean over all ranks' tokens"]
+    return []
 
 
 def _summed_term(graph: MatchedGraph, node: MatchedOp, traced: TracedStep) -> ScalingCause | None:
