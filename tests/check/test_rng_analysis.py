@@ -78,6 +78,18 @@ def test_a_collators_masks_are_a_warning_if_only_the_ranks_share_them(names, is_
     assert [each.severity for each in rules.answer(run_of(2, build)).findings] == [severity]
 
 
+@pytest.mark.parametrize(("offset", "words"), [(0, "load the same samples"), (16, "the samples differ")])
+def test_the_samples_are_said_to_differ_only_if_they_do(offset, words):
+    def build(rank):
+        loader = rank.loader(32)
+        rank.epoch(loader, range(offset * rank.number, offset * rank.number + 16))
+        for batch in range(4):
+            rank.add(replace(draw(batch, (4, 16), during="collate"), key=events.BatchKey(loader, 0, batch)))
+
+    [found] = rules.answer(run_of(2, build)).findings
+    assert words in found.details[-1]
+
+
 def test_only_the_last_ranks_share_a_state():
     assert findings(4, lambda rank, step: draw(10 * min(rank, 2) + step, (8, 3))) == [("shared-by-ranks", [2, 3])]
 

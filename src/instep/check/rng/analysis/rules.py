@@ -39,6 +39,7 @@ _WEIGHT = {
     "dropout masks": "mild: the samples differ, so only the regularisation is a little weaker",
 }
 _FROZEN = "serious: the model always sees the same random values, and can memorize them"
+_SAME_SAMPLES = "the ranks also load the same samples, so give them different ones first"
 _MODEL_PARALLEL_FIX = (
     "once the model is built, seed by the data-parallel rank, as in torch.manual_seed(seed + dp_rank); "
     "ranks that split a layer must keep the same seed"
@@ -161,10 +162,18 @@ def _finding(repeats: list[RepeatedDraws]) -> Finding:
         ),
         details=[
             f"the random numbers come from {_stream(worst.draw)}, which starts from the same state each time",
-            _FROZEN if across == "steps" else _WEIGHT[uses[0]],
+            _FROZEN if across == "steps" else _SAME_SAMPLES if _has_same_samples(worst) else _WEIGHT[uses[0]],
         ],
         **_fix(worst),
     )
+
+
+def _has_same_samples(repeat: RepeatedDraws) -> bool:
+    one, other = (use.source for use in repeat.uses[:2])
+    if not (one and other) or one.rank == other.rank:
+        return False
+    mine, theirs = ([batch.digest for batch in each.delivered] for each in (one, other))
+    return len({*mine}) > 1 and mine == theirs
 
 
 def _stream(draw: events.RandomDraw) -> str:
