@@ -5,13 +5,14 @@ import textwrap
 import pytest
 
 from instep.check.resume.analysis import source
-from instep.check.resume.analysis.conditions import Program, follows_progress
-from instep.check.resume.events import Compared
+from instep.check.resume.analysis.conditions import Program, follows_progress, seeks_a_checkpoint
+from instep.check.resume.events import Compared, Deserialized, Looked
 from instep.report.places import Place
 
 pytestmark = pytest.mark.quick
 
 SAVE = "def save():\n    torch.save(state, path)\n"
+LOAD = "def load(path):\n    optimizer.load_state_dict(torch.load(path))\n"
 
 
 @pytest.fixture
@@ -46,6 +47,11 @@ def test_a_save_that_ran_needs_no_help(program, tmp_path):
     assert found.unreached_save([]).line == 2 and not found.unreached(stack) and not found.unreached_save(stack)
 
 
+def test_the_unreached_save_is_one_that_holds_training_state(program):
+    text = "if profiles: pickle.dump(snapshot(), file)\nif saves: pickle.dump(optimizer.state_dict(), file)"
+    assert program(text).unreached_save([]).line == 2
+
+
 def test_a_limit_that_names_the_file_is_known(program):
     [found] = program("if step >= due: torch.save(state, f'{due}.pt')").unreached([])
     assert [side for _, side in found.in_file_name] == [1]
@@ -60,10 +66,19 @@ def test_a_limit_that_names_the_file_is_known(program):
         ("def newest(): return max(glob('*.pt'))\nif newest(): accelerator.load_state(folder)", True),
         ("if os.path.exists(path): model.load_state_dict(torch.load(path))", False),
         ("if os.path.exists(data): pass\nif args.resume: optimizer.load_state_dict(torch.load(args.resume))", False),
+        ("try: optimizer.load_state_dict(torch.load(path))\nexcept OSError: raise", False),
+        (f"{LOAD}import json\nif os.path.exists(settings): json.load(file)", False),
+        (f"{LOAD}if os.path.exists(path): manager.load(path)", True),
+        (f"{LOAD}import train\nif os.path.exists(path): train.load(path)", True),
     ],
 )
 def test_only_a_look_for_more_than_weights_counts(program, text, looks):
     assert bool(program(text).looks) == looks
+
+
+def test_a_path_that_exists_is_a_checkpoint_only_if_something_is_loaded():
+    assert seeks_a_checkpoint([Looked(exists=True), Looked()]) and not seeks_a_checkpoint([Looked(exists=True)])
+    assert seeks_a_checkpoint([Looked(exists=True), Deserialized("last.pt", None)])
 
 
 @pytest.mark.parametrize(

@@ -8,7 +8,7 @@ from functools import cached_property
 from instep.check import events as check_events
 from instep.check.resume import events
 from instep.check.resume.analysis import noise
-from instep.check.resume.analysis.conditions import Program, SaveCondition, follows_progress
+from instep.check.resume.analysis.conditions import Program, SaveCondition, follows_progress, seeks_a_checkpoint
 from instep.check.resume.analysis.pairs import Pair
 from instep.check.resume.examination import chosen
 from instep.check.resume.launches import Attempt, ResumeLaunches
@@ -30,7 +30,7 @@ class EarlySaves:
 
     @property
     def looks_for_a_checkpoint(self) -> bool:
-        return bool(self._program.looks) and any(isinstance(each, events.Looked) for each in self._watched)
+        return bool(self._program.looks) and seeks_a_checkpoint(self._watched)
 
     def saving_runs(self) -> Iterator[tuple[SavingRun, str]]:
         """Each with what was done to the script."""

@@ -14,6 +14,7 @@ SUFFIX = ".resume"
 # A rank writes a `Signal`, its rank and a number into the first pipe, and waits for a byte in its own.
 MESSAGE = struct.Struct("<BII")
 TO_DRIVER, TO_RANK = "to-driver", "to-rank-{}"
+PATH_TESTS = frozenset({"exists", "isfile", "is_file", "isdir", "is_dir"})
 DRAWS_FILE, VALUES_FILE = "draws-{}.pickle", "values-{}.pickle"  # of each rank
 
 
@@ -137,6 +138,8 @@ class Deserialized(_ResumeEvent, frozen=True):
 
 class Looked(_ResumeEvent, frozen=True):
     """The script has asked the file system for something to load, before the first step."""
+
+    exists: bool = False  # it tested one path, which was there
 
 
 class Compared(_ResumeEvent, frozen=True):

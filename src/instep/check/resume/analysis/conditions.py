@@ -8,12 +8,13 @@ from collections import defaultdict
 from collections.abc import Collection, Iterable, Iterator
 from dataclasses import dataclass
 from functools import cached_property
+from pathlib import PurePath
 
 from instep.check.resume import events
 from instep.check.resume.analysis import signs, source
 from instep.report.places import Place
 
-_LOOKS = {"exists", "isfile", "is_file", "isdir", "is_dir", "glob", "iglob", "rglob", "listdir", "iterdir", "scandir"}
+_LOOKS = events.PATH_TESTS | {"glob", "iglob", "rglob", "listdir", "iterdir", "scandir"}
 _LOADS_TRAINING_STATE = {"load_state", "load_checkpoint", "set_state_dict", "set_optimizer_state_dict"}
 _TRAINERS_ARGUMENTS = {"resume_from_checkpoint", "ckpt_path"}
 _MOST_HOPS = 3  # from a condition, through variables and functions, to what it rests on
@@ -39,11 +40,16 @@ class Program:
         self._functions: dict[str | None, list[ast.AST]] = defaultdict(list)
         self._calls: dict[str | None, list[ast.Call]] = defaultdict(list)
         self._values: dict[tuple[str, str | None], list[ast.expr]] = defaultdict(list)  # by file and variable
+        self._libraries: set[tuple[str, str]] = set()  # by file, the names of imported modules that are not the user's
+        own = {part for file in set(self._files.values()) for part in PurePath(file).with_suffix("").parts}
         for node, file in self._files.items():
             if isinstance(node, _FUNCTIONS):
                 self._functions[node.name].append(node)
             elif isinstance(node, ast.Call):
                 self._calls[source.name_of(node.func)].append(node)
+            elif isinstance(node, ast.Import):
+                imported = (each for each in node.names if each.name.rpartition(".")[2] not in own)
+                self._libraries |= {(file, each.asname or each.name) for each in imported}
             elif isinstance(node, source.Assignment) and node.value:
                 for name in source.targets_of(node):
                     self._values[file, name].append(node.value)
@@ -62,21 +68,23 @@ class Program:
 
     def unreached_save(self, stacks: Iterable[Place]) -> Place | None:
         reached = {(each.file, each.line) for each in stacks}
-        return next((self._place(each) for each in self._serializers if not self._lines([each]) & reached), None)
+        unreached = [each for each in self._serializers if not self._lines([each]) & reached]
+        of_state = (each for each in unreached if self._holds_state(each))
+        return self._place(next(of_state, unreached[0])) if unreached else None
 
     @cached_property
     def looks(self) -> frozenset[str]:
         """The calls that ask the file system whether there is a checkpoint with more than weights."""
-        sources = (part for each in self._restorers for argument in each.args for part in self._behind(argument))
+        sources = self._behind(argument for each in self._restorers for argument in each.args)
         loads = [each for each in sources if isinstance(each, ast.Call) and signs.may_load(_spelling(each))]
         calls = self._with_callers([*self._restorers, *loads])
         roots = {test.test for each in calls for test, _ in self._tests_around(each)}
         roots |= {argument for each in calls for argument in (*each.args, *(word.value for word in each.keywords))}
-        parts = (part for each in roots for part in self._behind(each))
+        parts = self._behind(roots)
         found = [each for each in parts if isinstance(each, ast.Call) and source.name_of(each.func) in _LOOKS]
         for call in calls:
             tried = (each for each, child in self._around(call) if isinstance(each, ast.Try) and child in each.body)
-            found += [part for each in tried if each.handlers for part in _calls_in(each.body[0])]
+            found += [part for each in tried if _goes_on(each) for part in _calls_in(each.body[0])]
         return frozenset(map(self._site, found))
 
     def _restores_progress(self, call: ast.Call) -> bool:
@@ -90,13 +98,25 @@ class Program:
         is_a_librarys = (name := source.name_of(function)) in _LOADS_TRAINING_STATE and name not in self._functions
         return is_a_librarys or any(each.arg in _TRAINERS_ARGUMENTS for each in call.keywords)
 
+    def _holds_state(self, save: ast.Call) -> bool:
+        """A profiler's output or a cache is written with the same calls as a checkpoint."""
+        calls = (each for each in self._behind(save.args) if isinstance(each, ast.Call))
+        return any((source.name_of(each.func) or "").endswith("state_dict") for each in calls)
+
+    def _is_a_librarys(self, call: ast.Call) -> bool:
+        """`json.load` is not the user's function `load`."""
+        function = call.func
+        return (
+            isinstance(function, ast.Attribute) and (self._files[call], ast.unparse(function.value)) in self._libraries
+        )
+
     def _with_callers(self, calls: list[ast.Call]) -> list[ast.Call]:
         found, followed = list(calls), set()
         for call in found:  # it grows
             for each, _ in self._around(call):
                 if isinstance(each, _FUNCTIONS) and each.name not in followed:
                     followed.add(each.name)
-                    found += self._calls.get(each.name, ())
+                    found += [other for other in self._calls.get(each.name, ()) if not self._is_a_librarys(other)]
         return found
 
     def _conditions(self) -> Iterator[SaveCondition]:
@@ -149,22 +169,26 @@ class Program:
         """What a variable is given in its file, or what a function of the user's returns."""
         if isinstance(node, ast.Name | ast.Attribute):
             return self._values.get((self._files[node], source.name_of(node)), [])
-        return [each.value for each in self._body_of(node) if isinstance(each, ast.Return) and each.value]
+        body = (part for each in self._functions.get(self._called(node), ()) for part in ast.walk(each))
+        return [each.value for each in body if isinstance(each, ast.Return) and each.value]
 
-    def _body_of(self, call: ast.AST) -> list[ast.AST]:
-        name = source.name_of(call.func) if isinstance(call, ast.Call) else None
-        return [part for each in self._functions.get(name, ()) for part in ast.walk(each)]
+    def _called(self, call: ast.AST) -> str | None:
+        return source.name_of(call.func) if isinstance(call, ast.Call) and not self._is_a_librarys(call) else None
 
-    def _behind(self, node: ast.expr) -> set[ast.AST]:
-        found = newest = set(ast.walk(node))
+    def _behind(self, nodes: Iterable[ast.AST]) -> set[ast.AST]:
+        """Each variable and function is followed once, since a large program repeats their names many times."""
+        found = newest = _parts(nodes)
         for _ in range(_MOST_HOPS):
-            values = (value for each in newest for value in self._values_of(each))
-            newest = {part for each in values for part in ast.walk(each)}.union(*map(self._body_of, newest)) - found
+            named = (each for each in newest if isinstance(each, ast.Name | ast.Attribute))
+            variables = {(self._files[each], source.name_of(each)) for each in named}
+            values = (value for each in variables for value in self._values.get(each, ()))
+            functions = (each for name in set(map(self._called, newest)) for each in self._functions.get(name, ()))
+            newest = _parts(each for each in (*values, *functions) if each not in found) - found
             found = found | newest
         return found
 
     def _formatted(self, calls: Collection[ast.Call]) -> set[str]:
-        parts = (part for call in calls for each in call.args for part in self._behind(each))
+        parts = self._behind(each for call in calls for each in call.args)
         return {name for each in parts if isinstance(each, ast.FormattedValue) for name in source.names_in(each.value)}
 
     def _lines(self, calls: Iterable[ast.Call]) -> frozenset[tuple[str, int]]:
@@ -184,12 +208,26 @@ def _spelling(call: ast.Call) -> str:
     return f"{ast.unparse(call.func)}({', '.join(each.arg or '' for each in call.keywords)})"
 
 
+def _parts(nodes: Iterable[ast.AST]) -> set[ast.AST]:
+    return {part for each in nodes for part in ast.walk(each)}
+
+
+def _goes_on(statement: ast.Try) -> bool:
+    return any(not isinstance(each.body[-1], ast.Raise) for each in statement.handlers)
+
+
 def _calls_in(statement: ast.stmt) -> list[ast.Call]:
     return [each for each in ast.walk(statement) if isinstance(each, ast.Call)]
 
 
 def _identifiers(node: ast.expr) -> set[str]:
     return {each.id for each in ast.walk(node) if isinstance(each, ast.Name)}
+
+
+def seeks_a_checkpoint(recorded: Collection[events.ResumeEvent]) -> bool:
+    """A path that is there and from which nothing is then loaded is an input, such as a tokenizer's folder."""
+    has_loaded = any(isinstance(each, events.Deserialized) for each in recorded)
+    return any(isinstance(each, events.Looked) and (has_loaded or not each.exists) for each in recorded)
 
 
 def follows_progress(seen: Iterable[events.Compared]) -> int | None:

@@ -74,6 +74,11 @@ class ConditionProbe(Probe):
             self._journal.once(events.Looked())
         return function
 
+    def tested(self, result: Any) -> Any:
+        if not self._steps.finished:
+            self._journal.once(events.Looked(exists=result is True))
+        return result
+
     @shielded
     def _record(self, site: str, left: Any, right: Any, result: Any) -> None:
         if not isinstance(result, torch.Tensor) or result.numel() == 1:
@@ -128,6 +133,8 @@ class _Rewriter(ast.NodeTransformer):
     def visit_Call(self, node: ast.Call) -> ast.AST:
         self.generic_visit(node)
         if hasattr(node, "lineno") and self._site(node) in self._sites:
+            if getattr(node.func, "attr", getattr(node.func, "id", None)) in events.PATH_TESTS:
+                return rewriting.hooked("tested", node, node, owner=_HOOK)
             node.func = rewriting.hooked("looking", node.func, owner=_HOOK)
         return node
 
