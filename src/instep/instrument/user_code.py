@@ -5,6 +5,7 @@ import os
 import sys
 import sysconfig
 from collections.abc import Iterator
+from contextlib import suppress
 from functools import cache, lru_cache
 from itertools import islice
 from types import CodeType, FrameType
@@ -35,18 +36,34 @@ def is_script(path: str) -> bool:
 
 @cache
 def is_user_file(path: str) -> bool:
-    """Everything outside the standard library, site-packages, torch and instep; so editable installs count."""
+    """Everything outside the standard library, installed packages, torch and instep; so editable installs count."""
     if path in _scripts:
         return True
     if not path.endswith(".py") or path.startswith(_OWN):
         return False
     parts = path.removesuffix(".py").split(os.sep)
     for index, part in enumerate(parts[:-1]):
-        if part in _INSTALLED:
+        if part in _INSTALLED or parts[index + 1] in _installed_in(os.sep.join(parts[: index + 1])):
             return parts[index + 1] in os.environ.get(PACKAGES_VARIABLE, "").split(",")
     torch_folders = getattr(sys.modules.get("torch"), "__path__", ())
     generated = any(part.startswith("torchinductor_") for part in parts)
     return not generated and not path.startswith((*_STANDARD, *(folder + os.sep for folder in torch_folders)))
+
+
+def _installed_in(folder: str) -> frozenset[str]:
+    """The packages that `pip install --target` put in a folder on the module search path."""
+    return _recorded_in(folder) if folder in sys.path else frozenset()
+
+
+@cache
+def _recorded_in(folder: str) -> frozenset[str]:
+    names: set[str] = set()
+    with suppress(OSError):
+        for each in os.listdir(folder):
+            if each.endswith(".dist-info"):
+                with suppress(OSError), open(os.path.join(folder, each, "RECORD"), errors="replace") as record:
+                    names |= {row.partition(",")[0].partition("/")[0].removesuffix(".py") for row in record}
+    return frozenset(names)
 
 
 def is_own_file(path: str) -> bool:
