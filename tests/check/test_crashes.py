@@ -79,3 +79,9 @@ def test_a_crash_in_one_of_insteps_own_runs(audit):
 def test_a_crash_for_want_of_a_gpu(audit):
     report = audit("import torch\ntorch.cuda.CUDAGraph()")
     assert "simulates CUDA" in report.not_checked[0].reason and "fake_cuda/kernels.py" in report.traceback
+
+
+def test_the_colour_codes_of_an_error_are_left_out():
+    found = crash("UnpicklingError: load it only \x1b[1mif you trust it\x1b[0m")
+    assert found.summary == "crashed with UnpicklingError: load it only if you trust it"
+    assert found.traceback.endswith("only if you trust it")

@@ -38,6 +38,7 @@ _CHAIN = re.compile(
 )
 _ERROR = re.compile(r"^(\[rank\d+\]: )?([\w.]+(Error|Exception|Interrupt|Exit|Iteration)\b.*)$", re.M)
 _FRAME = re.compile(r'File "([^"]+)", line (\d+)')
+_COLOUR = re.compile(r"\x1b\[[\d;]*m")  # some of torch's errors have bold words
 _MOST_BYTES = 2**20
 _MOST_LINES = 120
 _TAIL_LINES = 12
@@ -88,7 +89,7 @@ class Crash:
         """Without instep's frames."""
         if (text := self._whole) is None:
             return "\n".join(self.output.strip().splitlines()[-_TAIL_LINES:])
-        return "\n".join(_OWN_FRAME.sub("", text).strip().splitlines()[-_MOST_LINES:])
+        return "\n".join(_OWN_FRAME.sub("", _COLOUR.sub("", text)).strip().splitlines()[-_MOST_LINES:])
 
     @property
     def frames(self) -> list[tuple[str, str]]:
@@ -115,7 +116,9 @@ class Crash:
         # A DataLoader and `mp.spawn` put their child's traceback into the message of their own exception.
         if printed := _last_traceback(self.exception.error if self.exception else self.output):
             errors += [error for _, error, _ in _ERROR.findall(printed)]
-        return f"crashed with {errors[-1][:_MOST_CHARACTERS]}" if errors else f"exited with status {self.status}"
+        if not errors:
+            return f"exited with status {self.status}"
+        return f"crashed with {_COLOUR.sub('', errors[-1])[:_MOST_CHARACTERS]}"
 
 
 def end_of(log: Path) -> str:
