@@ -249,7 +249,13 @@ def test_a_schedules_speed(ranks, sizes, counts_batches, expected):
 
 
 @pytest.mark.parametrize(
-    ("later", "severity"), [(lambda tick: 1.0, "note"), (lambda tick: 0.0, "note"), (lambda tick: 50 / tick, "error")]
+    ("later", "severity"),
+    [
+        (lambda tick: 1.0, "note"),
+        (lambda tick: 0.0, "note"),
+        (lambda tick: 1.0 - tick % 2, "note"),
+        (lambda tick: 50 / tick, "error"),
+    ],
 )
 @pytest.mark.parametrize("growth", [FIXED_BATCH, events.Feature("batch-size-override", None)])
 def test_a_schedule_that_only_warms_up_too_fast_is_a_note(later, severity, growth):

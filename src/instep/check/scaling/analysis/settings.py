@@ -192,7 +192,9 @@ def _schedule(
 def _only_warms_up_alike(ours: np.ndarray, theirs: np.ndarray) -> bool:
     """Tick for tick: the ranks' schedule was lengthened for them, all but its warm-up, or it shows no decay."""
     end, peak = min(len(ours), len(theirs)) - 1, theirs.argmax()
-    decays = len(np.unique(theirs[peak + 1 :])) > 1  # and does not stay constant, or end within its warm-up
+    # A job that ends within its warm-up has no decay: the rate falls in one tick, and a cosine then rises again.
+    later = theirs[peak + 1 :]
+    decays = len(later) > 0 and later[0] > later.min()
     return bool(ours.argmax() == peak > 0 and (ours[end] > theirs[end] or not decays))
 
 
