@@ -634,6 +634,10 @@ def init(worker):
     np.random.seed(os.getpid())  # here
 train(dealt(Noisy(x), num_workers=2, worker_init_fn=init))
 """,
+    "seed-varies: read from an unseeded generator": """
+np.random.seed(np.random.get_state()[1][0])  # here
+train(dealt(TensorDataset(x * np.random.rand(), x.argmax(1))))
+""",
     "set-order: set of objects": """
 class Shift:
     def __init__(self, by):

@@ -64,7 +64,7 @@ class _SourceSearch:
         first = self._session.first
         self._base = self._launch(clock=_LATER / 2)
         if not (at := self._divergence(first)):
-            return self._sources() or [judge.of_unknown(self._at, first.run)]
+            return self._sources() or self._derived_seeds() or [judge.of_unknown(self._at, first.run)]
         clocks = [each for each in self._candidates.values() if each.kind == "clock"]
         if seeds := judge.changed_seeds(first.run, self._base.run):
             self._fixed = Variation(fixed_seeds=frozenset(each.site for each in seeds))
@@ -76,6 +76,16 @@ class _SourceSearch:
         elif clocks and not judge.first_divergence(first.run, self._launch().run):
             return [judge.of_suspect(clocks[0], at, first.run)]
         return [judge.of_unknown(at, first.run)]
+
+    def _derived_seeds(self) -> list[Finding]:
+        """A seed may come from an unseeded generator that is never drawn from, as with `torch.initial_seed()`."""
+        if not (seeds := judge.changed_seeds(self._session.first.run, self._second.run)):
+            return []
+        self._fixed = Variation(fixed_seeds=frozenset(each.site for each in seeds))
+        self._base = self._launch()
+        if self._divergence(self._launch(varied=frozenset({EVERYTHING}))) or self.gaps:
+            return []
+        return [judge.of_seeds(seeds, self._at, [])]
 
     def _is_the_audits_doing(self) -> bool:
         """Only the first run differs. It alone loads samples for `data`, which may fill a cache."""
