@@ -119,6 +119,37 @@ def test_a_script_that_never_loads_costs_at_most_one_launch(audit, saves, launch
     assert sum(call.args[1] != "first run" for call in launch.call_args_list) == launches
 
 
+IN_WORKERS = """
+import os, torch
+torch.manual_seed(0)
+class Noisy(torch.utils.data.TensorDataset):
+    def __getitem__(self, index):
+        return self.tensors[0][index] + torch.rand(8)
+rows = Noisy(torch.randn(16, 8))
+sampler = torch.utils.data.DistributedSampler(rows, 1, 0)
+loader = torch.utils.data.DataLoader(rows, 4, sampler=sampler, num_workers=1, persistent_workers={})
+model, first = torch.nn.Linear(8, 8), 0
+optimizer = torch.optim.SGD(model.parameters(), 0.1)
+if os.path.exists("last.pt"):
+    weights, first = torch.load("last.pt")
+    model.load_state_dict(weights)
+for epoch in range(first, 4):
+    sampler.set_epoch(epoch)
+    for x in loader:
+        optimizer.zero_grad()
+        model(x).square().mean().backward()
+        optimizer.step()
+    torch.save((model.state_dict(), epoch + 1), "last.pt")
+"""
+
+
+@pytest.mark.parametrize("persistent", [False, True])
+def test_draws_that_workers_replay_are_blamed_on_the_ranks_seed(audit, persistent):
+    report = audit(IN_WORKERS.format(persistent), nproc=1, skip=["unrepeatable", "data", "rng", "scaling"])
+    blamed = [(each.slug, each.locations[0].source) for each in report.errors]
+    assert blamed == [("draws-replayed", "torch.manual_seed(0)")], report
+
+
 ON_SIGTERM = "import signal; stop = []; signal.signal(signal.SIGTERM, lambda *_: stop.append(1))"
 
 

@@ -66,7 +66,7 @@ def replayed(pair: Pair) -> Finding | None:
                     ranks=[rank],
                     step=pair.at,
                     locations=blame.locations(
-                        *seeding_places(draw),
+                        *seeding_places(_workers_seed(draw, steps[: number + 1]) or draw),
                         (was_set, "the generator's state is set here"),
                         (pair.load, LOAD_NOTE),
                         (draw.place, f"`{draw.name}` uses the generator here"),
@@ -142,6 +142,14 @@ def fresh(draw: RandomDraw, is_otherwise_exact: bool) -> Finding:
 
 def _generator(draw: RandomDraw) -> str:
     return GLOBAL_STREAMS.get(draw.stream, f"a {draw.stream}")
+
+
+def _workers_seed(draw: RandomDraw, steps: list[TrainStep]) -> RandomDraw | None:
+    """The rank's draw by which a loader seeded the worker that made this one. Persistent workers keep their first."""
+    if draw.origin.stack or not draw.key or draw.stream not in GLOBAL_STREAMS:
+        return None
+    passes = (step.source for step in reversed(steps) if step.source and step.source.loader.number == draw.key.loader)
+    return next((each.seed_draw for each in passes if each.seed_draw), None)
 
 
 def _site(draw: RandomDraw) -> DrawSite:
