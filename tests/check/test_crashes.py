@@ -85,3 +85,7 @@ def test_the_colour_codes_of_an_error_are_left_out():
     found = crash("UnpicklingError: load it only \x1b[1mif you trust it\x1b[0m")
     assert found.summary == "crashed with UnpicklingError: load it only if you trust it"
     assert found.traceback.endswith("only if you trust it")
+
+
+def test_an_error_that_is_cut_short_says_so():
+    assert crash("ValueError: " + "abc " * 100).summary.endswith(" abc...")

@@ -118,7 +118,8 @@ class Crash:
             errors += [error for _, error, _ in _ERROR.findall(printed)]
         if not errors:
             return f"exited with status {self.status}"
-        return f"crashed with {_COLOUR.sub('', errors[-1])[:_MOST_CHARACTERS]}"
+        error = _COLOUR.sub("", errors[-1])
+        return f"crashed with {error[:_MOST_CHARACTERS].rstrip()}{'...' * (len(error) > _MOST_CHARACTERS)}"
 
 
 def end_of(log: Path) -> str:
