@@ -36,3 +36,17 @@ def test_an_import_that_is_put_off_is_made_unless_the_environment_may_change_fir
 def test_the_users_package_is_followed_on_the_import_path(tmp_path, package, expected):
     files = {"train.py": "from own.loop import run", "src/own/__init__.py": package, "src/own/loop.py": "import torch"}
     assert preloaded(tmp_path, files, PYTHONPATH="src") == expected
+
+
+@pytest.mark.parametrize(
+    ("program", "module", "arguments", "added"),
+    [
+        ("recipes.train", True, ("--steps", "3"), ("recipes",)),
+        ("recipes.py", False, (), ()),
+        ("trl.scripts.sft", True, (), ()),
+        ("coverage", True, ("run", "train.py"), ()),
+    ],
+)
+def test_the_program_that_runs_as_a_module_is_the_users(program, module, arguments, added):
+    job = CheckJob(program=program, module=module, arguments=arguments, packages=("listed",))
+    assert preloading.users_packages(job) == ("listed", *added)

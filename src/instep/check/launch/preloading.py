@@ -39,6 +39,16 @@ def statements(job: CheckJob) -> list[str]:
     return list(dict.fromkeys(found))
 
 
+def users_packages(job: CheckJob) -> tuple[str, ...]:
+    """The installed ones that count as the user's: those that are listed, and the program that `-m` runs.
+
+    A framework is no such program, and neither is a tool that is given the script to run.
+    """
+    package = job.program.partition(".")[0]
+    is_program = job.module and package not in _HEAVY and not any(each.endswith(".py") for each in job.arguments)
+    return (*job.packages, package) if is_program else job.packages
+
+
 def newly_installed(job: CheckJob) -> list[str]:
     """What the job's command has put among the installed packages. A parent would load the real ones."""
     written = job.files.written if job.files else ()

@@ -233,7 +233,7 @@ class Session:
         box: sandbox.Sandbox,
         memory: MemoryWatch,
     ) -> None:
-        given = self.job.packages, self.job.environment
+        given = preloading.users_packages(self.job), self.job.environment
         processes = (
             [environments.for_one_process(*given)] if self.solo else environments.for_ranks(wanted.world, *given)
         )
