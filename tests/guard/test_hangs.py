@@ -58,6 +58,15 @@ for _ in range(3 - (rank == 1)):
     functional.all_reduce(torch.ones(2), "sum", dist.group.WORLD).sum().item()
 dist.destroy_process_group()
 """),
+    "a lost peer that the script turns into an exit status": ("split-branch", "if rank != 1", """
+try:
+    if rank != 1:
+        time.sleep(1)
+        dist.all_reduce(torch.ones(2))
+except RuntimeError:
+    sys.exit(1)
+dist.destroy_process_group()
+"""),
     "buffers broadcast to a peer that is in another group": ("split-branch", "if rank != 1", """
 normed, other = DDP(nn.BatchNorm1d(2)), dist.new_group()
 if rank != 1:

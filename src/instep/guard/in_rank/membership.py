@@ -42,6 +42,8 @@ class Membership(Probe):
 
     def end(self, error: BaseException | None, frame: FrameType | None = None) -> None:
         """The rank will issue no more collectives, because of `error` if there is one."""
+        if isinstance(error, SystemExit) and error.code:  # Hydra, for one, prints an exception and then exits
+            error = error.__context__ or error
         self._end(_fate(error), error, frame)
 
     def stop(self) -> None:
