@@ -161,6 +161,22 @@ dist.barrier()
     assert_named(check(REPLICATED + script, "scaling", "unrepeatable"), "split-branch")
 
 
+@pytest.mark.slow
+def test_a_hang_that_only_the_longer_run_reaches_is_named(check):
+    script = """
+losses = []
+for step in range(150):
+    losses.append(model(rows[rank::2].cuda()).square().mean())
+    losses[-1].backward()
+    optimizer.step()
+assert len(losses) == 150
+if rank == 0:  # here
+    dist.all_reduce(losses[-1].detach())
+dist.barrier()
+"""
+    assert_named(check(REPLICATED + script, "scaling", "unrepeatable"), "split-branch")
+
+
 def test_a_hang_that_the_shortening_makes_is_no_finding(check):
     script = """
 message = torch.zeros(1).cuda()

@@ -62,6 +62,8 @@ def run(session: Session, plugins: Plugins) -> tuple[Launch, Failure | None]:
         return failure.launch, None
     if failure and not _got_past(failure, launch, session.limits):
         failure = _try_longer_runs(session, failure, launch)
+        if failure and failure.limits.whole is None and _is_the_scripts_hang(failure.launch):
+            return failure.launch, None
     else:
         failure = None
     if launch.was_too_heavy:
