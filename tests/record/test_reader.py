@@ -9,7 +9,7 @@ from pathlib import Path
 import msgspec
 import numpy as np
 import pytest
-from hypothesis import given, settings
+from hypothesis import example, given, settings
 from hypothesis import strategies as st
 from support.recording import compare
 
@@ -109,6 +109,7 @@ def test_frames_lost_repeated_or_out_of_order_never_hide_a_difference(order):
 
 @settings(max_examples=200)
 @given(st.integers(0, 5), st.integers(0, 400), st.binary(min_size=1, max_size=3))
+@example(0, 47, b"\x80")  # in a string, which is then no UTF-8
 def test_wrong_bytes_under_a_right_checksum_give_no_traceback(index, start, filling):
     def damage(content):
         bodies = frames(content)

@@ -78,6 +78,6 @@ class Reader:
         try:
             if zlib.crc32(body) == checksum:
                 return self._decode(body)
-        except msgspec.DecodeError:
+        except (msgspec.DecodeError, UnicodeError):
             pass
         raise RecordError(f"{self.path} is damaged at byte {self._offset}")
