@@ -32,6 +32,7 @@ def across_ranks(group: list[RankTrace]) -> Finding | None:
     if pairs := [pair for pair in combinations(group, 2) if _have_same_inputs(*pair)]:
         iteration = [each for each in pairs[0][0].iterations if each.forwards][-1]
         drawn = [*(iteration.source.draws if iteration.source else ()), *iteration.draws]
+        drawn += [epochs[-1].shuffle for epochs in _epochs(pairs[0][0]) if iteration in epochs[-1].iterations]
         draw = next((each for each in drawn if each.during in ("other", "sample", "no_grad")), None)
         ranks = [pairs[0][0].number, *(other.number for one, other in pairs if one is pairs[0][0])]
         return _same_batches(ranks, iteration, draw, "", "the effective batch size is that of one rank")
