@@ -202,3 +202,17 @@ def test_a_plateau_scheduler_that_is_saved_before_its_step_is_only_a_warning(bes
 
     found = pair(lambda n: with_plateau(n, best, loaded), lambda n: with_plateau(n, 2.0 if n < 8 else 1.0))
     assert [each.severity for each in (state.lost_schedule(found), state.missed_metric(found)) if each] == severities
+
+
+@pytest.mark.parametrize(
+    ("parameter", "value", "objects", "line"),
+    [("start", "start", 1, 4), ("start", "0", 1, 3), ("start=0", "start", 1, 3), ("start", "start", 2, 3)],
+)
+def test_a_first_value_that_is_an_argument_is_chosen_where_the_object_is_made(
+    tmp_path, parameter, value, objects, line
+):
+    file = tmp_path / "train.py"
+    file.write_text(
+        f"class Ramp:\n def __init__(self, {parameter}):\n  self.seen = {value}\n" + "ramp = Ramp(0)\n" * objects
+    )
+    assert source.initialization(ScriptVariable("ramp.seen", str(file), "Ramp", "seen")).line == line

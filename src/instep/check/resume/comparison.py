@@ -200,7 +200,7 @@ class ResumeComparison:
                 needed = rest
         variable = suspects[needed[0]]
         restored = None if state.starts_again(pair, needed[0]) else source.restoration(variable)
-        first = source.first_assignment(variable), "it is initialized here" if restored else "this is not restored"
+        first = source.initialization(variable), "it is initialized here" if restored else "this is not restored"
         loader = None if restored else source.loading_method(variable), "its object is restored here, without it"
         blamed = locations((restored, "this gives it a different value than an uninterrupted run has"), first, loader)
         found.locations = batches.joined(blamed, found.locations)

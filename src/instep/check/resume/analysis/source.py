@@ -44,6 +44,24 @@ def first_assignment(variable: ScriptVariable | None) -> Place | None:
     return place_of(variable.file, found[0]) if variable and found else None
 
 
+def initialization(variable: ScriptVariable) -> Place | None:
+    """The line that chooses its first value. If its class only stores an argument, that line makes the object."""
+    nodes, first = nodes_of(variable.file), next(iter(assignments(variable)), None)
+    constructors = (each for each in nodes if isinstance(each, ast.FunctionDef) and each.name == "__init__")
+    arguments = {
+        argument.arg
+        for each in constructors
+        if first in each.body
+        for argument in each.args.args[: len(each.args.args) - len(each.args.defaults)]
+    }
+    value = first and first.value
+    values = value.elts if isinstance(value, ast.Tuple) else [value]
+    calls = [each for each in nodes if isinstance(each, ast.Call) and name_of(each.func) == variable.scope]
+    if len(calls) == 1 and all(isinstance(each, ast.Name) and each.id in arguments for each in values):
+        return place_of(variable.file, calls[0])
+    return first_assignment(variable)
+
+
 def restoration(variable: ScriptVariable) -> Place | None:
     """The last line that computes a new value for it, where an earlier one gave it its first."""
     later = [each for each in assignments(variable)[1:] if isinstance(each, ast.Assign)]
