@@ -65,7 +65,11 @@ class Examination:
 
     @property
     def _has_ended(self) -> bool:
-        return bool(self._answer.gaps) or any(each.severity == "error" for each in self._answer.findings)
+        return bool(self._answer.gaps) or self._has_errors
+
+    @property
+    def _has_errors(self) -> bool:
+        return any(each.severity == "error" for each in self._answer.findings)
 
     def _add(self, *findings: Finding) -> None:
         known = {(each.slug, each.severity) for each in self._answer.findings}
@@ -76,6 +80,10 @@ class Examination:
         resumed = self._launcher.resume(checkpoint, keeps_checkpoints=not self._clean)
         pair = Pair.align(training, resumed.training, saved_at) if len(resumed.training) else None
         self._read |= {each.path for each in resumed.training.of(events.Read)}
+        if pair is None and resumed.launch.ending == "finished" and self._points:
+            self._resume_an_epoch_earlier(unbroken, training, checkpoint)
+            if self._has_errors:
+                return
         if not self._has_resumed(resumed, pair, saved_at) or pair is None:
             return
         if self._launcher.plan.resumable.lengths and _longest_epoch(resumed) > _longest_epoch(self._unbroken):
@@ -91,6 +99,12 @@ class Examination:
         self._points.append(_point(pair))
         if not outcome.has_faults:
             self._clean.append(_Resumed(resumed, pair))
+
+    def _resume_an_epoch_earlier(self, unbroken: Attempt, training: TrainingRecord, checkpoint: Checkpoint) -> None:
+        """A script that leaves out the last epoch takes no step. With one more to go, its steps show the cause."""
+        ends = [each for each in _usable(unbroken, training) if each.step in training.epoch_starts]
+        if checkpoint in ends[1:]:
+            self._resume(unbroken, training, ends[0])
 
     def _has_resumed(self, resumed: Attempt, pair: Pair | None, saved_at: int) -> bool:
         """If not, the answer says why."""
@@ -139,6 +153,8 @@ class Examination:
         )
         message = f"resumed after step {saved_at}, {launch.problem or 'the script ends without another step'}"
         found = finding("resume-fails", message, step=saved_at, details=[each.message for each in hangs[:1]])
+        if not launch.problem:
+            found.fix = "check the step, the epoch and the position in the data that are restored: they end the loop"
         found.locations = [*(each for hang in hangs[:1] for each in hang.locations[:1]), *places]
         self._add(found)
 
