@@ -419,7 +419,8 @@ train(DataLoader(mine, 4, sampler=sampler))
 """,
     "same-order: a new loader for each epoch": """
 for epoch in range(3):
-    train(DataLoader(data, 8, sampler=DistributedSampler(data)), epochs=1)  # here
+    for batch in DataLoader(data, 8, sampler=DistributedSampler(data)):  # here
+        step(*batch)
 """,
     "same-order: no loader": """
 for epoch in range(3):
