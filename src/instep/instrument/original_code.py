@@ -13,8 +13,9 @@ from types import CodeType, FrameType, FunctionType
 from typing import Any
 from weakref import WeakKeyDictionary
 
-# These look only at a function's parameters and flags, which are not rewritten. Frameworks ask right before each call.
-_SIGNATURE_READERS = {"_signature_from_function", "_signature_is_functionlike", "_has_code_flag"}
+# These look only at a function's parameters, flags, file and first line, which are not rewritten. Frameworks ask right
+# before they call it, and the whole call would then run without markers.
+_HEADER_READERS = {"_signature_from_function", "_signature_is_functionlike", "_has_code_flag", "getfile", "findsource"}
 _DYNAMO = os.path.join("", "torch", "_dynamo", "")
 
 
@@ -73,7 +74,7 @@ class OriginalCode:
         if not (pair := self._pairs.get(id(code))):
             return
         reader = sys._getframe(1).f_back
-        if reader and reader.f_globals is vars(inspect) and reader.f_code.co_name in _SIGNATURE_READERS:
+        if reader and reader.f_globals is vars(inspect) and reader.f_code.co_name in _HEADER_READERS:
             return
         if code is pair[1] and function not in self._swapped:
             pass  # it keeps the original for good
