@@ -49,6 +49,11 @@ def test_a_fault_is_named_at_its_line(audit, name):
     assert fault.locations[0].source.endswith("# here"), report
 
 
+def test_padding_that_is_gathered_names_the_gather(audit):
+    [fault] = audit(PRELUDE + FAULTY["eval-padding: objects that are gathered"]).warnings
+    assert ["all_gather_object" in each.source for each in fault.locations] == [False, True, False], fault
+
+
 @pytest.mark.parametrize(
     ("draw", "weight"), [("build(nn.Dropout())", "mild"), ("model.register_forward_pre_hook(add_noise)", "serious")]
 )

@@ -14,6 +14,7 @@ from instep.report import Finding
 _MOST_LOADERS = 2  # each takes up to five launches to follow
 _TRIES_FOR_COUNTS = 3  # a count of correct answers often stays the same when one sample is replaced
 _COUNTED = "the count that is summed over the ranks includes the repeated samples"
+_CHANGED = "replacing a repeated sample by another changes the result"
 
 
 class _LaunchFailed(Exception):
@@ -52,7 +53,7 @@ def _follow(session: Session, padding: EvalPadding) -> Finding | None:
         if changed := padding.changed_at(base.run, swapped.run):
             timings = padding.changed_at(base.run, _launch(session, variation).run)  # these change in any launch
             if results := [place for place in changed if place not in timings]:
-                return padding.finding("replacing a repeated sample by another changes the result", results[0])
+                return padding.finding(_CHANGED, results[0], padding.gathered_at(base.run, results[0]))
             return None
     return None
 

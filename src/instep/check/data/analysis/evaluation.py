@@ -96,6 +96,16 @@ class EvalPadding:
             changed += [place for place, numbers in mine.items() if _differ(numbers, theirs.get(place, []))]
         return changed
 
+    def gathered_at(self, run: Run, result: Place | None) -> Place | None:
+        """The last line that gathers before this one computes a number."""
+        latest = None
+        for event in (event for rank in self._others(run)[:1] for event in rank.events):
+            if isinstance(event, events.Gathered):
+                latest = event.place
+            elif isinstance(event, events.Scalar) and event.place == result:
+                return latest
+        return None
+
     def _others(self, run: Run) -> list[Rank]:
         """The padding reaches the other ranks only through a collective."""
         return [rank for rank in run.ranks if rank.number in {each.rank for each in self.passes[:-1]}]
@@ -115,7 +125,9 @@ class EvalPadding:
         most = min(self.size, events.MOST_SCALARS)
         return sums | {place: each for place, each in scalars.items() if len(each) < most and place not in sums}
 
-    def finding(self, evidence: str, place: Place | None = None, proven: bool = True) -> Finding:
+    def finding(
+        self, evidence: str, place: Place | None = None, gathered: Place | None = None, proven: bool = True
+    ) -> Finding:
         first, size = self.passes[0], self.size
         return finding(
             "eval-padding",
@@ -124,6 +136,7 @@ class EvalPadding:
             ranks=[each.rank for each in self.passes],
             locations=blame.locations(
                 (first.loader.sampler_place or first.place, "samples are repeated to give all ranks the same number"),
+                (gathered if gathered != place else None, "the ranks' results are gathered here"),
                 (place, "the repeated samples are counted with the rest"),
                 (first.place, "the loader"),
             ),
