@@ -55,6 +55,15 @@ def test_an_exact_resume_is_aligned_by_its_weights_and_has_no_finding(at, lag):
     assert not (noise.other_draw(found) or noise.replayed(found))
 
 
+@pytest.mark.parametrize("at", [3, 6, 8])
+def test_a_resumed_run_has_the_epochs_of_the_run_that_it_continues(at):
+    def record(first):
+        loops = ([events.LoopPosition(None, number // 6, 1 - number // 6)] for number in range(first, 12))
+        return TrainingRecord({0: [TrainStep(loops=each) for each in loops]})
+
+    assert record(at).after(record(0), at).epoch_starts == [0, 6]
+
+
 def test_a_micro_batch_that_the_first_step_computes_again_is_no_difference():
     def verifying(number):
         made = step(number)

@@ -61,6 +61,7 @@ class TrainingRecord:
     has_finished: bool = False  # the script came to its end
     saves_in_child: bool = False  # a process that is no rank writes files, and nothing waits for it
     reseeding: frozenset[str] = frozenset()  # lines that seed a generator for each step or sample
+    began_in_mid_epoch: bool = False  # a resumed launch opens a new pass wherever it begins
 
     @classmethod
     def read(cls, directory: Path, run: Run, has_finished: bool) -> "TrainingRecord":
@@ -95,7 +96,7 @@ class TrainingRecord:
 
     def after(self, earlier: "TrainingRecord", steps: int) -> "TrainingRecord":
         ranks = {rank: earlier.ranks[rank][:steps] + own for rank, own in self.ranks.items()}
-        return replace(self, ranks=ranks, first=steps)
+        return replace(self, ranks=ranks, first=steps, began_in_mid_epoch=steps not in earlier.epoch_starts)
 
     @cached_property
     def epoch_starts(self) -> list[int]:
@@ -104,12 +105,7 @@ class TrainingRecord:
         starts = [at for at in range(1, len(epochs)) if epochs[at] != epochs[at - 1] and epochs[at] is not None]
         if starts and starts[0] <= _MOST_STEPS_A_BATCH and not self.steps[0].source:  # it is a loop over steps
             return [0]
-        return [0, *(at for at in starts if at != self.first or not self.first or self._resumed_at_epoch_start(starts))]
-
-    def _resumed_at_epoch_start(self, starts: list[int]) -> bool:
-        """A resumed launch opens a new pass wherever it begins."""
-        lengths = [later - earlier for earlier, later in zip([0, *starts], starts, strict=False)]
-        return lengths[starts.index(self.first)] == max(lengths) and len(lengths) > 1
+        return [0, *(at for at in starts if at != self.first or not self.began_in_mid_epoch)]
 
     def epoch_around(self, step: int) -> tuple[int, int | None]:
         """Its first step, and the next epoch's if that was reached."""
