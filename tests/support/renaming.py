@@ -13,7 +13,8 @@ LIBRARY_ATTRIBUTES = {
     *(name for kind in (dict, list, set, str) for name in dir(kind)),
     *("forward", "backward", "step", "train", "set_epoch", "reset_parameters", "world_size", "compute_loss"),
     *("setup", "configure_optimizers", "train_dataloader", "val_dataloader", "training_step", "validation_step"),
-    *("on_step_end", "on_train_batch_end"),
+    *("on_step_end", "on_train_batch_end", "on_fit_start", "on_validation_start", "on_validation_end"),
+    *("state_dict", "load_state_dict"),
 }
 # These call a subclass's methods with keywords, and read the names of its constructor's parameters.
 FRAMEWORKS = {"lightning", "pytorch_lightning", "transformers"}
