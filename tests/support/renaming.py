@@ -13,8 +13,7 @@ LIBRARY_ATTRIBUTES = {
     *(name for kind in (dict, list, set, str) for name in dir(kind)),
     *("forward", "backward", "step", "train", "set_epoch", "reset_parameters", "world_size", "compute_loss"),
     *("setup", "configure_optimizers", "train_dataloader", "val_dataloader", "training_step", "validation_step"),
-    *("on_step_end", "on_train_batch_end", "on_fit_start", "on_validation_start", "on_validation_end"),
-    *("state_dict", "load_state_dict"),
+    *("state_dict", "load_state_dict", "sampler", "num_workers", "submit"),
 }
 # These call a subclass's methods with keywords, and read the names of its constructor's parameters.
 FRAMEWORKS = {"lightning", "pytorch_lightning", "transformers"}
@@ -63,6 +62,7 @@ class _Program:
         calls = [node for node in nodes if isinstance(node, ast.Call) and self._keywords_reach_the_program(node)]
         self.looked_up = {
             *(text.lstrip("-").replace("-", "_") for text in strings),  # as argparse spells a flag
+            *(part for text in strings if re.fullmatch(r"[\w.*]+", text) for part in text.split(".")),  # a submodule
             *data,
             *(keyword.arg for call in calls for keyword in call.keywords),
         }
@@ -78,7 +78,10 @@ class _Program:
             if isinstance(node, (*_DEFINITIONS, ast.ExceptHandler, ast.MatchAs)) and node.name:
                 variables.add(node.name)
         self.variables = variables - {*self.libraries, *self.imported_modules, *dir(builtins), "self", "cls"}
-        self.attributes = attributes - LIBRARY_ATTRIBUTES - self.looked_up
+        hooks = (
+            {name for name in attributes if name.startswith("on_")} if FRAMEWORKS & {*self.libraries.values()} else ()
+        )
+        self.attributes = attributes - {*LIBRARY_ATTRIBUTES, *hooks, *self.looked_up}
         names = sorted(name for name in variables | attributes if not name.startswith("__"))
         self.new_names = {name: f"zq{number}" for number, name in enumerate(names)}
 
