@@ -239,8 +239,10 @@ def _keep_freed_memory(gradient_bytes: int) -> None:
     """Partial sums are freed in each step, and glibc would return their pages to the system, to fault on them again.
 
     It keeps twice the size of the largest block that was freed. This one is never written, so it takes no memory.
+    Larger gradients would not fit in what it keeps, and would only fragment the heap.
     """
-    torch.empty(min(8 * gradient_bytes, _MOST_KEPT), dtype=torch.uint8, device="cpu")
+    if gradient_bytes <= _MOST_KEPT:
+        torch.empty(min(8 * gradient_bytes, _MOST_KEPT), dtype=torch.uint8, device="cpu")
 
 
 def _real(tensor: Tensor) -> Tensor:
