@@ -7,6 +7,7 @@ import warnings
 from contextlib import redirect_stdout
 
 import pytest
+import torch
 from support.forked_ranks import on_ranks
 from support.scripts_in_memory import run_script
 
@@ -149,6 +150,28 @@ def test_state_that_reaches_the_loss_is_refused_by_its_name(ranks):
 
     for found in on_ranks(ranks, work):
         assert {name: each for name, each in found.items() if f"{name}`" not in each} == {}
+
+
+def test_state_that_only_moves_a_gradients_elements_is_refused():
+    before = """
+class Rolled(Reversed):
+    backward = staticmethod(lambda ctx, gradient: (gradient.roll(ctx.factor, 1), None))
+seen = 0
+"""
+    body = "seen += 1\nloss = (Rolled.apply(model(x), seen % 3) * torch.arange(4)).sum()"
+    (found,) = on_ranks(1, lambda: outcome(script(body, before)))
+    assert "seen`" in found
+
+
+def test_watching_a_shard_takes_no_block_larger_than_a_gradient():
+    before = "model, data, level = nn.Linear(4096, 4096), torch.randn(8, 4096), 1.0"
+
+    def work():
+        with torch.profiler.profile(profile_memory=True) as profile:
+            run_script(script(f"{LOSS} * level", before, in_function=False), result=[], ignored=())
+        return max(each.self_cpu_memory_usage for each in profile.events())
+
+    assert on_ranks(1, work) == [4096 * 4096 * 4]
 
 
 LIBRARY = """

@@ -8,11 +8,11 @@ import torch
 from hypothesis import given
 from hypothesis import strategies as st
 
-from instep.instrument import digest
 from instep.record import events
 from instep.record.in_rank import event_queue, reading
 from instep.record.in_rank.reading import Reading
 from instep.record.reader import EventReader
+from instep.torch_compat import digest
 
 pytestmark = pytest.mark.quick
 

@@ -15,7 +15,6 @@ from inspect import CO_GENERATOR
 from types import FrameType
 from typing import Any
 
-import torch
 from torch import Tensor, nn
 
 from instep.exact.control_channel import ControlChannel
@@ -27,11 +26,11 @@ from instep.exact.script.snapshot import NUMBERS, VariableSnapshot
 from instep.library import control_flow
 from instep.library.fingerprint import fingerprint
 from instep.library.generators import is_scripts
+from instep.torch_compat.digest import Batch, digest
 
 Receiver = Callable[[int, Tensor], None]
 
 _SILENT_REPEATS = 16  # for a counter, before the script is told what they cost
-_INTEGERS = {1: torch.int8, 2: torch.int16, 4: torch.int32, 8: torch.int64}
 _REMEDY = (
     "Each rank sees only its own shards, so the result would depend on the number of ranks: update it between steps, "
     "from values that all ranks have, such as run.step and step.loss, and count shards by step.shard"
@@ -104,7 +103,7 @@ class Watch:
         self._carried, self._flow = carried, flow
         self._unreadable = unreadable
         self._before = [VariableSnapshot(each, carried.of_model) for each in places]
-        self._sums: list[list[Any]] = []
+        self._seen: list[tuple[Any, list[int | Tensor]]] = []  # a shard's row, and the digests of its gradients
         self._rewound: list[tuple[VariablePath, Any]] = []
         self.suspects: list[str] = []
         self.batch: Any = MISSING  # a copy of the first
@@ -117,10 +116,10 @@ class Watch:
         if receive:
             with suppress(Exception):
                 self.batch = copy.deepcopy(batch)
-        self._sums.append(sums := [row])
+        self._seen.append((row, digests := []))
 
         def note(index: int, gradient: Tensor) -> None:
-            sums.append(gradient.view(_INTEGERS[gradient.element_size()]).sum())
+            digests.append(digest(gradient))
             if receive:
                 receive(index, gradient)
 
@@ -174,7 +173,7 @@ class Watch:
                 each.restore()
 
     def require_same(self, shard: int, step: int) -> None:
-        if len({fingerprint(row, torch.stack(sums) if sums else None) for row, *sums in self._sums}) > 1:
+        if len({fingerprint(row, Batch(digests).values()) for row, digests in self._seen}) > 1:
             raise ExactError(
                 f"{some(self.suspects)} passes from one shard to the next and reaches the loss: shard {shard} of step "
                 f"{step} gave a different result when it was repeated. {_REMEDY}"

@@ -1,1 +1,1 @@
-"""Every private torch name that instep relies on, and the one patch helper."""
+"""Every private torch name that instep relies on, reading a tensor's memory, and the one patch helper."""

@@ -8,9 +8,9 @@ import torch
 from xxhash import xxh3_64, xxh3_64_intdigest
 
 from instep.check.probes import journal
-from instep.instrument import digest
 from instep.instrument.tensors import dense_parts, is_dense
 from instep.library import nested
+from instep.torch_compat import digest
 
 _MOST_VALUES_READ = 4096  # of a tensor, to tell whether it holds measurements
 _FEWEST_FRACTIONS = 4  # different ones; labels, masks and counts have fewer

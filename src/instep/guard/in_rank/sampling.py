@@ -9,8 +9,8 @@ import torch
 from instep.guard import events
 from instep.guard.events import ReplicaSet, Sample
 from instep.guard.in_rank.journal import RankJournal
-from instep.instrument.digest import Batch, digest, is_of_zeros
 from instep.torch_compat import ddp
+from instep.torch_compat.digest import Batch, digest, is_of_zeros
 
 Digests = list[int | torch.Tensor]
 Slice = tuple[torch.Tensor, int, int]

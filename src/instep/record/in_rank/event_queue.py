@@ -15,11 +15,11 @@ import msgspec
 import torch
 import torch.distributed as dist
 
-from instep.instrument.digest import Batch
 from instep.instrument.journal import Journal
 from instep.record import events, fingerprints
 from instep.record.in_rank.reading import OnDevice
 from instep.torch_compat import observing
+from instep.torch_compat.digest import Batch
 
 CHUNK = 4096  # events that are written at once, which bounds what a process holds
 _MOST_LAYOUTS = 1 << 16  # a job with ragged batches has no end of shapes

@@ -13,9 +13,9 @@ import numpy as np
 import torch
 from xxhash import xxh3_64, xxh3_64_intdigest
 
-from instep.instrument.digest import MASK, digest, digest_memory
 from instep.library import generator_state, nested
 from instep.torch_compat import observing
+from instep.torch_compat.digest import MASK, digest, digest_memory
 
 _UNREADABLE = "unreadable"
 _LARGEST_EXPANDED = 1 << 24  # elements; a larger tensor that was expanded is read without its repeats
