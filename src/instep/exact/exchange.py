@@ -137,18 +137,16 @@ class CollectiveSum:
             yield self._all_gather(stage, result.view(stage.owners, width), scratch)
 
     def _all_gather(self, stage: Stage, slices: Tensor, scratch: Scratch) -> Any:
+        """As an all-to-all: gloo's all-gather passes slices round a ring, one rank after another, and copies twice."""
         size, own = len(stage.members), slices[stage.place : stage.place + 1]
-        if stage.owners < size:
-            sent = scratch(size * len(own), slices.shape[1])
-            if len(own):
-                sent.copy_(own)
-            owners = [1] * stage.owners + [0] * (size - stage.owners)
-            return self._all_to_all(stage, slices, sent, owners, [len(own)] * size)
-        if stage.is_pair:  # gloo's all-gather makes two more copies
+        if stage.is_pair and stage.owners == size:
             other = [stage.place, 1 - stage.place]
             return self._all_to_all(stage, slices[1 - stage.place : 2 - stage.place], own, other, other)
-        group = self._channel.group_of(stage.members)
-        return internals.all_gather(_bytes(slices).view(-1), _bytes(own).view(-1), group, self._stream is None)
+        sent = scratch(size * len(own), slices.shape[1])
+        if len(own):
+            sent.copy_(own)
+        owners = [1] * stage.owners + [0] * (size - stage.owners)
+        return self._all_to_all(stage, slices, sent, owners, [len(own)] * size)
 
     def _all_to_all(self, stage: Stage, received: Tensor, sent: Tensor, receives: list[int], sends: list[int]) -> Any:
         if len(stage.members) == 1:

@@ -111,10 +111,10 @@ def inductor_times_kernels() -> bool:
     )
 
 
-def all_gather(output: torch.Tensor, own: torch.Tensor, group: Any, async_op: bool = False) -> Any:
+def all_gather(output: torch.Tensor, own: torch.Tensor, group: Any) -> None:
     """Into one tensor. Its name in torch has changed."""
     gather = getattr(torch.distributed, "all_gather_single", None) or torch.distributed.all_gather_into_tensor
-    return gather(output, own, group=group, async_op=async_op)
+    gather(output, own, group=group)
 
 
 def collectives_issued(group: Any = None) -> int:
