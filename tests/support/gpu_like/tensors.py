@@ -19,7 +19,9 @@ _TAKE_BOTH = set(
     _has_compatible_shallow_copy_type _pack_padded_sequence ctc_loss is_same_size _foreach_copy_ new_tensor
     """.split()  # noqa: SIM905
 )
-_PROBES = "instep.guard.", "instep.record.", "instep.instrument.", "instep.torch_compat.c10d"
+_PROBES = tuple(
+    f"instep.{name}" for name in ("guard.", "record.", "instrument.", "torch_compat.c10d", "torch_compat.digest")
+)
 
 
 def is_on_host(tensor):
